@@ -1,0 +1,24 @@
+"""BiSon in JAX: fine-tune BERT to write by uncovering placeholders.
+
+The names in `__all__` are the public interface; the modules below are internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from bison_jax.api import get_config, load, train_and_evaluate
+from bison_jax.config import Config
+from bison_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from bison_jax.generator import Generation, Model
+
+__version__ = "0.1.0"
+__all__ = ["Config", "Generation", "Model", "UserError", "get_config", "load", "train_and_evaluate"]
+
+
+def __getattr__(name: str) -> Any:
+    # These two need JAX, which `--help` and scoring should not wait for.
+    if name in ("Generation", "Model"):
+        return getattr(importlib.import_module("bison_jax.generator"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,3 @@
+from bison_jax.cli import main
+
+raise SystemExit(main())

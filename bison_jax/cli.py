@@ -1,0 +1,95 @@
+"""`bison-jax`, and what its commands share: logs on standard error, and one-message errors."""
+
+import argparse
+import importlib
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tqdm import tqdm
+
+import bison_jax
+from bison_jax.errors import RunError, Stopped, UserError
+
+_COMMANDS = {
+    "train": "train a model, or resume a run, and score it",
+    "generate": "write outputs for a text or a file",
+    "evaluate": "score predictions, or a model, against a gold file",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="bison-jax", description="BiSon: BERT as a generator.")
+    parser.add_argument("--version", action="version", version=bison_jax.__version__)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
+    return int(importlib.import_module(f"bison_jax.{command}").main(argv[1:]))
+
+
+def make_parser(command: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=f"bison-jax {command}",
+        description=_COMMANDS[command].capitalize() + ".",
+        allow_abbrev=False,  # An abbreviation would break as soon as a flag is added.
+    )
+
+
+def add_strategy_and_limit(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--strategy",
+        metavar="NAME",
+        help="left_to_right, right_to_left, highest_probability, lowest_entropy, "
+        "one_step_greedy, no_look_ahead or module:function (the model's)",
+    )
+    parser.add_argument("--limit", type=positive, metavar="N", help="take the first N examples")
+
+
+def format_scores(scores: dict[str, Any]) -> str:
+    width = max(map(len, scores))
+    return "\n".join(
+        f"{name:<{width}}  {value:{'.2f' if isinstance(value, float) else ''}}"
+        for name, value in scores.items()
+    )
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def run(command: Callable[[], None]) -> int:
+    """Runs a command and returns its exit status."""
+    log, handler = logging.getLogger("bison_jax"), _AboveProgressBars()
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
+    log.propagate = False  # Libraries put handlers of their own on the root logger.
+    try:
+        command()
+        sys.stdout.flush()
+        return 0
+    except (UserError, RunError) as error:
+        log.error("%s", error)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt as stop:
+        log.info("Stopped. %s", stop)
+        return 128 + (stop.signal_number if isinstance(stop, Stopped) else signal.SIGINT)
+    except BrokenPipeError:
+        # The reader, say `head`, has had enough. Python would complain again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    finally:
+        log.removeHandler(handler)
+        log.propagate = True
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        tqdm.write(level + record.getMessage(), file=sys.stderr)

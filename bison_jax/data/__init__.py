@@ -1,0 +1,1 @@
+"""From files to examples, and from token ids to batches. No JAX here."""

@@ -1,0 +1,99 @@
+"""Training batches from a few length buckets. A batch is a function of the seed and the step."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+BUCKET_COUNT = 4  # each costs one compilation of the train step
+_WIDTH_STEP = 8
+
+TokenIds = Sequence[int] | np.ndarray
+
+
+class Batch(NamedTuple):
+    """NumPy arrays on the host, JAX arrays in the step. A filler row has target length 0."""
+
+    source_ids: Any  # [B, S], with [CLS] and [SEP]
+    source_lengths: Any  # [B]
+    target_ids: Any  # [B, T], with the closing [SEP]
+    target_lengths: Any  # [B]
+    rows: Any  # [B], each row's place in the global batch
+
+
+class Batches:
+    """Every epoch shows each example once, among other examples of its bucket."""
+
+    def __init__(
+        self,
+        sources: Sequence[TokenIds],
+        targets: Sequence[TokenIds],
+        *,
+        batch_size: int,
+        source_limit: int,
+        slot_count: int,
+        seed: int,
+    ) -> None:
+        self._sources, self._targets = sources, targets
+        self._batch_size, self._slot_count, self._seed = batch_size, slot_count, seed
+        lengths = np.array([len(source) for source in sources])
+        widths = bucket_widths(lengths, source_limit)
+        self._widths = widths[np.searchsorted(widths, lengths)]  # of each example
+        self._epoch: tuple[int, list[np.ndarray]] = (-1, [])
+        self.steps_per_epoch = math.ceil(len(sources) / batch_size)
+
+    def examples_at(self, step: int) -> np.ndarray:
+        """The indices of the examples of a step, counted from 0."""
+        epoch, place = divmod(step, self.steps_per_epoch)
+        if self._epoch[0] != epoch:
+            self._epoch = (epoch, self._draw_epoch(epoch))
+        return self._epoch[1][place]
+
+    def width_at(self, step: int) -> int:
+        return int(self._widths[self.examples_at(step)].max())
+
+    def batch_at(self, step: int, devices: int, passes: int) -> Batch:
+        """Arrays of [devices, passes, rows, ...], filled up with rows that carry no loss."""
+        examples = self.examples_at(step)
+        size = self._batch_size + -self._batch_size % (devices * passes)
+        batch = Batch(
+            *pad([self._sources[i] for i in examples], size, self.width_at(step)),
+            *pad([self._targets[i] for i in examples], size, self._slot_count),
+            rows=np.arange(size, dtype=np.int32),
+        )
+        return Batch(*(x.reshape(devices, passes, -1, *x.shape[1:]) for x in batch))
+
+    def _draw_epoch(self, epoch: int) -> list[np.ndarray]:
+        random = np.random.default_rng([self._seed, epoch])
+        shuffled = random.permutation(len(self._sources))
+        # Sorted by bucket alone, so the order within a bucket stays random.
+        by_bucket = shuffled[np.argsort(self._widths[shuffled], kind="stable")]
+        starts = self._batch_size * random.permutation(self.steps_per_epoch)
+        return [by_bucket[start : start + self._batch_size] for start in starts]
+
+
+def bucket_widths(lengths: np.ndarray, limit: int) -> np.ndarray:
+    """Up to BUCKET_COUNT widths, each in turn the one that saves the most padding."""
+    rounded = np.minimum(lengths + -lengths % _WIDTH_STEP, limit)
+    candidates, counts = np.unique(rounded, return_counts=True)
+
+    def padded_size(widths: np.ndarray) -> int:
+        return int(counts @ widths[np.searchsorted(widths, candidates)])
+
+    widths = candidates[-1:]
+    for _ in range(BUCKET_COUNT - 1):
+        best = min((np.union1d(widths, [width]) for width in candidates), key=padded_size)
+        if padded_size(best) > 0.95 * padded_size(widths):
+            break  # Too little is saved to pay for another compilation.
+        widths = best
+    return widths
+
+
+def pad(sequences: Sequence[TokenIds], rows: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    """Ids [rows, width] and lengths [rows]. Padding is known by the lengths; its id is unused."""
+    ids, lengths = np.zeros((rows, width), np.int32), np.zeros(rows, np.int32)
+    for row, sequence in enumerate(sequences):
+        ids[row, : len(sequence)] = sequence
+        lengths[row] = len(sequence)
+    return ids, lengths

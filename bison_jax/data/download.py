@@ -1,0 +1,48 @@
+"""The folder of the published data sets, filled on first use."""
+
+import logging
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import pooch
+
+from bison_jax.data import archives
+from bison_jax.errors import UserError, first_line
+from bison_jax.storage import cache_folder
+
+_log = logging.getLogger(__name__)
+
+
+class Address(NamedTuple):
+    url: str
+    sha256: str
+
+
+def locate(data_set: str, name: str, addresses: Sequence[Address]) -> str:
+    """The data set's folder, once it holds the file `name`, extracted or in an archive."""
+    root = os.environ.get("BISON_DATA_DIR") or cache_folder() / "data"
+    folder = Path(root).expanduser() / data_set
+    if archives.holds(folder, name):
+        return str(folder)
+    failures = []
+    for url, sha256 in addresses:
+        _log.info("Downloading %s from %s", data_set, url)
+        try:
+            # Named by its sum, so that no file of the user's is ever replaced.
+            _fetch(url, sha256, folder / f"{data_set}-{sha256[:8]}.zip")
+            return str(folder)
+        except (OSError, ValueError) as error:  # the network or the disk; a wrong checksum
+            failures.append(f"  {url}: {first_line(error)[:160]}")
+    raise UserError(
+        f"{name} is not in {folder}, and it could not be downloaded:\n"
+        + "\n".join(failures)
+        + f"\nFetch one of these archives by hand and put it, zipped or extracted, in {folder}."
+    )
+
+
+def _fetch(url: str, sha256: str, path: Path) -> None:
+    pooch.get_logger().setLevel(logging.WARNING)
+    downloader = pooch.HTTPDownloader(progressbar=True, timeout=30)
+    pooch.retrieve(url, f"sha256:{sha256}", path.name, path.parent, downloader=downloader)

@@ -1,0 +1,37 @@
+"""What every reader yields."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+
+class Example(NamedTuple):
+    source: str
+    target: str | None = None  # None where only sources were asked for
+    id: Any = None  # as the file has it
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to take from a file. Each reader heeds the parts that apply to its format."""
+
+    split: str = "test"  # picks a file out of an archive or folder: train, dev or test
+    source: str = "source"  # column names
+    target: str | None = "target"  # None reads sources only
+    every_turn: bool = False  # DailyDialog: each turn is a target, not only the last
+
+
+# The rows that are scored as one example: one source, and a reference in each row.
+Group = list[Example]
+
+
+def group_by_source(rows: Iterable[Example]) -> list[Group]:
+    """Groups in the order of their first rows."""
+    groups: dict[str, Group] = {}
+    for row in rows:
+        groups.setdefault(row.source, []).append(row)
+    return list(groups.values())
+
+
+def references(group: Group) -> list[str]:
+    return [row.target or "" for row in group]

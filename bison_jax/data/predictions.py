@@ -1,0 +1,81 @@
+"""Files of predictions: ours (JSON Lines), plain lines, or ShARC's official JSON."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from bison_jax.data import files
+from bison_jax.errors import UserError
+
+if TYPE_CHECKING:
+    from bison_jax.generator import Generation
+
+
+class Prediction(NamedTuple):
+    output: str
+    place: str  # where it stands in the file, for errors
+    source: str | None = None
+    id: Any = None
+
+
+class PredictionFile(NamedTuple):
+    path: str
+    predictions: list[Prediction]
+    by_id: bool = False  # ShARC's official list may come in any order, and with gaps
+
+
+def to_line(generation: "Generation", row_id: Any = None, **extra: Any) -> str:
+    """A generation as a line of JSON."""
+    record = {} if row_id is None else {"id": row_id}
+    record |= {
+        "source": generation.source,
+        "output": generation.text,
+        "token_ids": generation.token_ids,
+        "order": generation.order,
+        "truncated": generation.truncated,
+    }
+    return json.dumps(record | extra, ensure_ascii=False) + "\n"
+
+
+def read(path: str) -> PredictionFile:
+    with files.open_text(path) as file:
+        text = file.read()
+    lines = text.removesuffix("\n").split("\n") if text else []
+    # The content decides before the name, since `generate > out.txt` is JSON Lines too.
+    extension = Path(path).suffix.lower()
+    if extension in (".jsonl", ".ndjson") or (lines and _is_generated(lines[0])):
+        records = files.json_lines(path)
+        return PredictionFile(path, [_generated(row, f"line {n}", path) for n, row in records])
+    if extension == ".json":
+        return PredictionFile(path, _official(files.parse_json(text, path), path), by_id=True)
+    if extension in (".csv", ".tsv"):
+        raise UserError(
+            f"{path} is a table. Give predictions as .jsonl, or as plain lines in .txt."
+        )
+    return PredictionFile(path, [Prediction(line, f"line {n}") for n, line in enumerate(lines, 1)])
+
+
+def _is_generated(line: str) -> bool:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return False
+    return isinstance(record, dict) and "output" in record
+
+
+def _generated(record: dict[str, Any], place: str, path: str) -> Prediction:
+    output = files.text_field(record, "output", f"{path}, {place}")
+    return Prediction(output, place, record.get("source"), record.get("id"))
+
+
+def _official(entries: Any, path: str) -> list[Prediction]:
+    if not isinstance(entries, list):
+        raise UserError(f"{path} must hold a JSON list of objects with utterance_id and answer.")
+    predictions = []
+    for number, entry in enumerate(entries, 1):
+        place = f"entry {number}"
+        answer, entry_id = (
+            files.text_field(entry, key, f"{path}, {place}") for key in ("answer", "utterance_id")
+        )
+        predictions.append(Prediction(answer, place, id=entry_id))
+    return predictions

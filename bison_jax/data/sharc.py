@@ -1,0 +1,70 @@
+"""ShARC (Saeidi et al., EMNLP 2018): questions about rule texts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from bison_jax.data import archives, download, files
+from bison_jax.data.examples import Example, Request
+from bison_jax.errors import UserError
+
+_SHA256 = "72dca3f4f3ba73b1d796b40e952a80d53cd2011ef90b2168b8bcaa818f5edd1e"
+ADDRESSES = (
+    download.Address(
+        "https://raw.githubusercontent.com/sharc-data/sharc-data.github.io/"
+        "6e20dfe400a4da33aa9b671b29154dd4ce14dec4/data/sharc1-official.zip",
+        _SHA256,
+    ),
+    download.Address("https://sharc-data.github.io/data/sharc1-official.zip", _SHA256),
+)
+# The paper tests on the official dev file, and takes its own dev set out of train.
+_FILES = {"train": "sharc_train.json", "dev": "sharc_dev.json", "test": "sharc_dev.json"}
+HELD_OUT_RULES = 30
+
+
+def locate(split: str) -> str:
+    return download.locate("sharc", _FILES[split], ADDRESSES)
+
+
+def read(path: str, request: Request) -> Iterator[Example]:
+    for entry, place in _entries(path, request.split):
+        yield to_example(entry, place, with_target=request.target is not None)
+
+
+def hold_out(path: str, seed: int) -> tuple[list[Example], list[Example]]:
+    """Train and dev examples: dev has 30 of the rule texts, but never more than a tenth."""
+    pairs = [(to_example(entry, at), entry["snippet"]) for entry, at in _entries(path, "train")]
+    rules = sorted({rule for _, rule in pairs})
+    drawn = np.random.default_rng(seed).permutation(len(rules))
+    dev_rules = {rules[i] for i in drawn[: min(HELD_OUT_RULES, len(rules) // 10)]}
+    return (
+        [example for example, rule in pairs if rule not in dev_rules],
+        [example for example, rule in pairs if rule in dev_rules],
+    )
+
+
+def to_example(entry: Any, place: str, with_target: bool = True) -> Example:
+    """Question, rule text, scenario and history. `evidence` is gold annotation and is left out."""
+    parts = [files.text_field(entry, key, place) for key in ("question", "snippet", "scenario")]
+    if not isinstance(entry.get("history"), list):
+        raise UserError(f"{place}: 'history' must be a list of follow-up questions and answers.")
+    for turn in entry["history"]:
+        for role in ("question", "answer"):
+            misspelt = isinstance(turn, dict) and f"followup_{role}" in turn
+            key = f"followup_{role}" if misspelt else f"follow_up_{role}"
+            parts.append(files.text_field(turn, key, place))
+    return Example(
+        source=" ".join(part for part in parts if part),
+        target=files.text_field(entry, "answer", place) if with_target else None,
+        id=files.text_field(entry, "utterance_id", place),
+    )
+
+
+def _entries(path: str, split: str) -> Iterator[tuple[Any, str]]:
+    text, name = archives.read_text(path, _FILES[split], set(_FILES.values()))
+    entries = files.parse_json(text, name)
+    if not isinstance(entries, list):
+        raise UserError(f"{name} must hold a JSON list of ShARC entries.")
+    for number, entry in enumerate(entries, 1):
+        yield entry, f"{name}, entry {number}"

@@ -1,0 +1,1 @@
+"""Generation: the strategies, the one while-loop, and the batching of requests."""

@@ -1,0 +1,113 @@
+"""From any number of sources to a few fixed shapes for the compiled loop, on all devices."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bison_jax import parallel
+from bison_jax.data.batches import TokenIds, pad
+from bison_jax.decoding.loop import Drafts, decode
+from bison_jax.decoding.strategies import Strategy
+from bison_jax.method.layout import slot_states
+from bison_jax.models import bert
+from bison_jax.text.tokenizer import SpecialTokens
+
+_SOURCE_WIDTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512)
+# Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
+_EXAMPLES_PER_ROW = 32
+_CPU_ROWS, _ACCELERATOR_ROWS = 4, 32  # per device
+
+
+class Output(NamedTuple):
+    token_ids: list[int]
+    order: list[int]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """All that the compiled program depends on, apart from its shapes."""
+
+    encoder: bert.BertConfig
+    special: SpecialTokens
+    strategy: Strategy
+    source_limit: int
+    slot_count: int
+
+
+def decode_sources(
+    decoder: Decoder,
+    params: bert.Params,  # replicated
+    sources: Sequence[TokenIds],
+    batch_size: int | None,
+) -> Iterator[dict[int, Output]]:
+    """Yields the outputs a chunk at a time, by the index of their source."""
+    devices = parallel.device_count()
+    default_rows = _CPU_ROWS if parallel.platform() == "cpu" else _ACCELERATOR_ROWS
+    most_rows = math.ceil(batch_size / devices) if batch_size else default_rows
+    for width, members in _buckets(sources, decoder.source_limit).items():
+        # A few sources get fewer rows: a power of two, to keep the number of programs small.
+        rows = min(most_rows, 1 << (math.ceil(len(members) / devices) - 1).bit_length())
+        chunk_size = rows * _EXAMPLES_PER_ROW
+        for start in range(0, len(members), devices * chunk_size):
+            chunk = members[start : start + devices * chunk_size]
+            shares = [chunk[device::devices] for device in range(devices)]
+            padded = [pad([sources[i] for i in share], chunk_size, width) for share in shares]
+            ids, lengths = map(np.stack, zip(*padded, strict=True))
+            counts = np.array([len(share) for share in shares], np.int32)
+            drafts = jax.device_get(_compiled(decoder, rows)(params, ids, lengths, counts))
+            yield {
+                index: _output(drafts, device, place)
+                for device, share in enumerate(shares)
+                for place, index in enumerate(share)
+            }
+
+
+def _output(drafts: Drafts, device: int, place: int) -> Output:
+    kept = (device, place, slice(drafts.length[device, place]))
+    return Output(drafts.slot_ids[kept].tolist(), drafts.order[kept].tolist())
+
+
+def _buckets(sources: Sequence[TokenIds], limit: int) -> dict[int, list[int]]:
+    """The indices of the sources, by the width that they are padded to."""
+    widths = [width for width in _SOURCE_WIDTHS if width < limit] + [limit]
+    buckets = collections.defaultdict(list)
+    for index, source in enumerate(sources):
+        buckets[next(width for width in widths if width >= len(source))].append(index)
+    return buckets
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(decoder: Decoder, rows: int) -> Callable[..., Any]:
+    return parallel.map_devices(functools.partial(_decode_chunk, decoder, rows))
+
+
+def _decode_chunk(
+    decoder: Decoder,
+    rows: int,
+    params: bert.Params,
+    source_ids: jax.Array,
+    source_lengths: jax.Array,
+    count: jax.Array,
+) -> Drafts:
+    def logits(
+        examples: jax.Array, slot_ids: jax.Array, visible: jax.Array, read: jax.Array
+    ) -> jax.Array:
+        ids, lengths = source_ids[examples], source_lengths[examples]
+        states = slot_states(decoder.encoder, params, ids, lengths, slot_ids, visible, read)
+        return bert.logits(decoder.encoder, params, states)
+
+    return decode(
+        logits,
+        count,
+        strategy=decoder.strategy,
+        special=decoder.special,
+        chunk_size=len(source_ids),
+        rows=rows,
+        slot_count=decoder.slot_count,
+    )

@@ -1,0 +1,107 @@
+"""Which placeholders a step uncovers (section 3.2 of the paper).
+
+A strategy sees one example: `log_probs` [T, V], each slot's distribution, and `covered` [T], true
+on the live placeholders. It returns a mask [T] of the slots to uncover. Ties go to the leftmost
+slot, as `argmax` has it.
+"""
+
+import importlib
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+
+from bison_jax.errors import UserError, first_line, suggest
+
+Choose = Callable[[jax.Array, jax.Array], jax.Array]
+
+
+def every_slot(log_probs: jax.Array, covered: jax.Array) -> jax.Array:
+    return covered
+
+
+def highest_probability(log_probs: jax.Array, covered: jax.Array) -> jax.Array:
+    return _best_slot(log_probs.max(axis=-1), covered)
+
+
+def lowest_entropy(log_probs: jax.Array, covered: jax.Array) -> jax.Array:
+    return _best_slot((jnp.exp(log_probs) * log_probs).sum(axis=-1), covered)
+
+
+def leftmost(covered: jax.Array) -> jax.Array:
+    return covered.argmax()
+
+
+def rightmost(covered: jax.Array) -> jax.Array:
+    return len(covered) - 1 - covered[::-1].argmax()
+
+
+@dataclass(frozen=True)
+class Strategy:
+    choose: Choose = every_slot
+    # Names the one slot to look at before the encoder runs, so that only it needs the head.
+    only_slot: Callable[[jax.Array], jax.Array] | None = None
+    look_ahead: bool = True  # false makes the slots after `only_slot` invisible
+
+
+STRATEGIES = {
+    "one_step_greedy": Strategy(every_slot),
+    "left_to_right": Strategy(only_slot=leftmost),
+    "highest_probability": Strategy(highest_probability),
+    "lowest_entropy": Strategy(lowest_entropy),
+    "no_look_ahead": Strategy(only_slot=leftmost, look_ahead=False),
+    "right_to_left": Strategy(only_slot=rightmost),
+}
+
+
+def resolve(strategy: str | Choose) -> Strategy:
+    """A strategy from its name, from `module:function`, or from the function itself."""
+    if callable(strategy):
+        return Strategy(strategy)
+    if strategy in STRATEGIES:
+        return STRATEGIES[strategy]
+    if ":" in str(strategy):
+        return Strategy(_import_function(strategy))
+    raise UserError(
+        f"Unknown strategy {strategy!r}. {suggest(str(strategy), STRATEGIES)} "
+        "Your own goes by module:function."
+    )
+
+
+def check(strategy: Strategy, slot_count: int, vocab_size: int) -> None:
+    """Traces `choose` once, so that a faulty one is reported before any long work."""
+    name = getattr(strategy.choose, "__name__", repr(strategy.choose))
+    contract = f"It must map log_probs [T, V] and covered [T] to T = {slot_count} booleans"
+    try:
+        chosen = jax.eval_shape(
+            strategy.choose,
+            jax.ShapeDtypeStruct((slot_count, vocab_size), jnp.float32),
+            jax.ShapeDtypeStruct((slot_count,), jnp.bool_),
+        )
+    except Exception as error:
+        raise UserError(
+            f"The strategy {name} failed: {first_line(error)}. {contract} with jax.numpy."
+        ) from error
+    if getattr(chosen, "shape", None) != (slot_count,) or chosen.dtype != jnp.bool_:
+        raise UserError(f"The strategy {name} returned {chosen}. {contract}.")
+
+
+def _best_slot(scores: jax.Array, covered: jax.Array) -> jax.Array:
+    return jnp.arange(len(covered)) == jnp.where(covered, scores, -jnp.inf).argmax()
+
+
+def _import_function(path: str) -> Choose:
+    module, _, name = path.partition(":")
+    # `python -m` looks in the current folder; the `bison-jax` script should too.
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), name)
+    except Exception as error:
+        raise UserError(
+            f"Cannot import the strategy {path}: {first_line(error)}. Give module:function, "
+            "with the module in the current folder or on PYTHONPATH."
+        ) from error

@@ -1,0 +1,74 @@
+"""The `evaluate` command."""
+
+import argparse
+import json
+import typing
+from collections.abc import Sequence
+
+from bison_jax import api, cli
+from bison_jax.config import DataConfig, TaskName
+from bison_jax.data import predictions
+from bison_jax.data.examples import Request
+from bison_jax.errors import UserError
+from bison_jax.scoring.alignment import align
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.make_parser("evaluate")
+    add = parser.add_argument
+    add(
+        "--task",
+        required=True,
+        choices=typing.get_args(TaskName),
+        metavar="TASK",
+        help="sharc, dailydialog or pairs",
+    )
+    add("--gold", required=True, metavar="FILE", help="the examples, with their right answers")
+    scored = parser.add_mutually_exclusive_group(required=True)
+    scored.add_argument(
+        "--predictions", metavar="FILE", help="generate's output, plain lines, or ShARC's JSON"
+    )
+    scored.add_argument("--model", metavar="DIR", help="a workdir, model folder or hub name")
+    add("--source", metavar="COLUMN", help="for pairs (the model's, or else 'source')")
+    add("--target", metavar="COLUMN", help="for pairs (the model's, or else 'target')")
+    cli.add_strategy_and_limit(parser)
+    add("--json", action="store_true", help="print one JSON object")
+    arguments = parser.parse_args(argv)
+    return cli.run(lambda: _evaluate(arguments))
+
+
+def _evaluate(arguments: argparse.Namespace) -> None:
+    from bison_jax.tasks import TASKS
+
+    task = TASKS[arguments.task]
+    source, target = _default_columns(arguments.model)
+    request = Request(source=arguments.source or source, target=arguments.target or target)
+    rows = list(task.read(arguments.gold, request))
+    if not rows:
+        raise UserError(f"{arguments.gold} has no examples. Check the file.")
+    groups = task.group(rows)
+    scored = groups[: arguments.limit]
+    if arguments.model is not None:
+        generations = api.load(arguments.model).generate(
+            [group[0].source for group in scored], strategy=arguments.strategy, progress=True
+        )
+        outputs = [generation.text for generation in generations]
+    elif arguments.strategy:
+        raise UserError("--strategy has no effect on --predictions. Drop it, or give --model.")
+    else:
+        outputs = align(predictions.read(arguments.predictions), rows, groups, len(scored))
+    scores = task.score(outputs, scored)
+    print(json.dumps(scores) if arguments.json else cli.format_scores(scores))
+
+
+def _default_columns(model: str | None) -> tuple[str, str]:
+    if model is None:
+        return DataConfig.source, DataConfig.target
+    from bison_jax.saved_model import find_model
+
+    _, settings = find_model(model)
+    return settings.source_column, settings.target_column
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

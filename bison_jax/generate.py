@@ -1,0 +1,113 @@
+"""The `generate` command."""
+
+import argparse
+import contextlib
+import itertools
+import logging
+import sys
+import typing
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TextIO
+
+from bison_jax import api, cli
+from bison_jax.config import TaskName
+from bison_jax.data import predictions
+from bison_jax.data.examples import Example, Request
+from bison_jax.errors import RunError, UserError
+
+_log = logging.getLogger("bison_jax.generate")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.make_parser("generate")
+    add = parser.add_argument
+    add("--model", required=True, metavar="DIR", help="a workdir, model folder or hub name")
+    given = parser.add_mutually_exclusive_group(required=True)
+    given.add_argument("--text", help="one source")
+    given.add_argument("--input", metavar="FILE", help="a file of sources")
+    add("--output", metavar="FILE.jsonl", help="default: standard output")
+    add(
+        "--task",
+        choices=typing.get_args(TaskName),
+        metavar="TASK",
+        help="the input's format: sharc, dailydialog or pairs (the model's)",
+    )
+    add("--source", metavar="COLUMN", help="for pairs, the column to read (the model's)")
+    cli.add_strategy_and_limit(parser)
+    add("--batch_size", type=cli.positive, metavar="N", help="examples at work at once")
+    arguments = parser.parse_args(argv)
+    return cli.run(lambda: _generate(arguments))
+
+
+def _generate(arguments: argparse.Namespace) -> None:
+    from bison_jax.saved_model import find_model
+    from bison_jax.tasks import TASKS
+
+    folder, settings = find_model(arguments.model)
+    if arguments.output:
+        _protect_inputs(arguments.output, [arguments.input, str(folder)])
+    if arguments.input is None:
+        rows = iter([Example(arguments.text)])
+    else:
+        request = Request(source=arguments.source or settings.source_column, target=None)
+        rows = TASKS[arguments.task or settings.task].read(arguments.input, request)
+    first = next(rows, None)  # Most faults of a file show here, before the weights are loaded.
+    if first is None:
+        raise UserError(f"{arguments.input} has no examples. Check the file.")
+    rows, ahead = itertools.tee(itertools.islice(itertools.chain([first], rows), arguments.limit))
+    generations = api.load(folder).stream(
+        (row.source for row in ahead),
+        strategy=arguments.strategy,
+        batch_size=arguments.batch_size,
+        progress=arguments.input is not None,
+    )
+    cut = 0
+    with _writing(arguments.output) as output:
+        for generation, row in zip(generations, rows, strict=True):
+            output.write(predictions.to_line(generation, row.id))
+            cut += generation.truncated
+    if cut:
+        _log.warning("%d sources were cut to %d tokens.", cut, settings.max_source_length)
+
+
+def _protect_inputs(output: str, inputs: list[str | None]) -> None:
+    path = Path(output).expanduser()
+    for given in filter(None, inputs):
+        place = Path(given).expanduser()
+        files = place.rglob("*") if place.is_dir() else [place]
+        if path.exists() and any(file.exists() and path.samefile(file) for file in files):
+            raise UserError(f"--output {output} would overwrite {given}. Choose another name.")
+
+
+@contextlib.contextmanager
+def _writing(output: str | None) -> Iterator[TextIO]:
+    """An earlier file is replaced only by a whole one; a broken-off one stays beside it."""
+    if output is None:
+        yield sys.stdout
+        return
+    path = Path(output).expanduser()
+    is_device = path.exists() and not path.is_file()  # such as /dev/stdout; a folder fails below
+    partial = path if is_device else Path(f"{path.resolve()}.partial")
+    try:
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        file = partial.open("w", encoding="utf-8")
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error.strerror}. Choose another path.") from error
+    try:
+        with file:
+            yield file
+        if not is_device:
+            partial.replace(path.resolve())
+    except OSError as error:
+        raise RunError(f"Cannot write {output}: {error.strerror}.") from error
+    finally:
+        if not is_device and partial.exists():
+            if partial.stat().st_size:
+                _log.info("The rows done so far are in %s.", partial)
+            else:
+                partial.unlink()
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

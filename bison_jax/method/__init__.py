@@ -1,0 +1,1 @@
+"""The method of the paper: the sequence, the placeholder strategies and the loss."""

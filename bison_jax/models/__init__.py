@@ -1,0 +1,1 @@
+"""Encoders and their weights. Nothing here knows of placeholders or files of text."""

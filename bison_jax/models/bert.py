@@ -1,0 +1,177 @@
+"""BERT with its masked-LM head. Shapes: B rows, L tokens, K tokens read, H width, V vocabulary."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+Params = dict[str, Any]
+
+_NORMAL = nn.initializers.normal(0.02)
+
+
+@dataclass(frozen=True)
+class BertConfig:
+    vocab_size: int
+    width: int
+    layers: int
+    heads: int
+    mlp_width: int
+    positions: int
+    segments: int
+    norm_epsilon: float
+    dropout: float
+    attention_dropout: float
+    dtype: str = "float32"  # of matrix products; parameters, norms and softmax stay float32
+
+    @property
+    def precision(self) -> jax.lax.Precision | None:
+        # Left alone, TPUs and recent GPUs would round float32 operands.
+        return jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
+
+
+class Bert(nn.Module):
+    """Use through `encode` and `logits` below, which are functions of the parameters."""
+
+    config: BertConfig
+
+    def setup(self) -> None:
+        config = self.config
+        self.words = nn.Embed(config.vocab_size, config.width, embedding_init=_NORMAL)
+        self.positions = nn.Embed(config.positions, config.width, embedding_init=_NORMAL)
+        self.segments = nn.Embed(config.segments, config.width, embedding_init=_NORMAL)
+        self.norm = _norm(config, None)
+        self.dropout = nn.Dropout(config.dropout)
+        self.layer = [_Layer(config) for _ in range(config.layers)]
+        self.head = _Head(config)
+
+    def __call__(
+        self,
+        token_ids: jax.Array,
+        positions: jax.Array,
+        segments: jax.Array,
+        mask: jax.Array,
+        read: jax.Array | None,
+    ) -> jax.Array:
+        x = self.words(token_ids) + self.positions(positions) + self.segments(segments)
+        x = self.dropout(self.norm(x), deterministic=not self.has_rng("dropout"))
+        for layer in self.layer[:-1]:
+            x = layer(x, x, mask)
+        if read is None:
+            return self.layer[-1](x, x, mask)
+        # Nothing attends to the last layer's output, so only the tokens read need one.
+        if mask.shape[1] > 1:
+            mask = jnp.take_along_axis(mask, read[:, :, None], axis=1)
+        return self.layer[-1](jnp.take_along_axis(x, read[:, :, None], axis=1), x, mask)
+
+    def project(self, states: jax.Array) -> jax.Array:
+        return self.head(states, self.words.embedding)
+
+
+def encode(
+    config: BertConfig,
+    params: Params,
+    token_ids: jax.Array,  # [B, L]
+    positions: jax.Array,  # [B, L]
+    segments: jax.Array,  # [B, L]
+    mask: jax.Array,  # [B, L or 1, L], true where a query may attend to a key
+    read: jax.Array | None = None,  # [B, K] indices of the tokens wanted; None wants all
+    dropout_key: jax.Array | None = None,
+) -> jax.Array:
+    """The last layer's states, [B, K, H]. Dropout is on when it has a key."""
+    rngs = {} if dropout_key is None else {"dropout": dropout_key}
+    inputs = (token_ids, positions, segments, mask, read)
+    return jnp.asarray(Bert(config).apply({"params": params}, *inputs, rngs=rngs))
+
+
+def logits(config: BertConfig, params: Params, states: jax.Array) -> jax.Array:
+    """States [..., H] to float32 logits [..., V]. Needs only `head_params(params)`."""
+    return jnp.asarray(Bert(config).apply({"params": params}, states, method=Bert.project))
+
+
+def head_params(params: Params) -> Params:
+    return {"head": params["head"], "words": params["words"]}
+
+
+def init_params(config: BertConfig, key: jax.Array) -> Params:
+    """Random weights: N(0, 0.02²), with zero biases and unit LayerNorm scales."""
+    ids = jnp.zeros((1, 1), jnp.int32)
+
+    def run(bert: Bert) -> jax.Array:
+        return bert.project(bert(ids, ids, ids, jnp.ones((1, 1, 1), bool), None))
+
+    return dict(Bert(config).init(key, method=run)["params"])
+
+
+class _Layer(nn.Module):
+    config: BertConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array, context: jax.Array, mask: jax.Array) -> jax.Array:
+        """Updates the tokens `x` [B, K, H], which attend to `context` [B, L, H]."""
+        config = self.config
+        dropout = nn.Dropout(config.dropout, deterministic=not self.has_rng("dropout"))
+        attended = _Attention(config, name="attention")(x, context, mask)
+        x = _norm(config, "attention_norm")(x + dropout(attended))
+        expanded = _gelu(_dense(config, config.mlp_width, "expand")(x))
+        contracted = _dense(config, config.width, "contract")(expanded)
+        return _norm(config, "mlp_norm")(x + dropout(contracted))
+
+
+class _Attention(nn.Module):
+    config: BertConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array, context: jax.Array, mask: jax.Array) -> jax.Array:
+        config = self.config
+
+        def per_head(name: str, tokens: jax.Array) -> jax.Array:  # [B, heads, tokens, H / heads]
+            projected = _dense(config, config.width, name)(tokens)
+            return projected.reshape(*tokens.shape[:2], config.heads, -1).swapaxes(1, 2)
+
+        query = per_head("query", x) / math.sqrt(config.width // config.heads)
+        key, value = per_head("key", context), per_head("value", context)
+        scores = _product(config, "bhqd,bhkd->bhqk", query, key)
+        weights = jax.nn.softmax(jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min))
+        weights = nn.Dropout(config.attention_dropout)(weights, not self.has_rng("dropout"))
+        mixed = _product(config, "bhqk,bhkd->bhqd", weights, value)
+        return _dense(config, config.width, "output")(mixed.swapaxes(1, 2).reshape(x.shape))
+
+
+class _Head(nn.Module):
+    config: BertConfig
+
+    @nn.compact
+    def __call__(self, states: jax.Array, embedding: jax.Array) -> jax.Array:
+        config = self.config
+        x = _norm(config, "norm")(_gelu(_dense(config, config.width, "transform")(states)))
+        bias = self.param("bias", nn.initializers.zeros, (config.vocab_size,))
+        return _product(config, "...h,vh->...v", x, embedding) + bias
+
+
+def _dense(config: BertConfig, width: int, name: str) -> nn.Dense:
+    return nn.Dense(
+        width, dtype=config.dtype, precision=config.precision, kernel_init=_NORMAL, name=name
+    )
+
+
+def _norm(config: BertConfig, name: str | None) -> nn.LayerNorm:
+    # The fast variance, E[x²] - E[x]², loses digits that parity with PyTorch needs.
+    return nn.LayerNorm(config.norm_epsilon, jnp.float32, use_fast_variance=False, name=name)
+
+
+def _product(config: BertConfig, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """A matrix product in the compute type, with a float32 result."""
+    a, b = a.astype(config.dtype), b.astype(config.dtype)
+    return jnp.einsum(
+        subscripts, a, b, precision=config.precision, preferred_element_type=jnp.float32
+    )
+
+
+def _gelu(x: jax.Array) -> jax.Array:
+    """Exact GELU. `jax.nn.gelu` goes through erfc, which is slower on a CPU."""
+    wide = x.astype(jnp.float32)
+    return (0.5 * wide * (1 + jax.lax.erf(wide / math.sqrt(2)))).astype(x.dtype)

@@ -1,0 +1,59 @@
+"""From a folder's path or a name on the Hugging Face hub to a local folder."""
+
+import os
+from typing import Any
+
+import huggingface_hub
+from etils import epath
+from tqdm.auto import tqdm
+
+from bison_jax.errors import UserError, first_line
+from bison_jax.models.weights import FLAX_MSGPACK, SAFETENSORS, SHARD_INDEX
+
+_DESCRIPTION = [
+    "config.json",
+    "bison.json",
+    "vocab.txt",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+]
+# A repository may hold the weights in several formats; the first that is there is fetched.
+_WEIGHT_FORMATS = [[SAFETENSORS], [SHARD_INDEX, "model-*.safetensors"], [FLAX_MSGPACK]]
+
+
+class _NoBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
+def local_folder(name: str, with_weights: bool) -> epath.Path:
+    """The folder `name`, or else the hub's cache of the repository `name`."""
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
+        return epath.Path(path)
+    if os.path.exists(path):
+        raise UserError(f"{name} is a file. Give the folder that holds the model.")
+    if not with_weights:
+        return _fetch(name, _DESCRIPTION)
+    for files in _WEIGHT_FORMATS:
+        folder = _fetch(name, files + _DESCRIPTION)
+        if (folder / files[0]).exists():
+            break
+    return folder
+
+
+def _fetch(name: str, files: list[str]) -> epath.Path:
+    try:
+        # A progress bar is for a download, not for a look at what is there already.
+        is_cached = isinstance(huggingface_hub.try_to_load_from_cache(name, files[0]), str)
+        folder = huggingface_hub.snapshot_download(
+            name, allow_patterns=files, tqdm_class=_NoBar if is_cached else None
+        )
+        return epath.Path(str(folder))
+    except Exception as error:  # The HTTP library and its errors change with the hub's version.
+        raise UserError(
+            f"{name} is not a folder, and the Hugging Face hub did not give it "
+            f"({first_line(error)}). Check the path or name, and the network."
+        ) from error

@@ -1,0 +1,105 @@
+"""A model on disk: a Hugging Face folder, plus bison.json."""
+
+import dataclasses
+import os
+from typing import Any, NamedTuple
+
+from etils import epath
+
+from bison_jax import parallel, storage
+from bison_jax.config import check_value
+from bison_jax.errors import UserError
+from bison_jax.generator import CONFIG_KEYS, Model, Settings
+from bison_jax.models import backbone, bert, hub, weights
+from bison_jax.text.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+SETTINGS_FILE = "bison.json"
+
+
+class Blueprint(NamedTuple):
+    """All of a model but its weights."""
+
+    description: dict[str, Any]  # the backbone's config.json
+    encoder: bert.BertConfig
+    tokenizer: Tokenizer
+    settings: Settings
+
+
+def read_blueprint(
+    folder: epath.Path, settings: Settings, dtype: str = "auto", dropout: float | None = None
+) -> Blueprint:
+    """Reads a backbone, and checks what JAX would not: that no index falls outside a table."""
+    description = backbone.read_description(folder)
+    encoder = backbone.bert_config(description, parallel.compute_dtype(dtype), dropout)
+    if settings.max_source_length + settings.max_target_length > encoder.positions:
+        raise UserError(
+            f"data.max_source_length ({settings.max_source_length}) and data.max_target_length "
+            f"({settings.max_target_length}) add up to more than the backbone's "
+            f"{encoder.positions} positions. Lower one of them."
+        )
+    tokenizer = Tokenizer(folder)
+    if tokenizer.size > encoder.vocab_size:
+        raise UserError(
+            f"The tokeniser in {folder} has {tokenizer.size} tokens, but the model only "
+            f"{encoder.vocab_size}. Use the tokeniser that belongs to the model."
+        )
+    return Blueprint(description, encoder, tokenizer, settings)
+
+
+def load_model(name: str) -> Model:
+    folder, settings = find_model(name)
+    parallel.enable_compilation_cache()
+    _, encoder, tokenizer, _ = read_blueprint(folder, settings)
+    params = parallel.replicate(weights.load_params(encoder, folder))
+    return Model(encoder, params, tokenizer, settings)
+
+
+def find_model(name: str) -> tuple[epath.Path, Settings]:
+    """The local folder and the settings of a model, given as folder, workdir or hub name."""
+    folder = hub.local_folder(name, with_weights=False)
+    if (folder / "model" / SETTINGS_FILE).exists():
+        return find_model(os.fspath(folder / "model"))
+    path = folder / SETTINGS_FILE
+    if not path.exists():
+        raise UserError(
+            f"{name} has no {SETTINGS_FILE} or model/{SETTINGS_FILE}, so it is not a trained BiSon "
+            "model. Run `bison-jax train`, or let it finish, and give its workdir."
+        )
+    saved = storage.read_json(path)
+    storage.check_version(saved, FORMAT_VERSION, path)
+    for field, key in CONFIG_KEYS.items():
+        check_value(key, saved.get(field), name=f"{field} in {path}")
+    settings = Settings(**{field: saved.get(field) for field in CONFIG_KEYS})  # type: ignore[arg-type]
+    return hub.local_folder(name, with_weights=True), settings
+
+
+def save_model(folder: epath.Path, blueprint: Blueprint, params: bert.Params, step: int) -> None:
+    """Writes a run's model. A reader sees the old one or the new one, never a mixture."""
+    metadata = {"step": str(step)}
+    if (folder / SETTINGS_FILE).exists():
+        # No folder can be swapped in one move; but within a run only this file changes.
+        with storage.replacing(folder / weights.SAFETENSORS) as partial:
+            weights.save_params(params, partial, metadata)
+        return
+    if folder.exists():
+        folder.rmtree()
+    description = blueprint.description | {
+        "model_type": "bert",
+        "architectures": ["BertForMaskedLM"],
+        "dtype": "float32",
+    }
+    description.pop("torch_dtype", None)
+    settings = {"format_version": FORMAT_VERSION, **dataclasses.asdict(blueprint.settings)}
+    with storage.replacing(folder) as partial:
+        partial.mkdir()
+        storage.write_json(partial / "config.json", description)
+        storage.write_json(partial / SETTINGS_FILE, settings)
+        blueprint.tokenizer.save(partial)
+        weights.save_params(params, partial / weights.SAFETENSORS, metadata)
+
+
+def saved_step(folder: epath.Path) -> int | None:
+    """The training step that the weights in a run's model folder come from."""
+    file = folder / weights.SAFETENSORS
+    return int(weights.saved_metadata(file)["step"]) if file.exists() else None

@@ -1,0 +1,1 @@
+"""Scores of predictions against references. No JAX here."""

@@ -1,0 +1,63 @@
+"""Pairing predictions with gold examples, so that misaligned files are never scored in silence."""
+
+import logging
+
+from bison_jax.data.examples import Example, Group
+from bison_jax.data.predictions import Prediction, PredictionFile
+from bison_jax.errors import UserError
+
+_log = logging.getLogger(__name__)
+_MISSING = "missing"  # what ShARC's official script scores in place of an absent answer
+
+
+def align(file: PredictionFile, rows: list[Example], groups: list[Group], count: int) -> list[str]:
+    """An output for each of the first `count` groups of the gold `rows`.
+
+    The file may have a prediction per row or per group, for all groups or for just those.
+    """
+    if file.by_id:
+        return _by_id(file, rows, [group[0] for group in groups[:count]])
+    # Rows are told apart by identity, since a file may hold equal ones.
+    group_of = {id(row): number for number, group in enumerate(groups) for row in group}
+    firsts = [group[0] for group in groups]
+    layouts = [firsts, rows, firsts[:count], [row for row in rows if group_of[id(row)] < count]]
+    fitting = [layout for layout in layouts if len(layout) == len(file.predictions)]
+    if not fitting:
+        counts = " or ".join(map(str, sorted({len(layout) for layout in layouts})))
+        raise UserError(
+            f"{file.path} has {len(file.predictions)} predictions, but the gold file calls for "
+            f"{counts}. Give predictions for this gold file, or score its start with --limit."
+        )
+    faults = [_first_mismatch(file.predictions, layout) for layout in fitting]
+    if all(faults):
+        raise UserError(f"{file.path}, {faults[0]}. Give predictions in the gold file's order.")
+    outputs: list[list[str]] = [[] for _ in groups]
+    for prediction, row in zip(file.predictions, fitting[faults.index(None)], strict=True):
+        outputs[group_of[id(row)]].append(prediction.output)
+    if differing := sum(len(set(texts)) > 1 for texts in outputs[:count]):
+        _log.warning("%d sources have differing predictions; the first is scored.", differing)
+    return [texts[0] for texts in outputs[:count]]
+
+
+def _first_mismatch(predictions: list[Prediction], rows: list[Example]) -> str | None:
+    for prediction, row in zip(predictions, rows, strict=True):
+        if None not in (prediction.id, row.id) and str(prediction.id) != str(row.id):
+            return f"{prediction.place}: the id is {prediction.id!r}, not the gold {row.id!r}"
+        if prediction.source not in (None, row.source):
+            return f"{prediction.place}: the source is not the gold one, {row.source[:60]!r}"
+    return None
+
+
+def _by_id(file: PredictionFile, rows: list[Example], scored: list[Example]) -> list[str]:
+    known = {row.id for row in rows if isinstance(row.id, str)}
+    answers: dict[str, str] = {}
+    for prediction in file.predictions:
+        place = f"{file.path}, {prediction.place}: the id {prediction.id!r}"
+        if prediction.id not in known:
+            raise UserError(f"{place} is not in the gold file. Give predictions for that file.")
+        if prediction.id in answers:
+            raise UserError(f"{place} stands twice. Keep one answer.")
+        answers[prediction.id] = prediction.output
+    if missing := sum(row.id not in answers for row in scored):
+        _log.warning("%s lacks %d ids; each is scored as %r.", file.path, missing, _MISSING)
+    return [answers.get(row.id, _MISSING) for row in scored]

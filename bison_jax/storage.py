@@ -1,0 +1,72 @@
+"""Files that are replaced whole or not at all, and versioned JSON."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from etils import epath
+
+from bison_jax.errors import UserError, first_line
+
+PARTIAL = ".partial"
+
+
+def cache_folder() -> Path:
+    return platformdirs.user_cache_path("bison_jax")
+
+
+@contextlib.contextmanager
+def replacing(path: epath.Path) -> Iterator[epath.Path]:
+    """Yields a path to write; the file or folder there becomes `path` once it is whole."""
+    partial = path.parent / (path.name + PARTIAL)
+    _remove(partial)
+    try:
+        yield partial
+        for file in partial.iterdir() if partial.is_dir() else [partial]:
+            with open(file, "rb+") as written:
+                os.fsync(written.fileno())
+        partial.replace(path)
+    finally:
+        _remove(partial)
+
+
+def write_text(path: epath.Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(text.encode())
+
+
+def write_json(path: epath.Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: epath.Path) -> dict[str, Any]:
+    """The JSON object in a file of a model or workdir."""
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {first_line(error)}. Restore the file.") from error
+    if not isinstance(value, dict):
+        raise UserError(f"{path} must hold a JSON object. Restore the file.")
+    return value
+
+
+def check_version(saved: dict[str, Any], supported: int, path: epath.Path) -> None:
+    version = saved.get("format_version")
+    if not isinstance(version, int):
+        raise UserError(f"{path} has no format_version. Restore the file.")
+    if version > supported:
+        raise UserError(
+            f"{path} has format version {version}, and this bison_jax reads up to version "
+            f"{supported}. Upgrade bison_jax."
+        )
+
+
+def _remove(path: epath.Path) -> None:
+    if path.is_dir():
+        path.rmtree()
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,52 @@
+"""All that differs between data sets, in one table."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from bison_jax.config import DataConfig
+from bison_jax.data import dailydialog, pairs, sharc, splits
+from bison_jax.data.examples import Example, Group, Request, group_by_source, references
+from bison_jax.scoring import bleu
+from bison_jax.scoring import sharc as sharc_scoring
+
+
+@dataclass(frozen=True)
+class Task:
+    title: str
+    read: Callable[[str, Request], Iterator[Example]]
+    splits: Callable[[DataConfig], splits.Splits]
+    metrics: Callable[[Sequence[str], bleu.References], bleu.Scores]
+    selection: str = "bleu_4"  # the dev score that picks the best model
+    keep_source_end: bool = False  # of a source that is too long
+    close_cut_targets: bool = True  # whether a target that is cut still ends in [SEP]
+    several_references: bool = False  # whether rows with the same source are one example
+
+    def group(self, rows: Sequence[Example]) -> list[Group]:
+        return group_by_source(rows) if self.several_references else [[row] for row in rows]
+
+    def score(self, outputs: Sequence[str], groups: Sequence[Group]) -> bleu.Scores:
+        return self.metrics(outputs, [references(group) for group in groups])
+
+
+_SHARC = Task("ShARC", sharc.read, splits.of_sharc, sharc_scoring.scores)
+
+TASKS = {
+    "sharc": _SHARC,
+    "dailydialog": Task(
+        "DailyDialog",
+        dailydialog.read,
+        splits.of_dailydialog,
+        bleu.token_scores,
+        selection="precision_4",
+        keep_source_end=True,
+    ),
+    "pairs": Task(
+        "pairs",
+        pairs.read,
+        splits.of_pairs,
+        bleu.pairs_scores,
+        close_cut_targets=False,
+        several_references=True,
+    ),
+    "demo": replace(_SHARC, title="synthetic demo", splits=splits.of_demo),
+}

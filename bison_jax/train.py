@@ -1,0 +1,56 @@
+"""The `train` command."""
+
+import argparse
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from bison_jax import api, cli
+from bison_jax.config import Config, override
+from bison_jax.errors import UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.make_parser("train")
+    parser.usage = "%(prog)s --config FILE_OR_NAME [--workdir DIR] [--config.KEY=VALUE ...]"
+    parser.epilog = (
+        "Any setting can be overridden, as in --config.data.train=pairs.csv or "
+        "--config.train.epochs=3. The same command again resumes a run that was stopped."
+    )
+    parser.add_argument(
+        "--config",
+        required=True,
+        metavar="FILE_OR_NAME",
+        help="a Python file with get_config(), or one of: dd, sharc, pairs, demo",
+    )
+    parser.add_argument("--workdir", metavar="DIR", help="where the run is kept (runs/NAME)")
+    arguments, overrides = parser.parse_known_args(argv)
+    return cli.run(lambda: _train(arguments, overrides))
+
+
+def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
+    config = api.get_config(arguments.config)
+    _apply(overrides, config)
+    workdir = arguments.workdir or f"runs/{Path(arguments.config).stem}"
+    print(json.dumps(api.train_and_evaluate(config, workdir), indent=2))
+    if config.decode.show:
+        from bison_jax.training.showcase import showcase
+
+        print(showcase(config, workdir))
+
+
+def _apply(overrides: list[str], config: Config) -> None:
+    words = iter(overrides)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        if not flag.startswith("--config."):
+            raise UserError(f"Unknown argument {word}. A setting is written --config.KEY=VALUE.")
+        if not equals:
+            value = next(words, "--")
+            if value.startswith("--"):
+                raise UserError(f"{flag} needs a value: {flag}=VALUE.")
+        override(config, flag.removeprefix("--config."), value)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,72 @@
+"""Orbax checkpoints in `state/STEP`: the latest, to resume from, and the best."""
+
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from etils import epath
+from orbax.checkpoint import v1 as ocp
+
+from bison_jax.errors import RunError, UserError, first_line
+from bison_jax.training.history import History
+from bison_jax.training.step import State
+
+_MOMENTS = ("mu", "nu")  # Adam's
+
+
+class Checkpoints:
+    def __init__(self, folder: epath.Path) -> None:
+        self._folder = folder
+
+    def latest_step(self) -> int | None:
+        # Orbax writes under another name and renames at the end, so a number is a whole save.
+        names = (path.name for path in self._entries())
+        return max((int(name) for name in names if name.isdigit()), default=None)
+
+    def save(self, step: int, state: State, history: History) -> None:
+        items = {"state": _as_saved(state), "history": dataclasses.asdict(history)}
+        try:
+            ocp.save_checkpointables(self._folder / str(step), items)
+        except Exception as error:  # TensorStore reports a full disk as a ValueError.
+            self._remove(lambda name: not name.isdigit())
+            raise RunError(
+                f"Cannot save step {step} in {self._folder}: {first_line(error)[:300]}. Earlier "
+                "checkpoints are whole. Free some disk space and run the same command again."
+            ) from error
+
+    def keep_only(self, steps: Collection[int]) -> None:
+        """Also clears away what a killed save left behind."""
+        self._remove(lambda name: not (name.isdigit() and int(name) in steps))
+
+    def restore(self, step: int, optimizer: optax.GradientTransformation) -> tuple[State, History]:
+        """The state as NumPy arrays, which fit any number of devices."""
+        path = self._folder / str(step)
+        try:
+            items = ocp.load_checkpointables(path, {"state": None, "history": None})
+            saved = items["state"]
+            moments = {name: saved[name] for name in _MOMENTS}
+        except Exception as error:
+            raise UserError(
+                f"The checkpoint {path} is damaged ({first_line(error)[:300]}). Restore it, or "
+                "move it away to resume from an earlier one."
+            ) from error
+        blank = jax.eval_shape(optimizer.init, saved["params"])
+        optimizer_state = optax.tree.set(blank, count=np.int32(step), **moments)
+        return State(saved["params"], optimizer_state), History(**items["history"])
+
+    def _remove(self, unwanted: Callable[[str], bool]) -> None:
+        for path in self._entries():
+            if unwanted(path.name):
+                path.rmtree()
+
+    def _entries(self) -> list[epath.Path]:
+        return [path for path in self._folder.glob("*") if path.is_dir()]
+
+
+def _as_saved(state: State) -> dict[str, Any]:
+    """The saved form has names of our own, so that it outlives changes to Optax's classes."""
+    adam = {name: optax.tree.get(state.optimizer, name) for name in _MOMENTS}
+    return {"params": state.params, **adam}

@@ -1,0 +1,76 @@
+"""What a run has logged: metrics.jsonl and TensorBoard events.
+
+The history is saved in every checkpoint, and both logs are written anew from it on resume.
+"""
+
+import json
+import statistics
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from etils import epath
+from tensorboardX.proto.event_pb2 import Event
+from tensorboardX.record_writer import RecordWriter
+from tensorboardX.summary import scalar
+
+from bison_jax import storage
+
+Record = dict[str, Any]
+
+
+@dataclass
+class History:
+    records: list[Record] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)  # of the steps since the last record
+
+    def take_mean_loss(self) -> float:
+        mean, self.losses = statistics.fmean(self.losses), []
+        return mean
+
+    def best(self, score: str) -> Record | None:
+        """The dev record with the highest `score`; of equals, the one trained longest."""
+        scored = [record for record in self.records if record.get("split") == "dev"]
+        return max(scored, key=lambda record: (record[score], record["step"]), default=None)
+
+
+class Logs:
+    """Writes a history's records as they come, without a thread, so that a full disk is seen."""
+
+    def __init__(self, workdir: epath.Path, history: History) -> None:
+        self._history = history
+        self._path = workdir / "metrics.jsonl"
+        storage.write_text(self._path, "".join(map(_line, history.records)))
+        for stale in workdir.glob("events.out.tfevents.*"):
+            stale.unlink()
+        # A new name, since a TensorBoard that is running only reads on in the file it knows.
+        self._events = RecordWriter(str(workdir / f"events.out.tfevents.{int(time.time())}.bison"))
+        self._write_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
+        for record in history.records:
+            self._write_scalars(record)
+
+    def add(self, record: Record) -> None:
+        record = {**record, "time": round(time.time(), 3)}
+        self._history.records.append(record)
+        with self._path.open("a") as file:
+            file.write(_line(record))
+        self._write_scalars(record)
+
+    def close(self) -> None:
+        self._events.close()
+
+    def _write_scalars(self, record: Record) -> None:
+        for name, value in record.items():
+            if name not in ("step", "time") and not isinstance(value, str):
+                summary = scalar(f"{record.get('split', 'train')}/{name}", value)
+                self._write_event(
+                    Event(wall_time=record["time"], step=record["step"], summary=summary)
+                )
+
+    def _write_event(self, event: Any) -> None:
+        self._events.write(event.SerializeToString())
+        self._events.flush()
+
+
+def _line(record: Record) -> str:
+    return json.dumps(record) + "\n"

@@ -1,0 +1,14 @@
+"""ShARC, as in the paper."""
+
+from bison_jax import Config
+
+
+def get_config() -> Config:
+    config = Config()
+    config.data.task = "sharc"
+    config.data.max_source_length = 350
+    config.data.max_target_length = 50
+    config.train.epochs = 20
+    config.train.learning_rate = 3e-5
+    config.train.batch_size = 15
+    return config

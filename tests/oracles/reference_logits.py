@@ -1,0 +1,42 @@
+"""Logits of transformers' own BERTs, run in an environment that has PyTorch and transformers 4.
+
+Usage: python reference_logits.py OUTPUT_FOLDER MODEL...
+
+For model number N it writes N/inputs.npz, N/torch.npy and N/flax.npy, and FlaxBert's checkpoint
+in N/msgpack.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForMaskedLM, AutoTokenizer, FlaxBertForMaskedLM
+from transformers.modeling_flax_pytorch_utils import convert_pytorch_state_dict_to_flax
+
+SOURCES = ["You can get the grant if you keep bees. Can I get the grant?", "Where is the station?"]
+SLOTS = ["do you [MASK] [MASK] ? [MASK] [MASK]", "[MASK] is [MASK] ."]
+
+
+def write(folder, name):
+    folder.mkdir(parents=True)
+    inputs = dict(AutoTokenizer.from_pretrained(name)(SOURCES, SLOTS, padding=True))
+    inputs = {key: np.array(value) for key, value in inputs.items()}
+    np.savez(folder / "inputs.npz", **inputs)
+
+    model, loading = AutoModelForMaskedLM.from_pretrained(name, output_loading_info=True)
+    assert not loading["missing_keys"], loading
+    with torch.no_grad():
+        logits = model.eval()(**{key: torch.tensor(value) for key, value in inputs.items()}).logits
+    np.save(folder / "torch.npy", logits.numpy())
+
+    flax_model = FlaxBertForMaskedLM(model.config)
+    weights = {key: value for key, value in model.state_dict().items() if "decoder" not in key}
+    flax_model.params = convert_pytorch_state_dict_to_flax(weights, flax_model)
+    np.save(folder / "flax.npy", np.asarray(flax_model(**inputs).logits))
+    flax_model.save_pretrained(folder / "msgpack")
+
+
+if __name__ == "__main__":
+    for number, name in enumerate(sys.argv[2:]):
+        write(Path(sys.argv[1], str(number)), name)
