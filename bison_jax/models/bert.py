@@ -8,6 +8,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from bison_jax.models.dropout import Dropout
+
 Params = dict[str, Any]
 
 _NORMAL = nn.initializers.normal(0.02)
@@ -44,7 +46,7 @@ class Bert(nn.Module):
         self.positions = nn.Embed(config.positions, config.width, embedding_init=_NORMAL)
         self.segments = nn.Embed(config.segments, config.width, embedding_init=_NORMAL)
         self.norm = _norm(config, None)
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.layer = [_Layer(config) for _ in range(config.layers)]
         self.head = _Head(config)
 
@@ -57,7 +59,7 @@ class Bert(nn.Module):
         read: jax.Array | None,
     ) -> jax.Array:
         x = self.words(token_ids) + self.positions(positions) + self.segments(segments)
-        x = self.dropout(self.norm(x), deterministic=not self.has_rng("dropout"))
+        x = self.dropout(self.norm(x))
         for layer in self.layer[:-1]:
             x = layer(x, x, mask)
         if read is None:
@@ -113,7 +115,7 @@ class _Layer(nn.Module):
     def __call__(self, x: jax.Array, context: jax.Array, mask: jax.Array) -> jax.Array:
         """Updates the tokens `x` [B, K, H], which attend to `context` [B, L, H]."""
         config = self.config
-        dropout = nn.Dropout(config.dropout, deterministic=not self.has_rng("dropout"))
+        dropout = Dropout(config.dropout)
         attended = _Attention(config, name="attention")(x, context, mask)
         x = _norm(config, "attention_norm")(x + dropout(attended))
         expanded = _gelu(_dense(config, config.mlp_width, "expand")(x))
@@ -136,7 +138,7 @@ class _Attention(nn.Module):
         key, value = per_head("key", context), per_head("value", context)
         scores = _product(config, "bhqd,bhkd->bhqk", query, key)
         weights = jax.nn.softmax(jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min))
-        weights = nn.Dropout(config.attention_dropout)(weights, not self.has_rng("dropout"))
+        weights = Dropout(config.attention_dropout)(weights)
         mixed = _product(config, "bhqk,bhkd->bhqd", weights, value)
         return _dense(config, config.width, "output")(mixed.swapaxes(1, 2).reshape(x.shape))
 

@@ -45,7 +45,7 @@ def _class_of(text: str) -> str:
 
 
 def _tokenize(text: str) -> str:
-    return " ".join(token.text.lower() for token in _spacy_tokenizer()(text))
+    return " ".join(token.text.lower() for token in _spacy_tokenizer()(text.strip()))
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from bison_jax import parallel
 from bison_jax.data.batches import Batch
 from bison_jax.models import bert
 
-# Tokens × width × layers of one pass on one device, which its memory is proportional to.
+# Tokens x width x layers of one pass on one device, which its memory is proportional to.
 # For bert-base: 2,048 tokens on a CPU and 4,096 on an accelerator.
 _CPU_PASS_SIZE = 2048 * 768 * 12
 _ACCELERATOR_PASS_SIZE = 4096 * 768 * 12
