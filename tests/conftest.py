@@ -1,0 +1,86 @@
+import os
+import tempfile
+from pathlib import Path
+
+# Set before JAX is imported. The tests' own subprocesses share one cache of compiled programs.
+_COMPILED = tempfile.TemporaryDirectory(prefix="bison-tests-")
+os.environ["JAX_COMPILATION_CACHE_DIR"] = _COMPILED.name
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+from support import make_config, need, write_backbone, write_pairs  # noqa: E402
+
+import bison_jax  # noqa: E402
+from bison_jax import cli  # noqa: E402
+from bison_jax.data import dailydialog, sharc  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def no_downloads():
+    """No test may reach for the published archives; the download tests serve their own."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sharc, "ADDRESSES", ())
+        patch.setattr(dailydialog, "ADDRESSES", ())
+        yield
+
+
+def _folder_from(variable):
+    folder = os.environ.get(variable, "")
+    need(os.path.isdir(folder), f"needs real data: set {variable}")
+    return Path(folder)
+
+
+@pytest.fixture
+def real_data():
+    return _folder_from("BISON_DATA_DIR")
+
+
+@pytest.fixture
+def known_scores():
+    return _folder_from("BISON_CHECKS_DIR")
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    return write_backbone(tmp_path_factory.mktemp("backbone"))
+
+
+@pytest.fixture(scope="session")
+def pairs(tmp_path_factory):
+    return write_pairs(tmp_path_factory.mktemp("pairs"))
+
+
+@pytest.fixture
+def config(backbone, pairs):
+    return make_config(backbone, pairs)
+
+
+@pytest.fixture(scope="session")
+def trained(backbone, pairs, tmp_path_factory):
+    """The workdir of a finished, unbroken run of `config`."""
+    workdir = tmp_path_factory.mktemp("trained")
+    bison_jax.train_and_evaluate(make_config(backbone, pairs), workdir)
+    return workdir
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs `bison-jax` in this process: (status, standard output, standard error)."""
+
+    def run(*words):
+        capsys.readouterr()
+        status = cli.main([str(word) for word in words])
+        return status, *capsys.readouterr()
+
+    return run

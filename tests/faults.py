@@ -1,0 +1,66 @@
+"""Runs `train` with one fault: python faults.py FAULT STEP TRAIN_ARGUMENTS..."""
+
+import os
+import resource
+import signal
+import sys
+from pathlib import Path
+
+from bison_jax import train
+from bison_jax.generator import Model
+from bison_jax.training.history import Logs
+from bison_jax.training.trainer import Trainer
+
+FAULT, STEP = sys.argv[1], int(sys.argv[2])
+SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "int": signal.SIGINT}
+progress = {"step": 0, "dev_scored": 0}
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def after(owner, name, hook):
+    original = getattr(owner, name)
+
+    def wrapped(*arguments, **options):
+        result = original(*arguments, **options)
+        hook(*arguments)
+        return result
+
+    setattr(owner, name, wrapped)
+
+
+def on_step(trainer):
+    progress["step"] = trainer.step
+    if trainer.step == STEP and FAULT in SIGNALS:
+        os.kill(os.getpid(), SIGNALS[FAULT])
+    if trainer.step == STEP and FAULT == "full_disk":
+        # Room for the logs, but not for a checkpoint.
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+
+def on_record(logs, record):
+    if record.get("split") == "dev":
+        progress["dev_scored"] = record["step"]
+
+
+def on_generate(*arguments):
+    is_final = progress["dev_scored"] == STEP
+    if progress["step"] == STEP and ("kill_in_test" if is_final else "kill_in_dev") == FAULT:
+        die()
+
+
+def on_audit(event, arguments):
+    """Dies when everything is written and only the last rename is left to do."""
+    if event == "os.rename" and progress["step"] >= STEP:
+        name = Path(arguments[1]).name
+        if (FAULT, name) in (("kill_in_save", str(STEP)), ("kill_in_export", "model.safetensors")):
+            die()
+
+
+after(Trainer, "advance", on_step)
+after(Logs, "add", on_record)
+after(Model, "generate", on_generate)
+sys.addaudithook(on_audit)
+raise SystemExit(train.main(sys.argv[3:]))

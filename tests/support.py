@@ -1,0 +1,118 @@
+"""A tiny BERT and a tiny task, made from seeds."""
+
+import csv
+import dataclasses
+import json
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from etils import epath
+
+import bison_jax
+from bison_jax.config import flatten
+from bison_jax.models import backbone, bert, weights
+from bison_jax.text.tokenizer import SpecialTokens
+
+ROOT = Path(__file__).parent.parent
+WORDS = list("abcdefghijkl")
+# The special tokens stand at ids of their own, so that no BERT id can hide in the code.
+VOCABULARY = [*WORDS, "[SEP]", "[UNK]", "[MASK]", "[CLS]", "[PAD]"]
+VOCABULARY += ["[", "]", "sep", "mask", "'", "s", "##s", "?", "it"]
+SPECIAL = SpecialTokens(cls=15, sep=12, mask=14, pad=16)
+DESCRIPTION = {
+    "model_type": "bert",
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 48,
+    "max_position_embeddings": 64,
+}
+ENCODER = backbone.bert_config(DESCRIPTION, "float32", None)
+
+
+def need(condition, reason):
+    """Skips a test that lacks something; in CI, where nothing may be lacking, fails it."""
+    if not condition:
+        (pytest.fail if os.environ.get("BISON_TESTS_MUST_RUN") else pytest.skip)(reason)
+
+
+def random_params(spread):
+    """With a wide spread, every input matters visibly to the logits."""
+    generator = np.random.default_rng(0)
+    shapes = jax.eval_shape(lambda: bert.init_params(ENCODER, jax.random.key(0)))
+
+    def draw(path, x):
+        return np.float32(generator.normal(path[-1].key == "scale", spread, x.shape))
+
+    return jax.tree.map_with_path(draw, shapes)
+
+
+def write_backbone(folder):
+    (folder / "config.json").write_text(json.dumps(DESCRIPTION))
+    (folder / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n")
+    weights.save_params(random_params(0.05), epath.Path(folder / "model.safetensors"), {})
+    return folder
+
+
+def write_pairs(folder):
+    """The target is the source's first word, twice if the source is long."""
+    generator = random.Random(0)
+    for split, size in (("train", 58), ("dev", 7), ("test", 9)):
+        sources = [generator.choices(WORDS[:4], k=generator.choice((3, 5))) for _ in range(size)]
+        rows = [(" ".join(words), " ".join(words[:1] * (len(words) // 2))) for words in sources]
+        write_table(folder / f"{split}.csv", [("source", "target"), *rows])
+    return folder
+
+
+def write_table(path, rows, **dialect):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        csv.writer(file, **dialect).writerows(rows)
+    return path
+
+
+def make_config(backbone, pairs):
+    """Three epochs of four steps, with dropout, and saves that fall between the logged steps."""
+    config = bison_jax.get_config("pairs")
+    config.model.name = backbone
+    config.model.dtype = "float32"
+    config.data.train, config.data.dev = pairs / "train.csv", pairs / "dev.csv"
+    config.data.test = pairs / "test.csv"
+    config.data.max_source_length, config.data.max_target_length = 12, 5
+    config.train.epochs, config.train.batch_size, config.train.learning_rate = 3, 15, 1e-2
+    config.train.log_every, config.train.checkpoint_every = 2, 3
+    return config
+
+
+def train_arguments(config, workdir):
+    settings = flatten(dataclasses.asdict(config))
+    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    return ["--config", "pairs", "--workdir", str(workdir), *flags]
+
+
+def python(*words, env=None, **options):
+    return subprocess.run(
+        [sys.executable, *map(str, words)],
+        capture_output=True,
+        text=True,
+        env=os.environ | (env or {}),
+        timeout=600,
+        **options,
+    )
+
+
+def logged(workdir):
+    """metrics.jsonl without what depends on the clock."""
+    records = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
+    clock = ("time", "examples_per_second")
+    return [{key: value for key, value in row.items() if key not in clock} for row in records]
+
+
+def checkpoint_steps(workdir):
+    return sorted(int(path.name) for path in (workdir / "state").iterdir() if path.name.isdigit())

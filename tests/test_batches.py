@@ -1,0 +1,50 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bison_jax.data.batches import BUCKET_COUNT, Batches
+
+
+def make(lengths, batch_size=15, seed=0):
+    """Example number i has the target [i]."""
+    sources, targets = [[1] * n for n in lengths], [[i] for i in range(len(lengths))]
+    return Batches(
+        sources, targets, batch_size=batch_size, source_limit=410, slot_count=3, seed=seed
+    )
+
+
+@given(
+    lengths=st.lists(st.integers(2, 410), min_size=1, max_size=60),
+    batch_size=st.integers(1, 20),
+    devices=st.integers(1, 8),
+    passes=st.integers(1, 3),
+)
+def test_an_epoch_shows_each_example_once_on_any_devices(lengths, batch_size, devices, passes):
+    batches, seen, widths = make(lengths, batch_size), [], set()
+    for step in range(batches.steps_per_epoch, 2 * batches.steps_per_epoch):
+        batch = batches.batch_at(step, devices, passes)
+        real = batch.target_lengths > 0
+        examples = batch.target_ids[real][:, 0]
+        assert batch.source_ids.shape[:2] == (devices, passes)
+        assert examples.tolist() == make(lengths, batch_size).examples_at(step).tolist()
+        assert batch.rows[real].tolist() == list(range(len(examples)))
+        assert batch.source_lengths[real].tolist() == [lengths[i] for i in examples]
+        seen += examples.tolist()
+        widths.add(batch.source_ids.shape[-1])
+    assert sorted(seen) == list(range(len(lengths)))
+    assert len(widths) <= BUCKET_COUNT
+    assert max(widths) <= 410
+
+
+def test_buckets_save_padding_and_stay_well_shuffled():
+    lengths = np.sort(np.random.default_rng(0).lognormal(4.4, 0.6, 6000).clip(3, 410).astype(int))
+    batches = make(lengths)
+    steps = range(batches.steps_per_epoch)
+    widths = np.array([batches.width_at(step) for step in steps])
+    assert widths.mean() < 1.45 * lengths.mean()
+    assert abs(np.corrcoef(widths, steps)[0, 1]) < 0.15
+    assert abs(np.corrcoef(widths[1:], widths[:-1])[0, 1]) < 0.15
+    first = [frozenset(batches.examples_at(step)) for step in steps]
+    second = [frozenset(batches.examples_at(len(steps) + step)) for step in steps]
+    assert max(len(a & b) for a in first[:50] for b in second) <= 5
+    assert frozenset(make(lengths, seed=1).examples_at(0)) != first[0]

@@ -1,0 +1,144 @@
+"""The commands and the Python API, as a user meets them."""
+
+import itertools
+import json
+import shutil
+import zipfile
+
+import pytest
+from support import ROOT, python, write_table
+
+import bison_jax
+from bison_jax import UserError, generator
+
+
+def records(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+@pytest.mark.parametrize("name", ["train", "generate", "evaluate"])
+def test_help_fits_a_screen_and_needs_no_jax(name):
+    run = python("-X", "importtime", "-m", f"bison_jax.{name}", "--help", env={"COLUMNS": "80"})
+    assert run.returncode == 0
+    assert 5 < len(run.stdout.splitlines()) <= 24
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert "argparse" in imported
+    assert not imported & {"jax", "transformers", "spacy"}
+
+
+def test_generate_writes_a_row_per_row_in_order(trained, tmp_path, command):
+    rows = [("id", "text"), ("007", "a b c"), ("x", "b " * 30), ("y", ""), ("z", "a b c")]
+    table, output = write_table(tmp_path / "in.csv", rows), tmp_path / "out.jsonl"
+    arguments = ["generate", "--model", trained, "--input", table, "--source", "text"]
+    assert command(*arguments, "--output", output)[:2] == (0, "")
+    written = records(output.read_text())
+    assert [(row["id"], row["source"]) for row in written] == rows[1:]
+    assert [row["truncated"] for row in written] == [False, True, False, False]
+    assert set(written[0]) == {"id", "source", "output", "token_ids", "order", "truncated"}
+    assert records(command(*arguments, "--limit", 3)[1]) == written[:3]
+    (single,) = records(command("generate", "--model", trained / "model", "--text", "a b c")[1])
+    assert single | {"id": "007"} == written[0]
+
+
+def test_generate_never_overwrites_its_input_or_a_good_output(trained, tmp_path, command):
+    file, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    file.write_text(content := '{"source": "a"}\nnot json\n')
+    output.write_text("earlier")
+    (tmp_path / "link.jsonl").symlink_to(file)
+    arguments = ["generate", "--model", trained, "--input", file, "--output"]
+    for taken in (tmp_path / "link.jsonl", trained / "model/config.json"):
+        status, _, errors = command(*arguments, taken)
+        assert (status, "would overwrite" in errors) == (2, True)
+    status, _, errors = command(*arguments, output)
+    assert (status, "in.jsonl, line 2" in errors) == (2, True)
+    assert (file.read_text(), output.read_text()) == (content, "earlier")
+
+
+def test_evaluate_agrees_with_train_by_model_and_by_file(trained, pairs, tmp_path, command):
+    expected = json.loads((trained / "results.json").read_text())["test"]
+    output = tmp_path / "out.jsonl"
+    command("generate", "--model", trained, "--input", pairs / "test.csv", "--output", output)
+    evaluate = ["evaluate", "--task", "pairs", "--gold", pairs / "test.csv", "--json"]
+    assert json.loads(command(*evaluate, "--model", trained)[1]) == expected
+    for file in (output, trained / "test_predictions.jsonl"):
+        assert json.loads(command(*evaluate, "--predictions", file)[1]) == expected
+
+
+def test_a_strategy_can_come_from_a_module_in_the_current_folder(
+    trained, tmp_path, command, monkeypatch
+):
+    (tmp_path / "my_ideas.py").write_text("def at_once(log_probs, covered):\n    return covered\n")
+    monkeypatch.chdir(tmp_path)
+    generate = ["generate", "--model", trained, "--text", "a b c d a", "--strategy"]
+    status, output, _ = command(*generate, "my_ideas:at_once")
+    assert (status, output) == (0, command(*generate, "one_step_greedy")[1])
+
+
+def test_a_models_files_cannot_make_it_import_code(trained, tmp_path):
+    settings = shutil.copytree(trained / "model", tmp_path / "model") / "bison.json"
+    settings.write_text(settings.read_text().replace("left_to_right", "some_module:choose"))
+    with pytest.raises(UserError, match="not imported unasked"):
+        bison_jax.load(tmp_path).generate(["a"])
+
+
+def test_stream_reads_only_a_window_ahead(trained, monkeypatch):
+    monkeypatch.setattr(generator, "_WINDOW", 8)
+    counter = itertools.count()
+    stream = bison_jax.load(trained).stream("a b" for _ in counter)
+    assert len(list(itertools.islice(stream, 10))) == 10
+    assert next(counter) == 16
+
+
+def test_the_api_explains_wrong_arguments(trained):
+    model = bison_jax.load(trained)
+    assert isinstance(model, bison_jax.Model)
+    assert model.generate([]) == []
+    for sources, options in (
+        ("a b", {}),
+        ([None], {}),
+        (["\ud800"], {}),
+        (["a"], {"batch_size": 0}),
+    ):
+        with pytest.raises(UserError):
+            model.generate(sources, **options)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train --config sharcc", "Did you mean sharc?"),
+        ("train --config pairs", "data.train is not set"),
+        ("train --config pairs --config.data.train=none.csv", "Cannot open none.csv"),
+        ("train --config pairs --config.train.lerning_rate=1", "Did you mean train.learning_rate?"),
+        ("train --config pairs --config.train.steps 1.5", "train.steps must be a whole number"),
+        ("train --config pairs --config.train.steps", "needs a value"),
+        ("train --config pairs --epochs=3", "Unknown argument --epochs=3"),
+        ("train --config demo --workdir gs://bucket/run", "Give a local folder"),
+        ("generate --model . --text a", "not a trained BiSon model"),
+        ("generate --model ./no/such/run --text a", "is not a folder"),
+        ("evaluate --task sharc --gold none.json --predictions p.json", "Cannot open none.json"),
+    ],
+)
+def test_a_mistake_gets_status_two_and_one_message(words, message, command, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, output, errors = command(*words.split())
+    assert (status, output, len(errors.splitlines())) == (2, "", 1)
+    assert message in errors
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_wheel_runs_the_demo_outside_the_checkout(backbone, tmp_path):
+    built = python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
+    assert built.returncode == 0, built.stderr
+    (wheel,) = tmp_path.glob("*.whl")
+    zipfile.ZipFile(wheel).extractall(tmp_path / "site")
+    shorter = [f"model.name={backbone}", "train.steps=2", "data.eval_limit=4", "decode.show=1"]
+    run = python(
+        *("-m", "bison_jax", "train", "--config", "demo"),
+        *(f"--config.{setting}" for setting in shorter),
+        cwd=tmp_path,
+        env={"PYTHONPATH": str(tmp_path / "site")},
+    )
+    assert run.returncode == 0, run.stderr
+    assert "Held-out answers (synthetic demo)" in run.stdout
+    assert "micro_accuracy" in json.loads((tmp_path / "runs/demo/results.json").read_text())["test"]

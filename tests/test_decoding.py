@@ -1,0 +1,201 @@
+"""The compiled loop against a plain Python one, written from the description of the method."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import ENCODER, ROOT, SPECIAL, VOCABULARY, random_params
+
+from bison_jax import UserError, parallel
+from bison_jax.decoding import batching, strategies
+from bison_jax.decoding.loop import decode
+from bison_jax.models import bert
+
+T, V = 6, len(VOCABULARY)
+SEP, MASK = SPECIAL.sep, SPECIAL.mask
+NAMES = list(strategies.STRATEGIES)
+
+
+def plain_decode(logits_of, name):
+    """`logits_of` takes the list of slots that exist, and gives a row of logits for each."""
+    slots, order, step = [MASK] * T, {}, 0
+    while covered := [i for i, token in enumerate(slots) if token == MASK]:
+        seen = slots[: covered[0] + 1] if name == "no_look_ahead" else slots
+        logits = np.array(logits_of(seen), np.float64)
+        logits[:, [MASK, SPECIAL.pad, SPECIAL.cls]] = -np.inf
+        p = np.exp(logits - logits.max(-1, keepdims=True))
+        p /= p.sum(-1, keepdims=True)
+        if name == "highest_probability":
+            covered = [covered[p[covered].max(-1).argmax()]]
+        elif name == "lowest_entropy":
+            covered = [covered[(-p * np.log(p + 1e-300)).sum(-1)[covered].argmin()]]
+        elif name != "one_step_greedy":
+            covered = [covered[-1 if name == "right_to_left" else 0]]
+        for i in covered:
+            slots[i], order[i] = int(p[i].argmax()), step
+        if SEP in slots:
+            slots = slots[: slots.index(SEP) + 1]
+        step += 1
+    tokens = [token for token in slots if token != SEP]
+    return tokens, [order[i] for i in range(len(tokens))]
+
+
+def script(*slots):
+    """Logits [T, V] from each slot's best token and its lead."""
+    logits = np.zeros((T, V), np.float32)
+    for slot, (token, lead) in enumerate(slots):
+        logits[slot, token] = lead
+    return logits
+
+
+SCRIPTS = {
+    "no sep": script((1, 2), (2, 6), (3, 4), (4, 5), (5, 1), (6, 3)),
+    "sep first": script((SEP, 1), (2, 6), (3, 4), (4, 5), (5, 2), (6, 3)),
+    "second sep further left": script((1, 3), (2, 4), (SEP, 2), (4, 5), (SEP, 9), (6, 8)),
+    "sep last": script((1, 3), (2, 4), (3, 2), (4, 5), (5, 9), (SEP, 8)),
+    "ties": script(*[(1, 2)] * T),
+    "banned tokens lead": script((MASK, 9), (SPECIAL.pad, 9), (SPECIAL.cls, 9), *[(SEP, 3)] * 3),
+}
+
+
+def run_scripts(tables, strategy, rows=2, on_step=None):
+    def logits(examples, slot_ids, visible, read):
+        if on_step:
+            jax.debug.callback(on_step)
+        return jnp.asarray(np.stack(tables))[examples[:, None], read]
+
+    sizes = {"chunk_size": len(tables) + 2, "rows": rows, "slot_count": T}
+    compiled = jax.jit(lambda n: decode(logits, n, strategy=strategy, special=SPECIAL, **sizes))
+    drafts = jax.device_get(compiled(len(tables)))
+    return [
+        (drafts.slot_ids[i, :length].tolist(), drafts.order[i, :length].tolist())
+        for i, length in enumerate(drafts.length[: len(tables)])
+    ]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_scripted_edge_cases_equal_the_plain_loop(name):
+    outputs = run_scripts(list(SCRIPTS.values()), strategies.resolve(name))
+    outputs = dict(zip(SCRIPTS, outputs, strict=True))
+    for case, table in SCRIPTS.items():
+        assert outputs[case] == plain_decode(lambda seen, t=table: t[: len(seen)], name), case
+    assert outputs["no sep"][0] == [1, 2, 3, 4, 5, 6]
+    assert outputs["sep first"] == ([], [])
+    assert outputs["second sep further left"][0] == [1, 2]
+    assert outputs["banned tokens lead"][0] == [0, 0, 0]
+
+
+def test_order_counts_steps_spent_on_slots_that_were_dropped_later():
+    strategy = strategies.resolve("highest_probability")
+    assert run_scripts([SCRIPTS["second sep further left"]], strategy) == [([1, 2], [3, 2])]
+
+
+def test_a_finished_row_takes_the_next_example():
+    steps = []
+    tables = [SCRIPTS["no sep"], *[SCRIPTS["sep first"]] * T]
+    run_scripts(tables, strategies.resolve("left_to_right"), on_step=lambda: steps.append(1))
+    jax.effects_barrier()
+    assert len(steps) == T  # In fixed batches of two it would be T + 3.
+
+
+def test_a_strategy_that_chooses_nothing_or_the_uncovered_still_advances():
+    strategy = strategies.resolve(lambda log_probs, covered: ~covered)
+    assert run_scripts([SCRIPTS["no sep"]], strategy) == [([1, 2, 3, 4, 5, 6], list(range(T)))]
+
+
+def test_nan_logits_do_not_hang_the_loop():
+    table = np.zeros((T, V), np.float32)
+    table[:, MASK] = np.nan
+    assert run_scripts([table], strategies.resolve("left_to_right")) == [([0] * T, list(range(T)))]
+
+
+def test_the_strategy_in_the_docs_runs():
+    namespace = {}
+    exec((ROOT / "docs/strategies.md").read_text().split("```python")[1].split("```")[0], namespace)
+    outputs = run_scripts([SCRIPTS["no sep"]], strategies.resolve(namespace["widest_margin"]))
+    assert outputs == [([1, 2, 3, 4, 5, 6], [4, 0, 2, 1, 5, 3])]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "message"),
+    [
+        ("left_to_rigt", "Did you mean left_to_right"),
+        ("no_such_module:choose", "Cannot import"),
+        (lambda log_probs, covered: covered.argmax(), "6 booleans"),
+        (lambda log_probs, covered: covered if covered[0] else ~covered, "jax.numpy"),
+    ],
+)
+def test_a_faulty_strategy_is_explained(strategy, message):
+    with pytest.raises(UserError, match=message):
+        strategies.check(strategies.resolve(strategy), T, V)
+
+
+@functools.cache
+def model_params():
+    params = random_params(0.4)
+    params["head"]["bias"][SEP] += 2.5  # so that outputs of every length occur
+    return params
+
+
+@jax.jit
+def padded_logits(ids, segments, length):
+    """The usual BERT input: one contiguous sequence, with any padding at its end."""
+    positions = jnp.arange(ids.shape[1])[None]
+    mask = positions[None] < length
+    states = bert.encode(ENCODER, model_params(), ids, positions, segments, mask)
+    return bert.logits(ENCODER, model_params(), states)[0]
+
+
+def model_logits(source, slots):
+    ids = np.array([source + slots + [SPECIAL.pad] * (32 - len(source + slots))])
+    segments = np.int32(np.arange(32) >= len(source))[None]
+    return np.asarray(padded_logits(ids, segments, len(source + slots)))[len(source) :][
+        : len(slots)
+    ]
+
+
+def make_sources(lengths):
+    generator = np.random.default_rng(1)
+    return [[SPECIAL.cls, *generator.integers(0, 12, n).tolist(), SEP] for n in lengths]
+
+
+def decode_all(name, sources, batch_size, source_limit=24):
+    decoder = batching.Decoder(ENCODER, SPECIAL, strategies.resolve(name), source_limit, T)
+    params = parallel.replicate(model_params())
+    outputs = {}
+    for ready in batching.decode_sources(decoder, params, sources, batch_size):
+        outputs.update(ready)
+    return [tuple(outputs[index]) for index in range(len(sources))]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_decoding_with_a_model_equals_the_plain_loop(name):
+    sources = make_sources(list(range(1, 14)) * 2)
+    expected = [plain_decode(functools.partial(model_logits, source), name) for source in sources]
+    assert len({len(tokens) for tokens, _ in expected}) > 1
+    assert decode_all(name, sources, batch_size=4) == expected
+
+
+def test_an_output_does_not_depend_on_batch_size_neighbours_or_padding():
+    sources = make_sources(list(range(1, 15)) * 3 + [18, 20])  # two buckets, and two chunks at 1
+    alone = decode_all("lowest_entropy", sources, batch_size=1)
+    assert decode_all("lowest_entropy", sources[::-1], batch_size=4, source_limit=30) == alone[::-1]
+
+
+def test_more_sources_need_no_more_compilations():
+    decode_all("left_to_right", make_sources([5] * 4), batch_size=4)
+    compilations = []
+
+    def listen(event, duration, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            compilations.append(details.get("fun_name", ""))
+
+    params = parallel.replicate(model_params())
+    decoder = batching.Decoder(ENCODER, SPECIAL, strategies.resolve("left_to_right"), 24, T)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    list(batching.decode_sources(decoder, params, make_sources(list(range(1, 14)) * 11), 4))
+    assert not compilations
+    list(batching.decode_sources(decoder, params, make_sources([3, 4]), 4))  # fewer rows
+    assert len(compilations) == 1

@@ -1,0 +1,162 @@
+"""Placeholder draws, the loss and the optimiser, against their definitions."""
+
+import dataclasses
+import functools
+from statistics import NormalDist
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import ENCODER, SPECIAL, random_params
+
+from bison_jax.config import PlaceholdersConfig
+from bison_jax.data.batches import Batch, pad
+from bison_jax.method import loss as loss_module
+from bison_jax.method.placeholders import draw_hidden
+from bison_jax.models import bert
+from bison_jax.training.optimizer import learning_rate_schedule, make_optimizer
+from bison_jax.training.step import choose_passes
+
+CLS, SEP, MASK, PAD = SPECIAL
+T = 8
+KEY = jax.random.key(0)
+SOURCES = [[CLS, 1, 2, 3, SEP], [CLS, 4, SEP], [CLS, 5, 6, 7, 8, 9, SEP]]
+TARGETS = [[3, 2, 1, SEP], [SEP], [1, 2, 3, 4, 5, 6, 7, 8]]  # the last is cut, and has no [SEP]
+
+
+def draws(tokens=10, **settings):
+    """20,000 draws for a target of `tokens` tokens in 14 slots."""
+    draw = functools.partial(
+        draw_hidden, is_token=jnp.arange(14) < tokens, settings=PlaceholdersConfig(**settings)
+    )
+    hidden = np.asarray(jax.jit(jax.vmap(draw))(jax.random.split(KEY, 20_000)))
+    assert hidden[:, tokens:].all()  # the closing [SEP], and all that follows it
+    return hidden[:, :tokens]
+
+
+def test_gaussian_hides_a_clipped_normal_share_at_uniform_places():
+    hidden = draws(strategy="gaussian", mean=0.4, std=0.6)
+    edges = [0, *(NormalDist(0.4, 0.6).cdf((k + 0.5) / 10) for k in range(10)), 1]
+    np.testing.assert_allclose(np.bincount(hidden.sum(1)) / len(hidden), np.diff(edges), atol=0.01)
+    np.testing.assert_allclose(hidden.mean(0), hidden.mean(), atol=0.012)
+    three = hidden[hidden.sum(1) == 3]
+    assert len(np.unique(three, axis=0)) > 110  # of the 120 ways to choose three
+
+
+def test_bernoulli_hides_each_token_independently():
+    hidden = draws(strategy="bernoulli", mean=0.7)
+    np.testing.assert_allclose(hidden.mean(0), 0.7, atol=0.012)
+    np.testing.assert_allclose(np.cov(hidden.T), 0.21 * np.eye(10), atol=0.008)
+
+
+def test_all_hides_everything():
+    assert draws(strategy="all").all()
+
+
+def make_batch(targets=TARGETS, width=8, rows=4):
+    return Batch(*pad(SOURCES, rows, width), *pad(targets, rows, T), np.arange(rows))
+
+
+def summed_loss(params, batch, encoder=ENCODER, **settings):
+    settings = PlaceholdersConfig(**settings)
+    return loss_module.summed_loss(
+        params, batch, KEY, None, encoder=encoder, special=SPECIAL, placeholders=settings
+    )
+
+
+def plain_loss(params, loss_on):
+    """One unpadded sequence at a time, with logits everywhere."""
+    total, count = 0.0, 0
+    for row, (source, target) in enumerate(zip(SOURCES, TARGETS, strict=True)):
+        is_token = np.array([i < len(target) and target[i] != SEP for i in range(T)])
+        hidden = draw_hidden(jax.random.fold_in(KEY, row), is_token, PlaceholdersConfig())
+        slots = jnp.where(hidden, MASK, np.array(target + [MASK] * (T - len(target))))
+        ids = jnp.concatenate([jnp.array(source), slots])[None]
+        positions = jnp.arange(ids.size)[None]
+        segments = jnp.int32(positions >= len(source))
+        everything = jnp.ones((1, ids.size, ids.size), bool)
+        states = bert.encode(ENCODER, params, ids, positions, segments, everything)
+        log_probs = jax.nn.log_softmax(bert.logits(ENCODER, params, states))[0, len(source) :]
+        weights = (hidden | (loss_on == "all"))[: len(target)]
+        total -= (weights * log_probs[np.arange(len(target)), np.array(target)]).sum()
+        count += weights.sum()
+    return total, count
+
+
+@pytest.mark.parametrize("loss_on", ["all", "hidden"])
+def test_loss_and_gradients_equal_the_plain_computation(loss_on, monkeypatch):
+    monkeypatch.setattr(loss_module, "HEAD_CHUNK", 5)  # several chunks, the last not full
+
+    def mean(function):
+        return jax.jit(jax.value_and_grad(lambda params: jnp.divide(*function(params))))
+
+    params = random_params(0.3)
+    ours = mean(lambda params: summed_loss(params, make_batch(), loss_on=loss_on))(params)
+    plain = mean(lambda params: plain_loss(params, loss_on))(params)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5, rtol=1e-4), ours, plain)
+
+
+def encoder_inputs(batch, monkeypatch):
+    seen = []
+
+    def spy(config, params, **inputs):
+        seen.append(inputs)
+        return jnp.zeros((*inputs["read"].shape, config.width))
+
+    monkeypatch.setattr(bert, "encode", spy)
+    monkeypatch.setattr(loss_module, "_cross_entropy", lambda *arguments: 0.0)
+    summed_loss(random_params(0.3), batch, strategy="all")
+    return seen[0]
+
+
+def test_a_hidden_target_leaks_neither_its_tokens_nor_its_length(monkeypatch):
+    one = encoder_inputs(make_batch(), monkeypatch)
+    other = encoder_inputs(make_batch([[SEP], [9] * T, [4, 4, SEP]]), monkeypatch)
+    jax.tree.map(np.testing.assert_array_equal, one, other)
+    assert one["mask"][:, 0, -T:].all()
+
+
+def test_padding_and_filler_rows_do_not_reach_the_loss():
+    params, batch = random_params(0.3), make_batch(width=16, rows=6)
+    for ids, lengths in (batch[:2], batch[2:4]):
+        ids[np.arange(ids.shape[1]) >= lengths[:, None]] = 7
+    loss = jax.jit(summed_loss)
+    np.testing.assert_allclose(loss(params, batch), loss(params, make_batch()), rtol=1e-5)
+
+
+def test_bfloat16_stays_near_float32_and_gives_float32_gradients():
+    half = dataclasses.replace(ENCODER, dtype="bfloat16")
+    params = random_params(0.1)
+    rounded, gradients = jax.jit(
+        jax.value_and_grad(lambda params: summed_loss(params, make_batch(), half)[0])
+    )(params)
+    exact = jax.jit(summed_loss)(params, make_batch())[0]
+    assert 0 < abs(rounded - exact) < 0.01 * exact
+    assert {leaf.dtype for leaf in jax.tree.leaves(gradients)} == {np.dtype("float32")}
+
+
+def test_the_rate_warms_up_over_a_tenth_and_falls_to_zero():
+    rates = learning_rate_schedule(2.0, 100)(jnp.array([0, 5, 10, 55, 100]))
+    np.testing.assert_allclose(rates, [0, 1, 2, 1, 0], atol=1e-6)
+
+
+def test_weight_decay_spares_biases_and_layer_norm():
+    params, optimizer = random_params(0.3), make_optimizer(1.0, 5)
+
+    @jax.jit
+    def decay(params):
+        return optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)[0]
+
+    for (path, update), value in zip(
+        jax.tree.leaves_with_path(decay(params)), jax.tree.leaves(params), strict=True
+    ):
+        rate = 0 if path[-1].key in ("bias", "scale") else 0.01
+        np.testing.assert_allclose(update, -rate * value, rtol=1e-5)
+
+
+def test_long_batches_are_split_into_passes_without_filler():
+    base = dataclasses.replace(ENCODER, width=768, layers=12)
+    assert choose_passes(15, 64, base) == 1
+    assert choose_passes(15, 510, base) in (3, 5)

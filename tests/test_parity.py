@@ -1,0 +1,53 @@
+"""Logits against transformers' BertForMaskedLM (PyTorch) and FlaxBertForMaskedLM."""
+
+import os
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+from etils import epath
+from support import ROOT, need
+
+from bison_jax.models import backbone, bert, hub, weights
+
+ORACLE = os.environ.get("BISON_ORACLE_PYTHON", ROOT / ".venv-oracle/bin/python")
+HUB_NAMES = ["google/bert_uncased_L-2_H-128_A-2", "google-bert/bert-base-uncased"]
+
+
+@pytest.fixture(scope="module")
+def references(trained, tmp_path_factory):
+    """Each model's name, and the folder with the oracle's results for it."""
+    need(os.path.exists(ORACLE), "needs PyTorch and FlaxBert: run `make oracle`")
+    folder, names = tmp_path_factory.mktemp("oracle"), [*HUB_NAMES, str(trained / "model")]
+    script = ROOT / "tests/oracles/reference_logits.py"
+    subprocess.run([ORACLE, script, folder, *names], check=True)
+    return [(name, folder / str(number)) for number, name in enumerate(names)]
+
+
+@pytest.mark.parametrize("number", range(3), ids=["2-layer", "bert-base", "saved by us"])
+def test_logits_agree_with_pytorch_and_flaxbert(references, number):
+    name, results = references[number]
+    folder = hub.local_folder(name, with_weights=True)
+    config = backbone.bert_config(backbone.read_description(folder), "float32", None)
+    params = weights.load_params(config, folder)
+    inputs = np.load(results / "inputs.npz")
+    ids, real = inputs["input_ids"], inputs["attention_mask"] > 0
+    assert not real.all()  # The batch has padding.
+
+    @jax.jit
+    def logits(params):
+        positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
+        states = bert.encode(
+            config, params, ids, positions, inputs["token_type_ids"], real[:, None]
+        )
+        return bert.logits(config, params, states)
+
+    ours = np.asarray(logits(params))
+    for oracle in ("torch", "flax"):
+        difference = np.abs(ours - np.load(results / f"{oracle}.npy"))[real].max()
+        print(f"{name} against {oracle}: {difference:.1e}")
+        assert difference < 3e-4
+
+    from_msgpack = weights.load_params(config, epath.Path(results / "msgpack"))
+    assert jax.tree.all(jax.tree.map(np.array_equal, from_msgpack, params))

@@ -1,0 +1,188 @@
+"""The three file formats, on made-up examples and on the real files."""
+
+import io
+import json
+import zipfile
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import write_table
+
+from bison_jax import UserError, get_config
+from bison_jax.data import dailydialog, demo, pairs, sharc, splits
+from bison_jax.data.examples import Example, Request, group_by_source
+from bison_jax.tasks import TASKS
+
+CELL = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), max_size=12)
+
+
+@given(rows=st.lists(st.tuples(CELL.map("x{}".format), CELL), max_size=5))
+def test_any_text_survives_csv_tsv_and_json_lines(rows, tmp_path):
+    table = [("source", "target"), *rows]
+    lines = (json.dumps({"source": s, "target": t}, ensure_ascii=False) + "\n" for s, t in rows)
+    (tmp_path / "a.jsonl").write_text("".join(lines), encoding="utf-8")
+    write_table(tmp_path / "a.CSV", table)
+    write_table(tmp_path / "a.tsv", table, delimiter="\t")
+    for name in ("a.jsonl", "a.CSV", "a.tsv"):
+        assert list(pairs.read(str(tmp_path / name), Request())) == [Example(*row) for row in rows]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_spreadsheets_file_reads_like_a_clean_one(tmp_path, encoding):
+    (tmp_path / "a.csv").write_bytes("source, target\r\n,\r\nNA,007\r\né,x\r\n".encode(encoding))
+    examples = list(pairs.read(str(tmp_path / "a.csv"), Request()))
+    assert examples == [Example("NA", "007"), Example("é", "x")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"mr,ref\na,b\n", "no column 'source'. Found: 'mr', 'ref'"),
+        ("a.csv", b"source,target\na,b\nc,d,e\n", "line 3: 3 cells"),
+        ("a.csv", b'source,target\na,b\nc,"d\ne,f\n', "line 3: unexpected end of data"),
+        ("a.csv", b"source,target\na,b\nsource,target\n", "line 3: the header is repeated"),
+        ("a.csv", b"source,source,target\n", "two columns are named 'source'"),
+        ("a.csv", b"source,target\ncaf\xe9,b\n", "not UTF-8"),
+        ("a.jsonl", b'{"source": "a", "target": "b"}\n{"source"\n', "line 2: not valid JSON"),
+        ("a.jsonl", b'{"source": ["a"], "target": "b"}', "must be text"),
+        ("a.jsonl", b'{"source": "\\ud83d", "target": "b"}', "not a whole Unicode character"),
+        ("a.jsonl", b"[]", "one JSON object"),
+        ("a.xlsx", b"", "Give a .csv"),
+    ],
+)
+def test_a_faulty_pairs_file_is_explained(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        list(pairs.read(str(tmp_path / name), Request()))
+
+
+def entry(number=0, **changes):
+    return {
+        "utterance_id": f"u{number}",
+        "question": "Q?",
+        "snippet": "Rule.",
+        "scenario": "Story.",
+        "history": [
+            {"follow_up_question": "One?", "follow_up_answer": "Yes"},
+            {"followup_question": "Two?", "followup_answer": "No"},
+        ],
+        "evidence": [{"follow_up_question": "Secret?", "follow_up_answer": "Yes"}],
+        "answer": "No",
+    } | changes
+
+
+def test_a_sharc_source_has_the_history_in_either_spelling_and_no_evidence():
+    assert sharc.to_example(entry(), "") == ("Q? Rule. Story. One? Yes Two? No", "No", "u0")
+
+
+@pytest.mark.parametrize(
+    ("entries", "message"),
+    [
+        ({}, "JSON list"),
+        ([entry(), entry(snippet=None)], "entry 2: 'snippet' must be text"),
+        ([entry(history=[{}])], "no key 'follow_up_question'"),
+        (["text"], "expected a JSON object"),
+    ],
+)
+def test_a_faulty_sharc_file_is_explained(tmp_path, entries, message):
+    (tmp_path / "a.json").write_text(json.dumps(entries))
+    with pytest.raises(UserError, match=message):
+        list(sharc.read(str(tmp_path / "a.json"), Request()))
+
+
+def zipped(members):
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, data)
+    return content.getvalue()
+
+
+def load(name, **settings):
+    data = get_config(name).data
+    for key, value in settings.items():
+        setattr(data, key, value)
+    return splits.load(data, TASKS[data.task].splits)
+
+
+def test_sharc_holds_out_thirty_rules_and_tests_on_the_official_dev_file(tmp_path, monkeypatch):
+    files = {
+        "train": [entry(i, snippet=f"Rule {i // 2}.") for i in range(800)],
+        "dev": [entry(1000)],
+        "test": [entry(2000)],
+    }
+    members = {f"sharc1-official/json/sharc_{k}.json": json.dumps(v) for k, v in files.items()}
+    (tmp_path / "sharc").mkdir()
+    (tmp_path / "sharc/sharc1-official.zip").write_bytes(zipped(members))
+    monkeypatch.setenv("BISON_DATA_DIR", str(tmp_path))
+    data = load("sharc")
+    train, dev = ({row.source for row in data[split]} for split in ("train", "dev"))
+    assert (len(train), len(dev), train & dev) == (370, 30, set())
+    assert [row.id for row in data["test"]] == ["u1000"]
+    assert load("sharc") == data != load("sharc", seed=1)
+
+
+def test_dailydialog_reads_alike_nested_zipped_and_extracted(tmp_path, monkeypatch):
+    inner = {
+        f"{name}.zip": zipped(
+            {
+                f"{name}/dialogues_act_{name}.txt": "1 2 1\n",
+                f"{name}/dialogues_{name}.txt": f"Hi . __eou__ Who ? __eou__ {name} __eou__\n",
+            }
+        )
+        for name in ("train", "validation", "test")
+    }
+    for form in ("nested", "zipped", "extracted"):
+        folder = tmp_path / form / "dailydialog"
+        folder.mkdir(parents=True)
+        if form == "nested":
+            (folder / "all.zip").write_bytes(zipped({f"x/{k}": v for k, v in inner.items()}))
+        for name, content in inner.items():
+            if form == "zipped":
+                (folder / name).write_bytes(content)
+            elif form == "extracted":
+                zipfile.ZipFile(io.BytesIO(content)).extractall(folder)
+        monkeypatch.setenv("BISON_DATA_DIR", str(folder.parent))
+        names = {"train": "train", "dev": "validation", "test": "test"}
+        assert load("dd") == {k: [Example("Hi . Who ?", name)] for k, name in names.items()}
+    every_turn = load("dd", every_turn=True)
+    assert every_turn["train"] == [Example("Hi .", "Who ?"), Example("Hi . Who ?", "train")]
+    assert len(every_turn["test"]) == 1
+    (only,) = dailydialog.read(str(tmp_path / "zipped/dailydialog/validation.zip"), Request())
+    assert only.target == "validation"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", b"A __eou__ B __eou__\nplain text\n", "line 2: a dialogue needs two turns"),
+        ("a.zip", b"not a zip", "Cannot read .*a.zip"),
+        ("a.zip", zipped({"other.txt": ""}), "holds no dialogues_test.txt"),
+    ],
+    ids=["one turn", "damaged", "wrong archive"],
+)
+def test_a_faulty_dailydialog_file_is_explained(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        list(dailydialog.read(str(tmp_path / name), Request()))
+
+
+def test_the_demo_is_seeded_and_holds_out_whole_rules():
+    data = demo.make_splits(0)
+    assert data == demo.make_splits(0) != demo.make_splits(1)
+    rules = {
+        split: {row.source.split("?")[1].split(".")[0] for row in rows}
+        for split, rows in data.items()
+    }
+    assert len(rules["test"]) == 20
+    assert not rules["train"] & (rules["dev"] | rules["test"])
+
+
+def test_the_real_files_have_their_published_sizes(real_data):
+    assert [len(rows) for rows in load("dd").values()] == [11118, 1000, 1000]
+    assert len(load("dd", every_turn=True)["train"]) == 76053
+    dev = list(sharc.read(sharc.locate("test"), Request()))
+    assert (len(dev), sum(row.target == "Yes" for row in dev)) == (2270, 804)
+    e2e = list(pairs.read(str(real_data / "e2e/devset.csv"), Request(source="mr", target="ref")))
+    assert (len(e2e), len(group_by_source(e2e))) == (4672, 547)

@@ -1,0 +1,52 @@
+import pytest
+from etils import epath
+from support import SPECIAL, VOCABULARY
+
+from bison_jax import UserError
+from bison_jax.text.tokenizer import Tokenizer, basic_tokens
+from bison_jax.training.showcase import uncovering
+
+CLS, SEP = SPECIAL.cls, SPECIAL.sep
+
+
+@pytest.fixture(scope="module")
+def tokenizer(backbone):
+    return Tokenizer(epath.Path(backbone))
+
+
+def test_special_tokens_come_from_the_vocabulary_and_never_from_text(tokenizer):
+    assert tokenizer.special == SPECIAL
+    ((ids, _),) = tokenizer.encode_sources(["[SEP] [MASK]"], 20, keep_end=False)
+    assert tokenizer.pieces(ids) == ["[CLS]", "[", "sep", "]", "[", "mask", "]", "[SEP]"]
+
+
+def test_a_long_source_loses_the_chosen_end(tokenizer):
+    texts = ["a b c", "a b"]
+    whole = ([CLS, 0, 1, SEP], False)
+    assert tokenizer.encode_sources(texts, 4, keep_end=False) == [([CLS, 0, 1, SEP], True), whole]
+    assert tokenizer.encode_sources(texts, 4, keep_end=True) == [([CLS, 1, 2, SEP], True), whole]
+
+
+def test_a_long_target_is_closed_only_where_the_task_says_so(tokenizer):
+    texts = ["a b", "a b c", "a b c d"]
+    closed, left_open = (tokenizer.encode_targets(texts, 3, close) for close in (True, False))
+    assert closed == [([0, 1, SEP], False), ([0, 1, SEP], True), ([0, 1, SEP], True)]
+    assert left_open == [([0, 1, SEP], False), ([0, 1, 2], False), ([0, 1, 2], True)]
+
+
+def test_output_is_joined_up(tokenizer):
+    ids = [VOCABULARY.index(piece) for piece in ("it", "'", "s", "a", "##s", "?")]
+    assert tokenizer.decode(ids) == "it's as?"
+
+
+def test_a_folder_without_a_vocabulary_is_refused(tmp_path):
+    with pytest.raises(UserError, match=r"vocab\.txt"):
+        Tokenizer(epath.Path(tmp_path))
+
+
+def test_basic_tokens_drop_case_and_accents_and_split_punctuation():
+    assert basic_tokens(["It's  Café-unsplittable!"]) == ["it ' s cafe - unsplittable !"]
+
+
+def test_uncovering_shows_each_step():
+    assert uncovering(["x", "y", "z"], [2, 0, 2]) == {0: "_ y _", 2: "x y z"}
