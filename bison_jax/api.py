@@ -6,6 +6,7 @@ import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from bison_jax import reporting
 from bison_jax.config import Config, validate
 from bison_jax.errors import UserError, first_line, suggest
 
@@ -39,7 +40,8 @@ def train_and_evaluate(config: Config, workdir: str | os.PathLike[str]) -> dict[
     validate(config)
     from bison_jax.training.experiment import run_experiment
 
-    return run_experiment(config, workdir)
+    with reporting.to_standard_error():
+        return run_experiment(config, workdir)
 
 
 def load(model: str | os.PathLike[str]) -> "Model":

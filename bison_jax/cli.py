@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tqdm import tqdm
-
 import bison_jax
+from bison_jax import reporting
 from bison_jax.errors import RunError, Stopped, UserError
 
+_log = logging.getLogger(__name__)
 _COMMANDS = {
     "train": "train a model, or resume a run, and score it",
     "generate": "write outputs for a text or a file",
@@ -64,32 +64,20 @@ def positive(text: str) -> int:
     return int(text)
 
 
+@reporting.to_standard_error()
 def run(command: Callable[[], None]) -> int:
     """Runs a command and returns its exit status."""
-    log, handler = logging.getLogger("bison_jax"), _AboveProgressBars()
-    log.setLevel(logging.INFO)
-    log.addHandler(handler)
-    log.propagate = False  # Libraries put handlers of their own on the root logger.
     try:
         command()
         sys.stdout.flush()
         return 0
     except (UserError, RunError) as error:
-        log.error("%s", error)
+        _log.error("%s", error)
         return 2 if isinstance(error, UserError) else 1
     except KeyboardInterrupt as stop:
-        log.info("Stopped. %s", stop)
+        _log.info("Stopped. %s", stop)
         return 128 + (stop.signal_number if isinstance(stop, Stopped) else signal.SIGINT)
     except BrokenPipeError:
         # The reader, say `head`, has had enough. Python would complain again on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    finally:
-        log.removeHandler(handler)
-        log.propagate = True
-
-
-class _AboveProgressBars(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        tqdm.write(level + record.getMessage(), file=sys.stderr)

@@ -38,6 +38,7 @@ class Settings:
     max_source_length: int
     max_target_length: int
     layout: str
+    dtype: str
     strategy: str
     batch_size: int | None
 
@@ -54,6 +55,7 @@ CONFIG_KEYS = {
     "max_source_length": "data.max_source_length",
     "max_target_length": "data.max_target_length",
     "layout": "model.layout",
+    "dtype": "model.dtype",
     "strategy": "decode.strategy",
     "batch_size": "decode.batch_size",
 }

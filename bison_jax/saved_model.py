@@ -27,11 +27,11 @@ class Blueprint(NamedTuple):
 
 
 def read_blueprint(
-    folder: epath.Path, settings: Settings, dtype: str = "auto", dropout: float | None = None
+    folder: epath.Path, settings: Settings, dropout: float | None = None
 ) -> Blueprint:
     """Reads a backbone, and checks what JAX would not: that no index falls outside a table."""
     description = backbone.read_description(folder)
-    encoder = backbone.bert_config(description, parallel.compute_dtype(dtype), dropout)
+    encoder = backbone.bert_config(description, parallel.compute_dtype(settings.dtype), dropout)
     if settings.max_source_length + settings.max_target_length > encoder.positions:
         raise UserError(
             f"data.max_source_length ({settings.max_source_length}) and data.max_target_length "
@@ -68,10 +68,10 @@ def find_model(name: str) -> tuple[epath.Path, Settings]:
         )
     saved = storage.read_json(path)
     storage.check_version(saved, FORMAT_VERSION, path)
+    values: dict[str, Any] = {field: saved.get(field) for field in CONFIG_KEYS}
     for field, key in CONFIG_KEYS.items():
-        check_value(key, saved.get(field), name=f"{field} in {path}")
-    settings = Settings(**{field: saved.get(field) for field in CONFIG_KEYS})  # type: ignore[arg-type]
-    return hub.local_folder(name, with_weights=True), settings
+        check_value(key, values[field], name=f"{field} in {path}")
+    return hub.local_folder(name, with_weights=True), Settings(**values)
 
 
 def save_model(folder: epath.Path, blueprint: Blueprint, params: bert.Params, step: int) -> None:

@@ -1,5 +1,6 @@
 """All that differs between data sets, in one table."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,8 @@ from bison_jax.data import dailydialog, pairs, sharc, splits
 from bison_jax.data.examples import Example, Group, Request, group_by_source, references
 from bison_jax.scoring import bleu
 from bison_jax.scoring import sharc as sharc_scoring
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,9 @@ class Task:
     several_references: bool = False  # whether rows with the same source are one example
 
     def group(self, rows: Sequence[Example]) -> list[Group]:
+        """The examples to score."""
+        if empty := sum(not text.strip() for text in references(list(rows))):
+            _log.warning("%d gold rows have an empty target, and are scored as they are.", empty)
         return group_by_source(rows) if self.several_references else [[row] for row in rows]
 
     def score(self, outputs: Sequence[str], groups: Sequence[Group]) -> bleu.Scores:

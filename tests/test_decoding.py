@@ -134,8 +134,9 @@ def test_a_faulty_strategy_is_explained(strategy, message):
 
 @functools.cache
 def model_params():
-    params = random_params(0.4)
-    params["head"]["bias"][SEP] += 2.5  # so that outputs of every length occur
+    params = random_params(0.25)
+    params["positions"]["embedding"] *= 3
+    params["head"]["bias"][SEP] = 2  # so that outputs of every length occur
     return params
 
 

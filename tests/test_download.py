@@ -40,7 +40,7 @@ def test_it_falls_back_to_a_later_address_and_downloads_once(server, capsys):
     addresses, requests = server
     for _ in range(2):
         folder = download.locate("set", "data.txt", addresses("gone.zip", "wrong.zip", "good.zip"))
-        assert archives.read_text(folder, "data.txt", ["data.txt"])[0] == "content"
+        assert archives.read_text(folder, "data.txt")[0] == "content"
     assert requests == ["/gone.zip", "/wrong.zip", "/good.zip"]
     assert "100%" in capsys.readouterr().err
 

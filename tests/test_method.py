@@ -60,7 +60,7 @@ def make_batch(targets=TARGETS, width=8, rows=4):
 
 
 def summed_loss(params, batch, encoder=ENCODER, **settings):
-    settings = PlaceholdersConfig(**settings)
+    settings, batch = PlaceholdersConfig(**settings), jax.device_put(batch)
     return loss_module.summed_loss(
         params, batch, KEY, None, encoder=encoder, special=SPECIAL, placeholders=settings
     )

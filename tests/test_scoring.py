@@ -77,7 +77,7 @@ def test_precisions_have_no_brevity_penalty_and_the_closest_reference_sets_bleus
 
 
 def test_empty_outputs_score_zero():
-    scores = bleu.pairs_scores(["", ""], [["a b"], ["c", "d"]])
+    scores = bleu.pairs_scores(["", "", ""], [["a b"], ["c", "d"], [""]])
     assert {scores[key] for key in [*BLEUS, "precision_1", "sacrebleu", "chrf"]} == {0}
 
 

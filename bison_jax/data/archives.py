@@ -19,10 +19,11 @@ def holds(folder: Path, name: str) -> bool:
         return folder.is_dir() and any(_walk(folder, {name}, archives))
 
 
-def read_text(path: str, name: str, siblings: Collection[str]) -> tuple[str, str]:
+def read_text(path: str, name: str, siblings: Collection[str] = ()) -> tuple[str, str]:
     """The text of `path`, or of the file `name` within it, and what to call it in an error.
 
-    A folder or archive that holds just one of the data set's files (`siblings`) stands for it.
+    A folder or archive that holds just one of `siblings` stands for that file, as each of
+    DailyDialog's does for its split.
     """
     place = Path(path).expanduser()
     if not place.is_dir() and place.suffix.lower() != ".zip":
@@ -32,7 +33,7 @@ def read_text(path: str, name: str, siblings: Collection[str]) -> tuple[str, str
         raise UserError(f"There is no file {path}. Check the path.")
     with contextlib.ExitStack() as archives:
         others = {}
-        for file in _walk(place, siblings, archives):
+        for file in _walk(place, {name, *siblings}, archives):
             if file.name == name:
                 return _text_of(file, path)
             others[file.name] = file
@@ -46,7 +47,8 @@ def _walk(
 ) -> Iterator[_Place]:
     if place.is_dir():
         # Extracted files come first: they are quicker to read, and the user may have edited them.
-        for child in sorted(place.iterdir(), key=lambda child: (_is_zip(child), child.name)):
+        children: list[_Place] = list(place.iterdir())
+        for child in sorted(children, key=lambda child: (_is_zip(child), child.name)):
             if not child.name.startswith((".", "__MACOSX")):
                 yield from _walk(child, names, archives)
     elif _is_zip(place):

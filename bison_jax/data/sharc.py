@@ -62,7 +62,7 @@ def to_example(entry: Any, place: str, with_target: bool = True) -> Example:
 
 
 def _entries(path: str, split: str) -> Iterator[tuple[Any, str]]:
-    text, name = archives.read_text(path, _FILES[split], set(_FILES.values()))
+    text, name = archives.read_text(path, _FILES[split])
     entries = files.parse_json(text, name)
     if not isinstance(entries, list):
         raise UserError(f"{name} must hold a JSON list of ShARC entries.")

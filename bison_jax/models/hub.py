@@ -23,9 +23,10 @@ _DESCRIPTION = [
 _WEIGHT_FORMATS = [[SAFETENSORS], [SHARD_INDEX, "model-*.safetensors"], [FLAX_MSGPACK]]
 
 
-class _NoBar(tqdm):  # type: ignore[type-arg]
+class _NoBar(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
+        kwargs["disable"] = True
+        super().__init__(*args, **kwargs)
 
 
 def local_folder(name: str, with_weights: bool) -> epath.Path:

@@ -67,7 +67,10 @@ class Tokenizer:
         return list(self._tokenizer.convert_ids_to_tokens(list(token_ids)))
 
     def save(self, folder: epath.Path) -> None:
-        self._tokenizer.save_pretrained(os.fspath(folder))
+        try:
+            self._tokenizer.save_pretrained(os.fspath(folder))
+        except Exception as error:  # as above, also for a full disk
+            raise OSError(first_line(error)) from error
 
     def _encode(self, texts: Sequence[str]) -> list[list[int]]:
         if not texts:

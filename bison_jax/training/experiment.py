@@ -51,7 +51,7 @@ def run_experiment(config: Config, workdir: str | os.PathLike[str]) -> dict[str,
             except OSError as error:
                 raise RunError(
                     f"Cannot write in {folder}: {error}. Earlier checkpoints are whole. "
-                    "Free some disk space and run the same command again."
+                    "Free some disk space, or mend the cause, and run the same command again."
                 ) from error
 
 
@@ -62,9 +62,7 @@ class _Experiment:
         latest = self._checkpoints.latest_step()
         model = config.model
         backbone = hub.local_folder(model.name, with_weights=model.pretrained and latest is None)
-        self._blueprint = saved_model.read_blueprint(
-            backbone, Settings.of(config), model.dtype, model.dropout
-        )
+        self._blueprint = saved_model.read_blueprint(backbone, Settings.of(config), model.dropout)
         _, encoder, tokenizer, _ = self._blueprint
         strategy = strategies.resolve(config.decode.strategy)
         strategies.check(strategy, config.data.max_target_length, encoder.vocab_size)
@@ -152,6 +150,7 @@ class _Experiment:
             storage.write_text(self._workdir / "test_predictions.jsonl", lines)
             logs.add({"step": trainer.total_steps, "split": "test", **results["test"]})
         storage.write_json(self._workdir / "results.json", results)
+        self._checkpoints.keep_only({trainer.step, trainer.total_steps})
         return results
 
     def _score(self, split: str) -> tuple[Scores, str]:

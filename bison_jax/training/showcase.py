@@ -1,6 +1,7 @@
 """A few of a finished run's held-out answers, shown as they were uncovered."""
 
 import textwrap
+from typing import Any
 
 from bison_jax.config import Config
 from bison_jax.data import files
@@ -18,7 +19,7 @@ def showcase(config: Config, workdir: str) -> str:
     path = next((path for path in paths if path.exists()), None)
     if path is None:
         return "No held-out example was scored, so there is none to show."
-    distinct = {}
+    distinct: dict[str, dict[str, Any]] = {}
     for _, record in files.json_lines(str(path)):
         distinct.setdefault(record["references"][0], record)
     tokenizer = Tokenizer(folder / "model")
