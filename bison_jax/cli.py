@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import logging
 import os
 import signal
@@ -67,6 +68,8 @@ def positive(text: str) -> int:
 @reporting.to_standard_error()
 def run(command: Callable[[], None]) -> int:
     """Runs a command and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale.
     try:
         command()
         sys.stdout.flush()

@@ -28,6 +28,8 @@ def load(data: DataConfig, task_splits: Callable[[DataConfig], Splits]) -> Split
         if not rows:
             path = getattr(data, split) or "The file"
             raise UserError(f"{path} has no usable {split} examples. Check data.{split}.")
+        if empty := sum(not row.source.strip() for row in rows):
+            _log.warning("%d of the %d %s rows have an empty source.", empty, len(rows), split)
     return splits
 
 
