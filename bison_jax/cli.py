@@ -4,7 +4,6 @@ import argparse
 import importlib
 import io
 import logging
-import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -51,6 +50,11 @@ def add_strategy_and_limit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", type=positive, metavar="N", help="take the first N examples")
 
 
+def warn_of_cut_sources(count: int) -> None:
+    if count:
+        _log.warning("%d sources were longer than the model's limit, and were cut.", count)
+
+
 def format_scores(scores: dict[str, Any]) -> str:
     width = max(map(len, scores))
     return "\n".join(
@@ -81,6 +85,8 @@ def run(command: Callable[[], None]) -> int:
         _log.info("Stopped. %s", stop)
         return 128 + (stop.signal_number if isinstance(stop, Stopped) else signal.SIGINT)
     except BrokenPipeError:
-        # The reader, say `head`, has had enough. Python would complain again on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        reporting.discard(sys.stdout)  # The reader, say `head`, has had enough.
         return 141
+    except OSError as error:  # a full disk or a folder that cannot be read, which it names
+        _log.error("%s", error)
+        return 2 if isinstance(error, PermissionError) else 1

@@ -53,6 +53,7 @@ def _evaluate(arguments: argparse.Namespace) -> None:
             [group[0].source for group in scored], strategy=arguments.strategy, progress=True
         )
         outputs = [generation.text for generation in generations]
+        cli.warn_of_cut_sources(sum(generation.truncated for generation in generations))
     elif arguments.strategy:
         raise UserError("--strategy has no effect on --predictions. Drop it, or give --model.")
     else:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import logging
+import os
 import sys
 import typing
 from collections.abc import Iterator, Sequence
@@ -12,7 +13,7 @@ from typing import TextIO
 
 from bison_jax import api, cli
 from bison_jax.config import TaskName
-from bison_jax.data import predictions
+from bison_jax.data import pairs, predictions
 from bison_jax.data.examples import Example, Request
 from bison_jax.errors import RunError, UserError
 
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--task",
         choices=typing.get_args(TaskName),
         metavar="TASK",
-        help="the input's format: sharc, dailydialog or pairs (the model's)",
+        help="the input's format: sharc, dailydialog or pairs",
     )
     add("--source", metavar="COLUMN", help="for pairs, the column to read (the model's)")
     cli.add_strategy_and_limit(parser)
@@ -51,7 +52,9 @@ def _generate(arguments: argparse.Namespace) -> None:
         rows = iter([Example(arguments.text)])
     else:
         request = Request(source=arguments.source or settings.source_column, target=None)
-        rows = TASKS[arguments.task or settings.task].read(arguments.input, request)
+        is_table = Path(arguments.input).suffix.lower() in pairs.EXTENSIONS
+        task = arguments.task or ("pairs" if is_table else settings.task)
+        rows = TASKS[task].read(arguments.input, request)
     first = next(rows, None)  # Most faults of a file show here, before the weights are loaded.
     if first is None:
         raise UserError(f"{arguments.input} has no examples. Check the file.")
@@ -63,31 +66,30 @@ def _generate(arguments: argparse.Namespace) -> None:
         progress=arguments.input is not None,
     )
     cut = 0
-    with _writing(arguments.output) as output:
+    with _writing(arguments.output or "-") as output:
         for generation, row in zip(generations, rows, strict=True):
             output.write(predictions.to_line(generation, row.id))
             cut += generation.truncated
-    if cut:
-        _log.warning("%d sources were cut to %d tokens.", cut, settings.max_source_length)
+    cli.warn_of_cut_sources(cut)
 
 
 def _protect_inputs(output: str, inputs: list[str | None]) -> None:
-    path = Path(output).expanduser()
+    path = Path(os.path.expanduser(output))
     for given in filter(None, inputs):
-        place = Path(given).expanduser()
+        place = Path(os.path.expanduser(given))
         files = place.rglob("*") if place.is_dir() else [place]
         if path.exists() and any(file.exists() and path.samefile(file) for file in files):
             raise UserError(f"--output {output} would overwrite {given}. Choose another name.")
 
 
 @contextlib.contextmanager
-def _writing(output: str | None) -> Iterator[TextIO]:
+def _writing(output: str) -> Iterator[TextIO]:
     """An earlier file is replaced only by a whole one; a broken-off one stays beside it."""
-    if output is None:
+    if output in ("-", "/dev/stdout", "/dev/fd/1"):
         yield sys.stdout
         return
-    path = Path(output).expanduser()
-    is_device = path.exists() and not path.is_file()  # such as /dev/stdout; a folder fails below
+    path = Path(os.path.expanduser(output))
+    is_device = path.exists() and not path.is_file()  # such as a pipe; a folder fails below
     partial = path if is_device else Path(f"{path.resolve()}.partial")
     try:
         partial.parent.mkdir(parents=True, exist_ok=True)

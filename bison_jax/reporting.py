@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import os
 import sys
 from collections.abc import Iterator
+from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 
@@ -20,11 +22,45 @@ def to_standard_error() -> Iterator[None]:
     # Libraries put handlers of their own on the root logger, which would repeat each line.
     propagated, log.propagate = log.propagate, False
     try:
-        yield
+        with contextlib.redirect_stderr(cast(TextIO, _Expendable(sys.stderr))):
+            yield
     finally:
         log.setLevel(logging.NOTSET)
         log.removeHandler(handler)
         log.propagate = propagated
+
+
+def discard(stream: TextIO) -> None:
+    """Sends a stream that has lost its reader to nowhere, or Python would complain on exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class _Expendable:
+    """A stream whose loss must not stop a run: Ctrl-C ends `tee` before the run has saved."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        with self._giving_up():
+            self._stream.write(text)
+        return len(text)
+
+    def flush(self) -> None:
+        with self._giving_up():
+            self._stream.flush()
+
+    @contextlib.contextmanager
+    def _giving_up(self) -> Iterator[None]:
+        try:
+            yield
+        except BrokenPipeError:
+            discard(self._stream)
+        except OSError:
+            pass  # A full disk may have room again later.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
 
 
 class _AboveProgressBars(logging.Handler):

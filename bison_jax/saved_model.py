@@ -1,6 +1,8 @@
 """A model on disk: a Hugging Face folder, plus bison.json."""
 
 import dataclasses
+import hashlib
+import json
 import os
 from typing import Any, NamedTuple
 
@@ -24,6 +26,13 @@ class Blueprint(NamedTuple):
     encoder: bert.BertConfig
     tokenizer: Tokenizer
     settings: Settings
+
+    def fingerprint(self) -> str:
+        """Changes with the backbone's config and vocabulary."""
+        vocabulary = self.tokenizer.pieces(range(self.tokenizer.size))
+        return hashlib.sha256(
+            json.dumps([self.description, vocabulary], sort_keys=True).encode()
+        ).hexdigest()
 
 
 def read_blueprint(
@@ -78,7 +87,7 @@ def save_model(folder: epath.Path, blueprint: Blueprint, params: bert.Params, st
     """Writes a run's model. A reader sees the old one or the new one, never a mixture."""
     metadata = {"step": str(step)}
     if (folder / SETTINGS_FILE).exists():
-        # No folder can be swapped in one move; but within a run only this file changes.
+        # No folder can be swapped in one move; but within a run only the weights need to be.
         with storage.replacing(folder / weights.SAFETENSORS) as partial:
             weights.save_params(params, partial, metadata)
         return
@@ -90,16 +99,21 @@ def save_model(folder: epath.Path, blueprint: Blueprint, params: bert.Params, st
         "dtype": "float32",
     }
     description.pop("torch_dtype", None)
-    settings = {"format_version": FORMAT_VERSION, **dataclasses.asdict(blueprint.settings)}
     with storage.replacing(folder) as partial:
         partial.mkdir()
         storage.write_json(partial / "config.json", description)
-        storage.write_json(partial / SETTINGS_FILE, settings)
+        save_settings(partial, blueprint.settings)
         blueprint.tokenizer.save(partial)
         weights.save_params(params, partial / weights.SAFETENSORS, metadata)
+
+
+def save_settings(folder: epath.Path, settings: Settings) -> None:
+    saved = {"format_version": FORMAT_VERSION, **dataclasses.asdict(settings)}
+    storage.write_json(folder / SETTINGS_FILE, saved)
 
 
 def saved_step(folder: epath.Path) -> int | None:
     """The training step that the weights in a run's model folder come from."""
     file = folder / weights.SAFETENSORS
-    return int(weights.saved_metadata(file)["step"]) if file.exists() else None
+    step = weights.saved_metadata(file).get("step") if file.exists() else None
+    return None if step is None else int(step)

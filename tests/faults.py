@@ -33,6 +33,11 @@ def after(owner, name, hook):
 
 def on_step(trainer):
     progress["step"] = trainer.step
+    if trainer.step == STEP and FAULT == "int":
+        # Ctrl-C on `train 2>&1 | tee log` ends the reader of the log too.
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 2)
     if trainer.step == STEP and FAULT in SIGNALS:
         os.kill(os.getpid(), SIGNALS[FAULT])
     if trainer.step == STEP and FAULT == "full_disk":

@@ -14,7 +14,9 @@ from bison_jax.data import dailydialog, demo, pairs, sharc, splits
 from bison_jax.data.examples import Example, Request, group_by_source
 from bison_jax.tasks import TASKS
 
-CELL = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), max_size=12)
+CELL = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), max_size=12).filter(
+    lambda cell: not {"\t", "\n"} <= set(cell)
+)
 
 
 @given(rows=st.lists(st.tuples(CELL.map("x{}".format), CELL), max_size=5))
@@ -43,7 +45,8 @@ def test_a_spreadsheets_file_reads_like_a_clean_one(tmp_path, encoding):
         ("a.csv", b'source,target\na,b\nc,"d\ne,f\n', "line 3: unexpected end of data"),
         ("a.csv", b"source,target\na,b\nsource,target\n", "line 3: the header is repeated"),
         ("a.csv", b"source,source,target\n", "two columns are named 'source'"),
-        ("a.csv", b"source,target\ncaf\xe9,b\n", "not UTF-8"),
+        ("a.csv", b"source,target\ncaf\xe9,b\n", "line 2: not UTF-8"),
+        ("a.tsv", b'source\ttarget\n"a\tb\nc 5"\td\n', "line 2: a quoted cell runs on"),
         ("a.jsonl", b'{"source": "a", "target": "b"}\n{"source"\n', "line 2: not valid JSON"),
         ("a.jsonl", b'{"source": ["a"], "target": "b"}', "must be text"),
         ("a.jsonl", b'{"source": "\\ud83d", "target": "b"}', "not a whole Unicode character"),
@@ -121,6 +124,16 @@ def test_sharc_holds_out_thirty_rules_and_tests_on_the_official_dev_file(tmp_pat
     assert (len(train), len(dev), train & dev) == (370, 30, set())
     assert [row.id for row in data["test"]] == ["u1000"]
     assert load("sharc") == data != load("sharc", seed=1)
+
+
+def test_a_dev_set_that_is_the_test_set_draws_a_warning(tmp_path, caplog):
+    file = write_table(tmp_path / "a.csv", [("source", "target"), ("a", "b")])
+    other = write_table(tmp_path / "b.csv", [("source", "target"), ("", "c")])
+    load("pairs", train=other, dev=file, test=file)
+    assert caplog.messages == [
+        "1 of the 1 train rows have an empty source.",
+        "data.dev and data.test hold the same examples.",
+    ]
 
 
 def test_dailydialog_reads_alike_nested_zipped_and_extracted(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 import json
 import math
+import re
 
 import pytest
 from support import write_table
@@ -107,13 +108,24 @@ def test_predictions_come_per_row_or_per_example(gold, evaluate, content, limit,
     assert (scores["examples"], scores["bleu_2"]) == (examples, 100)
 
 
+def test_first_rows_are_not_taken_for_first_examples(tmp_path, evaluate):
+    rows = [("source", "target"), *((source, source) for source in "aabbc")]
+    gold, file = write_table(tmp_path / "gold.csv", rows), tmp_path / "p.txt"
+    file.write_text(as_lines(*({"source": source, "output": source} for source in "aab")))
+    assert evaluate("pairs", gold, file, "--limit", 2)[0]["bleu_1"] == 100
+    assert "--limit 2" in evaluate("pairs", gold, file, "--limit", 3)[1]
+    file.write_text("a\na\n")
+    assert "not the first rows" in evaluate("pairs", gold, file, "--limit", 2)[1]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("p.txt", "a b\n", "has 1 predictions, but the gold file calls for 2 or 3"),
         ("p.jsonl", as_lines(*[{"source": "x", "output": ""}] * 2), "line 2: the source is not"),
         ("p.jsonl", as_lines(*[{"id": 2, "output": ""}] * 2), "line 1: the id is 2"),
-        ("p.jsonl", as_lines({"text": ""}), "no key 'output'"),
+        ("p.txt", as_lines({"text": ""}), "no key 'output'"),
+        ("p.jsonl", as_lines({"source": "x", "output": ""}), "cover 1 of the 2 .* --limit 1"),
         ("p.json", json.dumps([{"utterance_id": "9", "answer": ""}]), "not in the gold file"),
         ("p.json", json.dumps([{"utterance_id": "1", "answer": ""}] * 2), "stands twice"),
     ],
@@ -122,4 +134,4 @@ def test_misaligned_predictions_are_refused(gold, evaluate, name, content, messa
     (file := gold.with_name(name)).write_text(content)
     scores, errors = evaluate("pairs", gold, file)
     assert scores is None
-    assert message in errors
+    assert re.search(message, errors)

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import shutil
 import struct
+from pathlib import Path
 
 import filelock
 import numpy as np
@@ -74,7 +75,9 @@ def test_the_best_model_is_kept_and_tested_and_can_be_written_again(config, tmp_
     assert [row["token_ids"] for row in tested] == [generation.token_ids for generation in again]
 
     shutil.rmtree(tmp_path / "model")
+    config.decode.batch_size = 4
     assert bison_jax.train_and_evaluate(config, tmp_path) == results
+    assert json.loads((tmp_path / "model/bison.json").read_text())["batch_size"] == 4
     bias = bison_jax.load(tmp_path)._params["head"]["bias"]
     np.testing.assert_array_equal(bias, model._params["head"]["bias"])
 
@@ -103,6 +106,19 @@ def test_any_other_change_is_refused_by_name(trained, config):
     config.train.learning_rate, config.data.dev = 0.5, config.data.test
     with pytest.raises(UserError, match=r"train.learning_rate was 0.01 and is now 0.5; data.dev"):
         bison_jax.train_and_evaluate(config, trained)
+
+
+def test_a_changed_backbone_is_refused(trained, config, tmp_path):
+    copy = shutil.copytree(trained, tmp_path / "copy")
+    (copy / "results.json").unlink()
+    vocabulary = Path(config.model.name, "vocab.txt")
+    before = vocabulary.read_text()
+    try:
+        vocabulary.write_text(before.replace("a\nb\n", "b\na\n"))
+        with pytest.raises(UserError, match=r"vocabulary of .* has changed"):
+            bison_jax.train_and_evaluate(config, copy)
+    finally:
+        vocabulary.write_text(before)
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "config.json"])

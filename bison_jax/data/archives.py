@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import zipfile
 import zlib
 from collections.abc import Collection, Iterator
@@ -25,7 +26,7 @@ def read_text(path: str, name: str, siblings: Collection[str] = ()) -> tuple[str
     A folder or archive that holds just one of `siblings` stands for that file, as each of
     DailyDialog's does for its split.
     """
-    place = Path(path).expanduser()
+    place = Path(os.path.expanduser(path))
     if not place.is_dir() and place.suffix.lower() != ".zip":
         with files.open_text(path) as text:
             return text.read(), path

@@ -23,7 +23,7 @@ class Address(NamedTuple):
 def locate(data_set: str, name: str, addresses: Sequence[Address]) -> str:
     """The data set's folder, once it holds the file `name`, extracted or in an archive."""
     root = os.environ.get("BISON_DATA_DIR") or cache_folder() / "data"
-    folder = Path(root).expanduser() / data_set
+    folder = Path(os.path.expanduser(root)) / data_set
     if archives.holds(folder, name):
         return str(folder)
     failures = []

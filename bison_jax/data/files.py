@@ -5,7 +5,7 @@ import contextlib
 import io
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TextIO
 
 from bison_jax.errors import UserError
@@ -25,11 +25,18 @@ def open_binary(path: str) -> Iterator[io.BufferedReader]:
 def as_text(file: io.BufferedReader, name: str) -> Iterator[TextIO]:
     """UTF-8, or UTF-16 where a byte-order mark says so. Every line ending reads as "\\n"."""
     is_utf16 = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    try:
-        with io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig") as text:
+    with io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig") as text:
+        try:
             yield text
-    except UnicodeError as error:
-        raise UserError(f"{name} is not UTF-8 text. Save it again as UTF-8.") from error
+        except UnicodeError as error:
+            line = f", line {_first_bad_line(file)}" if file.seekable() and not is_utf16 else ""
+            raise UserError(f"{name}{line}: not UTF-8 text. Save the file as UTF-8.") from error
+
+
+def _first_bad_line(file: io.BufferedReader) -> int:
+    file.seek(0)
+    lines = enumerate(file, 1)
+    return next((n for n, line in lines if line.decode(errors="ignore").encode() != line), 1)
 
 
 @contextlib.contextmanager
@@ -51,12 +58,15 @@ def parse_json(text: str, name: str, first_line: int = 1) -> Any:
 def json_lines(path: str) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each object of a JSON Lines file, with its line number."""
     with open_text(path) as lines:
-        for number, line in enumerate(lines, 1):
-            if not line.strip():
-                continue
-            record = parse_json(line.rstrip(), path, number)
+        yield from parse_json_lines(lines, path)
+
+
+def parse_json_lines(lines: Iterable[str], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            record = parse_json(line.rstrip(), name, number)
             if not isinstance(record, dict):
-                raise UserError(f"{path}, line {number}: each line must hold one JSON object.")
+                raise UserError(f"{name}, line {number}: each line must hold one JSON object.")
             yield number, record
 
 

@@ -14,18 +14,18 @@ from bison_jax.errors import UserError
 _log = logging.getLogger(__name__)
 _FIELD_LIMIT = 10_000_000  # characters; the csv module's own limit is below a long document
 
+EXTENSIONS = (".csv", ".tsv", ".jsonl", ".ndjson")
+
 Records = Iterator[tuple[int, dict[str, Any]]]  # with the line that each starts on
 
 
 def read(path: str, request: Request) -> Iterator[Example]:
     """Streams the rows. Cells are text as written: "NA" and "007" stay what they are."""
     extension = Path(path).suffix.lower()
-    if extension in (".csv", ".tsv"):
-        records = _table(path, "," if extension == ".csv" else "\t")
-    elif extension in (".jsonl", ".ndjson"):
-        records = files.json_lines(path)
-    else:
+    if extension not in EXTENSIONS:
         raise UserError(f"Cannot read {path} as pairs. Give a .csv, .tsv or .jsonl file.")
+    delimiter = {".csv": ",", ".tsv": "\t"}.get(extension)
+    records = _table(path, delimiter) if delimiter else files.json_lines(path)
     for line, record in records:
         place = f"{path}, line {line}"
         source = _cell(record, request.source, "source", place)
@@ -67,6 +67,9 @@ def _rows(path: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
         line = 1
         try:
             for cells in reader:
+                # Many TSV files know no quoting; there, a stray " would swallow whole rows.
+                if delimiter == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    raise csv.Error("a quoted cell runs on over tabs and lines")
                 yield line, cells
                 line = reader.line_num + 1
         except csv.Error as error:

@@ -43,8 +43,8 @@ def read(path: str) -> PredictionFile:
     lines = text.removesuffix("\n").split("\n") if text else []
     # The content decides before the name, since `generate > out.txt` is JSON Lines too.
     extension = Path(path).suffix.lower()
-    if extension in (".jsonl", ".ndjson") or (lines and _is_generated(lines[0])):
-        records = files.json_lines(path)
+    if extension in (".jsonl", ".ndjson") or (lines and _is_json_object(lines[0])):
+        records = files.parse_json_lines(lines, path)
         return PredictionFile(path, [_generated(row, f"line {n}", path) for n, row in records])
     if extension == ".json":
         return PredictionFile(path, _official(files.parse_json(text, path), path), by_id=True)
@@ -55,12 +55,11 @@ def read(path: str) -> PredictionFile:
     return PredictionFile(path, [Prediction(line, f"line {n}") for n, line in enumerate(lines, 1)])
 
 
-def _is_generated(line: str) -> bool:
+def _is_json_object(line: str) -> bool:
     try:
-        record = json.loads(line)
+        return isinstance(json.loads(line), dict)
     except ValueError:
         return False
-    return isinstance(record, dict) and "output" in record
 
 
 def _generated(record: dict[str, Any], place: str, path: str) -> Prediction:

@@ -1,6 +1,7 @@
 """The train, dev and test examples that a config asks for."""
 
 import hashlib
+import itertools
 import json
 import logging
 from collections.abc import Callable
@@ -30,6 +31,9 @@ def load(data: DataConfig, task_splits: Callable[[DataConfig], Splits]) -> Split
             raise UserError(f"{path} has no usable {split} examples. Check data.{split}.")
         if empty := sum(not row.source.strip() for row in rows):
             _log.warning("%d of the %d %s rows have an empty source.", empty, len(rows), split)
+    for first, second in itertools.combinations(splits, 2):
+        if splits[first] == splits[second]:
+            _log.warning("data.%s and data.%s hold the same examples.", first, second)
     return splits
 
 

@@ -21,19 +21,31 @@ def align(file: PredictionFile, rows: list[Example], groups: list[Group], count:
     group_of = {id(row): number for number, group in enumerate(groups) for row in group}
     firsts = [group[0] for group in groups]
     layouts = [firsts, rows, firsts[:count], [row for row in rows if group_of[id(row)] < count]]
-    fitting = [layout for layout in layouts if len(layout) == len(file.predictions)]
-    if not fitting:
-        counts = " or ".join(map(str, sorted({len(layout) for layout in layouts})))
+    counts = " or ".join(map(str, sorted({len(layout) for layout in layouts})))
+    size = len(file.predictions)
+    has_sources = all(prediction.source is not None for prediction in file.predictions)
+    if has_sources:
+        layouts += [firsts[:size], rows[:size]]  # as `generate --limit` writes them
+    fitting = [layout for layout in layouts if len(layout) == size]
+    if not fitting or not size:
         raise UserError(
-            f"{file.path} has {len(file.predictions)} predictions, but the gold file calls for "
-            f"{counts}. Give predictions for this gold file, or score its start with --limit."
+            f"{file.path} has {size} predictions, but the gold file calls for {counts}. "
+            "Give predictions for this gold file, or score its first examples with --limit."
         )
     faults = [_first_mismatch(file.predictions, layout) for layout in fitting]
     if all(faults):
         raise UserError(f"{file.path}, {faults[0]}. Give predictions in the gold file's order.")
+    layout = fitting[faults.index(None)]
+    if not has_sources and size < len(groups) and layout != rows[:size]:
+        _log.warning("%s is read as covering distinct sources, not the first rows.", file.path)
     outputs: list[list[str]] = [[] for _ in groups]
-    for prediction, row in zip(file.predictions, fitting[faults.index(None)], strict=True):
+    for prediction, row in zip(file.predictions, layout, strict=True):
         outputs[group_of[id(row)]].append(prediction.output)
+    if (covered := sum(map(bool, outputs))) < count:
+        raise UserError(
+            f"{file.path} has {size} predictions, which cover {covered} of the {count} examples. "
+            f"Generate the rest, or score these with --limit {covered}."
+        )
     if differing := sum(len(set(texts)) > 1 for texts in outputs[:count]):
         _log.warning("%d sources have differing predictions; the first is scored.", differing)
     return [texts[0] for texts in outputs[:count]]

@@ -46,7 +46,9 @@ def run_experiment(config: Config, workdir: str | os.PathLike[str]) -> dict[str,
             try:
                 experiment = _Experiment(config, folder, data)
                 # Only now is the config known to work; till here it can still be mended.
-                workdirs.write_config(folder, config, fingerprint)
+                workdirs.write_config(
+                    folder, config, fingerprint, experiment.blueprint.fingerprint()
+                )
                 return experiment.run(signals)
             except OSError as error:
                 raise RunError(
@@ -62,8 +64,8 @@ class _Experiment:
         latest = self._checkpoints.latest_step()
         model = config.model
         backbone = hub.local_folder(model.name, with_weights=model.pretrained and latest is None)
-        self._blueprint = saved_model.read_blueprint(backbone, Settings.of(config), model.dropout)
-        _, encoder, tokenizer, _ = self._blueprint
+        self.blueprint = saved_model.read_blueprint(backbone, Settings.of(config), model.dropout)
+        _, encoder, tokenizer, _ = self.blueprint
         strategy = strategies.resolve(config.decode.strategy)
         strategies.check(strategy, config.data.max_target_length, encoder.vocab_size)
 
@@ -92,7 +94,7 @@ class _Experiment:
         _log.info(
             "Training %d steps in %s on %d %s device(s), into %s.",
             trainer.total_steps,
-            self._blueprint.encoder.dtype,
+            self.blueprint.encoder.dtype,
             parallel.device_count(),
             parallel.platform(),
             self._workdir,
@@ -125,7 +127,7 @@ class _Experiment:
         if dev_predictions is not None:
             storage.write_text(self._workdir / "dev_predictions.jsonl", dev_predictions)
         params = parallel.first_copy(self._trainer.state.params)
-        saved_model.save_model(self._workdir / "model", self._blueprint, params, self._trainer.step)
+        saved_model.save_model(self._workdir / "model", self.blueprint, params, self._trainer.step)
 
     def _finish(self, logs: Logs) -> dict[str, Any]:
         trainer, results = self._trainer, {}
@@ -145,6 +147,8 @@ class _Experiment:
                     "Its dev BLEU rests on only %d follow-up questions, so it may be luck.",
                     best["bleu_pairs"],
                 )
+        # decode.batch_size may have changed since the model was first written.
+        saved_model.save_settings(self._workdir / "model", self.blueprint.settings)
         if "test" in self._held_out:
             results["test"], lines = self._score("test")
             storage.write_text(self._workdir / "test_predictions.jsonl", lines)
@@ -156,7 +160,7 @@ class _Experiment:
     def _score(self, split: str) -> tuple[Scores, str]:
         """The current weights' scores, and their predictions as JSON Lines."""
         groups = self._held_out[split]
-        _, encoder, tokenizer, settings = self._blueprint
+        _, encoder, tokenizer, settings = self.blueprint
         generations = Model(encoder, self._trainer.state.params, tokenizer, settings).generate(
             [group[0].source for group in groups], strategy=settings.strategy, progress=True
         )

@@ -81,7 +81,16 @@ def claimed(workdir: epath.Path, config: Config, fingerprint: dict[str, str]) ->
         lock.release()
 
 
-def write_config(workdir: epath.Path, config: Config, fingerprint: dict[str, str]) -> None:
+def write_config(
+    workdir: epath.Path, config: Config, fingerprint: dict[str, str], backbone: str
+) -> None:
+    """Records the run. The backbone's fingerprint is checked here, once it has been read."""
+    path = workdir / _CONFIG
+    if path.exists() and storage.read_json(path).get("backbone_fingerprint") != backbone:
+        raise UserError(
+            f"model.name: the config or vocabulary of {config.model.name} has changed since the "
+            f"run in {workdir} began. Restore them, or give another --workdir."
+        )
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
     record = {
         "format_version": FORMAT_VERSION,
@@ -90,8 +99,9 @@ def write_config(workdir: epath.Path, config: Config, fingerprint: dict[str, str
         "platform": parallel.platform(),
         "device_count": parallel.device_count(),
         "data_fingerprint": fingerprint,
+        "backbone_fingerprint": backbone,
     }
-    storage.write_json(workdir / _CONFIG, record)
+    storage.write_json(path, record)
 
 
 def _changes(saved: dict[str, Any], config: Config, fingerprint: dict[str, str]) -> list[str]:
