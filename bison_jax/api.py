@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def get_config(name: str | os.PathLike[str]) -> Config:
-    """A shipped config by name (`dd`, `sharc`, `pairs`, `demo`), or that of a Python file."""
+    """A shipped config by name (`dd`, `sharc`, `pairs`, ...), or that of a Python file."""
     shipped = _shipped_configs()
     path = shipped.get(os.fspath(name), Path(name))
     if not path.is_file():

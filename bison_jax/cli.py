@@ -45,7 +45,7 @@ def add_strategy_and_limit(parser: argparse.ArgumentParser) -> None:
         "--strategy",
         metavar="NAME",
         help="left_to_right, right_to_left, highest_probability, lowest_entropy, "
-        "one_step_greedy, no_look_ahead or module:function (the model's)",
+        "one_step_greedy, no_look_ahead, confidence[@0.9] or module:function (the model's)",
     )
     parser.add_argument("--limit", type=positive, metavar="N", help="take the first N examples")
 

@@ -32,9 +32,14 @@ class ModelConfig(_Settings):
     name: str = "google-bert/bert-base-uncased"  # hub name or local folder
     pretrained: bool = True
     kind: Literal["bison"] = "bison"
-    layout: Literal["full"] = "full"
+    layout: Literal["full", "block"] = "full"
+    block_size: int = _number(8, 1)  # slots in a block, for that layout
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     dropout: float | None = _number(None, 0, 0.99)  # unset: as the backbone's config says
+
+
+def block_size_of(model: ModelConfig) -> int | None:
+    return model.block_size if model.layout == "block" else None
 
 
 @dataclass

@@ -11,6 +11,7 @@ from bison_jax.config import Config, check_value, flatten
 from bison_jax.data.files import checked_text
 from bison_jax.decoding import strategies
 from bison_jax.decoding.batching import Decoder, decode_sources
+from bison_jax.decoding.layouts import BlockLayout, FullLayout, Layout
 from bison_jax.errors import UserError
 from bison_jax.models import bert
 from bison_jax.tasks import TASKS
@@ -38,6 +39,7 @@ class Settings:
     max_source_length: int
     max_target_length: int
     layout: str
+    block_size: int
     dtype: str
     strategy: str
     batch_size: int | None
@@ -47,6 +49,12 @@ class Settings:
         values = flatten(asdict(config))
         return cls(**{name: values[key] for name, key in CONFIG_KEYS.items()})
 
+    def decoding_layout(self, encoder: bert.BertConfig) -> Layout:
+        slot_count = self.max_target_length
+        if self.layout == "full":
+            return FullLayout(encoder, slot_count)
+        return BlockLayout(encoder, slot_count, min(self.block_size, slot_count))
+
 
 CONFIG_KEYS = {
     "task": "data.task",
@@ -55,6 +63,7 @@ CONFIG_KEYS = {
     "max_source_length": "data.max_source_length",
     "max_target_length": "data.max_target_length",
     "layout": "model.layout",
+    "block_size": "model.block_size",
     "dtype": "model.dtype",
     "strategy": "decode.strategy",
     "batch_size": "decode.batch_size",
@@ -115,14 +124,9 @@ class Model:
                 "not imported unasked. Name it, or another one, with --strategy."
             )
         resolved = strategies.resolve(settings.strategy if strategy is None else strategy)
-        strategies.check(resolved, settings.max_target_length, self._encoder.vocab_size)
-        return Decoder(
-            self._encoder,
-            self._tokenizer.special,
-            resolved,
-            settings.max_source_length,
-            settings.max_target_length,
-        )
+        layout = settings.decoding_layout(self._encoder)
+        strategies.check(resolved, layout.block_size, self._encoder.vocab_size)
+        return Decoder(layout, self._tokenizer.special, resolved, settings.max_source_length)
 
     def _stream(
         self, sources: Iterable[str], decoder: Decoder, batch_size: int | None, progress: bool

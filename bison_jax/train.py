@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--config",
         required=True,
         metavar="FILE_OR_NAME",
-        help="a Python file with get_config(), or one of: dd, sharc, pairs, demo",
+        help="a Python file with get_config(), or dd[_fast], sharc[_fast], pairs, demo",
     )
     parser.add_argument("--workdir", metavar="DIR", help="where the run is kept (runs/NAME)")
     arguments, overrides = parser.parse_known_args(argv)

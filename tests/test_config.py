@@ -18,6 +18,8 @@ def test_the_papers_configs_have_the_papers_values(name, expected):
     assert operator.attrgetter(*keys.split())(config) == expected
     assert dataclasses.astuple(config.placeholders) == ("gaussian", 0.5, 0.6, "all")
     assert config == get_config(name)
+    config.model.layout = "block"
+    assert config == get_config(f"{name}_fast")
 
 
 def test_a_typo_in_a_config_file_is_reported_with_its_line(tmp_path):

@@ -10,19 +10,23 @@ from support import ENCODER, ROOT, SPECIAL, VOCABULARY, random_params
 
 from bison_jax import UserError, parallel
 from bison_jax.decoding import batching, strategies
+from bison_jax.decoding.layouts import BlockLayout, FullLayout
 from bison_jax.decoding.loop import decode
 from bison_jax.models import bert
 
 T, V = 6, len(VOCABULARY)
 SEP, MASK = SPECIAL.sep, SPECIAL.mask
-NAMES = list(strategies.STRATEGIES)
+NAMES = [*strategies.STRATEGIES, "confidence@0.2"]
+FULL = FullLayout(ENCODER, T)
 
 
-def plain_decode(logits_of, name):
+def plain_decode(logits_of, name, block_size=T):
     """`logits_of` takes the list of slots that exist, and gives a row of logits for each."""
     slots, order, step = [MASK] * T, {}, 0
     while covered := [i for i, token in enumerate(slots) if token == MASK]:
-        seen = slots[: covered[0] + 1] if name == "no_look_ahead" else slots
+        block_end = (covered[0] // block_size + 1) * block_size
+        covered = [i for i in covered if i < block_end]
+        seen = slots[: covered[0] + 1 if name == "no_look_ahead" else block_end]
         logits = np.array(logits_of(seen), np.float64)
         logits[:, [MASK, SPECIAL.pad, SPECIAL.cls]] = -np.inf
         p = np.exp(logits - logits.max(-1, keepdims=True))
@@ -31,6 +35,9 @@ def plain_decode(logits_of, name):
             covered = [covered[p[covered].max(-1).argmax()]]
         elif name == "lowest_entropy":
             covered = [covered[(-p * np.log(p + 1e-300)).sum(-1)[covered].argmin()]]
+        elif name.startswith("confidence"):
+            threshold = float(name.partition("@")[2] or 0.9)
+            covered = [i for i in covered if p[i].max() > threshold] or covered[:1]
         elif name != "one_step_greedy":
             covered = [covered[-1 if name == "right_to_left" else 0]]
         for i in covered:
@@ -60,14 +67,15 @@ SCRIPTS = {
 }
 
 
-def run_scripts(tables, strategy, rows=2, on_step=None):
-    def logits(examples, slot_ids, visible, read):
+def run_scripts(tables, strategy, rows=2, on_step=None, block_size=T):
+    def logits(view, cache):
         if on_step:
             jax.debug.callback(on_step)
-        return jnp.asarray(np.stack(tables))[examples[:, None], read]
+        slots = view.start[:, None] + view.read
+        return jnp.asarray(np.stack(tables))[view.examples[:, None], slots], cache
 
-    sizes = {"chunk_size": len(tables) + 2, "rows": rows, "slot_count": T}
-    compiled = jax.jit(lambda n: decode(logits, n, strategy=strategy, special=SPECIAL, **sizes))
+    sizes = {"chunk_size": len(tables) + 2, "rows": rows, "slot_count": T, "block_size": block_size}
+    compiled = jax.jit(lambda n: decode(logits, (), n, strategy=strategy, special=SPECIAL, **sizes))
     drafts = jax.device_get(compiled(len(tables)))
     return [
         (drafts.slot_ids[i, :length].tolist(), drafts.order[i, :length].tolist())
@@ -75,12 +83,15 @@ def run_scripts(tables, strategy, rows=2, on_step=None):
     ]
 
 
+@pytest.mark.parametrize("block_size", [T, 4])
 @pytest.mark.parametrize("name", NAMES)
-def test_scripted_edge_cases_equal_the_plain_loop(name):
-    outputs = run_scripts(list(SCRIPTS.values()), strategies.resolve(name))
+def test_scripted_edge_cases_equal_the_plain_loop(name, block_size):
+    outputs = run_scripts(list(SCRIPTS.values()), strategies.resolve(name), block_size=block_size)
     outputs = dict(zip(SCRIPTS, outputs, strict=True))
     for case, table in SCRIPTS.items():
-        assert outputs[case] == plain_decode(lambda seen, t=table: t[: len(seen)], name), case
+        assert outputs[case] == plain_decode(
+            lambda seen, t=table: t[: len(seen)], name, block_size
+        ), case
     assert outputs["no sep"][0] == [1, 2, 3, 4, 5, 6]
     assert outputs["sep first"] == ([], [])
     assert outputs["second sep further left"][0] == [1, 2]
@@ -90,6 +101,12 @@ def test_scripted_edge_cases_equal_the_plain_loop(name):
 def test_order_counts_steps_spent_on_slots_that_were_dropped_later():
     strategy = strategies.resolve("highest_probability")
     assert run_scripts([SCRIPTS["second sep further left"]], strategy) == [([1, 2], [3, 2])]
+
+
+def test_confidence_uncovers_all_that_is_sure_or_else_the_leftmost():
+    # Leads of 5 and 6 are probabilities of 0.87 and 0.95.
+    for name, order in (("confidence", [1, 0, 2, 3, 4, 5]), ("confidence@0.8", [1, 0, 2, 0, 3, 4])):
+        assert run_scripts([SCRIPTS["no sep"]], strategies.resolve(name))[0][1] == order
 
 
 def test_a_finished_row_takes_the_next_example():
@@ -122,6 +139,8 @@ def test_the_strategy_in_the_docs_runs():
     ("strategy", "message"),
     [
         ("left_to_rigt", "Did you mean left_to_right"),
+        ("confidence@90", "needs a threshold"),
+        ("confidence@high", "needs a threshold"),
         ("no_such_module:choose", "Cannot import"),
         (lambda log_probs, covered: covered.argmax(), "6 booleans"),
         (lambda log_probs, covered: covered if covered[0] else ~covered, "jax.numpy"),
@@ -141,20 +160,21 @@ def model_params():
 
 
 @jax.jit
-def padded_logits(ids, segments, length):
-    """The usual BERT input: one contiguous sequence, with any padding at its end."""
+def padded_logits(ids, segments, mask):
+    """The usual BERT input: one contiguous sequence, with any padding at its end. No cache."""
     positions = jnp.arange(ids.shape[1])[None]
-    mask = positions[None] < length
     states = bert.encode(ENCODER, model_params(), ids, positions, segments, mask)
     return bert.logits(ENCODER, model_params(), states)[0]
 
 
-def model_logits(source, slots):
+def model_logits(source, slots, block_size=None):
     ids = np.array([source + slots + [SPECIAL.pad] * (32 - len(source + slots))])
     segments = np.int32(np.arange(32) >= len(source))[None]
-    return np.asarray(padded_logits(ids, segments, len(source + slots)))[len(source) :][
-        : len(slots)
-    ]
+    mask = np.tile(np.arange(32) < len(source + slots), (32, 1))
+    if block_size:
+        block = np.maximum((np.arange(32) - len(source)) // block_size, -1)
+        mask &= block <= block[:, None]
+    return np.asarray(padded_logits(ids, segments, mask[None]))[len(source) :][: len(slots)]
 
 
 def make_sources(lengths):
@@ -162,8 +182,8 @@ def make_sources(lengths):
     return [[SPECIAL.cls, *generator.integers(0, 12, n).tolist(), SEP] for n in lengths]
 
 
-def decode_all(name, sources, batch_size, source_limit=24):
-    decoder = batching.Decoder(ENCODER, SPECIAL, strategies.resolve(name), source_limit, T)
+def decode_all(name, sources, batch_size, source_limit=24, layout=FULL):
+    decoder = batching.Decoder(layout, SPECIAL, strategies.resolve(name), source_limit)
     params = parallel.replicate(model_params())
     outputs = {}
     for ready in batching.decode_sources(decoder, params, sources, batch_size):
@@ -177,6 +197,28 @@ def test_decoding_with_a_model_equals_the_plain_loop(name):
     expected = [plain_decode(functools.partial(model_logits, source), name) for source in sources]
     assert len({len(tokens) for tokens, _ in expected}) > 1
     assert decode_all(name, sources, batch_size=4) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "block_size", "rows"),
+    [
+        *((name, 4, 4) for name in NAMES if name != "confidence"),
+        ("left_to_right", 1, 1),
+        ("right_to_left", 2, 32),  # enough rows for several sources to be encoded at once
+        ("lowest_entropy", T, 4),
+    ],
+)
+def test_the_cached_decoder_equals_uncached_passes_under_the_block_mask(name, block_size, rows):
+    sources = make_sources(list(range(1, 14)) * 3)
+    expected = [
+        plain_decode(
+            functools.partial(model_logits, source, block_size=block_size), name, block_size
+        )
+        for source in sources
+    ]
+    lengths = {len(tokens) for tokens, _ in expected}
+    assert min(lengths) < 4 < max(lengths)
+    assert decode_all(name, sources, rows, layout=BlockLayout(ENCODER, T, block_size)) == expected
 
 
 def test_an_output_does_not_depend_on_batch_size_neighbours_or_padding():
@@ -194,7 +236,7 @@ def test_more_sources_need_no_more_compilations():
             compilations.append(details.get("fun_name", ""))
 
     params = parallel.replicate(model_params())
-    decoder = batching.Decoder(ENCODER, SPECIAL, strategies.resolve("left_to_right"), 24, T)
+    decoder = batching.Decoder(FULL, SPECIAL, strategies.resolve("left_to_right"), 24)
     jax.monitoring.register_event_duration_secs_listener(listen)
     list(batching.decode_sources(decoder, params, make_sources(list(range(1, 14)) * 11), 4))
     assert not compilations

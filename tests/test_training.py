@@ -46,7 +46,9 @@ def test_tensorboard_has_the_logged_losses(trained):
     assert shown == pytest.approx(losses(trained))
 
 
-def test_it_learns_the_task_from_random_weights(config, tmp_path):
+@pytest.mark.parametrize("layout", ["full", "block"])
+def test_it_learns_the_task_from_random_weights(config, tmp_path, layout):
+    config.model.layout, config.model.block_size = layout, 2
     config.model.pretrained, config.model.dropout = False, 0.0
     config.train.steps, config.train.checkpoint_every, config.train.log_every = 300, 1000, 100
     config.train.learning_rate = 5e-3

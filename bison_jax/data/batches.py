@@ -34,9 +34,11 @@ class Batches:
         source_limit: int,
         slot_count: int,
         seed: int,
+        block_size: int | None = None,
     ) -> None:
         self._sources, self._targets = sources, targets
-        self._batch_size, self._slot_count, self._seed = batch_size, slot_count, seed
+        self._batch_size, self._seed = batch_size, seed
+        self._slot_counts = _slot_counts(slot_count, block_size or slot_count)
         lengths = np.array([len(source) for source in sources])
         widths = bucket_widths(lengths, source_limit)
         self._widths = widths[np.searchsorted(widths, lengths)]  # of each example
@@ -53,13 +55,17 @@ class Batches:
     def width_at(self, step: int) -> int:
         return int(self._widths[self.examples_at(step)].max())
 
+    def slots_at(self, step: int) -> int:
+        longest = max(len(self._targets[i]) for i in self.examples_at(step))
+        return next(count for count in self._slot_counts if count >= longest)
+
     def batch_at(self, step: int, devices: int, passes: int) -> Batch:
         """Arrays of [devices, passes, rows, ...], filled up with rows that carry no loss."""
         examples = self.examples_at(step)
         size = self._batch_size + -self._batch_size % (devices * passes)
         batch = Batch(
             *pad([self._sources[i] for i in examples], size, self.width_at(step)),
-            *pad([self._targets[i] for i in examples], size, self._slot_count),
+            *pad([self._targets[i] for i in examples], size, self.slots_at(step)),
             rows=np.arange(size, dtype=np.int32),
         )
         return Batch(*(x.reshape(devices, passes, -1, *x.shape[1:]) for x in batch))
@@ -88,6 +94,14 @@ def bucket_widths(lengths: np.ndarray, limit: int) -> np.ndarray:
             break  # Too little is saved to pay for another compilation.
         widths = best
     return widths
+
+
+def _slot_counts(slot_count: int, block_size: int) -> list[int]:
+    """Whole blocks for about a third of the slots, and all of them.
+
+    No block sees a later one, so a batch can do without the blocks past its longest target.
+    """
+    return [min(math.ceil(slot_count / 3 / block_size) * block_size, slot_count), slot_count]
 
 
 def pad(sequences: Sequence[TokenIds], rows: int, width: int) -> tuple[np.ndarray, np.ndarray]:

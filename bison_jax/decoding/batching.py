@@ -12,16 +12,15 @@ import numpy as np
 
 from bison_jax import parallel
 from bison_jax.data.batches import TokenIds, pad
+from bison_jax.decoding.layouts import Layout, Sources
 from bison_jax.decoding.loop import Drafts, decode
 from bison_jax.decoding.strategies import Strategy
-from bison_jax.method.layout import slot_states
 from bison_jax.models import bert
 from bison_jax.text.tokenizer import SpecialTokens
 
 _SOURCE_WIDTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512)
 # Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
 _EXAMPLES_PER_ROW = 32
-_CPU_ROWS, _ACCELERATOR_ROWS = 4, 32  # per device
 
 
 class Output(NamedTuple):
@@ -33,11 +32,10 @@ class Output(NamedTuple):
 class Decoder:
     """All that the compiled program depends on, apart from its shapes."""
 
-    encoder: bert.BertConfig
+    layout: Layout
     special: SpecialTokens
     strategy: Strategy
     source_limit: int
-    slot_count: int
 
 
 def decode_sources(
@@ -48,7 +46,7 @@ def decode_sources(
 ) -> Iterator[dict[int, Output]]:
     """Yields the outputs a chunk at a time, by the index of their source."""
     devices = parallel.device_count()
-    default_rows = _CPU_ROWS if parallel.platform() == "cpu" else _ACCELERATOR_ROWS
+    default_rows = decoder.layout.default_rows(on_cpu=parallel.platform() == "cpu")
     most_rows = math.ceil(batch_size / devices) if batch_size else default_rows
     for width, members in _buckets(sources, decoder.source_limit).items():
         # A few sources get fewer rows: a power of two, to keep the number of programs small.
@@ -95,19 +93,15 @@ def _decode_chunk(
     source_lengths: jax.Array,
     count: jax.Array,
 ) -> Drafts:
-    def logits(
-        examples: jax.Array, slot_ids: jax.Array, visible: jax.Array, read: jax.Array
-    ) -> jax.Array:
-        ids, lengths = source_ids[examples], source_lengths[examples]
-        states = slot_states(decoder.encoder, params, ids, lengths, slot_ids, visible, read)
-        return bert.logits(decoder.encoder, params, states)
-
+    layout = decoder.layout
     return decode(
-        logits,
+        functools.partial(layout.logits, params, Sources(source_ids, source_lengths)),
+        layout.empty_cache(rows, source_ids.shape[1]),
         count,
         strategy=decoder.strategy,
         special=decoder.special,
         chunk_size=len(source_ids),
         rows=rows,
-        slot_count=decoder.slot_count,
+        slot_count=layout.slot_count,
+        block_size=layout.block_size,
     )

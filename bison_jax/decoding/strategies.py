@@ -2,10 +2,12 @@
 
 A strategy sees one example: `log_probs` [T, V], each slot's distribution, and `covered` [T], true
 on the live placeholders. It returns a mask [T] of the slots to uncover. Ties go to the leftmost
-slot, as `argmax` has it.
+slot, as `argmax` has it. In the block layout these are the k slots of the current block.
 """
 
+import contextlib
 import importlib
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -31,6 +33,16 @@ def lowest_entropy(log_probs: jax.Array, covered: jax.Array) -> jax.Array:
     return _best_slot((jnp.exp(log_probs) * log_probs).sum(axis=-1), covered)
 
 
+@dataclass(frozen=True)
+class Confidence:
+    """Every slot whose best token has a probability above the threshold. Not in the paper."""
+
+    threshold: float = 0.9
+
+    def __call__(self, log_probs: jax.Array, covered: jax.Array) -> jax.Array:
+        return log_probs.max(axis=-1) > math.log(self.threshold)
+
+
 def leftmost(covered: jax.Array) -> jax.Array:
     return covered.argmax()
 
@@ -54,6 +66,7 @@ STRATEGIES = {
     "lowest_entropy": Strategy(lowest_entropy),
     "no_look_ahead": Strategy(only_slot=leftmost, look_ahead=False),
     "right_to_left": Strategy(only_slot=rightmost),
+    "confidence": Strategy(Confidence()),
 }
 
 
@@ -63,6 +76,8 @@ def resolve(strategy: str | Choose) -> Strategy:
         return Strategy(strategy)
     if strategy in STRATEGIES:
         return STRATEGIES[strategy]
+    if str(strategy).startswith("confidence@"):
+        return Strategy(Confidence(_threshold(strategy)))
     if ":" in str(strategy):
         return Strategy(_import_function(strategy))
     raise UserError(
@@ -91,6 +106,13 @@ def check(strategy: Strategy, slot_count: int, vocab_size: int) -> None:
 
 def _best_slot(scores: jax.Array, covered: jax.Array) -> jax.Array:
     return jnp.arange(len(covered)) == jnp.where(covered, scores, -jnp.inf).argmax()
+
+
+def _threshold(strategy: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (threshold := float(strategy.partition("@")[2])) <= 1:
+            return threshold
+    raise UserError(f"{strategy} needs a threshold above 0 and up to 1, as in confidence@0.7.")
 
 
 def _import_function(path: str) -> Choose:

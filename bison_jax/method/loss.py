@@ -10,6 +10,7 @@ import optax
 
 from bison_jax.config import PlaceholdersConfig
 from bison_jax.data.batches import Batch
+from bison_jax.method import blocks
 from bison_jax.method.layout import slot_states
 from bison_jax.method.placeholders import draw_hidden
 from bison_jax.models import bert
@@ -29,6 +30,7 @@ def summed_loss(
     encoder: bert.BertConfig,
     special: SpecialTokens,
     placeholders: PlaceholdersConfig,
+    block_size: int | None = None,  # None is the paper's layout
 ) -> tuple[jax.Array, jax.Array]:
     """The cross-entropy summed over the slots that carry loss, and their number.
 
@@ -42,16 +44,12 @@ def summed_loss(
         return draw_hidden(jax.random.fold_in(placeholder_key, row), is_token, placeholders)
 
     hidden = jax.vmap(draw)(batch.rows, is_token)
-    states = slot_states(
-        encoder,
-        params,
-        batch.source_ids,
-        batch.source_lengths,
-        slot_ids=jnp.where(hidden, special.mask, batch.target_ids),
-        visible=jnp.ones_like(hidden),
-        read=slots,
-        dropout_key=dropout_key,
-    )
+    slot_ids = jnp.where(hidden, special.mask, batch.target_ids)
+    inputs = (encoder, params, batch.source_ids, batch.source_lengths, slot_ids)
+    if block_size is None:
+        states = slot_states(*inputs, jnp.ones_like(hidden), slots, dropout_key)
+    else:
+        states = blocks.training_states(*inputs, batch.target_ids, block_size, dropout_key)
     carries_loss = in_target & hidden if placeholders.loss_on == "hidden" else in_target
     total = _cross_entropy(
         functools.partial(bert.logits, encoder),

@@ -1,8 +1,9 @@
 """BERT with its masked-LM head. Shapes: B rows, L tokens, K tokens read, H width, V vocabulary."""
 
+import functools
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -35,6 +36,14 @@ class BertConfig:
         return jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
 
 
+class LayerCache(NamedTuple):
+    keys: jax.Array  # [B, heads, entries, H / heads]
+    values: jax.Array
+
+
+Cache = tuple[LayerCache, ...]
+
+
 class Bert(nn.Module):
     """Use through `encode` and `logits` below, which are functions of the parameters."""
 
@@ -56,18 +65,23 @@ class Bert(nn.Module):
         positions: jax.Array,
         segments: jax.Array,
         mask: jax.Array,
-        read: jax.Array | None,
-    ) -> jax.Array:
+        read: jax.Array | None = None,
+        cache: Cache | None = None,
+        offsets: jax.Array | None = None,
+    ) -> tuple[jax.Array, Cache]:
         x = self.words(token_ids) + self.positions(positions) + self.segments(segments)
         x = self.dropout(self.norm(x))
-        for layer in self.layer[:-1]:
-            x = layer(x, x, mask)
-        if read is None:
-            return self.layer[-1](x, x, mask)
-        # Nothing attends to the last layer's output, so only the tokens read need one.
-        if mask.shape[1] > 1:
-            mask = jnp.take_along_axis(mask, read[:, :, None], axis=1)
-        return self.layer[-1](jnp.take_along_axis(x, read[:, :, None], axis=1), x, mask)
+        attended = []
+        for number, layer in enumerate(self.layer):
+            context = x
+            # Nothing attends to the last layer's output, so only the tokens read need one.
+            if layer is self.layer[-1] and read is not None:
+                x = jnp.take_along_axis(x, read[:, :, None], axis=1)
+                if mask.shape[1] > 1:
+                    mask = jnp.take_along_axis(mask, read[:, :, None], axis=1)
+            x, entries = layer(x, context, mask, cache[number] if cache else None, offsets)
+            attended.append(entries)
+        return x, tuple(attended)
 
     def project(self, states: jax.Array) -> jax.Array:
         return self.head(states, self.words.embedding)
@@ -86,7 +100,33 @@ def encode(
     """The last layer's states, [B, K, H]. Dropout is on when it has a key."""
     rngs = {} if dropout_key is None else {"dropout": dropout_key}
     inputs = (token_ids, positions, segments, mask, read)
-    return jnp.asarray(Bert(config).apply({"params": params}, *inputs, rngs=rngs))
+    states, _ = Bert(config).apply({"params": params}, *inputs, rngs=rngs)
+    return states
+
+
+def encode_cached(
+    config: BertConfig,
+    params: Params,
+    token_ids: jax.Array,
+    positions: jax.Array,
+    segments: jax.Array,
+    mask: jax.Array,  # [B, L or 1, entries]
+    read: jax.Array | None = None,
+    cache: Cache | None = None,
+    offsets: jax.Array | None = None,  # [B], the entry of each row's first token
+) -> tuple[jax.Array, Cache]:
+    """As `encode`, but the tokens are written into `cache` and attend to its entries.
+
+    Without a cache they make a new one, of L entries.
+    """
+    inputs = (token_ids, positions, segments, mask, read, cache, offsets)
+    result: Any = Bert(config).apply({"params": params}, *inputs)
+    return result
+
+
+def empty_cache(config: BertConfig, rows: int, entries: int) -> Cache:
+    zeros = jnp.zeros((rows, config.heads, entries, config.width // config.heads), config.dtype)
+    return (LayerCache(zeros, zeros),) * config.layers
 
 
 def logits(config: BertConfig, params: Params, states: jax.Array) -> jax.Array:
@@ -103,7 +143,7 @@ def init_params(config: BertConfig, key: jax.Array) -> Params:
     ids = jnp.zeros((1, 1), jnp.int32)
 
     def run(bert: Bert) -> jax.Array:
-        return bert.project(bert(ids, ids, ids, jnp.ones((1, 1, 1), bool), None))
+        return bert.project(bert(ids, ids, ids, jnp.ones((1, 1, 1), bool))[0])
 
     return dict(Bert(config).init(key, method=run)["params"])
 
@@ -112,22 +152,36 @@ class _Layer(nn.Module):
     config: BertConfig
 
     @nn.compact
-    def __call__(self, x: jax.Array, context: jax.Array, mask: jax.Array) -> jax.Array:
-        """Updates the tokens `x` [B, K, H], which attend to `context` [B, L, H]."""
+    def __call__(
+        self,
+        x: jax.Array,
+        context: jax.Array,
+        mask: jax.Array,
+        cache: LayerCache | None,
+        offsets: jax.Array | None,
+    ) -> tuple[jax.Array, LayerCache]:
+        """Updates the tokens `x` [B, K, H], which attend to `context` [B, L, H] and the cache."""
         config = self.config
         dropout = Dropout(config.dropout)
-        attended = _Attention(config, name="attention")(x, context, mask)
+        attended, cache = _Attention(config, name="attention")(x, context, mask, cache, offsets)
         x = _norm(config, "attention_norm")(x + dropout(attended))
         expanded = _gelu(_dense(config, config.mlp_width, "expand")(x))
         contracted = _dense(config, config.width, "contract")(expanded)
-        return _norm(config, "mlp_norm")(x + dropout(contracted))
+        return _norm(config, "mlp_norm")(x + dropout(contracted)), cache
 
 
 class _Attention(nn.Module):
     config: BertConfig
 
     @nn.compact
-    def __call__(self, x: jax.Array, context: jax.Array, mask: jax.Array) -> jax.Array:
+    def __call__(
+        self,
+        x: jax.Array,
+        context: jax.Array,
+        mask: jax.Array,
+        cache: LayerCache | None,
+        offsets: jax.Array | None,
+    ) -> tuple[jax.Array, LayerCache]:
         config = self.config
 
         def per_head(name: str, tokens: jax.Array) -> jax.Array:  # [B, heads, tokens, H / heads]
@@ -135,12 +189,15 @@ class _Attention(nn.Module):
             return projected.reshape(*tokens.shape[:2], config.heads, -1).swapaxes(1, 2)
 
         query = per_head("query", x) / math.sqrt(config.width // config.heads)
-        key, value = per_head("key", context), per_head("value", context)
-        scores = _product(config, "bhqd,bhkd->bhqk", query, key)
+        entries = LayerCache(per_head("key", context), per_head("value", context))
+        if cache is not None:
+            write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
+            entries = jax.tree.map(lambda old, new: write(old, new, offsets), cache, entries)
+        scores = _product(config, "bhqd,bhkd->bhqk", query, entries.keys)
         weights = jax.nn.softmax(jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min))
         weights = Dropout(config.attention_dropout)(weights)
-        mixed = _product(config, "bhqk,bhkd->bhqd", weights, value)
-        return _dense(config, config.width, "output")(mixed.swapaxes(1, 2).reshape(x.shape))
+        mixed = _product(config, "bhqk,bhkd->bhqd", weights, entries.values).swapaxes(1, 2)
+        return _dense(config, config.width, "output")(mixed.reshape(x.shape)), entries
 
 
 class _Head(nn.Module):

@@ -65,9 +65,9 @@ class _Experiment:
         model = config.model
         backbone = hub.local_folder(model.name, with_weights=model.pretrained and latest is None)
         self.blueprint = saved_model.read_blueprint(backbone, Settings.of(config), model.dropout)
-        _, encoder, tokenizer, _ = self.blueprint
+        _, encoder, tokenizer, settings = self.blueprint
         strategy = strategies.resolve(config.decode.strategy)
-        strategies.check(strategy, config.data.max_target_length, encoder.vocab_size)
+        strategies.check(strategy, settings.decoding_layout(encoder).block_size, encoder.vocab_size)
 
         limit = config.data.eval_limit
         self._held_out: dict[str, list[Group]] = {

@@ -4,7 +4,7 @@ import logging
 
 import numpy as np
 
-from bison_jax.config import Config
+from bison_jax.config import Config, block_size_of
 from bison_jax.data import splits
 from bison_jax.data.batches import Batches
 from bison_jax.data.examples import Example, references
@@ -24,6 +24,7 @@ def make_batches(config: Config, tokenizer: Tokenizer, data: splits.Splits) -> B
         source_limit=config.data.max_source_length,
         slot_count=config.data.max_target_length,
         seed=config.train.seed,
+        block_size=block_size_of(config.model),
     )
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from bison_jax import parallel
-from bison_jax.config import Config
+from bison_jax.config import Config, block_size_of
 from bison_jax.data.batches import Batches
 from bison_jax.method.loss import summed_loss
 from bison_jax.models import bert
@@ -27,7 +27,11 @@ class Trainer:
         self.total_steps = config.train.steps or config.train.epochs * batches.steps_per_epoch
         self.optimizer = make_optimizer(config.train.learning_rate, self.total_steps)
         loss = functools.partial(
-            summed_loss, encoder=encoder, special=special, placeholders=config.placeholders
+            summed_loss,
+            encoder=encoder,
+            special=special,
+            placeholders=config.placeholders,
+            block_size=block_size_of(config.model),
         )
         per_device = functools.partial(
             train_step, loss=loss, optimizer=self.optimizer, seed=config.train.seed
@@ -46,7 +50,8 @@ class Trainer:
         """Starts the next step, and returns its replicated metrics without waiting for them."""
         devices, train = parallel.device_count(), self._config.train
         rows = math.ceil(train.batch_size / devices)
-        length = self.batches.width_at(self.step) + self._config.data.max_target_length
+        copies = 2 if self._config.model.layout == "block" else 1  # of the target
+        length = self.batches.width_at(self.step) + copies * self.batches.slots_at(self.step)
         passes = min(rows, train.accumulation or choose_passes(rows, length, self._encoder))
         batch = self.batches.batch_at(self.step, devices, passes)
         step = np.full(devices, self.step, np.int32)

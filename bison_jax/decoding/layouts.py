@@ -1,0 +1,123 @@
+"""How a step of the loop gets its logits: from a whole pass, or from one block and a cache."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from bison_jax.decoding.loop import View
+from bison_jax.method import blocks
+from bison_jax.method.layout import slot_states
+from bison_jax.models import bert
+
+_ROWS_PER_NEW_SOURCE = 16  # About one row in so many finishes in a step.
+
+
+class Sources(NamedTuple):
+    """A chunk's sources."""
+
+    ids: jax.Array  # [N, S]
+    lengths: jax.Array  # [N]
+
+
+class Layout(Protocol):
+    """Hashable, since the compiled program depends on it."""
+
+    @property
+    def slot_count(self) -> int: ...
+
+    @property
+    def block_size(self) -> int: ...
+
+    def default_rows(self, on_cpu: bool) -> int:
+        """Rows at work on one device."""
+
+    def empty_cache(self, rows: int, source_width: int) -> Any: ...
+
+    def logits(
+        self, params: bert.Params, sources: Sources, view: View, cache: Any
+    ) -> tuple[jax.Array, Any]: ...
+
+
+@dataclass(frozen=True)
+class FullLayout:
+    """The paper's. The source attends to the slots, so nothing can be cached."""
+
+    encoder: bert.BertConfig
+    slot_count: int
+
+    @property
+    def block_size(self) -> int:
+        return self.slot_count
+
+    def default_rows(self, on_cpu: bool) -> int:
+        return 4 if on_cpu else 32
+
+    def empty_cache(self, rows: int, source_width: int) -> None:
+        return None
+
+    def logits(
+        self, params: bert.Params, sources: Sources, view: View, cache: None
+    ) -> tuple[jax.Array, None]:
+        ids, lengths = sources.ids[view.examples], sources.lengths[view.examples]
+        states = slot_states(self.encoder, params, ids, lengths, view.ids, view.visible, view.read)
+        return bert.logits(self.encoder, params, states), None
+
+
+@dataclass(frozen=True)
+class BlockLayout:
+    """Each row keeps the keys and values of its source and of its finished blocks."""
+
+    encoder: bert.BertConfig
+    slot_count: int
+    block_size: int
+
+    def default_rows(self, on_cpu: bool) -> int:
+        return 16 if on_cpu else 64
+
+    def empty_cache(self, rows: int, source_width: int) -> bert.Cache:
+        whole_blocks = self.slot_count + -self.slot_count % self.block_size
+        return bert.empty_cache(self.encoder, rows, source_width + whole_blocks)
+
+    def logits(
+        self, params: bert.Params, sources: Sources, view: View, cache: bert.Cache
+    ) -> tuple[jax.Array, bert.Cache]:
+        states, cache = blocks.block_states(
+            self.encoder,
+            params,
+            cache=self._with_new_sources(params, sources, view, cache),
+            source_width=sources.ids.shape[1],
+            source_lengths=sources.lengths[view.examples],
+            start=view.start,
+            block_ids=view.ids,
+            visible=view.visible,
+            read=view.read,
+        )
+        return bert.logits(self.encoder, params, states), cache
+
+    def _with_new_sources(
+        self, params: bert.Params, sources: Sources, view: View, cache: bert.Cache
+    ) -> bert.Cache:
+        """Encodes the sources of the rows that have just taken an example, a few at a time.
+
+        Done here and not before the loop, the cache needs room for the rows, not the chunk.
+        """
+        row_count, source_width = len(view.examples), sources.ids.shape[1]
+        at_once = max(1, row_count // _ROWS_PER_NEW_SOURCE)
+        (new_rows,) = jnp.nonzero(view.is_new, size=row_count + at_once, fill_value=row_count)
+
+        def encode_some(turn: jax.Array, cache: bert.Cache) -> Any:
+            rows = jax.lax.dynamic_slice_in_dim(new_rows, turn * at_once, at_once)
+            examples = view.examples.at[rows].get(mode="clip")
+            encoded = blocks.source_cache(
+                self.encoder, params, sources.ids[examples], sources.lengths[examples]
+            )
+            return jax.tree.map(
+                lambda old, new: old.at[rows, :, :source_width].set(new, mode="drop"),
+                cache,
+                encoded,
+            )
+
+        turns = (view.is_new.sum() + at_once - 1) // at_once
+        return jax.lax.fori_loop(0, turns, encode_some, cache)
