@@ -1,7 +1,9 @@
 """Orbax checkpoints in `state/STEP`: the latest, to resume from, and the best."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Collection
+import sys
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import jax
@@ -29,7 +31,8 @@ class Checkpoints:
     def save(self, step: int, state: State, history: History) -> None:
         items = {"state": _as_saved(state), "history": dataclasses.asdict(history)}
         try:
-            ocp.save_checkpointables(self._folder / str(step), items)
+            with _without_late_tracebacks():
+                ocp.save_checkpointables(self._folder / str(step), items)
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
             self._remove(lambda name: not name.isdigit())
             raise RunError(
@@ -64,6 +67,23 @@ class Checkpoints:
 
     def _entries(self) -> list[epath.Path]:
         return [path for path in self._folder.glob("*") if path.is_dir()]
+
+
+@contextlib.contextmanager
+def _without_late_tracebacks() -> Iterator[None]:
+    """When one write fails, those still under way each report that Orbax's event loop is closed.
+
+    They may do so at any later time, so after a failure the filter stays.
+    """
+    previous = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
+        if str(error) != "Event loop is closed":
+            previous(kind, error, traceback)
+
+    sys.excepthook = hook
+    yield
+    sys.excepthook = previous
 
 
 def _as_saved(state: State) -> dict[str, Any]:
