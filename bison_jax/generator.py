@@ -144,7 +144,7 @@ class Model:
                     outputs.update(ready)
                     bar.update(len(ready))
                 for index, source in enumerate(window):
-                    token_ids, order = outputs[index]
+                    token_ids, order, _ = outputs[index]
                     text = self._tokenizer.decode(token_ids)
                     yield Generation(source, text, token_ids, order, encoded[index].was_cut)
 

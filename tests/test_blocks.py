@@ -67,5 +67,5 @@ def test_blocks_past_the_longest_target_are_left_out_and_change_no_loss():
     targets = [[1, 2, 3, 4, 5, 6, SEP], [7, 8, SEP]]
     (trimmed, fewer), (whole, every) = loss_and_slots(targets, K), loss_and_slots(targets, None)
     assert (fewer, every) == (9, 20)
-    assert trimmed == pytest.approx(whole, rel=1e-5)
+    np.testing.assert_allclose(trimmed, whole, rtol=1e-5)
     assert loss_and_slots([[1] * 9 + [SEP], [SEP]], K)[1] == 20

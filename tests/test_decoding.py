@@ -152,19 +152,19 @@ def test_a_faulty_strategy_is_explained(strategy, message):
 
 
 @functools.cache
-def model_params():
+def model_params(in_blocks=False):
     params = random_params(0.25)
     params["positions"]["embedding"] *= 3
-    params["head"]["bias"][SEP] = 2  # so that outputs of every length occur
+    params["head"]["bias"][SEP] = 0.5 if in_blocks else 2  # so that outputs of every length occur
     return params
 
 
 @jax.jit
-def padded_logits(ids, segments, mask):
+def padded_logits(params, ids, segments, mask):
     """The usual BERT input: one contiguous sequence, with any padding at its end. No cache."""
     positions = jnp.arange(ids.shape[1])[None]
-    states = bert.encode(ENCODER, model_params(), ids, positions, segments, mask)
-    return bert.logits(ENCODER, model_params(), states)[0]
+    states = bert.encode(ENCODER, params, ids, positions, segments, mask)
+    return bert.logits(ENCODER, params, states)[0]
 
 
 def model_logits(source, slots, block_size=None):
@@ -174,7 +174,8 @@ def model_logits(source, slots, block_size=None):
     if block_size:
         block = np.maximum((np.arange(32) - len(source)) // block_size, -1)
         mask &= block <= block[:, None]
-    return np.asarray(padded_logits(ids, segments, mask[None]))[len(source) :][: len(slots)]
+    logits = padded_logits(model_params(bool(block_size)), ids, segments, mask[None])
+    return np.asarray(logits)[len(source) :][: len(slots)]
 
 
 def make_sources(lengths):
@@ -184,11 +185,11 @@ def make_sources(lengths):
 
 def decode_all(name, sources, batch_size, source_limit=24, layout=FULL):
     decoder = batching.Decoder(layout, SPECIAL, strategies.resolve(name), source_limit)
-    params = parallel.replicate(model_params())
+    params = parallel.replicate(model_params(layout is not FULL))
     outputs = {}
     for ready in batching.decode_sources(decoder, params, sources, batch_size):
         outputs.update(ready)
-    return [tuple(outputs[index]) for index in range(len(sources))]
+    return [outputs[index][:2] for index in range(len(sources))]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -217,7 +218,7 @@ def test_the_cached_decoder_equals_uncached_passes_under_the_block_mask(name, bl
         for source in sources
     ]
     lengths = {len(tokens) for tokens, _ in expected}
-    assert min(lengths) < 4 < max(lengths)
+    assert min(lengths) < 4 < max(lengths)  # Some end in the first block, and some do not.
     assert decode_all(name, sources, rows, layout=BlockLayout(ENCODER, T, block_size)) == expected
 
 

@@ -18,7 +18,7 @@ from bison_jax.decoding.strategies import Strategy
 from bison_jax.models import bert
 from bison_jax.text.tokenizer import SpecialTokens
 
-_SOURCE_WIDTHS = (16, 32, 48, 64, 80, 96, 128, 160, 192, 256, 320, 384, 512)
+_SOURCE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 512)
 # Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
 _EXAMPLES_PER_ROW = 32
 
@@ -26,6 +26,7 @@ _EXAMPLES_PER_ROW = 32
 class Output(NamedTuple):
     token_ids: list[int]
     order: list[int]
+    steps: int
 
 
 @dataclass(frozen=True)
@@ -46,11 +47,8 @@ def decode_sources(
 ) -> Iterator[dict[int, Output]]:
     """Yields the outputs a chunk at a time, by the index of their source."""
     devices = parallel.device_count()
-    default_rows = decoder.layout.default_rows(on_cpu=parallel.platform() == "cpu")
-    most_rows = math.ceil(batch_size / devices) if batch_size else default_rows
     for width, members in _buckets(sources, decoder.source_limit).items():
-        # A few sources get fewer rows: a power of two, to keep the number of programs small.
-        rows = min(most_rows, 1 << (math.ceil(len(members) / devices) - 1).bit_length())
+        rows = _rows_per_device(decoder.layout, len(members), batch_size)
         chunk_size = rows * _EXAMPLES_PER_ROW
         for start in range(0, len(members), devices * chunk_size):
             chunk = members[start : start + devices * chunk_size]
@@ -66,9 +64,20 @@ def decode_sources(
             }
 
 
+def _rows_per_device(layout: Layout, source_count: int, batch_size: int | None) -> int:
+    """A few sources get fewer rows: a power of two, to keep the number of programs small."""
+    examples = math.ceil(source_count / parallel.device_count())
+    if batch_size:
+        most = math.ceil(batch_size / parallel.device_count())
+    else:
+        most = 1 << int(math.log2(layout.default_rows(examples, parallel.platform() == "cpu") or 1))
+    return min(most, 1 << (examples - 1).bit_length())
+
+
 def _output(drafts: Drafts, device: int, place: int) -> Output:
     kept = (device, place, slice(drafts.length[device, place]))
-    return Output(drafts.slot_ids[kept].tolist(), drafts.order[kept].tolist())
+    steps = int(drafts.steps[device, place])
+    return Output(drafts.slot_ids[kept].tolist(), drafts.order[kept].tolist(), steps)
 
 
 def _buckets(sources: Sequence[TokenIds], limit: int) -> dict[int, list[int]]:

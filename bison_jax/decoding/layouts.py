@@ -30,8 +30,8 @@ class Layout(Protocol):
     @property
     def block_size(self) -> int: ...
 
-    def default_rows(self, on_cpu: bool) -> int:
-        """Rows at work on one device."""
+    def default_rows(self, examples: int, on_cpu: bool) -> int:
+        """At most how many rows one device should set to work on so many examples."""
 
     def empty_cache(self, rows: int, source_width: int) -> Any: ...
 
@@ -51,8 +51,9 @@ class FullLayout:
     def block_size(self) -> int:
         return self.slot_count
 
-    def default_rows(self, on_cpu: bool) -> int:
-        return 4 if on_cpu else 32
+    def default_rows(self, examples: int, on_cpu: bool) -> int:
+        # A CPU is nearly as fast on one row as on four, and pays in full for one that idles.
+        return min(4, examples // 16) if on_cpu else 32
 
     def empty_cache(self, rows: int, source_width: int) -> None:
         return None
@@ -73,8 +74,9 @@ class BlockLayout:
     slot_count: int
     block_size: int
 
-    def default_rows(self, on_cpu: bool) -> int:
-        return 16 if on_cpu else 64
+    def default_rows(self, examples: int, on_cpu: bool) -> int:
+        # A block is so small that reading the weights costs more than a row's arithmetic.
+        return min(16, examples // 2) if on_cpu else 64
 
     def empty_cache(self, rows: int, source_width: int) -> bert.Cache:
         whole_blocks = self.slot_count + -self.slot_count % self.block_size

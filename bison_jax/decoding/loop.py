@@ -105,6 +105,7 @@ def _visible_and_read(
     read = jax.vmap(strategy.only_slot)(covered)[:, None]
     if strategy.look_ahead:
         return live, read
+    # The pass over a finished block must see all of it.
     return live & ((slots <= read) | ~covered), read
 
 

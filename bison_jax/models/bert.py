@@ -165,8 +165,8 @@ class _Layer(nn.Module):
         dropout = Dropout(config.dropout)
         attended, cache = _Attention(config, name="attention")(x, context, mask, cache, offsets)
         x = _norm(config, "attention_norm")(x + dropout(attended))
-        expanded = _gelu(_dense(config, config.mlp_width, "expand")(x))
-        contracted = _dense(config, config.width, "contract")(expanded)
+        expanded = _gelu(_Dense(config, config.mlp_width, name="expand")(x))
+        contracted = _Dense(config, config.width, name="contract")(expanded)
         return _norm(config, "mlp_norm")(x + dropout(contracted)), cache
 
 
@@ -185,19 +185,19 @@ class _Attention(nn.Module):
         config = self.config
 
         def per_head(name: str, tokens: jax.Array) -> jax.Array:  # [B, heads, tokens, H / heads]
-            projected = _dense(config, config.width, name)(tokens)
+            projected = _Dense(config, config.width, name=name)(tokens)
             return projected.reshape(*tokens.shape[:2], config.heads, -1).swapaxes(1, 2)
 
         query = per_head("query", x) / math.sqrt(config.width // config.heads)
         entries = LayerCache(per_head("key", context), per_head("value", context))
-        if cache is not None:
+        if cache is not None and offsets is not None:
             write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
             entries = jax.tree.map(lambda old, new: write(old, new, offsets), cache, entries)
         scores = _product(config, "bhqd,bhkd->bhqk", query, entries.keys)
         weights = jax.nn.softmax(jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min))
         weights = Dropout(config.attention_dropout)(weights)
         mixed = _product(config, "bhqk,bhkd->bhqd", weights, entries.values).swapaxes(1, 2)
-        return _dense(config, config.width, "output")(mixed.reshape(x.shape)), entries
+        return _Dense(config, config.width, name="output")(mixed.reshape(x.shape)), entries
 
 
 class _Head(nn.Module):
@@ -206,15 +206,25 @@ class _Head(nn.Module):
     @nn.compact
     def __call__(self, states: jax.Array, embedding: jax.Array) -> jax.Array:
         config = self.config
-        x = _norm(config, "norm")(_gelu(_dense(config, config.width, "transform")(states)))
+        x = _norm(config, "norm")(_gelu(_Dense(config, config.width, name="transform")(states)))
         bias = self.param("bias", nn.initializers.zeros, (config.vocab_size,))
         return _product(config, "...h,vh->...v", x, embedding) + bias
 
 
-def _dense(config: BertConfig, width: int, name: str) -> nn.Dense:
-    return nn.Dense(
-        width, dtype=config.dtype, precision=config.precision, kernel_init=_NORMAL, name=name
-    )
+class _Dense(nn.Module):
+    """Unlike nn.Dense it keeps its weight as [out, in], as checkpoints do.
+
+    That spares a transposition on loading, and a CPU multiplies few rows by it faster.
+    """
+
+    config: BertConfig
+    width: int
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        weight = self.param("weight", _NORMAL, (self.width, x.shape[-1]))
+        bias = self.param("bias", nn.initializers.zeros, (self.width,))
+        return (_product(self.config, "...i,oi->...o", x, weight) + bias).astype(self.config.dtype)
 
 
 def _norm(config: BertConfig, name: str | None) -> nn.LayerNorm:

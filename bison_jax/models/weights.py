@@ -74,7 +74,7 @@ def load_params(config: bert.BertConfig, folder: epath.Path) -> bert.Params:
         )
     params = {}
     for path, name in names.items():
-        params[path] = np.ascontiguousarray(_swap_layout(path, tensors.pop(name)), np.float32)
+        params[path] = np.ascontiguousarray(tensors.pop(name), np.float32)
         if params[path].shape != wanted[path].shape:
             raise UserError(
                 f"{name} in {folder} has the shape {params[path].shape}, but config.json implies "
@@ -85,7 +85,8 @@ def load_params(config: bert.BertConfig, folder: epath.Path) -> bert.Params:
 
 def save_params(params: bert.Params, file: epath.Path, metadata: dict[str, str]) -> None:
     """Writes a safetensors file that PyTorch's BertForMaskedLM reads."""
-    tensors = _as_pytorch(params, rename=True)
+    flat = traverse_util.flatten_dict(params, sep=".")
+    tensors = {_checkpoint_name(path): np.ascontiguousarray(x) for path, x in flat.items()}
     file.write_bytes(safetensors.numpy.save(tensors, {"format": "pt", **metadata}))
 
 
@@ -103,7 +104,7 @@ def _read_tensors(folder: epath.Path) -> Tensors:
             files = set(read_json(folder / SHARD_INDEX)["weight_map"].values())
         elif (folder / FLAX_MSGPACK).exists():
             tree = serialization.msgpack_restore((folder / FLAX_MSGPACK).read_bytes())
-            return _as_pytorch(tree, rename=False)
+            return _from_flax_bert(tree)
         else:
             raise UserError(
                 f"{folder} has no {SAFETENSORS}, {SHARD_INDEX} or {FLAX_MSGPACK}. "
@@ -131,11 +132,10 @@ def _merge_tied(tensors: Tensors, folder: epath.Path) -> Tensors:
     return tensors
 
 
-def _as_pytorch(tree: bert.Params, rename: bool) -> Tensors:
-    """Flattens a Flax tree: ours (`rename`), or FlaxBert's, whose modules have PyTorch's names."""
-    name = _checkpoint_name if rename else _pytorch_leaf
+def _from_flax_bert(tree: bert.Params) -> Tensors:
+    """FlaxBert's modules have PyTorch's names, but its dense layers are [in, out]."""
     return {
-        name(path): np.ascontiguousarray(_swap_layout(path, tensor))
+        _pytorch_leaf(path): tensor.T if path.endswith(".kernel") else tensor
         for path, tensor in traverse_util.flatten_dict(tree, sep=".").items()
     }
 
@@ -149,8 +149,3 @@ def _checkpoint_name(path: str) -> str:
 def _pytorch_leaf(name: str) -> str:
     module, dot, leaf = name.rpartition(".")
     return module + dot + _LEAVES.get(leaf, leaf)
-
-
-def _swap_layout(path: str, tensor: np.ndarray) -> np.ndarray:
-    """Flax keeps a dense layer as [in, out], PyTorch as [out, in]."""
-    return tensor.T if path.endswith(".kernel") else tensor
