@@ -4,7 +4,7 @@ VENV := .venv
 ORACLE := .venv-oracle
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint oracle
+.PHONY: demo test lint oracle benchmark
 
 demo: $(VENV)/.run
 	$(BIN)/bison-jax train --config demo
@@ -16,6 +16,9 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+benchmark: $(VENV)/.benchmark
+	$(BIN)/python -m benchmarks
 
 # PyTorch and FlaxBert, for the parity tests. FlaxBert needs transformers 4, so they live apart.
 oracle: $(ORACLE)/.ready
@@ -29,7 +32,7 @@ $(VENV)/.run: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.test $(VENV)/.lint $(VENV)/.benchmark: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
 

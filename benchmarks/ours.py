@@ -1,0 +1,156 @@
+"""bison_jax as a contender. Its own decoder and trainer run; only the lengths are held."""
+
+import contextlib
+import dataclasses
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+
+from benchmarks.workload import Job, Measurement, epoch_of, fastest
+from bison_jax import parallel, saved_model
+from bison_jax.data.batches import pad
+from bison_jax.decoding import strategies
+from bison_jax.decoding.batching import Decoder, Output, decode_sources
+from bison_jax.decoding.layouts import Layout, Sources
+from bison_jax.decoding.loop import View
+from bison_jax.generator import Settings
+from bison_jax.models import bert, hub, weights
+from bison_jax.training.trainer import Trainer
+
+
+@dataclasses.dataclass(frozen=True)
+class _HeldToGoldLengths:
+    """A layout whose logits choose [SEP] at the gold length, and nowhere else."""
+
+    layout: Layout
+    sep: int
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.layout, name)
+
+    def logits(self, params: bert.Params, sources: Sources, view: View, cache: Any) -> Any:
+        logits, cache = self.layout.logits(params["bert"], sources, view, cache)
+        # The loop knows an example only by its place in a chunk, so look it up by its source.
+        is_same = _checksums(sources.ids[view.examples])[:, None] == params["checksums"]
+        ends = view.start[:, None] + view.read == params["lengths"][is_same.argmax(axis=1), None]
+        return logits.at[:, :, self.sep].set(jnp.where(ends, 1e4, -1e4)), cache
+
+
+def _checksums(source_ids: jax.Array) -> jax.Array:
+    factors = jnp.cumprod(jnp.full(source_ids.shape[1], 2654435761, jnp.uint32))
+    return (source_ids.astype(jnp.uint32) * factors).sum(axis=1)
+
+
+def generate(job: Job) -> Measurement:
+    (_, encoder, tokenizer, settings), params = _load(job)
+    sources = [pair.source for pair in job.pairs]
+    lengths = [len(pair.target) - 1 for pair in job.pairs]
+    checksums = _checksums(jnp.asarray(pad(sources, len(sources), settings.max_source_length)[0]))
+    held = parallel.replicate(
+        {"bert": params, "checksums": checksums, "lengths": np.array(lengths)}
+    )
+    del params
+    layout: Any = _HeldToGoldLengths(settings.decoding_layout(encoder), tokenizer.special.sep)
+    strategy = strategies.resolve(job.strategy)
+    decoder = Decoder(layout, tokenizer.special, strategy, settings.max_source_length)
+
+    def work() -> list[Output]:
+        chunks = decode_sources(decoder, held, sources, job.batch_size)
+        outputs = {index: output for chunk in chunks for index, output in chunk.items()}
+        return [outputs[index] for index in range(len(sources))]
+
+    measurement = _measure(work, job.repeats, len(sources))
+    assert list(map(len, measurement.outputs)) == lengths
+    return measurement
+
+
+def train(job: Job) -> Measurement:
+    (_, encoder, tokenizer, _), params = _load(job)
+    batches = epoch_of(job.config, job.pairs)
+    trainer = Trainer(job.config, encoder, tokenizer.special, batches)
+    trainer.start(params)
+    del params
+
+    def work() -> list[Output]:
+        for trainer.step in job.train_steps:
+            # Waited for, or a step would run on while the next one's compile time is counted.
+            jax.block_until_ready(trainer.advance())
+        return []
+
+    examples = sum(len(batches.examples_at(step)) for step in job.train_steps)
+    return _measure(work, job.repeats, examples)
+
+
+def save_timing_model(job: Job, folder: str, steps: int) -> None:
+    """A model folder for timing the `generate` command. With T = `steps` it takes no more.
+
+    It never writes [SEP], so it takes no fewer either.
+    """
+    job.config.data.max_target_length = steps
+    blueprint, params = _load(job)
+    params["head"]["bias"] = params["head"]["bias"].copy()
+    params["head"]["bias"][blueprint.tokenizer.special.sep] = -1e4
+    saved_model.save_model(epath.Path(folder) / "model", blueprint, params, 0)
+
+
+def peak() -> tuple[str, str, float]:
+    """The device, the compute type, and the FLOP/s of large matrix products on all devices."""
+    dtype = parallel.compute_dtype("auto")
+    size = 2048 if parallel.platform() == "cpu" else 8192
+    a = parallel.replicate(np.random.default_rng(0).normal(size=(size, size)).astype(dtype))
+    precision = "highest" if dtype == "float32" else None
+    product = parallel.map_devices(functools.partial(jnp.matmul, precision=precision))
+    seconds, _ = fastest(lambda: product(a, a).block_until_ready(), repeats=30)
+    device = f"{parallel.device_count()} x {jax.local_devices()[0].device_kind}"
+    return device, dtype, parallel.device_count() * 2 * size**3 / seconds
+
+
+def _load(job: Job) -> tuple[saved_model.Blueprint, bert.Params]:
+    folder = hub.local_folder(job.config.model.name, with_weights=True)
+    blueprint = saved_model.read_blueprint(folder, Settings.of(job.config))
+    return blueprint, weights.load_params(blueprint.encoder, folder)
+
+
+def _measure(work: Callable[[], list[Output]], repeats: int, examples: int) -> Measurement:
+    runs = []
+    for _ in range(repeats):
+        with _compile_spans() as spans:
+            seconds, outputs = fastest(work, 1)
+        compiling = _covered_seconds(spans)
+        runs.append((seconds - compiling, compiling))
+    memory = jax.local_devices()[0].memory_stats() or {}
+    return Measurement(
+        seconds=min(runs)[0] / examples,
+        compile_seconds=runs[0][1],
+        outputs=[output.token_ids for output in outputs],
+        steps=sum(output.steps for output in outputs) / examples,
+        peak_bytes=memory.get("peak_bytes_in_use"),
+    )
+
+
+@contextlib.contextmanager
+def _compile_spans() -> Iterator[list[tuple[float, float]]]:
+    """When JAX traced, lowered or compiled."""
+    spans: list[tuple[float, float]] = []
+
+    def listen(event: str, duration_secs: float, **kwargs: Any) -> None:
+        if "/compile/" in event:
+            spans.append((time.perf_counter() - duration_secs, time.perf_counter()))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield spans
+
+
+def _covered_seconds(spans: list[tuple[float, float]]) -> float:
+    """Traces nest, so their durations cannot just be summed."""
+    total, reached = 0.0, 0.0
+    for start, end in sorted(spans):
+        total += max(0.0, end - max(start, reached))
+        reached = max(reached, end)
+    return total

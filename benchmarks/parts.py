@@ -1,0 +1,199 @@
+"""The comparisons. Each yields the lines of its table as they are measured."""
+
+import dataclasses
+import functools
+import math
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+import numpy as np
+
+import bison_jax
+from benchmarks import arithmetic, isolation
+from benchmarks.workload import (
+    Job,
+    Measurement,
+    Pair,
+    epoch_of,
+    fastest,
+    nested_samples,
+    read_pairs,
+    typical_steps,
+)
+from bison_jax.models import backbone, hub
+
+_TITLES = {"sharc": "ShARC", "dd": "DailyDialog"}
+# Examples at scale 1, for a minute or two each on two cores.
+_SAMPLES = {
+    "sharc": {"plain": 12, "exact": 64, "single": 16, "batched": 64, "block": 512},
+    "dd": {"plain": 4, "exact": 16, "single": 16, "batched": 64, "block": 512},
+}
+_GPT2_BATCH = 16
+
+
+class Session:
+    """The samples, and the measurements that several tables share."""
+
+    def __init__(self, backbone_name: str, scale: float, repeats: int) -> None:
+        self.backbone, self.scale, self.repeats = backbone_name, scale, repeats
+        description = backbone.read_description(hub.local_folder(backbone_name, False))
+        self.encoder = backbone.bert_config(description, "float32", None)
+        self._samples: dict[str, dict[str, list[Pair]]] = {}
+        self._measured: dict[str, Measurement] = {}
+
+    @functools.cached_property
+    def peak(self) -> tuple[str, str, float, float]:
+        return *isolation.run("ours.peak"), isolation.run("peers.peak")
+
+    def config(self, name: str) -> bison_jax.Config:
+        config = bison_jax.get_config(name)
+        config.model.name = self.backbone
+        return config
+
+    def job(self, config: str, sample: str) -> Job:
+        data = config.removesuffix("_fast")
+        if data not in self._samples:
+            sizes = {name: math.ceil(size * self.scale) for name, size in _SAMPLES[data].items()}
+            samples = nested_samples(read_pairs(self.config(data)), list(sizes.values()))
+            self._samples[data] = {name: samples[size] for name, size in sizes.items()}
+        return Job(self.config(config), self._samples[data][sample], self.repeats)
+
+    def measure(self, function: str, job: Job) -> Measurement:
+        key = repr((function, job))
+        if key not in self._measured:
+            self._measured[key] = isolation.run(function, job)
+        return self._measured[key]
+
+
+def peak(session: Session) -> Iterator[str]:
+    device, dtype, in_jax, in_torch = session.peak
+    yield (
+        f"\nLarge {dtype} matrix products on {device}: {in_jax / 1e9:.0f} GFLOP/s in JAX, "
+        f"{in_torch / 1e9:.0f} in PyTorch. The peak is the higher."
+    )
+
+
+def exact(session: Session) -> Iterator[str]:
+    for data, title in _TITLES.items():
+        yield from _header(f"{title}, left to right", "× plain", "of peak", "same tokens")
+        job = session.job(data, "exact")
+        ours = session.measure("ours.generate", job)
+        expected = {pair.text: tokens for pair, tokens in zip(job.pairs, ours.outputs, strict=True)}
+        for name, function, its_job in (
+            ("plain", "peers.generate_plain", session.job(data, "plain")),
+            ("tuned", "peers.generate_tuned", job),
+            ("bison_jax", "ours.generate", job),
+        ):
+            result = session.measure(function, its_job)
+            outputs = zip(its_job.pairs, result.outputs, strict=True)
+            same = sum(tokens == expected[pair.text] for pair, tokens in outputs)
+            yield _row(
+                *(name, its_job, result),
+                f"{_plain(session, data) / result.seconds:.2f}",
+                _share_of_peak(session, its_job, result),
+                "" if result is ours else f"{same} of {len(its_job.pairs)}",
+            )
+
+
+def block(session: Session) -> Iterator[str]:
+    yield from _header("DailyDialog, batched", "× plain", "× exact", "of peak")
+    exact_seconds = session.measure("ours.generate", session.job("dd", "exact")).seconds
+    batched = dataclasses.replace(session.job("dd", "batched"), batch_size=_GPT2_BATCH)
+    for name, function, job in (
+        ("bison_jax, block", "ours.generate", session.job("dd_fast", "block")),
+        (f"GPT-2, batch {_GPT2_BATCH}", "peers.generate_gpt2", batched),
+    ):
+        result = session.measure(function, job)
+        yield _row(
+            *(name, job, result),
+            f"{_plain(session, 'dd') / result.seconds:.1f}",
+            f"{exact_seconds / result.seconds:.1f}",
+            "" if job is batched else _share_of_peak(session, job, result),
+        )
+
+
+def single(session: Session) -> Iterator[str]:
+    yield from _header("DailyDialog, batch 1", "× GPT-2", "steps")
+    job = dataclasses.replace(session.job("dd_fast", "single"), batch_size=1)
+    gpt2 = session.measure("peers.generate_gpt2", job)
+    yield _row("GPT-2", job, gpt2, "1.00", f"{np.mean([len(p.target) for p in job.pairs]):.1f}")
+    # However sure a model is, the steps of `confidence` lie between those of the other two.
+    for strategy in ("left_to_right", "confidence", "one_step_greedy"):
+        result = session.measure("ours.generate", dataclasses.replace(job, strategy=strategy))
+        speed = f"{gpt2.seconds / result.seconds:.2f}"
+        yield _row(f"block, `{strategy}`", job, result, speed, f"{result.steps:.1f}")
+
+
+def training(session: Session) -> Iterator[str]:
+    """The paper's batches of 15, with dropout."""
+    yield from _header("ShARC, training", "× plain")
+    config = session.config("sharc")
+    pairs, size = read_pairs(config), config.train.batch_size
+    batches = epoch_of(config, pairs)
+    steps = typical_steps(batches, math.ceil(8 * session.scale))
+    job = Job(
+        config, [pairs[i] for step in steps for i in batches.examples_at(step)], session.repeats
+    )
+    # Padded to one length, every batch costs the same.
+    plain_job = dataclasses.replace(job, pairs=job.pairs[: size * math.ceil(session.scale)])
+    plain = session.measure("peers.train_plain", plain_job)
+    yield _row("plain", plain_job, plain, "1.00")
+    for name, function, its_job in (
+        ("tuned", "peers.train_tuned", job),
+        ("bison_jax", "ours.train", Job(config, pairs, session.repeats, train_steps=steps)),
+    ):
+        result = session.measure(function, its_job)
+        yield _row(name, job, result, f"{plain.seconds / result.seconds:.2f}")
+
+
+def scaling(session: Session) -> Iterator[str]:
+    yield from _header("ShARC, block, scaling", "× time")
+    job = session.job("sharc_fast", "batched")
+    once = session.measure("ours.generate", job)
+    yield _row("once", job, once, "1.0")
+    job = dataclasses.replace(job, pairs=10 * job.pairs)
+    result = session.measure("ours.generate", job)
+    yield _row("ten times over", job, result, f"{10 * result.seconds / once.seconds:.1f}")
+
+
+def start(session: Session) -> Iterator[str]:
+    job = session.job("sharc", "plain")
+    # ShARC's means: 5 steps over 93 + 50 tokens. The slots that T = 5 lacks go to the source.
+    steps, text = 5, "word " * 136
+    with tempfile.TemporaryDirectory() as folder:
+        isolation.run("ours.save_timing_model", job, folder, steps)
+        command = [sys.executable, "-m", "bison_jax.generate", "--model", folder, "--text", text]
+        run = functools.partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
+        run()  # fills the compilation cache
+        seconds, _ = fastest(run, session.repeats)
+    yield f"\n`generate --text`, second start, {steps} steps: {seconds:.1f} s from start to exit."
+
+
+def _plain(session: Session, data: str) -> float:
+    return session.measure("peers.generate_plain", session.job(data, "plain")).seconds
+
+
+def _share_of_peak(session: Session, job: Job, result: Measurement) -> str:
+    model, slots = job.config.model, job.config.data.max_target_length
+    count, size = (
+        (arithmetic.full_layout, slots)
+        if model.layout == "full"
+        else (arithmetic.block_layout, model.block_size)
+    )
+    useful = np.mean([count(session.encoder, pair, size) for pair in job.pairs])
+    return f"{useful / result.seconds / max(session.peak[2:]):.0%}"
+
+
+def _header(title: str, *columns: str) -> Iterator[str]:
+    names = (title, "examples", "s/example", *columns, "compile, s", "memory, GB")
+    yield f"\n| {' | '.join(names)} |"
+    yield "|" + "---|" * len(names)
+
+
+def _row(name: str, job: Job, result: Measurement, *cells: str) -> str:
+    compiling = f"{result.compile_seconds:.0f}" if result.compile_seconds else ""
+    memory = f"{(result.peak_bytes or 0) / 1e9:.1f}"
+    row = (name, str(len(job.pairs)), f"{result.seconds:.3g}", *cells, compiling, memory)
+    return f"| {' | '.join(row)} |"

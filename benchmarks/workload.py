@@ -1,0 +1,101 @@
+"""What every contender is given and gives back: real examples, and a measurement."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import bison_jax
+from bison_jax.data import dailydialog, sharc
+from bison_jax.data.batches import Batches
+from bison_jax.data.examples import Request, references
+from bison_jax.models import hub
+from bison_jax.tasks import TASKS
+from bison_jax.text.tokenizer import Tokenizer
+
+
+class Pair(NamedTuple):
+    text: str  # of the source
+    source: list[int]  # with [CLS] and [SEP]
+    target: list[int]  # with [SEP]: its length is the number of steps
+
+
+@dataclass(frozen=True)
+class Job:
+    config: bison_jax.Config
+    pairs: list[Pair]
+    repeats: int
+    strategy: str = "left_to_right"
+    batch_size: int | None = None
+    train_steps: tuple[int, ...] = ()  # those of the epoch that are run
+
+
+@dataclass
+class Measurement:
+    seconds: float  # per example
+    compile_seconds: float = 0.0
+    outputs: list[list[int]] = field(default_factory=list)
+    steps: float = 0.0  # per example
+    peak_bytes: int | None = None  # on the accelerator, or else of the process
+
+
+def read_pairs(config: bison_jax.Config) -> list[Pair]:
+    """The paper's test set. Only its lengths matter here: nothing is scored."""
+    data, task = config.data, TASKS[config.data.task]
+    locate = {"sharc": sharc.locate, "dailydialog": dailydialog.locate}[data.task]
+    rows = list(task.read(locate("test"), Request("test")))
+    tokenizer = Tokenizer(hub.local_folder(config.model.name, with_weights=False))
+    texts = [row.source for row in rows]
+    sources = tokenizer.encode_sources(texts, data.max_source_length, task.keep_source_end)
+    targets = tokenizer.encode_targets(references(rows), data.max_target_length, close_cut=True)
+    return [Pair(text, s.ids, t.ids) for text, s, t in zip(texts, sources, targets, strict=True)]
+
+
+def nested_samples(pairs: list[Pair], sizes: Sequence[int]) -> dict[int, list[Pair]]:
+    """Samples that cost what the whole set does per example, each inside the next larger.
+
+    Slow contenders get few examples. Of many seeded draws, the one is kept whose mean source
+    length, number of steps and product of the two are nearest to those of the whole set.
+    """
+
+    def costs(pairs: list[Pair]) -> np.ndarray:
+        return np.array([(len(s), len(t), len(s) * len(t)) for _, s, t in pairs])
+
+    random, means, samples = np.random.default_rng(0), costs(pairs).mean(axis=0), {}
+    # A source is held to one gold length, so it may occur only once.
+    pool = list({tuple(pair.source): pair for pair in pairs}.values())
+    for size in sorted(set(sizes), reverse=True):
+        draws = np.array([random.permutation(len(pool))[:size] for _ in range(3000)])
+        errors = np.abs(costs(pool)[draws].mean(axis=1) / means - 1).max(axis=1)
+        samples[size] = pool = [pool[index] for index in draws[errors.argmin()]]
+    return samples
+
+
+def epoch_of(config: bison_jax.Config, pairs: list[Pair]) -> Batches:
+    """The batches that `train` would make."""
+    return Batches(
+        [pair.source for pair in pairs],
+        [pair.target for pair in pairs],
+        batch_size=config.train.batch_size,
+        source_limit=config.data.max_source_length,
+        slot_count=config.data.max_target_length,
+        seed=0,
+    )
+
+
+def typical_steps(batches: Batches, count: int) -> tuple[int, ...]:
+    """Steps spread evenly from the epoch's narrowest batch to its widest."""
+    steps = sorted(range(batches.steps_per_epoch), key=batches.width_at)
+    return tuple(steps[len(steps) * (2 * i + 1) // (2 * count)] for i in range(count))
+
+
+def fastest(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
+    """The least seconds that `work` took, and its result."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        result = work()
+        times.append(time.perf_counter() - start)
+    return min(times), result
