@@ -1,0 +1,36 @@
+"""That the benchmark counts and runs the right work. Nothing here is timed."""
+
+import numpy as np
+import pytest
+from support import SPECIAL
+
+import bison_jax
+from benchmarks import arithmetic, ours, workload
+from bison_jax.models import backbone
+
+
+@pytest.mark.parametrize(("name", "full", "block"), [("sharc", 101, 23), ("dd", 520, 42)])
+def test_the_arithmetic_of_the_test_sets_and_of_their_samples(real_data, name, full, block):
+    config, bert_base = bison_jax.get_config(name), backbone.bert_config({}, "float32", None)
+    config.model.name = "google/bert_uncased_L-2_H-128_A-2"  # for its vocabulary, which is the same
+    pairs, slot_count = workload.read_pairs(config), config.data.max_target_length
+
+    def gigaflop(count, pairs, size):
+        return np.mean([count(bert_base, pair, size) for pair in pairs]) / 1e9
+
+    assert gigaflop(arithmetic.full_layout, pairs, slot_count) == pytest.approx(full, rel=0.02)
+    assert gigaflop(arithmetic.block_layout, pairs, 8) == pytest.approx(block, rel=0.05)
+    small, large = map(workload.nested_samples(pairs, [16, 64]).get, (16, 64))
+    assert all(pair in large for pair in small)
+    assert gigaflop(arithmetic.full_layout, small, slot_count) == pytest.approx(full, rel=0.05)
+
+
+def test_outputs_are_held_to_the_gold_lengths(config):
+    config.model.layout, config.model.block_size = "block", 2
+    lengths = [3, 0, 4, 1]
+    pairs = [
+        workload.Pair("", [SPECIAL.cls, n, SPECIAL.sep], [1] * n + [SPECIAL.sep]) for n in lengths
+    ]
+    measurement = ours.generate(workload.Job(config, pairs, repeats=1))
+    assert list(map(len, measurement.outputs)) == lengths
+    assert measurement.steps == 3
