@@ -19,7 +19,9 @@ def test_the_arithmetic_of_the_test_sets_and_of_their_samples(real_data, name, f
         return np.mean([count(bert_base, pair, size) for pair in pairs]) / 1e9
 
     assert gigaflop(arithmetic.full_layout, pairs, slot_count) == pytest.approx(full, rel=0.02)
-    assert gigaflop(arithmetic.block_layout, pairs, 8) == pytest.approx(block, rel=0.05)
+    # The block figures count 12 whole layers, but of the last only a sixth is needed.
+    needed = block * (11 + 1 / 6) / 12
+    assert gigaflop(arithmetic.block_layout, pairs, 8) == pytest.approx(needed, rel=0.02)
     small, large = map(workload.nested_samples(pairs, [16, 64]).get, (16, 64))
     assert all(pair in large for pair in small)
     assert gigaflop(arithmetic.full_layout, small, slot_count) == pytest.approx(full, rel=0.05)
