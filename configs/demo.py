@@ -10,7 +10,7 @@ def get_config() -> Config:
     config.data.task = "demo"
     config.data.max_source_length = 48
     config.data.max_target_length = 10
-    config.train.epochs = 3
+    config.train.epochs = 2
     config.train.learning_rate = 1e-3
     config.decode.show = 4
     return config
