@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import logging
 import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -31,7 +32,7 @@ class Checkpoints:
     def save(self, step: int, state: State, history: History) -> None:
         items = {"state": _as_saved(state), "history": dataclasses.asdict(history)}
         try:
-            with _without_late_tracebacks():
+            with _without_tracebacks():
                 ocp.save_checkpointables(self._folder / str(step), items)
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
             self._remove(lambda name: not name.isdigit())
@@ -70,20 +71,27 @@ class Checkpoints:
 
 
 @contextlib.contextmanager
-def _without_late_tracebacks() -> Iterator[None]:
-    """When one write fails, those still under way each report that Orbax's event loop is closed.
+def _without_tracebacks() -> Iterator[None]:
+    """Orbax logs a failed write before it raises it, and each write under way then complains too.
 
-    They may do so at any later time, so after a failure the filter stays.
+    Those may do so at any later time, so after a failure the filters stay.
     """
-    previous = sys.excepthook
+    previous, logs = sys.unraisablehook, [logging.getLogger(name) for name in ("absl", "asyncio")]
 
-    def hook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        if str(error) != "Event loop is closed":
-            previous(kind, error, traceback)
+    def is_no_error(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.ERROR
 
-    sys.excepthook = hook
+    def hook(report: Any) -> None:
+        if str(report.exc_value) != "Event loop is closed":
+            previous(report)
+
+    sys.unraisablehook = hook
+    for log in logs:
+        log.addFilter(is_no_error)
     yield
-    sys.excepthook = previous
+    for log in logs:
+        log.removeFilter(is_no_error)
+    sys.unraisablehook = previous
 
 
 def _as_saved(state: State) -> dict[str, Any]:
