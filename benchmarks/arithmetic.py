@@ -21,6 +21,12 @@ def block_layout(encoder: BertConfig, pair: Pair, block_size: int) -> int:
     return total
 
 
+def dense_shapes(encoder: BertConfig) -> list[tuple[int, int]]:
+    """[out, in] of the layers' weights, in the order of their use."""
+    width, wide = encoder.width, encoder.mlp_width
+    return encoder.layers * [*4 * [(width, width)], (wide, width), (width, wide)]
+
+
 def _pass(encoder: BertConfig, tokens: int, keys: int, read: int) -> int:
     """In the last layer only keys and values are needed, except at the slots read."""
     width = encoder.width

@@ -65,7 +65,7 @@ def generate(job: Job) -> Measurement:
         outputs = {index: output for chunk in chunks for index, output in chunk.items()}
         return [outputs[index] for index in range(len(sources))]
 
-    measurement = _measure(work, job.repeats, len(sources))
+    measurement = measure(work, job.repeats, len(sources))
     assert list(map(len, measurement.outputs)) == lengths
     return measurement
 
@@ -84,7 +84,7 @@ def train(job: Job) -> Measurement:
         return []
 
     examples = sum(len(batches.examples_at(step)) for step in job.train_steps)
-    return _measure(work, job.repeats, examples)
+    return measure(work, job.repeats, examples)
 
 
 def save_timing_model(job: Job, folder: str, steps: int) -> None:
@@ -111,13 +111,25 @@ def peak() -> tuple[str, str, float]:
     return device, dtype, parallel.device_count() * 2 * size**3 / seconds
 
 
+def products(shapes: list[tuple[int, int]], tokens: int) -> float:
+    """Seconds for a chain of bare matrix products."""
+    dtype, random = parallel.compute_dtype("auto"), np.random.default_rng(0)
+    x, *matrices = (
+        jnp.asarray(random.normal(0, shape[1] ** -0.5, shape), dtype)
+        for shape in [(tokens, shapes[0][1]), *shapes]
+    )
+    product = functools.partial(jnp.inner, precision="highest" if dtype == "float32" else None)
+    chain = jax.jit(lambda matrices, x: functools.reduce(product, matrices, x))
+    return fastest(lambda: chain(matrices, x).block_until_ready(), repeats=30)[0]
+
+
 def _load(job: Job) -> tuple[saved_model.Blueprint, bert.Params]:
     folder = hub.local_folder(job.config.model.name, with_weights=True)
     blueprint = saved_model.read_blueprint(folder, Settings.of(job.config))
     return blueprint, weights.load_params(blueprint.encoder, folder)
 
 
-def _measure(work: Callable[[], list[Output]], repeats: int, examples: int) -> Measurement:
+def measure(work: Callable[[], list[Output]], repeats: int, examples: int) -> Measurement:
     runs = []
     for _ in range(repeats):
         with _compile_spans() as spans:

@@ -97,6 +97,18 @@ def exact(session: Session) -> Iterator[str]:
             )
 
 
+def limits(session: Session) -> Iterator[str]:
+    """What stands between the exact path and the peak, whatever the loop around the encoder."""
+    yield "\n| the encoder's dense products and nothing else | tokens | of peak |\n|---|---|---|"
+    job = session.job("dd", "exact")
+    tokens = round(np.mean([len(p.source) for p in job.pairs])) + job.config.data.max_target_length
+    shapes = arithmetic.dense_shapes(session.encoder)
+    operations = 2 * tokens * sum(map(math.prod, shapes))
+    for name, function in (("JAX", "ours.products"), ("PyTorch", "peers.products")):
+        share = operations / isolation.run(function, shapes, tokens) / max(session.peak[2:])
+        yield f"| {name} | {tokens} | {share:.0%} |"
+
+
 def block(session: Session) -> Iterator[str]:
     yield from _header("DailyDialog, batched", "× plain", "× exact", "of peak")
     exact_seconds = session.measure("ours.generate", session.job("dd", "exact")).seconds
@@ -146,6 +158,10 @@ def training(session: Session) -> Iterator[str]:
     ):
         result = session.measure(function, its_job)
         yield _row(name, job, result, f"{plain.seconds / result.seconds:.2f}")
+    slots = config.data.max_target_length
+    padded = np.mean([batches.width_at(step) for step in steps]) + slots
+    needed = np.mean([len(pair.source) for pair in job.pairs]) + slots
+    yield f"\nTokens per example: {padded:.0f} in bison_jax's buckets, {needed:.0f} in tuned."
 
 
 def scaling(session: Session) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """The contenders on PyTorch and transformers, all held to the gold lengths."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from torch.nn.functional import cross_entropy, scaled_dot_product_attention
+from torch.nn.functional import cross_entropy, linear, scaled_dot_product_attention
 
 from benchmarks.workload import Job, Measurement, Pair, fastest
 
@@ -219,6 +220,16 @@ def peak() -> float:
     size = 8192 if _ON_GPU else 2048
     a = torch.randn(size, size, device=DEVICE, dtype=torch.bfloat16 if _ON_GPU else torch.float32)
     return 2 * size**3 / fastest(lambda: (a @ a)[0, 0].item(), repeats=30)[0]
+
+
+def products(shapes: list[tuple[int, int]], tokens: int) -> float:
+    """Seconds for a chain of bare matrix products."""
+    dtype = torch.bfloat16 if _ON_GPU else torch.float32
+    x, *matrices = (
+        torch.randn(shape, device=DEVICE, dtype=dtype) * shape[1] ** -0.5
+        for shape in [(tokens, shapes[0][1]), *shapes]
+    )
+    return fastest(lambda: functools.reduce(linear, matrices, x)[0, 0].item(), repeats=30)[0]
 
 
 def _low_precision() -> Any:

@@ -18,7 +18,6 @@ from bison_jax.decoding.strategies import Strategy
 from bison_jax.models import bert
 from bison_jax.text.tokenizer import SpecialTokens
 
-_SOURCE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 512)
 # Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
 _EXAMPLES_PER_ROW = 32
 
@@ -47,7 +46,7 @@ def decode_sources(
 ) -> Iterator[dict[int, Output]]:
     """Yields the outputs a chunk at a time, by the index of their source."""
     devices = parallel.device_count()
-    for width, members in _buckets(sources, decoder.source_limit).items():
+    for width, members in _buckets(sources, decoder).items():
         rows = _rows_per_device(decoder.layout, len(members), batch_size)
         chunk_size = rows * _EXAMPLES_PER_ROW
         for start in range(0, len(members), devices * chunk_size):
@@ -80,9 +79,10 @@ def _output(drafts: Drafts, device: int, place: int) -> Output:
     return Output(drafts.slot_ids[kept].tolist(), drafts.order[kept].tolist(), steps)
 
 
-def _buckets(sources: Sequence[TokenIds], limit: int) -> dict[int, list[int]]:
+def _buckets(sources: Sequence[TokenIds], decoder: Decoder) -> dict[int, list[int]]:
     """The indices of the sources, by the width that they are padded to."""
-    widths = [width for width in _SOURCE_WIDTHS if width < limit] + [limit]
+    limit = decoder.source_limit
+    widths = [width for width in decoder.layout.bucket_widths if width < limit] + [limit]
     buckets = collections.defaultdict(list)
     for index, source in enumerate(sources):
         buckets[next(width for width in widths if width >= len(source))].append(index)

@@ -1,5 +1,6 @@
 """How a step of the loop gets its logits: from a whole pass, or from one block and a cache."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,10 @@ from bison_jax.method import blocks
 from bison_jax.method.layout import slot_states
 from bison_jax.models import bert
 
+_SOURCE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 512)
+# A block is cheap only beside many others, so its buckets are few and well filled.
+_BLOCK_BUCKETS = (64, 128, 256, 512)
+_CPU_PASS_SIZE = 512  # rows x the encoder's width; a larger pass falls out of a CPU's cache
 _ROWS_PER_NEW_SOURCE = 16  # About one row in so many finishes in a step.
 
 
@@ -30,6 +35,10 @@ class Layout(Protocol):
     @property
     def block_size(self) -> int: ...
 
+    @property
+    def bucket_widths(self) -> tuple[int, ...]:
+        """What sources are padded to. Each width is one compiled program."""
+
     def default_rows(self, examples: int, on_cpu: bool) -> int:
         """At most how many rows one device should set to work on so many examples."""
 
@@ -46,14 +55,15 @@ class FullLayout:
 
     encoder: bert.BertConfig
     slot_count: int
+    bucket_widths: tuple[int, ...] = _SOURCE_WIDTHS
 
     @property
     def block_size(self) -> int:
         return self.slot_count
 
     def default_rows(self, examples: int, on_cpu: bool) -> int:
-        # A CPU is nearly as fast on one row as on four, and pays in full for one that idles.
-        return min(4, examples // 16) if on_cpu else 32
+        # A CPU pays in full for a row that idles.
+        return min(_CPU_PASS_SIZE // self.encoder.width, 4, examples // 16) if on_cpu else 32
 
     def empty_cache(self, rows: int, source_width: int) -> None:
         return None
@@ -73,10 +83,11 @@ class BlockLayout:
     encoder: bert.BertConfig
     slot_count: int
     block_size: int
+    bucket_widths: tuple[int, ...] = _BLOCK_BUCKETS
 
     def default_rows(self, examples: int, on_cpu: bool) -> int:
-        # A block is so small that reading the weights costs more than a row's arithmetic.
-        return min(16, examples // 2) if on_cpu else 64
+        # More rows share each reading of the weights, but idle while the longest output ends.
+        return min(8, round(examples**0.5 / 1.5)) if on_cpu else 64
 
     def empty_cache(self, rows: int, source_width: int) -> bert.Cache:
         whole_blocks = self.slot_count + -self.slot_count % self.block_size
@@ -109,11 +120,29 @@ class BlockLayout:
         at_once = max(1, row_count // _ROWS_PER_NEW_SOURCE)
         (new_rows,) = jnp.nonzero(view.is_new, size=row_count + at_once, fill_value=row_count)
 
+        # The bucket is wide, so a source is encoded at a width of its own.
+        floor = max((width for width in self.bucket_widths if width < source_width), default=0)
+        widths = [
+            *(width for width in _SOURCE_WIDTHS if floor < width < source_width),
+            source_width,
+        ]
+
+        def encode(width: int, ids: jax.Array, lengths: jax.Array) -> bert.Cache:
+            encoded = blocks.source_cache(self.encoder, params, ids[:, :width], lengths)
+            padding = ((0, 0), (0, 0), (0, source_width - width), (0, 0))
+            return jax.tree.map(lambda entries: jnp.pad(entries, padding), encoded)
+
         def encode_some(turn: jax.Array, cache: bert.Cache) -> Any:
             rows = jax.lax.dynamic_slice_in_dim(new_rows, turn * at_once, at_once)
-            examples = view.examples.at[rows].get(mode="clip")
-            encoded = blocks.source_cache(
-                self.encoder, params, sources.ids[examples], sources.lengths[examples]
+            # This `where` also ties a lone row to the turn. Else XLA would lift the encoder out
+            # of this loop, and run it in every step.
+            examples = jnp.where(rows < row_count, view.examples.at[rows].get(mode="clip"), 0)
+            ids, lengths = sources.ids[examples], sources.lengths[examples]
+            encoded = jax.lax.switch(
+                (jnp.array(widths) < lengths.max()).sum(),
+                [functools.partial(encode, width) for width in widths],
+                ids,
+                lengths,
             )
             return jax.tree.map(
                 lambda old, new: old.at[rows, :, :source_width].set(new, mode="drop"),

@@ -14,6 +14,7 @@ from bison_jax.models.dropout import Dropout
 Params = dict[str, Any]
 
 _NORMAL = nn.initializers.normal(0.02)
+_FEW_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -208,14 +209,11 @@ class _Head(nn.Module):
         config = self.config
         x = _norm(config, "norm")(_gelu(_Dense(config, config.width, name="transform")(states)))
         bias = self.param("bias", nn.initializers.zeros, (config.vocab_size,))
-        return _product(config, "...h,vh->...v", x, embedding) + bias
+        return _linear(config, x, embedding) + bias
 
 
 class _Dense(nn.Module):
-    """Unlike nn.Dense it keeps its weight as [out, in], as checkpoints do.
-
-    That spares a transposition on loading, and a CPU multiplies few rows by it faster.
-    """
+    """Unlike nn.Dense it keeps its weight as [out, in], as checkpoints do and `_linear` needs."""
 
     config: BertConfig
     width: int
@@ -224,12 +222,31 @@ class _Dense(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.param("weight", _NORMAL, (self.width, x.shape[-1]))
         bias = self.param("bias", nn.initializers.zeros, (self.width,))
-        return (_product(self.config, "...i,oi->...o", x, weight) + bias).astype(self.config.dtype)
+        return (_linear(self.config, x, weight) + bias).astype(self.config.dtype)
 
 
 def _norm(config: BertConfig, name: str | None) -> nn.LayerNorm:
     # The fast variance, E[x²] - E[x]², loses digits that parity with PyTorch needs.
     return nn.LayerNorm(config.norm_epsilon, jnp.float32, use_fast_variance=False, name=name)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _linear(config: BertConfig, x: jax.Array, weight: jax.Array) -> jax.Array:
+    """x [..., in] times weight [out, in]."""
+
+    def weight_on_the_right() -> jax.Array:
+        return _product(config, "...i,oi->...o", x, weight)
+
+    def weight_on_the_left() -> jax.Array:
+        # The barriers keep XLA from swapping the two back.
+        columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
+        y = jax.lax.optimization_barrier(_product(config, "oi,it->ot", weight, columns))
+        return y.T.reshape(*x.shape[:-1], -1)
+
+    if math.prod(x.shape[:-1]) > _FEW_TOKENS:
+        return weight_on_the_right()
+    # A CPU repacks the right operand for every product, which few tokens do not repay.
+    return jax.lax.platform_dependent(cpu=weight_on_the_left, default=weight_on_the_right)
 
 
 def _product(config: BertConfig, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
