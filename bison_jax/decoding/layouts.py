@@ -15,7 +15,6 @@ from bison_jax.models import bert
 _SOURCE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 512)
 # A block is cheap only beside many others, so its buckets are few and well filled.
 _BLOCK_BUCKETS = (64, 128, 256, 512)
-_CPU_PASS_SIZE = 512  # rows x the encoder's width; a larger pass falls out of a CPU's cache
 _ROWS_PER_NEW_SOURCE = 16  # About one row in so many finishes in a step.
 
 
@@ -63,7 +62,7 @@ class FullLayout:
 
     def default_rows(self, examples: int, on_cpu: bool) -> int:
         # A CPU pays in full for a row that idles.
-        return min(_CPU_PASS_SIZE // self.encoder.width, 4, examples // 16) if on_cpu else 32
+        return min(4, examples // 16) if on_cpu else 32
 
     def empty_cache(self, rows: int, source_width: int) -> None:
         return None

@@ -15,6 +15,7 @@ Params = dict[str, Any]
 
 _NORMAL = nn.initializers.normal(0.02)
 _FEW_TOKENS = 64
+_UNSEEN = -1e30  # finite, so that a filler row with nothing to attend to gives no NaN
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Bert(nn.Module):
         self.words = nn.Embed(config.vocab_size, config.width, embedding_init=_NORMAL)
         self.positions = nn.Embed(config.positions, config.width, embedding_init=_NORMAL)
         self.segments = nn.Embed(config.segments, config.width, embedding_init=_NORMAL)
-        self.norm = _norm(config, None)
+        self.norm = _Norm(config)
         self.dropout = Dropout(config.dropout)
         self.layer = [_Layer(config) for _ in range(config.layers)]
         self.head = _Head(config)
@@ -165,10 +166,10 @@ class _Layer(nn.Module):
         config = self.config
         dropout = Dropout(config.dropout)
         attended, cache = _Attention(config, name="attention")(x, context, mask, cache, offsets)
-        x = _norm(config, "attention_norm")(x + dropout(attended))
+        x = _Norm(config, name="attention_norm")(x + dropout(attended))
         expanded = _gelu(_Dense(config, config.mlp_width, name="expand")(x))
         contracted = _Dense(config, config.width, name="contract")(expanded)
-        return _norm(config, "mlp_norm")(x + dropout(contracted)), cache
+        return _Norm(config, name="mlp_norm")(x + dropout(contracted)), cache
 
 
 class _Attention(nn.Module):
@@ -195,7 +196,7 @@ class _Attention(nn.Module):
             write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
             entries = jax.tree.map(lambda old, new: write(old, new, offsets), cache, entries)
         scores = _product(config, "bhqd,bhkd->bhqk", query, entries.keys)
-        weights = jax.nn.softmax(jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min))
+        weights = jax.nn.softmax(scores + jnp.where(mask[:, None], 0, _UNSEEN))
         weights = Dropout(config.attention_dropout)(weights)
         mixed = _product(config, "bhqk,bhkd->bhqd", weights, entries.values).swapaxes(1, 2)
         return _Dense(config, config.width, name="output")(mixed.reshape(x.shape)), entries
@@ -207,7 +208,9 @@ class _Head(nn.Module):
     @nn.compact
     def __call__(self, states: jax.Array, embedding: jax.Array) -> jax.Array:
         config = self.config
-        x = _norm(config, "norm")(_gelu(_Dense(config, config.width, name="transform")(states)))
+        x = _Norm(config, name="norm")(
+            _gelu(_Dense(config, config.width, name="transform")(states))
+        )
         bias = self.param("bias", nn.initializers.zeros, (config.vocab_size,))
         return _linear(config, x, embedding) + bias
 
@@ -225,9 +228,21 @@ class _Dense(nn.Module):
         return (_linear(self.config, x, weight) + bias).astype(self.config.dtype)
 
 
-def _norm(config: BertConfig, name: str | None) -> nn.LayerNorm:
-    # The fast variance, E[x²] - E[x]², loses digits that parity with PyTorch needs.
-    return nn.LayerNorm(config.norm_epsilon, jnp.float32, use_fast_variance=False, name=name)
+class _Norm(nn.Module):
+    """LayerNorm, in float32."""
+
+    config: BertConfig
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
+        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
+        x = x.astype(jnp.float32)
+        centred = x - x.mean(axis=-1, keepdims=True)
+        deviation = jnp.sqrt((centred**2).mean(axis=-1, keepdims=True) + self.config.norm_epsilon)
+        # The zero keeps this a division of every element. XLA for CPUs takes a product for free,
+        # and then computes the residuals of all earlier layers again wherever they are read.
+        return centred / (deviation + 0 * jax.lax.stop_gradient(scale)) * scale + bias
 
 
 @functools.partial(jax.jit, static_argnums=0)
