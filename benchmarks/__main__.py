@@ -10,7 +10,7 @@ from benchmarks import parts
 PARTS = {
     "peak": parts.peak,
     "exact": parts.exact,
-    "limits": parts.limits,
+    "products": parts.products,
     "block": parts.block,
     "single": parts.single,
     "training": parts.training,

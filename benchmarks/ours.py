@@ -14,13 +14,15 @@ from etils import epath
 
 from benchmarks.workload import Job, Measurement, epoch_of, fastest
 from bison_jax import parallel, saved_model
+from bison_jax.blueprint import Blueprint, Settings, read_backbone
 from bison_jax.data.batches import pad
 from bison_jax.decoding import strategies
 from bison_jax.decoding.batching import Decoder, Output, decode_sources
 from bison_jax.decoding.layouts import Layout, Sources
 from bison_jax.decoding.loop import View
-from bison_jax.generator import Settings
+from bison_jax.decoding.tokens import Rules
 from bison_jax.models import bert, hub, weights
+from bison_jax.text.spelling import Spelling
 from bison_jax.training.trainer import Trainer
 
 
@@ -48,7 +50,8 @@ def _checksums(source_ids: jax.Array) -> jax.Array:
 
 
 def generate(job: Job) -> Measurement:
-    (_, encoder, tokenizer, settings), params = _load(job)
+    blueprint, params = _load(job)
+    settings, special = blueprint.settings, blueprint.backbone.tokenizer.special
     sources = [pair.source for pair in job.pairs]
     lengths = [len(pair.target) - 1 for pair in job.pairs]
     checksums = _checksums(jnp.asarray(pad(sources, len(sources), settings.max_source_length)[0]))
@@ -56,9 +59,9 @@ def generate(job: Job) -> Measurement:
         {"bert": params, "checksums": checksums, "lengths": np.array(lengths)}
     )
     del params
-    layout: Any = _HeldToGoldLengths(settings.decoding_layout(encoder), tokenizer.special.sep)
+    layout: Any = _HeldToGoldLengths(blueprint.layout, special.sep)
     strategy = strategies.resolve(job.strategy)
-    decoder = Decoder(layout, tokenizer.special, strategy, settings.max_source_length)
+    decoder = Decoder(layout, Rules(special), strategy, settings.max_source_length)
 
     def work() -> list[Output]:
         chunks = decode_sources(decoder, held, sources, job.batch_size)
@@ -71,7 +74,8 @@ def generate(job: Job) -> Measurement:
 
 
 def train(job: Job) -> Measurement:
-    (_, encoder, tokenizer, _), params = _load(job)
+    blueprint, params = _load(job)
+    _, encoder, tokenizer = blueprint.backbone
     batches = epoch_of(job.config, job.pairs)
     trainer = Trainer(job.config, encoder, tokenizer.special, batches)
     trainer.start(params)
@@ -95,7 +99,7 @@ def save_timing_model(job: Job, folder: str, steps: int) -> None:
     job.config.data.max_target_length = steps
     blueprint, params = _load(job)
     params["head"]["bias"] = params["head"]["bias"].copy()
-    params["head"]["bias"][blueprint.tokenizer.special.sep] = -1e4
+    params["head"]["bias"][blueprint.backbone.tokenizer.special.sep] = -1e4
     saved_model.save_model(epath.Path(folder) / "model", blueprint, params, 0)
 
 
@@ -123,10 +127,12 @@ def products(shapes: list[tuple[int, int]], tokens: int) -> float:
     return fastest(lambda: chain(matrices, x).block_until_ready(), repeats=30)[0]
 
 
-def _load(job: Job) -> tuple[saved_model.Blueprint, bert.Params]:
+def _load(job: Job) -> tuple[Blueprint, bert.Params]:
     folder = hub.local_folder(job.config.model.name, with_weights=True)
-    blueprint = saved_model.read_blueprint(folder, Settings.of(job.config))
-    return blueprint, weights.load_params(blueprint.encoder, folder)
+    blueprint = Blueprint(
+        read_backbone(folder, job.config.model.dtype), Settings.of(job.config), Spelling()
+    )
+    return blueprint, weights.load_params(blueprint.backbone.encoder, folder)
 
 
 def measure(work: Callable[[], list[Output]], repeats: int, examples: int) -> Measurement:

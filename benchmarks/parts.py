@@ -18,6 +18,7 @@ from benchmarks.workload import (
     Pair,
     epoch_of,
     fastest,
+    limits,
     nested_samples,
     read_pairs,
     typical_steps,
@@ -97,11 +98,11 @@ def exact(session: Session) -> Iterator[str]:
             )
 
 
-def limits(session: Session) -> Iterator[str]:
+def products(session: Session) -> Iterator[str]:
     """What stands between the exact path and the peak, whatever the loop around the encoder."""
     yield "\n| the encoder's dense products and nothing else | tokens | of peak |\n|---|---|---|"
     job = session.job("dd", "exact")
-    tokens = round(np.mean([len(p.source) for p in job.pairs])) + job.config.data.max_target_length
+    tokens = round(np.mean([len(p.source) for p in job.pairs])) + limits(job.config)[1]
     shapes = arithmetic.dense_shapes(session.encoder)
     operations = 2 * tokens * sum(map(math.prod, shapes))
     for name, function in (("JAX", "ours.products"), ("PyTorch", "peers.products")):
@@ -158,7 +159,7 @@ def training(session: Session) -> Iterator[str]:
     ):
         result = session.measure(function, its_job)
         yield _row(name, job, result, f"{plain.seconds / result.seconds:.2f}")
-    slots = config.data.max_target_length
+    slots = limits(config)[1]
     padded = np.mean([batches.width_at(step) for step in steps]) + slots
     needed = np.mean([len(pair.source) for pair in job.pairs]) + slots
     yield f"\nTokens per example: {padded:.0f} in bison_jax's buckets, {needed:.0f} in tuned."
@@ -192,7 +193,7 @@ def _plain(session: Session, data: str) -> float:
 
 
 def _share_of_peak(session: Session, job: Job, result: Measurement) -> str:
-    model, slots = job.config.model, job.config.data.max_target_length
+    model, slots = job.config.model, limits(job.config)[1]
     count, size = (
         (arithmetic.full_layout, slots)
         if model.layout == "full"

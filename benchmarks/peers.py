@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy, linear, scaled_dot_product_attention
 
-from benchmarks.workload import Job, Measurement, Pair, fastest
+from benchmarks.workload import Job, Measurement, Pair, fastest, limits
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _ON_GPU = DEVICE.type == "cuda"
@@ -22,14 +22,14 @@ _GPT2 = "openai-community/gpt2"
 
 class _Bert:
     def __init__(self, job: Job) -> None:
-        name, data = job.config.model.name, job.config.data
+        name = job.config.model.name
         self.model: Any = transformers.AutoModelForMaskedLM.from_pretrained(name).to(DEVICE)
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
         self.mask, self.sep = tokenizer.mask_token_id, tokenizer.sep_token_id
         # [SEP] too: an output ends when it has the gold length.
         self.banned = [self.mask, self.sep, tokenizer.pad_token_id, tokenizer.cls_token_id]
-        self.slot_count = data.max_target_length
-        self.padded_length = data.max_source_length + data.max_target_length
+        self.slot_count = limits(job.config)[1]
+        self.padded_length = sum(limits(job.config))
 
     def sequence(self, pair: Pair, slots: Sequence[int]) -> list[int]:
         return [*pair.source, *slots, *[self.mask] * (self.slot_count - len(slots))]
@@ -135,7 +135,7 @@ def generate_gpt2(job: Job) -> Measurement:
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(_GPT2).to(DEVICE)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(_GPT2, padding_side="left")
     tokenizer.pad_token, tokenizer.truncation_side = tokenizer.eos_token, "left"
-    size, limit = job.batch_size or 1, job.config.data.max_source_length
+    size, limit = job.batch_size or 1, limits(job.config)[0]
 
     def work(pairs: list[Pair]) -> list[list[int]]:
         pairs = sorted(pairs, key=lambda pair: len(pair.source))

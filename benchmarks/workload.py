@@ -41,6 +41,13 @@ class Measurement:
     peak_bytes: int | None = None  # on the accelerator, or else of the process
 
 
+def limits(config: bison_jax.Config) -> tuple[int, int]:
+    """The source limit and T, which the paper's configs set."""
+    data = config.data
+    assert data.max_source_length and data.max_target_length
+    return data.max_source_length, data.max_target_length
+
+
 def read_pairs(config: bison_jax.Config) -> list[Pair]:
     """The paper's test set. Only its lengths matter here: nothing is scored."""
     data, task = config.data, TASKS[config.data.task]
@@ -48,8 +55,8 @@ def read_pairs(config: bison_jax.Config) -> list[Pair]:
     rows = list(task.read(locate("test"), Request("test")))
     tokenizer = Tokenizer(hub.local_folder(config.model.name, with_weights=False))
     texts = [row.source for row in rows]
-    sources = tokenizer.encode_sources(texts, data.max_source_length, task.keep_source_end)
-    targets = tokenizer.encode_targets(references(rows), data.max_target_length, close_cut=True)
+    sources = tokenizer.encode_sources(texts, limits(config)[0], task.keep_source_end)
+    targets = tokenizer.encode_targets(references(rows), limits(config)[1], close_cut=True)
     return [Pair(text, s.ids, t.ids) for text, s, t in zip(texts, sources, targets, strict=True)]
 
 
@@ -79,8 +86,8 @@ def epoch_of(config: bison_jax.Config, pairs: list[Pair]) -> Batches:
         [pair.source for pair in pairs],
         [pair.target for pair in pairs],
         batch_size=config.train.batch_size,
-        source_limit=config.data.max_source_length,
-        slot_count=config.data.max_target_length,
+        source_limit=limits(config)[0],
+        slot_count=limits(config)[1],
         seed=0,
     )
 

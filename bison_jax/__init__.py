@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any
 from bison_jax.api import get_config, load, train_and_evaluate
 from bison_jax.config import Config
 from bison_jax.errors import UserError
+from bison_jax.generation import Generation
 
 if TYPE_CHECKING:
-    from bison_jax.generator import Generation, Model
+    from bison_jax.generator import Model
 
 __version__ = "0.1.0"
 __all__ = ["Config", "Generation", "Model", "UserError", "get_config", "load", "train_and_evaluate"]
 
 
 def __getattr__(name: str) -> Any:
-    # These two need JAX, which `--help` and scoring should not wait for.
-    if name in ("Generation", "Model"):
-        return getattr(importlib.import_module("bison_jax.generator"), name)
+    # It needs JAX, which `--help` and scoring should not wait for.
+    if name == "Model":
+        return importlib.import_module("bison_jax.generator").Model
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -18,6 +18,17 @@ _COMMANDS = {
     "train": "train a model, or resume a run, and score it",
     "generate": "write outputs for a text or a file",
     "evaluate": "score predictions, or a model, against a gold file",
+    "chat": "talk with a model in the terminal",
+}
+_CONTROLS = {
+    "temperature": (float, "T"),
+    "top_k": (int, "K"),
+    "top_p": (float, "P"),
+    "samples": (int, "N"),
+    "seed": (int, "N"),
+    "min_length": (int, "TOKENS"),
+    "no_repeat_ngram": (int, "N"),
+    "template": (str, '"Do you _ _?"'),
 }
 
 
@@ -40,14 +51,38 @@ def make_parser(command: str) -> argparse.ArgumentParser:
     )
 
 
-def add_strategy_and_limit(parser: argparse.ArgumentParser) -> None:
+def add_model(parser: "argparse._ActionsContainer", required: bool) -> None:
+    summary = "a workdir, model folder or hub name"
+    parser.add_argument("--model", required=required, metavar="DIR", help=summary)
+
+
+def add_strategy(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--strategy",
         metavar="NAME",
         help="left_to_right, right_to_left, highest_probability, lowest_entropy, "
-        "one_step_greedy, no_look_ahead, confidence[@0.9] or module:function (the model's)",
+        "one_step_greedy, no_look_ahead, confidence[@0.9] or module:function",
     )
+
+
+def add_limit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", type=positive, metavar="N", help="take the first N examples")
+
+
+def add_controls(parser: argparse.ArgumentParser, without: Sequence[str] = ()) -> None:
+    """Listed in one paragraph, so that the help fits a screen."""
+    flags = {name: flag for name, flag in _CONTROLS.items() if name not in without}
+    for name, (kind, _) in flags.items():
+        parser.add_argument(f"--{name}", type=kind, help=argparse.SUPPRESS)
+    listed = ", ".join(f"--{name} {value}" for name, (_, value) in flags.items())
+    parser.epilog = f"controls: {listed}"
+
+
+def controls(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given."""
+    return {
+        k: value for k, value in vars(arguments).items() if k in _CONTROLS and value is not None
+    }
 
 
 def warn_of_cut_sources(count: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from bison_jax.errors import UserError, suggest
 
-TaskName = Literal["sharc", "dailydialog", "pairs", "demo"]
+TaskName = Literal["sharc", "dailydialog", "pairs", "tfds", "demo"]
 
 
 def _number(default: Any, low: float, high: float = math.inf) -> Any:
@@ -24,6 +24,8 @@ class _Settings:
         if name not in type(self).__annotations__:
             section = type(self).__name__.removesuffix("Config").lower()
             raise _unknown_key(f"{section}.{name}".lstrip("."))
+        if name == "source" and isinstance(value, (list, tuple)):
+            value = ",".join(map(str, value))
         super().__setattr__(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
 
 
@@ -45,13 +47,15 @@ def block_size_of(model: ModelConfig) -> int | None:
 @dataclass
 class DataConfig(_Settings):
     task: TaskName = "pairs"
+    name: str | None = None  # for `tfds`: the data set, whose splits the next three name
     train: str | None = None
     dev: str | None = None
     test: str | None = None
-    source: str = "source"  # column names, for `pairs`
+    source: str = "source"  # column names; commas separate several
     target: str = "target"
-    max_source_length: int = _number(256, 3)  # with [CLS] and [SEP]
-    max_target_length: int = _number(50, 2)  # T, the number of slots
+    max_source_length: int | None = _number(None, 3)  # with [CLS] and [SEP]; unset: by the data
+    max_target_length: int | None = _number(None, 2)  # T, the number of slots; likewise
+    keep_source: Literal["auto", "start", "end"] = "auto"  # of one that is too long
     every_turn: bool = False  # DailyDialog: train on each turn, not only the last
     eval_limit: int | None = _number(None, 0)  # unset scores all, 0 skips scoring
     seed: int = _number(0, 0, 2**31 - 1)  # draws ShARC's dev rules and the demo's data
@@ -73,6 +77,9 @@ class TrainConfig(_Settings):
     learning_rate: float = _number(1e-4, 0)
     seed: int = _number(0, 0, 2**31 - 1)
     accumulation: int | None = _number(None, 1)  # passes per step; unset: by size
+    init_from: str | None = None  # a trained model, which takes the place of model.name
+    eval_every: int | None = _number(None, 1)  # steps; unset: each epoch
+    patience: int | None = _number(None, 1)  # dev scorings without a gain that end the run
     log_every: int = _number(20, 1)
     checkpoint_every: int = _number(1000, 1)
     checkpoint_minutes: float = _number(15.0, 0)
@@ -117,6 +124,9 @@ def validate(config: Config) -> None:
     """Raises `UserError` for the first value of the wrong type or out of range."""
     for key, value in flatten(dataclasses.asdict(config)).items():
         check_value(key, value)
+    train = config.train
+    if train.init_from is not None and not config.model.pretrained:
+        raise UserError("train.init_from contradicts model.pretrained=false. Unset one of them.")
 
 
 def check_value(key: str, value: Any, name: str | None = None) -> None:

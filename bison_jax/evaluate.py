@@ -28,10 +28,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     scored.add_argument(
         "--predictions", metavar="FILE", help="generate's output, plain lines, or ShARC's JSON"
     )
-    scored.add_argument("--model", metavar="DIR", help="a workdir, model folder or hub name")
+    cli.add_model(scored, required=False)
     add("--source", metavar="COLUMN", help="for pairs (the model's, or else 'source')")
     add("--target", metavar="COLUMN", help="for pairs (the model's, or else 'target')")
-    cli.add_strategy_and_limit(parser)
+    cli.add_strategy(parser)
+    cli.add_limit(parser)
     add("--json", action="store_true", help="print one JSON object")
     arguments = parser.parse_args(argv)
     return cli.run(lambda: _evaluate(arguments))

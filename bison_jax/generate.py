@@ -9,11 +9,11 @@ import sys
 import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from bison_jax import api, cli
 from bison_jax.config import TaskName
-from bison_jax.data import pairs, predictions
+from bison_jax.data import files, predictions
 from bison_jax.data.examples import Example, Request
 from bison_jax.errors import RunError, UserError
 
@@ -23,7 +23,8 @@ _log = logging.getLogger("bison_jax.generate")
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("generate")
     add = parser.add_argument
-    add("--model", required=True, metavar="DIR", help="a workdir, model folder or hub name")
+    parser.usage = "%(prog)s --model DIR (--text TEXT | --input FILE) [options]"
+    cli.add_model(parser, required=True)
     given = parser.add_mutually_exclusive_group(required=True)
     given.add_argument("--text", help="one source")
     given.add_argument("--input", metavar="FILE", help="a file of sources")
@@ -34,9 +35,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar="TASK",
         help="the input's format: sharc, dailydialog or pairs",
     )
-    add("--source", metavar="COLUMN", help="for pairs, the column to read (the model's)")
-    cli.add_strategy_and_limit(parser)
+    add("--source", metavar="COLUMN", help="for pairs, the column, or several: subject,body")
+    cli.add_strategy(parser)
+    cli.add_limit(parser)
     add("--batch_size", type=cli.positive, metavar="N", help="examples at work at once")
+    add("--log_probs", action="store_true", help="add each token's log-probability")
+    cli.add_controls(parser)
     arguments = parser.parse_args(argv)
     return cli.run(lambda: _generate(arguments))
 
@@ -45,6 +49,7 @@ def _generate(arguments: argparse.Namespace) -> None:
     from bison_jax.saved_model import find_model
     from bison_jax.tasks import TASKS
 
+    controls = cli.controls(arguments)
     folder, settings = find_model(arguments.model)
     if arguments.output:
         _protect_inputs(arguments.output, [arguments.input, str(folder)])
@@ -52,8 +57,8 @@ def _generate(arguments: argparse.Namespace) -> None:
         rows = iter([Example(arguments.text)])
     else:
         request = Request(source=arguments.source or settings.source_column, target=None)
-        is_table = Path(arguments.input).suffix.lower() in pairs.EXTENSIONS
-        task = arguments.task or ("pairs" if is_table else settings.task)
+        is_own = files.extension(arguments.input) in TASKS[settings.task].extensions
+        task = arguments.task or (settings.task if is_own else "pairs")
         rows = TASKS[task].read(arguments.input, request)
     first = next(rows, None)  # Most faults of a file show here, before the weights are loaded.
     if first is None:
@@ -64,21 +69,28 @@ def _generate(arguments: argparse.Namespace) -> None:
         strategy=arguments.strategy,
         batch_size=arguments.batch_size,
         progress=arguments.input is not None,
+        **controls,
     )
-    cut = 0
+    samples, cut, empty = controls.get("samples", 1), 0, 0
+    rows = (row for row in rows for _ in range(samples))
     with _writing(arguments.output or "-") as output:
         for generation, row in zip(generations, rows, strict=True):
-            output.write(predictions.to_line(generation, row.id))
-            cut += generation.truncated
-    cli.warn_of_cut_sources(cut)
+            extra: dict[str, Any] = {"sample": generation.sample} if samples > 1 else {}
+            if arguments.log_probs:
+                extra["log_probs"] = [round(value, 4) for value in generation.log_probs]
+            output.write(predictions.to_line(generation, row.id, **extra))
+            cut, empty = cut + generation.truncated, empty + (not row.source.strip())
+    cli.warn_of_cut_sources(cut // samples)
+    if empty:
+        _log.warning("%d sources were empty.", empty // samples)
 
 
 def _protect_inputs(output: str, inputs: list[str | None]) -> None:
     path = Path(os.path.expanduser(output))
     for given in filter(None, inputs):
         place = Path(os.path.expanduser(given))
-        files = place.rglob("*") if place.is_dir() else [place]
-        if path.exists() and any(file.exists() and path.samefile(file) for file in files):
+        taken = place.rglob("*") if place.is_dir() else [place]
+        if path.exists() and any(file.exists() and path.samefile(file) for file in taken):
             raise UserError(f"--output {output} would overwrite {given}. Choose another name.")
 
 

@@ -1,67 +1,32 @@
-"""A model on disk: a Hugging Face folder, plus bison.json."""
+"""A model on disk: a Hugging Face folder, plus bison.json and spelling.json."""
 
 import dataclasses
-import hashlib
 import json
 import os
-from typing import Any, NamedTuple
+from typing import Any
 
 from etils import epath
 
 from bison_jax import parallel, storage
+from bison_jax.blueprint import CONFIG_KEYS, Blueprint, Settings, read_backbone
 from bison_jax.config import check_value
 from bison_jax.errors import UserError
-from bison_jax.generator import CONFIG_KEYS, Model, Settings
-from bison_jax.models import backbone, bert, hub, weights
-from bison_jax.text.tokenizer import Tokenizer
+from bison_jax.generator import Model
+from bison_jax.models import bert, hub, weights
+from bison_jax.text.spelling import Spelling
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SETTINGS_FILE = "bison.json"
-
-
-class Blueprint(NamedTuple):
-    """All of a model but its weights."""
-
-    description: dict[str, Any]  # the backbone's config.json
-    encoder: bert.BertConfig
-    tokenizer: Tokenizer
-    settings: Settings
-
-    def fingerprint(self) -> str:
-        """Changes with the backbone's config and vocabulary."""
-        vocabulary = self.tokenizer.pieces(range(self.tokenizer.size))
-        return hashlib.sha256(
-            json.dumps([self.description, vocabulary], sort_keys=True).encode()
-        ).hexdigest()
-
-
-def read_blueprint(
-    folder: epath.Path, settings: Settings, dropout: float | None = None
-) -> Blueprint:
-    """Reads a backbone, and checks what JAX would not: that no index falls outside a table."""
-    description = backbone.read_description(folder)
-    encoder = backbone.bert_config(description, parallel.compute_dtype(settings.dtype), dropout)
-    if settings.max_source_length + settings.max_target_length > encoder.positions:
-        raise UserError(
-            f"data.max_source_length ({settings.max_source_length}) and data.max_target_length "
-            f"({settings.max_target_length}) add up to more than the backbone's "
-            f"{encoder.positions} positions. Lower one of them."
-        )
-    tokenizer = Tokenizer(folder)
-    if tokenizer.size > encoder.vocab_size:
-        raise UserError(
-            f"The tokeniser in {folder} has {tokenizer.size} tokens, but the model only "
-            f"{encoder.vocab_size}. Use the tokeniser that belongs to the model."
-        )
-    return Blueprint(description, encoder, tokenizer, settings)
+_SPELLING_FILE = "spelling.json"
+_ADDED_IN_VERSION_2 = {"keep_source": "auto"}  # and spelling.json
 
 
 def load_model(name: str) -> Model:
     folder, settings = find_model(name)
     parallel.enable_compilation_cache()
-    _, encoder, tokenizer, _ = read_blueprint(folder, settings)
-    params = parallel.replicate(weights.load_params(encoder, folder))
-    return Model(encoder, params, tokenizer, settings)
+    blueprint = Blueprint(read_backbone(folder, settings.dtype), settings, read_spelling(folder))
+    params = weights.load_params(blueprint.backbone.encoder, folder)
+    return Model(blueprint, parallel.replicate(params))
 
 
 def find_model(name: str) -> tuple[epath.Path, Settings]:
@@ -75,12 +40,24 @@ def find_model(name: str) -> tuple[epath.Path, Settings]:
             f"{name} has no {SETTINGS_FILE} or model/{SETTINGS_FILE}, so it is not a trained BiSon "
             "model. Run `bison-jax train`, or let it finish, and give its workdir."
         )
-    saved = storage.read_json(path)
+    saved = _ADDED_IN_VERSION_2 | storage.read_json(path)
     storage.check_version(saved, FORMAT_VERSION, path)
     values: dict[str, Any] = {field: saved.get(field) for field in CONFIG_KEYS}
     for field, key in CONFIG_KEYS.items():
-        check_value(key, values[field], name=f"{field} in {path}")
+        # A config may leave the lengths unset, and a model may not.
+        value = 0 if values[field] is None and field.endswith("_length") else values[field]
+        check_value(key, value, name=f"{field} in {path}")
     return hub.local_folder(name, with_weights=True), Settings(**values)
+
+
+def read_spelling(folder: epath.Path) -> Spelling:
+    if storage.read_json(folder / SETTINGS_FILE)["format_version"] == 1:
+        return Spelling()
+    path = folder / _SPELLING_FILE
+    try:
+        return Spelling(**storage.read_json(path))
+    except TypeError as error:
+        raise UserError(f"{path} is damaged. Restore the file.") from error
 
 
 def save_model(folder: epath.Path, blueprint: Blueprint, params: bert.Params, step: int) -> None:
@@ -93,7 +70,7 @@ def save_model(folder: epath.Path, blueprint: Blueprint, params: bert.Params, st
         return
     if folder.exists():
         folder.rmtree()
-    description = blueprint.description | {
+    description = blueprint.backbone.description | {
         "model_type": "bert",
         "architectures": ["BertForMaskedLM"],
         "dtype": "float32",
@@ -102,13 +79,14 @@ def save_model(folder: epath.Path, blueprint: Blueprint, params: bert.Params, st
     with storage.replacing(folder) as partial:
         partial.mkdir()
         storage.write_json(partial / "config.json", description)
-        save_settings(partial, blueprint.settings)
-        blueprint.tokenizer.save(partial)
+        save_settings(partial, blueprint)
+        blueprint.backbone.tokenizer.save(partial)
         weights.save_params(params, partial / weights.SAFETENSORS, metadata)
 
 
-def save_settings(folder: epath.Path, settings: Settings) -> None:
-    saved = {"format_version": FORMAT_VERSION, **dataclasses.asdict(settings)}
+def save_settings(folder: epath.Path, blueprint: Blueprint) -> None:
+    storage.write_text(folder / _SPELLING_FILE, json.dumps(vars(blueprint.spelling)))
+    saved = {"format_version": FORMAT_VERSION, **dataclasses.asdict(blueprint.settings)}
     storage.write_json(folder / SETTINGS_FILE, saved)
 
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from bison_jax import conversation as conversations
 from bison_jax.config import DataConfig
 from bison_jax.data import dailydialog, pairs, sharc, splits
 from bison_jax.data.examples import Example, Group, Request, group_by_source, references
@@ -23,6 +24,9 @@ class Task:
     keep_source_end: bool = False  # of a source that is too long
     close_cut_targets: bool = True  # whether a target that is cut still ends in [SEP]
     several_references: bool = False  # whether rows with the same source are one example
+    writes_unknown: bool = True  # whether [UNK] may be generated
+    extensions: tuple[str, ...] = ()  # of its own files; others are read as pairs
+    conversation: conversations.Start = conversations.single
 
     def group(self, rows: Sequence[Example]) -> list[Group]:
         """The examples to score."""
@@ -34,7 +38,23 @@ class Task:
         return self.metrics(outputs, [references(group) for group in groups])
 
 
-_SHARC = Task("ShARC", sharc.read, splits.of_sharc, sharc_scoring.scores)
+_SHARC = Task(
+    "ShARC",
+    sharc.read,
+    splits.of_sharc,
+    sharc_scoring.scores,
+    extensions=(".json", ".zip", ""),
+    conversation=conversations.rule_text,
+)
+_PAIRS = Task(
+    "pairs",
+    pairs.read,
+    splits.of_pairs,
+    bleu.pairs_scores,
+    close_cut_targets=False,
+    several_references=True,
+    writes_unknown=False,
+)
 
 TASKS = {
     "sharc": _SHARC,
@@ -45,14 +65,10 @@ TASKS = {
         bleu.token_scores,
         selection="precision_4",
         keep_source_end=True,
+        extensions=(".txt", ".zip", ""),
+        conversation=conversations.dialogue,
     ),
-    "pairs": Task(
-        "pairs",
-        pairs.read,
-        splits.of_pairs,
-        bleu.pairs_scores,
-        close_cut_targets=False,
-        several_references=True,
-    ),
+    "pairs": _PAIRS,
+    "tfds": replace(_PAIRS, title="TFDS", splits=splits.of_tfds),
     "demo": replace(_SHARC, title="synthetic demo", splits=splits.of_demo),
 }

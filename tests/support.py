@@ -10,12 +10,15 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from etils import epath
 
 import bison_jax
 from bison_jax.config import flatten
+from bison_jax.decoding.loop import decode
+from bison_jax.decoding.tokens import Knobs, Rules
 from bison_jax.models import backbone, bert, weights
 from bison_jax.text.tokenizer import SpecialTokens
 
@@ -52,6 +55,25 @@ def random_params(spread):
         return np.float32(generator.normal(path[-1].key == "scale", spread, x.shape))
 
     return jax.tree.map_with_path(draw, shapes)
+
+
+def scripted_drafts(tables, strategy, rows=2, on_step=None, block_size=None, rules=None, **knobs):
+    """Runs the compiled loop on fixed logits [T, V] for each example."""
+    slot_count = len(tables[0])
+
+    def logits(view, cache):
+        if on_step:
+            jax.debug.callback(on_step)
+        slots = view.start[:, None] + view.read
+        return jnp.asarray(np.stack(tables))[view.examples[:, None], slots], cache
+
+    seeds = np.arange(2 * len(tables) + 4, dtype=np.uint32).reshape(-1, 2)  # two more than count
+    static = {"strategy": strategy, "rules": rules or Rules(SPECIAL), "rows": rows}
+    compiled = jax.jit(
+        lambda *inputs: decode(logits, (), *inputs, block_size=block_size or slot_count, **static)
+    )
+    knobs = Knobs(np.full(slot_count, SPECIAL.mask), slot_count, 0)._replace(**knobs)
+    return jax.device_get(compiled(len(tables), seeds, knobs))
 
 
 def write_backbone(folder):

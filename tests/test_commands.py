@@ -9,14 +9,14 @@ import pytest
 from support import ROOT, python, write_table
 
 import bison_jax
-from bison_jax import UserError, generator
+from bison_jax import UserError, cli, generator
 
 
 def records(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
-@pytest.mark.parametrize("name", ["train", "generate", "evaluate"])
+@pytest.mark.parametrize("name", cli._COMMANDS)
 def test_help_fits_a_screen_and_needs_no_jax(name):
     run = python("-X", "importtime", "-m", f"bison_jax.{name}", "--help", env={"COLUMNS": "80"})
     assert run.returncode == 0
@@ -42,7 +42,7 @@ def test_generate_writes_a_row_per_row_in_order(trained, tmp_path, command):
 
 def test_generate_never_overwrites_its_input_or_a_good_output(trained, tmp_path, command):
     file, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    file.write_text(content := '{"source": "a"}\nnot json\n')
+    file.write_text(content := 1001 * '{"source": "a"}\n' + "not json\n")
     output.write_text("earlier")
     (tmp_path / "link.jsonl").symlink_to(file)
     arguments = ["generate", "--model", trained, "--input", file, "--output"]
@@ -50,7 +50,7 @@ def test_generate_never_overwrites_its_input_or_a_good_output(trained, tmp_path,
         status, _, errors = command(*arguments, taken)
         assert (status, "would overwrite" in errors) == (2, True)
     status, _, errors = command(*arguments, output)
-    assert (status, "in.jsonl, line 2" in errors) == (2, True)
+    assert (status, "in.jsonl, line 1002" in errors) == (2, True)
     assert (file.read_text(), output.read_text()) == (content, "earlier")
 
 

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ENCODER, ROOT, SPECIAL, VOCABULARY, random_params
+from support import ENCODER, ROOT, SPECIAL, VOCABULARY, random_params, scripted_drafts
 
 from bison_jax import UserError, parallel
 from bison_jax.decoding import batching, strategies
 from bison_jax.decoding.layouts import BlockLayout, FullLayout
-from bison_jax.decoding.loop import decode
+from bison_jax.decoding.tokens import Rules
 from bison_jax.models import bert
 
 T, V = 6, len(VOCABULARY)
@@ -67,16 +67,8 @@ SCRIPTS = {
 }
 
 
-def run_scripts(tables, strategy, rows=2, on_step=None, block_size=T):
-    def logits(view, cache):
-        if on_step:
-            jax.debug.callback(on_step)
-        slots = view.start[:, None] + view.read
-        return jnp.asarray(np.stack(tables))[view.examples[:, None], slots], cache
-
-    sizes = {"chunk_size": len(tables) + 2, "rows": rows, "slot_count": T, "block_size": block_size}
-    compiled = jax.jit(lambda n: decode(logits, (), n, strategy=strategy, special=SPECIAL, **sizes))
-    drafts = jax.device_get(compiled(len(tables)))
+def run_scripts(tables, strategy, **options):
+    drafts = scripted_drafts(tables, strategy, **options)
     return [
         (drafts.slot_ids[i, :length].tolist(), drafts.order[i, :length].tolist())
         for i, length in enumerate(drafts.length[: len(tables)])
@@ -184,7 +176,7 @@ def make_sources(lengths):
 
 
 def decode_all(name, sources, batch_size, source_limit=24, layout=FULL):
-    decoder = batching.Decoder(layout, SPECIAL, strategies.resolve(name), source_limit)
+    decoder = batching.Decoder(layout, Rules(SPECIAL), strategies.resolve(name), source_limit)
     params = parallel.replicate(model_params(layout is not FULL))
     outputs = {}
     for ready in batching.decode_sources(decoder, params, sources, batch_size):
@@ -222,6 +214,17 @@ def test_the_cached_decoder_equals_uncached_passes_under_the_block_mask(name, bl
     assert decode_all(name, sources, rows, layout=BlockLayout(ENCODER, T, block_size)) == expected
 
 
+def test_the_cached_decoder_encodes_sources_of_one_bucket_at_several_widths():
+    sources = make_sources([3, 14, 15, 22, 9, 20])  # Up to 14 words fit the width of 16.
+    logits = functools.partial(model_logits, block_size=4)
+    expected = [plain_decode(functools.partial(logits, s), "left_to_right", 4) for s in sources]
+    for rows in (1, 4):
+        assert (
+            decode_all("left_to_right", sources, rows, layout=BlockLayout(ENCODER, T, 4))
+            == expected
+        )
+
+
 def test_an_output_does_not_depend_on_batch_size_neighbours_or_padding():
     sources = make_sources(list(range(1, 15)) * 3 + [18, 20])  # two buckets, and two chunks at 1
     alone = decode_all("lowest_entropy", sources, batch_size=1)
@@ -237,7 +240,7 @@ def test_more_sources_need_no_more_compilations():
             compilations.append(details.get("fun_name", ""))
 
     params = parallel.replicate(model_params())
-    decoder = batching.Decoder(FULL, SPECIAL, strategies.resolve("left_to_right"), 24)
+    decoder = batching.Decoder(FULL, Rules(SPECIAL), strategies.resolve("left_to_right"), 24)
     jax.monitoring.register_event_duration_secs_listener(listen)
     list(batching.decode_sources(decoder, params, make_sources(list(range(1, 14)) * 11), 4))
     assert not compilations

@@ -1,63 +1,17 @@
-"""The three file formats, on made-up examples and on the real files."""
+"""The named data sets, on made-up examples and on the real files."""
 
+import gzip
 import io
 import json
 import zipfile
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support import write_table
 
 from bison_jax import UserError, get_config
 from bison_jax.data import dailydialog, demo, pairs, sharc, splits
 from bison_jax.data.examples import Example, Request, group_by_source
 from bison_jax.tasks import TASKS
-
-CELL = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), max_size=12).filter(
-    lambda cell: not {"\t", "\n"} <= set(cell)
-)
-
-
-@given(rows=st.lists(st.tuples(CELL.map("x{}".format), CELL), max_size=5))
-def test_any_text_survives_csv_tsv_and_json_lines(rows, tmp_path):
-    table = [("source", "target"), *rows]
-    lines = (json.dumps({"source": s, "target": t}, ensure_ascii=False) + "\n" for s, t in rows)
-    (tmp_path / "a.jsonl").write_text("".join(lines), encoding="utf-8")
-    write_table(tmp_path / "a.CSV", table)
-    write_table(tmp_path / "a.tsv", table, delimiter="\t")
-    for name in ("a.jsonl", "a.CSV", "a.tsv"):
-        assert list(pairs.read(str(tmp_path / name), Request())) == [Example(*row) for row in rows]
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_spreadsheets_file_reads_like_a_clean_one(tmp_path, encoding):
-    (tmp_path / "a.csv").write_bytes("source, target\r\n,\r\nNA,007\r\né,x\r\n".encode(encoding))
-    examples = list(pairs.read(str(tmp_path / "a.csv"), Request()))
-    assert examples == [Example("NA", "007"), Example("é", "x")]
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("a.csv", b"mr,ref\na,b\n", "no column 'source'. Found: 'mr', 'ref'"),
-        ("a.csv", b"source,target\na,b\nc,d,e\n", "line 3: 3 cells"),
-        ("a.csv", b'source,target\na,b\nc,"d\ne,f\n', "line 3: unexpected end of data"),
-        ("a.csv", b"source,target\na,b\nsource,target\n", "line 3: the header is repeated"),
-        ("a.csv", b"source,source,target\n", "two columns are named 'source'"),
-        ("a.csv", b"source,target\ncaf\xe9,b\n", "line 2: not UTF-8"),
-        ("a.tsv", b'source\ttarget\n"a\tb\nc 5"\td\n', "line 2: a quoted cell runs on"),
-        ("a.jsonl", b'{"source": "a", "target": "b"}\n{"source"\n', "line 2: not valid JSON"),
-        ("a.jsonl", b'{"source": ["a"], "target": "b"}', "must be text"),
-        ("a.jsonl", b'{"source": "\\ud83d", "target": "b"}', "not a whole Unicode character"),
-        ("a.jsonl", b"[]", "one JSON object"),
-        ("a.xlsx", b"", "Give a .csv"),
-    ],
-)
-def test_a_faulty_pairs_file_is_explained(tmp_path, name, content, message):
-    (tmp_path / name).write_bytes(content)
-    with pytest.raises(UserError, match=message):
-        list(pairs.read(str(tmp_path / name), Request()))
 
 
 def entry(number=0, **changes):
@@ -82,7 +36,7 @@ def test_a_sharc_source_has_the_history_in_either_spelling_and_no_evidence():
 @pytest.mark.parametrize(
     ("entries", "message"),
     [
-        ({}, "JSON list"),
+        ({"a": 1}, "JSON list"),
         ([entry(), entry(snippet=None)], "entry 2: 'snippet' must be text"),
         ([entry(history=[{}])], "no key 'follow_up_question'"),
         (["text"], "expected a JSON object"),
@@ -92,6 +46,25 @@ def test_a_faulty_sharc_file_is_explained(tmp_path, entries, message):
     (tmp_path / "a.json").write_text(json.dumps(entries))
     with pytest.raises(UserError, match=message):
         list(sharc.read(str(tmp_path / "a.json"), Request()))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_the_named_sets_read_alike_however_they_are_saved(tmp_path, encoding, pack):
+    def read(reader, text):
+        (tmp_path / "file").write_bytes(pack(text.replace("\n", "\r\n").encode(encoding)))
+        return list(reader.read(str(tmp_path / "file"), Request()))
+
+    assert read(dailydialog, "\nCafé ? __eou__ Sí __eou__\n\n") == [Example("Café ?", "Sí")]
+    entries = [entry(1, answer="Café?"), entry(2)]
+    expected = [sharc.to_example(row, "") for row in entries]
+    lines = [json.dumps(row, ensure_ascii=False) for row in entries]
+    for text in (
+        f"[{','.join(lines)}]",
+        "\n".join(lines),
+        f'{{"a": {lines[0]},\n"b": {lines[1]}}}',
+    ):
+        assert read(sharc, text) == expected
 
 
 def zipped(members):

@@ -1,10 +1,9 @@
 import pytest
 from etils import epath
-from support import SPECIAL, VOCABULARY
+from support import SPECIAL
 
 from bison_jax import UserError
 from bison_jax.text.tokenizer import Tokenizer, basic_tokens
-from bison_jax.training.showcase import uncovering
 
 CLS, SEP = SPECIAL.cls, SPECIAL.sep
 
@@ -34,11 +33,6 @@ def test_a_long_target_is_closed_only_where_the_task_says_so(tokenizer):
     assert left_open == [([0, 1, SEP], False), ([0, 1, 2], False), ([0, 1, 2], True)]
 
 
-def test_output_is_joined_up(tokenizer):
-    ids = [VOCABULARY.index(piece) for piece in ("it", "'", "s", "a", "##s", "?")]
-    assert tokenizer.decode(ids) == "it's as?"
-
-
 def test_a_folder_without_a_vocabulary_is_refused(tmp_path):
     with pytest.raises(UserError, match=r"vocab\.txt"):
         Tokenizer(epath.Path(tmp_path))
@@ -46,7 +40,3 @@ def test_a_folder_without_a_vocabulary_is_refused(tmp_path):
 
 def test_basic_tokens_drop_case_and_accents_and_split_punctuation():
     assert basic_tokens(["It's  Café-unsplittable!"]) == ["it ' s cafe - unsplittable !"]
-
-
-def test_uncovering_shows_each_step():
-    assert uncovering(["x", "y", "z"], [2, 0, 2]) == {0: "_ y _", 2: "x y z"}

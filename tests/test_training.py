@@ -25,7 +25,7 @@ def losses(workdir):
 
 def test_a_run_leaves_its_config_logs_results_and_model(trained):
     saved = json.loads((trained / "config.json").read_text())
-    assert (saved["train"]["batch_size"], saved["format_version"]) == (15, 1)
+    assert (saved["train"]["batch_size"], saved["format_version"]) == (15, 2)
     assert {"versions", "device_count", "data_fingerprint"} <= set(saved)
     records = logged(trained)
     assert [record["step"] for record in records if "loss" in record] == [2, 4, 6, 8, 10, 12]
@@ -140,7 +140,7 @@ def test_a_second_process_is_refused(config, tmp_path):
 def test_newer_formats_are_refused(trained, config, tmp_path):
     copy = shutil.copytree(trained, tmp_path / "copy")
     for path in (copy / "config.json", copy / "model/bison.json"):
-        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="Upgrade bison_jax"):
         bison_jax.train_and_evaluate(config, copy)
     with pytest.raises(UserError, match="Upgrade bison_jax"):

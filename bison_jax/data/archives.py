@@ -28,16 +28,15 @@ def read_text(path: str, name: str, siblings: Collection[str] = ()) -> tuple[str
     """
     place = Path(os.path.expanduser(path))
     if not place.is_dir() and place.suffix.lower() != ".zip":
-        with files.open_text(path) as text:
-            return text.read(), path
+        return files.read_text(path), path
     if not place.exists():
         raise UserError(f"There is no file {path}. Check the path.")
     with contextlib.ExitStack() as archives:
         others = {}
         for file in _walk(place, {name, *siblings}, archives):
-            if file.name == name:
+            if _plain_name(file) == name:
                 return _text_of(file, path)
-            others[file.name] = file
+            others[_plain_name(file)] = file
         if len(others) == 1:
             return _text_of(others.popitem()[1], path)
     raise UserError(f"{path} holds no {name}. Give that file, or the published archive.")
@@ -54,11 +53,15 @@ def _walk(
                 yield from _walk(child, names, archives)
     elif _is_zip(place):
         with _reading(place):
-            content = place if isinstance(place, Path) else io.BytesIO(place.read_bytes())
+            content = place if isinstance(place, Path) else _unpacked(place)
             archive = archives.enter_context(zipfile.ZipFile(content))
         yield from _walk(zipfile.Path(archive), names, archives)
-    elif place.name in names:
+    elif _plain_name(place) in names:
         yield place
+
+
+def _plain_name(place: _Place) -> str:
+    return place.name.lower().removesuffix(".gz")
 
 
 def _is_zip(place: _Place) -> bool:
@@ -66,11 +69,18 @@ def _is_zip(place: _Place) -> bool:
 
 
 def _text_of(file: _Place, container: str) -> tuple[str, str]:
+    if isinstance(file, Path):
+        return files.read_text(str(file)), str(file)
     label = f"{file.name} in {container}"
     with _reading(label):
-        content = file.read_bytes()
-    with files.as_text(io.BufferedReader(io.BytesIO(content)), label) as text:
+        content = _unpacked(file)
+    with files.as_text(content, label, files.WHOLE_FILE_LIMIT) as text:
         return text.read(), label
+
+
+def _unpacked(member: zipfile.Path) -> io.BytesIO:
+    files.check_size(member.root.getinfo(member.at).file_size, files.WHOLE_FILE_LIMIT, member.name)
+    return io.BytesIO(member.read_bytes())
 
 
 @contextlib.contextmanager

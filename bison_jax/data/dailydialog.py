@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from bison_jax.data import archives, download
+from bison_jax.data import archives, download, files
 from bison_jax.data.examples import Example, Request
 from bison_jax.errors import UserError
 
@@ -37,7 +37,9 @@ def read(path: str, request: Request) -> Iterator[Example]:
         turns = [turn.strip() for turn in line.split("__eou__") if turn.strip()]
         if len(turns) < 2:
             raise UserError(
-                f"{name}, line {number}: a dialogue needs two turns or more, each ended by __eou__."
+                f"{name}, line {number}: a dialogue needs two turns or more, each ended by "
+                "__eou__. Plain lines are read with --task pairs."
             )
+        files.checked_text(line, f"{name}, line {number}")
         for reply in range(1 if request.every_turn else len(turns) - 1, len(turns)):
             yield Example(" ".join(turns[:reply]), turns[reply])

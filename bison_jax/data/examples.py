@@ -1,6 +1,6 @@
 """What every reader yields."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,10 +16,13 @@ class Request:
     """What to take from a file. Each reader heeds the parts that apply to its format."""
 
     split: str = "test"  # picks a file out of an archive or folder: train, dev or test
-    source: str = "source"  # column names
+    source: str = "source"  # column names; commas separate several
     target: str | None = "target"  # None reads sources only
     every_turn: bool = False  # DailyDialog: each turn is a target, not only the last
 
+
+# A file's rows by column name, each with its place in the file, as in "line 3".
+Records = Iterator[tuple[str, dict[str, Any]]]
 
 # The rows that are scored as one example: one source, and a reference in each row.
 Group = list[Example]

@@ -1,14 +1,11 @@
 """Files of predictions: ours (JSON Lines), plain lines, or ShARC's official JSON."""
 
 import json
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from bison_jax.data import files
+from bison_jax.data import files, json_files
 from bison_jax.errors import UserError
-
-if TYPE_CHECKING:
-    from bison_jax.generator import Generation
+from bison_jax.generation import Generation
 
 
 class Prediction(NamedTuple):
@@ -24,7 +21,7 @@ class PredictionFile(NamedTuple):
     by_id: bool = False  # ShARC's official list may come in any order, and with gaps
 
 
-def to_line(generation: "Generation", row_id: Any = None, **extra: Any) -> str:
+def to_line(generation: Generation, row_id: Any = None, **extra: Any) -> str:
     """A generation as a line of JSON."""
     record = {} if row_id is None else {"id": row_id}
     record |= {
@@ -38,32 +35,24 @@ def to_line(generation: "Generation", row_id: Any = None, **extra: Any) -> str:
 
 
 def read(path: str) -> PredictionFile:
-    with files.open_text(path) as file:
-        text = file.read()
+    text = files.read_text(path)
     lines = text.removesuffix("\n").split("\n") if text else []
     # The content decides before the name, since `generate > out.txt` is JSON Lines too.
-    extension = Path(path).suffix.lower()
-    if extension in (".jsonl", ".ndjson") or (lines and _is_json_object(lines[0])):
-        records = files.parse_json_lines(lines, path)
-        return PredictionFile(path, [_generated(row, f"line {n}", path) for n, row in records])
+    extension = files.extension(path)
+    if extension in (".jsonl", ".ndjson") or (lines and json_files.is_object(lines[0])):
+        records = json_files.parse_lines(lines, path)
+        return PredictionFile(path, [_generated(row, place, path) for place, row in records])
     if extension == ".json":
-        return PredictionFile(path, _official(files.parse_json(text, path), path), by_id=True)
-    if extension in (".csv", ".tsv"):
+        return PredictionFile(path, _official(json_files.parse(text, path), path), by_id=True)
+    if extension in (".csv", ".tsv", ".parquet"):
         raise UserError(
             f"{path} is a table. Give predictions as .jsonl, or as plain lines in .txt."
         )
     return PredictionFile(path, [Prediction(line, f"line {n}") for n, line in enumerate(lines, 1)])
 
 
-def _is_json_object(line: str) -> bool:
-    try:
-        return isinstance(json.loads(line), dict)
-    except ValueError:
-        return False
-
-
 def _generated(record: dict[str, Any], place: str, path: str) -> Prediction:
-    output = files.text_field(record, "output", f"{path}, {place}")
+    output = json_files.text_field(record, "output", f"{path}, {place}")
     return Prediction(output, place, record.get("source"), record.get("id"))
 
 
@@ -74,7 +63,8 @@ def _official(entries: Any, path: str) -> list[Prediction]:
     for number, entry in enumerate(entries, 1):
         place = f"entry {number}"
         answer, entry_id = (
-            files.text_field(entry, key, f"{path}, {place}") for key in ("answer", "utterance_id")
+            json_files.text_field(entry, key, f"{path}, {place}")
+            for key in ("answer", "utterance_id")
         )
         predictions.append(Prediction(answer, place, id=entry_id))
     return predictions

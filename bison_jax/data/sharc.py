@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from bison_jax.data import archives, download, files
+from bison_jax.data import archives, download, json_files
 from bison_jax.data.examples import Example, Request
 from bison_jax.errors import UserError
 
@@ -46,25 +46,24 @@ def hold_out(path: str, seed: int) -> tuple[list[Example], list[Example]]:
 
 def to_example(entry: Any, place: str, with_target: bool = True) -> Example:
     """Question, rule text, scenario and history. `evidence` is gold annotation and is left out."""
-    parts = [files.text_field(entry, key, place) for key in ("question", "snippet", "scenario")]
+    parts = [
+        json_files.text_field(entry, key, place) for key in ("question", "snippet", "scenario")
+    ]
     if not isinstance(entry.get("history"), list):
         raise UserError(f"{place}: 'history' must be a list of follow-up questions and answers.")
     for turn in entry["history"]:
         for role in ("question", "answer"):
             misspelt = isinstance(turn, dict) and f"followup_{role}" in turn
             key = f"followup_{role}" if misspelt else f"follow_up_{role}"
-            parts.append(files.text_field(turn, key, place))
+            parts.append(json_files.text_field(turn, key, place))
     return Example(
         source=" ".join(part for part in parts if part),
-        target=files.text_field(entry, "answer", place) if with_target else None,
-        id=files.text_field(entry, "utterance_id", place),
+        target=json_files.text_field(entry, "answer", place) if with_target else None,
+        id=json_files.text_field(entry, "utterance_id", place),
     )
 
 
 def _entries(path: str, split: str) -> Iterator[tuple[Any, str]]:
     text, name = archives.read_text(path, _FILES[split])
-    entries = files.parse_json(text, name)
-    if not isinstance(entries, list):
-        raise UserError(f"{name} must hold a JSON list of ShARC entries.")
-    for number, entry in enumerate(entries, 1):
-        yield entry, f"{name}, entry {number}"
+    for place, entry, _ in json_files.entries(text, name):
+        yield entry, f"{name}, {place}"

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Callable
 
 from bison_jax.config import DataConfig
-from bison_jax.data import dailydialog, demo, pairs, sharc
+from bison_jax.data import dailydialog, demo, pairs, sharc, tfds
 from bison_jax.data.examples import Example, Request
 from bison_jax.errors import UserError
 
@@ -15,16 +15,18 @@ _log = logging.getLogger(__name__)
 
 Splits = dict[str, list[Example]]  # "train", and "dev" and "test" where they exist
 
+_HELD_OUT_SHARE = 0.05  # of the sources, for each of dev and test
+_HELD_OUT_LIMIT = 1000  # sources in each
+
 
 def load(data: DataConfig, task_splits: Callable[[DataConfig], Splits]) -> Splits:
     """The task's splits, without the training rows that have nothing to teach."""
     if data.every_turn and data.task != "dailydialog":
         raise UserError("data.every_turn applies only to data.task=dailydialog. Unset it.")
+    if data.name is not None and data.task != "tfds":
+        raise UserError("data.name applies only to data.task=tfds. Name a file with data.train.")
     splits = task_splits(data)
-    usable = [row for row in splits["train"] if row.target and row.target.strip()]
-    if skipped := len(splits["train"]) - len(usable):
-        _log.warning("Skipped %d training rows without a target.", skipped)
-    splits["train"] = usable
+    splits["train"] = _with_targets(splits["train"])
     for split, rows in splits.items():
         if not rows:
             path = getattr(data, split) or "The file"
@@ -51,11 +53,58 @@ def fingerprint(splits: Splits) -> dict[str, str]:
 def of_pairs(data: DataConfig) -> Splits:
     if data.train is None:
         raise UserError("data.train is not set. Name your file: --config.data.train=FILE.")
-    return {
+    splits = {
         split: list(pairs.read(path, Request(split, data.source, data.target)))
         for split, path in _paths(data).items()
         if path is not None
     }
+    return _with_held_out(splits, data)
+
+
+def of_tfds(data: DataConfig) -> Splits:
+    return _with_held_out(tfds.read_splits(data), data)
+
+
+def split_by_hash(rows: list[Example]) -> Splits:
+    """A row's side depends on its source alone, so it stays there however the file grows.
+
+    That is also why held-out rows beyond the limit are left unused, and not trained on.
+    """
+    splits: Splits = {"train": [], "dev": [], "test": []}
+    for row in rows:
+        band = int(_hash(row.source) / _HELD_OUT_SHARE)
+        splits[{0: "dev", 1: "test"}.get(band, "train")].append(row)
+    for split in ("dev", "test"):
+        kept = set(sorted({row.source for row in splits[split]}, key=_hash)[:_HELD_OUT_LIMIT])
+        splits[split] = [row for row in splits[split] if row.source in kept]
+    return splits
+
+
+def _hash(source: str) -> float:
+    """From 0 to 1. Sources that differ only in case or spacing stay together."""
+    digest = hashlib.sha256(" ".join(source.casefold().split()).encode()).digest()
+    return int.from_bytes(digest[:6]) / 2**48
+
+
+def _with_held_out(splits: Splits, data: DataConfig) -> Splits:
+    if len(splits) > 1 or data.eval_limit == 0:
+        return splits
+    rows = _with_targets(splits["train"])
+    splits = split_by_hash(rows)
+    if not splits["train"]:
+        return {"train": rows}
+    sizes = tuple(map(len, splits.values()))
+    _log.info("No dev or test file: by a hash of the source, %d train, %d dev, %d test.", *sizes)
+    if unused := len(rows) - sum(sizes):
+        _log.info("%d more held-out rows are not used. Set data.dev to train on all.", unused)
+    return {split: rows for split, rows in splits.items() if rows}
+
+
+def _with_targets(rows: list[Example]) -> list[Example]:
+    usable = [row for row in rows if row.target and row.target.strip()]
+    if skipped := len(rows) - len(usable):
+        _log.warning("Skipped %d training rows without a target.", skipped)
+    return usable
 
 
 def of_dailydialog(data: DataConfig) -> Splits:

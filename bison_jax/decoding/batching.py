@@ -15,8 +15,8 @@ from bison_jax.data.batches import TokenIds, pad
 from bison_jax.decoding.layouts import Layout, Sources
 from bison_jax.decoding.loop import Drafts, decode
 from bison_jax.decoding.strategies import Strategy
+from bison_jax.decoding.tokens import Knobs, Rules
 from bison_jax.models import bert
-from bison_jax.text.tokenizer import SpecialTokens
 
 # Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
 _EXAMPLES_PER_ROW = 32
@@ -25,6 +25,7 @@ _EXAMPLES_PER_ROW = 32
 class Output(NamedTuple):
     token_ids: list[int]
     order: list[int]
+    log_probs: list[float]
     steps: int
 
 
@@ -33,9 +34,19 @@ class Decoder:
     """All that the compiled program depends on, apart from its shapes."""
 
     layout: Layout
-    special: SpecialTokens
+    rules: Rules
     strategy: Strategy
     source_limit: int
+
+    @property
+    def widths(self) -> list[int]:
+        narrower = (width for width in self.layout.bucket_widths if width < self.source_limit)
+        return [*narrower, self.source_limit]
+
+    @property
+    def plain_knobs(self) -> Knobs:
+        slot_count = self.layout.slot_count
+        return Knobs(np.full(slot_count, self.rules.special.mask, np.int32), slot_count, 0)
 
 
 def decode_sources(
@@ -43,24 +54,52 @@ def decode_sources(
     params: bert.Params,  # replicated
     sources: Sequence[TokenIds],
     batch_size: int | None,
+    knobs: Knobs | None = None,
+    seeds: Sequence[TokenIds] | None = None,  # two words for each source, to sample with
 ) -> Iterator[dict[int, Output]]:
     """Yields the outputs a chunk at a time, by the index of their source."""
     devices = parallel.device_count()
-    for width, members in _buckets(sources, decoder).items():
+    for width, members in _buckets(sources, decoder.widths).items():
         rows = _rows_per_device(decoder.layout, len(members), batch_size)
-        chunk_size = rows * _EXAMPLES_PER_ROW
-        for start in range(0, len(members), devices * chunk_size):
-            chunk = members[start : start + devices * chunk_size]
+        chunk_size = devices * rows * _EXAMPLES_PER_ROW
+        for start in range(0, len(members), chunk_size):
+            chunk = members[start : start + chunk_size]
             shares = [chunk[device::devices] for device in range(devices)]
-            padded = [pad([sources[i] for i in share], chunk_size, width) for share in shares]
-            ids, lengths = map(np.stack, zip(*padded, strict=True))
-            counts = np.array([len(share) for share in shares], np.int32)
-            drafts = jax.device_get(_compiled(decoder, rows)(params, ids, lengths, counts))
+            examples = [[(sources[i], seeds[i] if seeds else ()) for i in s] for s in shares]
+            drafts = _run(decoder, params, knobs or decoder.plain_knobs, examples, rows, width)
             yield {
                 index: _output(drafts, device, place)
                 for device, share in enumerate(shares)
                 for place, index in enumerate(share)
             }
+
+
+def warm_up(
+    decoder: Decoder, params: bert.Params, knobs: Knobs, most_sources: int, batch_size: int | None
+) -> None:
+    """Compiles every program that a call with up to `most_sources` could need."""
+    counts = range(1, most_sources + 1)
+    for rows in {_rows_per_device(decoder.layout, count, batch_size) for count in counts}:
+        for width in decoder.widths:
+            _run(decoder, params, knobs, [[]] * parallel.device_count(), rows, width)
+
+
+def _run(
+    decoder: Decoder,
+    params: bert.Params,
+    knobs: Knobs,
+    shares: list[list[tuple[TokenIds, TokenIds]]],  # each device's sources, with their seeds
+    rows: int,
+    width: int,
+) -> Drafts:
+    def inputs(share: list[tuple[TokenIds, TokenIds]]) -> Any:
+        size = rows * _EXAMPLES_PER_ROW
+        sources = Sources(*pad([source for source, _ in share], size, width))
+        seeds, _ = pad([seed for _, seed in share], size, 2)
+        return sources, np.int32(len(share)), seeds.view(np.uint32), knobs
+
+    stacked = jax.tree.map(lambda *parts: np.stack(parts), *map(inputs, shares))
+    return jax.device_get(_compiled(decoder, rows)(params, *stacked))
 
 
 def _rows_per_device(layout: Layout, source_count: int, batch_size: int | None) -> int:
@@ -75,14 +114,13 @@ def _rows_per_device(layout: Layout, source_count: int, batch_size: int | None) 
 
 def _output(drafts: Drafts, device: int, place: int) -> Output:
     kept = (device, place, slice(drafts.length[device, place]))
-    steps = int(drafts.steps[device, place])
-    return Output(drafts.slot_ids[kept].tolist(), drafts.order[kept].tolist(), steps)
+    per_token = (x[kept].tolist() for x in (drafts.slot_ids, drafts.order, drafts.log_probs))
+    token_ids, order, log_probs = per_token
+    return Output(token_ids, order, log_probs, int(drafts.steps[device, place]))
 
 
-def _buckets(sources: Sequence[TokenIds], decoder: Decoder) -> dict[int, list[int]]:
+def _buckets(sources: Sequence[TokenIds], widths: list[int]) -> dict[int, list[int]]:
     """The indices of the sources, by the width that they are padded to."""
-    limit = decoder.source_limit
-    widths = [width for width in decoder.layout.bucket_widths if width < limit] + [limit]
     buckets = collections.defaultdict(list)
     for index, source in enumerate(sources):
         buckets[next(width for width in widths if width >= len(source))].append(index)
@@ -91,26 +129,28 @@ def _buckets(sources: Sequence[TokenIds], decoder: Decoder) -> dict[int, list[in
 
 @functools.lru_cache(maxsize=64)
 def _compiled(decoder: Decoder, rows: int) -> Callable[..., Any]:
-    return parallel.map_devices(functools.partial(_decode_chunk, decoder, rows))
+    return parallel.map_devices(functools.partial(decode_chunk, decoder, rows))
 
 
-def _decode_chunk(
+def decode_chunk(
     decoder: Decoder,
     rows: int,
     params: bert.Params,
-    source_ids: jax.Array,
-    source_lengths: jax.Array,
+    sources: Sources,
     count: jax.Array,
+    seeds: jax.Array,
+    knobs: Knobs,
 ) -> Drafts:
+    """One device's program."""
     layout = decoder.layout
     return decode(
-        functools.partial(layout.logits, params, Sources(source_ids, source_lengths)),
-        layout.empty_cache(rows, source_ids.shape[1]),
+        functools.partial(layout.logits, params, sources),
+        layout.empty_cache(rows, sources.ids.shape[1]),
         count,
+        seeds,
+        knobs,
         strategy=decoder.strategy,
-        special=decoder.special,
-        chunk_size=len(source_ids),
+        rules=decoder.rules,
         rows=rows,
-        slot_count=layout.slot_count,
         block_size=layout.block_size,
     )

@@ -5,24 +5,25 @@ the next one that waits. An example's T slots are uncovered a block of k at a ti
 layout the one block is all T. K is the number of slots read in a step.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from bison_jax.decoding import tokens
 from bison_jax.decoding.strategies import Strategy
-from bison_jax.text.tokenizer import SpecialTokens
-
-_BANNED_LOGIT = -1e9  # finite, so that p · log p is 0 and not NaN
+from bison_jax.decoding.tokens import Knobs, Rules
 
 
 class Drafts(NamedTuple):
     """Outputs in the making."""
 
     slot_ids: jax.Array  # [N, T], a token or the placeholder
-    order: jax.Array  # [N, T], the step that uncovered each slot
-    length: jax.Array  # [N], where the first [SEP] stands, or T
+    order: jax.Array  # [N, T], the step that uncovered each slot; -1 for a template's
+    log_probs: jax.Array  # [N, T], the model's for each token, in that step
+    length: jax.Array  # [N], where the first [SEP] stands, or the template ends, or T
     steps: jax.Array  # [N], steps taken
     start: jax.Array  # [N], the first slot of the current block
 
@@ -52,14 +53,16 @@ def decode(
     logits_function: LogitsFunction,
     cache: Any,
     count: jax.Array,  # only the chunk's first `count` examples are real
+    seeds: jax.Array,  # [N, 2], the words of each example's random key
+    knobs: Knobs,
     *,
     strategy: Strategy,
-    special: SpecialTokens,
-    chunk_size: int,
+    rules: Rules,
     rows: int,
-    slot_count: int,
     block_size: int,
 ) -> Drafts:
+    special, chunk_size, slot_count = rules.special, len(seeds), len(knobs.slot_ids)
+
     def step(carry: _Carry) -> _Carry:
         # An idle row repeats the last example; its result is thrown away.
         is_busy, working = carry.examples < count, jnp.minimum(carry.examples, count - 1)
@@ -68,27 +71,29 @@ def decode(
         block = drafts.start[:, None] + jnp.arange(block_size)  # A last block may run past T.
         ids = jnp.take_along_axis(drafts.slot_ids, block, axis=1, fill_value=special.pad)
         covered = (ids == special.mask) & (block < drafts.length[:, None])
-        # The slots to the right of a [SEP] are dropped.
-        live = (block <= drafts.length[:, None]) & (block < slot_count)
-        visible, read = _visible_and_read(strategy, covered, live)
-        view = View(working, is_busy & (drafts.steps == 0), drafts.start, ids, visible, read)
+        # The slots right of a [SEP] are dropped. Those after a template stay, as in training.
+        live = (block <= _first(special.sep, drafts.slot_ids)[:, None]) & (block < slot_count)
+        visible, read = _visible_and_read(strategy, covered, live, ids != special.mask)
+        is_new = is_busy & (drafts.steps == 0) & (drafts.start == 0)
+        view = View(working, is_new, drafts.start, ids, visible, read)
         logits, cache = logits_function(view, carry.cache)
-        drafts = _uncover(drafts, *_choose(strategy, special, logits, covered, read), special)
+        uncover = functools.partial(_uncover, strategy, rules, knobs)
+        drafts = jax.vmap(uncover)(drafts, logits, covered, read, seeds[working])
 
         destination = jnp.where(is_busy, carry.examples, chunk_size)
         stored = jax.tree.map(
             lambda old, new: old.at[destination].set(new, mode="drop"), carry.drafts, drafts
         )
         # Examples are handed out in order, so the first that waits follows the highest at work.
-        in_output = jnp.arange(slot_count) < drafts.length[:, None]
-        finished = ~(in_output & (drafts.slot_ids == special.mask)).any(axis=1)
+        finished = _first(special.mask, drafts.slot_ids) >= drafts.length
         waiting = carry.examples.max() + jnp.cumsum(finished)
         return _Carry(stored, jnp.where(finished, waiting, carry.examples), cache)
 
     blank = Drafts(
-        slot_ids=jnp.full((chunk_size, slot_count), special.mask, jnp.int32),
-        order=jnp.zeros((chunk_size, slot_count), jnp.int32),
-        length=jnp.full(chunk_size, slot_count, jnp.int32),
+        slot_ids=jnp.tile(knobs.slot_ids, (chunk_size, 1)),
+        order=jnp.full((chunk_size, slot_count), -1, jnp.int32),
+        log_probs=jnp.zeros((chunk_size, slot_count), jnp.float32),
+        length=jnp.full(chunk_size, knobs.length, jnp.int32),
         steps=jnp.zeros(chunk_size, jnp.int32),
         start=jnp.zeros(chunk_size, jnp.int32),
     )
@@ -97,7 +102,7 @@ def decode(
 
 
 def _visible_and_read(
-    strategy: Strategy, covered: jax.Array, live: jax.Array
+    strategy: Strategy, covered: jax.Array, live: jax.Array, is_token: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     slots = jnp.broadcast_to(jnp.arange(covered.shape[1]), covered.shape)
     if strategy.only_slot is None:
@@ -106,49 +111,52 @@ def _visible_and_read(
     if strategy.look_ahead:
         return live, read
     # The pass over a finished block must see all of it.
-    return live & ((slots <= read) | ~covered), read
-
-
-def _choose(
-    strategy: Strategy,
-    special: SpecialTokens,
-    logits: jax.Array,
-    covered: jax.Array,
-    read: jax.Array,
-) -> tuple[jax.Array, jax.Array]:
-    """The block's slots to uncover [R, k], and the best token of each slot read [R, K]."""
-    banned = jnp.array([special.mask, special.pad, special.cls])
-    logits = logits.at[:, :, banned].set(_BANNED_LOGIT)
-    # With NaN logits, argmax could name the placeholder and the loop would never end.
-    tokens = logits.argmax(axis=-1).astype(jnp.int32)
-    tokens = jnp.where(jnp.isin(tokens, banned), special.sep, tokens)
-
-    slots = jnp.arange(covered.shape[1])
-    if strategy.only_slot is not None:
-        return covered & (slots == read), tokens
-    chosen = jax.vmap(strategy.choose)(jax.nn.log_softmax(logits), covered) & covered
-    # A step always uncovers something: the leftmost placeholder, if the strategy chose none.
-    leftmost = covered & (slots == covered.argmax(axis=1)[:, None])
-    return jnp.where(chosen.any(axis=1, keepdims=True), chosen, leftmost), tokens
+    return live & ((slots <= read) | is_token), read
 
 
 def _uncover(
-    drafts: Drafts, chosen: jax.Array, tokens: jax.Array, special: SpecialTokens
+    strategy: Strategy,
+    rules: Rules,
+    knobs: Knobs,
+    draft: Drafts,  # of one example
+    logits: jax.Array,  # [K, V]
+    covered: jax.Array,  # [k]
+    read: jax.Array,  # [K]
+    seed: jax.Array,
 ) -> Drafts:
-    """Writes one step into R drafts.
+    """One step of one example.
 
-    Where nothing is chosen the block was finished already. That pass showed the cache the block's
+    Where nothing is covered the block was finished already. That pass showed the cache the block's
     final tokens; it counts as no step, and the next block begins.
     """
-    (rows, slot_count), block_size = drafts.slot_ids.shape, chosen.shape[1]
-    slots = jnp.where(chosen, drafts.start[:, None] + jnp.arange(block_size), slot_count)
-    places = (jnp.arange(rows)[:, None], slots)
-    slot_ids = drafts.slot_ids.at[places].set(tokens, mode="drop")
-    uncovered_any = chosen.any(axis=1)
+    special, slot_count = rules.special, len(draft.slot_ids)
+    logits = logits.at[:, rules.banned].set(tokens.BANNED_LOGIT)
+    allowed = tokens.allowed(logits, draft.start + read, rules, knobs)
+    chosen = covered[read] if strategy.only_slot else _choose(strategy, allowed, covered)
+    slots = jnp.where(chosen, draft.start + read, slot_count)
+    so_far = jnp.where(jnp.arange(slot_count) < draft.length, draft.slot_ids, special.mask)
+    key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+    picked = tokens.pick(allowed, slots, so_far, key, rules, knobs)
+    log_probs = logits[jnp.arange(len(read)), picked] - jax.nn.logsumexp(logits, axis=1)
+    slot_ids = draft.slot_ids.at[slots].set(picked, mode="drop")
     return Drafts(
         slot_ids=slot_ids,
-        order=drafts.order.at[places].set(drafts.steps[:, None], mode="drop"),
-        length=jnp.where(slot_ids == special.sep, jnp.arange(slot_count), slot_count).min(axis=1),
-        steps=drafts.steps + uncovered_any,
-        start=jnp.where(uncovered_any, drafts.start, drafts.start + block_size),
+        order=draft.order.at[slots].set(draft.steps, mode="drop"),
+        log_probs=draft.log_probs.at[slots].set(log_probs, mode="drop"),
+        length=jnp.minimum(draft.length, _first(special.sep, slot_ids)),
+        steps=draft.steps + chosen.any(),
+        start=jnp.where(chosen.any(), draft.start, draft.start + len(covered)),
     )
+
+
+def _choose(strategy: Strategy, logits: jax.Array, covered: jax.Array) -> jax.Array:
+    chosen = strategy.choose(jax.nn.log_softmax(logits), covered) & covered
+    # A step always uncovers something: the leftmost placeholder, if the strategy chose none.
+    leftmost = covered & (jnp.arange(len(covered)) == covered.argmax())
+    return jnp.where(chosen.any(), chosen, leftmost)
+
+
+def _first(token: int, slot_ids: jax.Array) -> jax.Array:
+    """The first slot that holds `token`, or T."""
+    slot_count = slot_ids.shape[-1]
+    return jnp.where(slot_ids == token, jnp.arange(slot_count), slot_count).min(axis=-1)

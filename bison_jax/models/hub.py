@@ -13,6 +13,7 @@ from bison_jax.models.weights import FLAX_MSGPACK, SAFETENSORS, SHARD_INDEX
 _DESCRIPTION = [
     "config.json",
     "bison.json",
+    "spelling.json",
     "vocab.txt",
     "tokenizer.json",
     "tokenizer_config.json",

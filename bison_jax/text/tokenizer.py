@@ -1,17 +1,20 @@
 """A backbone's tokeniser, and the cutting of sources and targets to their limits."""
 
 import functools
+import itertools
 import os
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 from etils import epath
 
 from bison_jax.errors import UserError, first_line
+from bison_jax.text import spelling
+from bison_jax.text.spelling import Spelling, Word
 
-_CONTRACTION = re.compile(r"(?<=\w) (['\u2019]) (s|t|d|m|re|ve|ll)\b")
+_CONTINUATION = "##"
 
 
 class SpecialTokens(NamedTuple):
@@ -27,6 +30,8 @@ class Encoded(NamedTuple):
 
 
 class Tokenizer:
+    """Nothing in it changes once it is made, so threads can share one."""
+
     def __init__(self, folder: epath.Path) -> None:
         # Without this check transformers builds a tokeniser that knows no word.
         if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.txt")):
@@ -39,32 +44,65 @@ class Tokenizer:
             ) from error
         ids = (getattr(self._tokenizer, f"{name}_token_id") for name in SpecialTokens._fields)
         self.special = SpecialTokens(*ids)
+        self.unknown: int = self._tokenizer.unk_token_id
         self.size = len(self._tokenizer)
+        self._backend = self._tokenizer.backend_tokenizer
+        self._backend.no_padding()
+        self._backend.no_truncation()
+        self._backend.encode_special_tokens = True  # A "[SEP]" that the user typed is text.
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Whole, and without special tokens."""
+        encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
+        return [encoding.ids for encoding in encodings]
 
     def encode_sources(self, texts: Sequence[str], limit: int, keep_end: bool) -> list[Encoded]:
-        """`[CLS] text [SEP]` in at most `limit` tokens."""
-        room = limit - 2
-        kept = slice(-room, None) if keep_end else slice(room)
-        return [
-            Encoded([self.special.cls, *ids[kept], self.special.sep], len(ids) > room)
-            for ids in self._encode(texts)
-        ]
+        return [self.as_source(ids, limit, keep_end) for ids in self.encode(texts)]
 
     def encode_targets(self, texts: Sequence[str], limit: int, close_cut: bool) -> list[Encoded]:
-        """`text [SEP]` in at most `limit` tokens. A cut text keeps its [SEP] if `close_cut`."""
-        room = limit - 1 if close_cut else limit
-        return [
-            Encoded([*ids[:room], self.special.sep][:limit], len(ids) > room)
-            for ids in self._encode(texts)
-        ]
+        return [self.as_target(ids, limit, close_cut) for ids in self.encode(texts)]
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        """Readable text: word pieces, closing punctuation and contractions are joined up."""
-        text = self._tokenizer.decode(list(token_ids)).removeprefix("##")
-        return _CONTRACTION.sub(r"\1\2", text)
+    def as_source(self, ids: list[int], limit: int, keep_end: bool) -> Encoded:
+        """`[CLS] ids [SEP]` in at most `limit` tokens."""
+        room = limit - 2
+        kept = ids[-room:] if keep_end else ids[:room]
+        return Encoded([self.special.cls, *kept, self.special.sep], len(ids) > room)
+
+    def as_target(self, ids: list[int], limit: int, close_cut: bool) -> Encoded:
+        """`ids [SEP]` in at most `limit` tokens. One that is cut keeps its [SEP] if `close_cut`."""
+        room = limit - 1 if close_cut else limit
+        return Encoded([*ids[:room], self.special.sep][:limit], len(ids) > room)
+
+    def words(self, texts: Sequence[str]) -> list[list[Word]]:
+        """Each text's words, as the model has them and as they were written."""
+        encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
+        return [self._words(*pair) for pair in zip(texts, encodings, strict=True)]
+
+    def decode(
+        self,
+        token_ids: Sequence[int],
+        learnt: Spelling,
+        source: str = "",
+        typed: Mapping[int, Word] = {},  # a template's words, by their first slot
+    ) -> str:
+        """Readable text."""
+        starts = self.word_starts(token_ids)
+        typed = {number: typed[start] for number, start in enumerate(starts) if start in typed}
+        keys = _keys(self.pieces(token_ids), starts)
+        return spelling.restore(learnt, keys, self.words([source])[0], typed)
+
+    def word_starts(self, token_ids: Sequence[int]) -> list[int]:
+        continues = self.continuations
+        return [i for i, token in enumerate(token_ids) if i == 0 or not continues[token]]
+
+    @functools.cached_property
+    def continuations(self) -> np.ndarray:
+        """[V], true for the tokens that go on with the word before them."""
+        pieces = self.pieces(range(self.size))
+        return np.array([piece.startswith(_CONTINUATION) and len(piece) > 2 for piece in pieces])
 
     def pieces(self, token_ids: Sequence[int]) -> list[str]:
-        return list(self._tokenizer.convert_ids_to_tokens(list(token_ids)))
+        return [self._backend.id_to_token(int(token)) or "" for token in token_ids]
 
     def save(self, folder: epath.Path) -> None:
         try:
@@ -72,14 +110,23 @@ class Tokenizer:
         except Exception as error:  # as above, also for a full disk
             raise OSError(first_line(error)) from error
 
-    def _encode(self, texts: Sequence[str]) -> list[list[int]]:
-        if not texts:
-            return []
-        # With split_special_tokens, a "[SEP]" that the user typed is ordinary text.
-        encoded = self._tokenizer(
-            list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False
-        )
-        return list(encoded["input_ids"])
+    def _words(self, text: str, encoding: Any) -> list[Word]:
+        ids, offsets = encoding.ids, encoding.offsets
+        starts, words = self.word_starts(ids), []
+        for key, (first, end) in zip(
+            _keys(encoding.tokens, starts), itertools.pairwise([*starts, len(ids)]), strict=True
+        ):
+            start = offsets[first][0]
+            written = key if ids[first] == self.unknown else text[start : offsets[end - 1][1]]
+            words.append(Word(key, written or key, text[start - 1 : start].isspace()))
+        return words
+
+
+def _keys(pieces: list[str], starts: list[int]) -> list[str]:
+    return [
+        "".join(piece.removeprefix(_CONTINUATION) or piece for piece in pieces[start:end])
+        for start, end in itertools.pairwise([*starts, len(pieces)])
+    ]
 
 
 def basic_tokens(texts: Sequence[str]) -> list[str]:

@@ -6,27 +6,25 @@ import logging
 import os
 from typing import Any
 
-import jax
 from etils import epath
 
 from bison_jax import parallel, saved_model, storage
+from bison_jax.blueprint import Blueprint
 from bison_jax.config import Config
 from bison_jax.data import predictions, splits
 from bison_jax.data.examples import Group, references
-from bison_jax.decoding import strategies
-from bison_jax.errors import RunError
-from bison_jax.generator import Model, Settings
-from bison_jax.models import bert, hub, weights
+from bison_jax.errors import RunError, UserError
+from bison_jax.generator import Model
 from bison_jax.scoring.bleu import Scores
 from bison_jax.tasks import TASKS
+from bison_jax.training import inputs, sheet
 from bison_jax.training import workdir as workdirs
 from bison_jax.training.checkpoints import Checkpoints
-from bison_jax.training.history import History, Logs
-from bison_jax.training.inputs import make_batches
+from bison_jax.training.history import History, Logs, Record
 from bison_jax.training.loop import Loop
 from bison_jax.training.signals import StopSignals
 from bison_jax.training.step import State
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.trainer import Trainer, initial_params
 
 _log = logging.getLogger(__name__)
 _FEW_BLEU_PAIRS = 20
@@ -46,9 +44,8 @@ def run_experiment(config: Config, workdir: str | os.PathLike[str]) -> dict[str,
             try:
                 experiment = _Experiment(config, folder, data)
                 # Only now is the config known to work; till here it can still be mended.
-                workdirs.write_config(
-                    folder, config, fingerprint, experiment.blueprint.fingerprint()
-                )
+                backbone = experiment.blueprint.backbone.fingerprint()
+                workdirs.write_config(folder, config, experiment.config, fingerprint, backbone)
                 return experiment.run(signals)
             except OSError as error:
                 raise RunError(
@@ -59,42 +56,35 @@ def run_experiment(config: Config, workdir: str | os.PathLike[str]) -> dict[str,
 
 class _Experiment:
     def __init__(self, config: Config, workdir: epath.Path, data: splits.Splits) -> None:
-        self._config, self._workdir, self._task = config, workdir, TASKS[config.data.task]
+        self._workdir, self._task = workdir, TASKS[config.data.task]
         self._checkpoints = Checkpoints(workdir / "state")
         latest = self._checkpoints.latest_step()
-        model = config.model
-        backbone = hub.local_folder(model.name, with_weights=model.pretrained and latest is None)
-        self.blueprint = saved_model.read_blueprint(backbone, Settings.of(config), model.dropout)
-        _, encoder, tokenizer, settings = self.blueprint
-        strategy = strategies.resolve(config.decode.strategy)
-        strategies.check(strategy, settings.decoding_layout(encoder).block_size, encoder.vocab_size)
-
+        prepared = inputs.prepare(config, data, with_weights=latest is None)
+        self.config, self.blueprint = prepared.config, prepared.blueprint
         limit = config.data.eval_limit
         self._held_out: dict[str, list[Group]] = {
             split: self._task.group(rows)[:limit]
             for split, rows in data.items()
             if split != "train" and limit != 0
         }
-        batches = make_batches(config, tokenizer, data)
-        self._trainer = trainer = Trainer(config, encoder, tokenizer.special, batches)
-        if latest is not None:
+        if config.train.patience and "dev" not in self._held_out:
+            raise UserError("train.patience needs a dev set to score. Give data.dev, or unset it.")
+        _, encoder, tokenizer = self.blueprint.backbone
+        self._trainer = trainer = Trainer(self.config, encoder, tokenizer.special, prepared.batches)
+        if latest is None:
+            self._history = History()
+            trainer.start(initial_params(config, encoder, prepared.folder))
+        else:
             state, self._history = self._checkpoints.restore(latest, trainer.optimizer)
             trainer.resume(state, latest)
             _log.info("Resuming at step %d of %d.", latest, trainer.total_steps)
-        elif model.pretrained:
-            self._history = History()
-            trainer.start(weights.load_params(encoder, backbone))
-        else:
-            self._history = History()
-            initialise = jax.jit(functools.partial(bert.init_params, encoder))
-            trainer.start(jax.device_get(initialise(jax.random.key(config.train.seed))))
 
     def run(self, signals: StopSignals) -> dict[str, Any]:
         trainer = self._trainer
         _log.info(
             "Training %d steps in %s on %d %s device(s), into %s.",
             trainer.total_steps,
-            self.blueprint.encoder.dtype,
+            self.blueprint.backbone.encoder.dtype,
             parallel.device_count(),
             parallel.platform(),
             self._workdir,
@@ -104,7 +94,9 @@ class _Experiment:
         self._checkpoints.keep_only(self._steps_to_keep())
         with contextlib.closing(Logs(self._workdir, self._history)) as logs:
             score = functools.partial(self._score_dev, logs) if "dev" in self._held_out else None
-            Loop(trainer, self._config.train, self._history, logs, signals, self._save, score).run()
+            if score and self.config.train.init_from and trainer.step == 0:
+                self._score_parent(logs, self.config.train.init_from)
+            Loop(trainer, self.config.train, self._history, logs, signals, self._save, score).run()
             return self._finish(logs)
 
     def _steps_to_keep(self) -> set[int]:
@@ -115,13 +107,26 @@ class _Experiment:
         self._checkpoints.save(self._trainer.step, state, self._history)
         self._checkpoints.keep_only(self._steps_to_keep())
 
-    def _score_dev(self, logs: Logs) -> None:
+    def _score_parent(self, logs: Logs, name: str) -> None:
+        """As it generates by itself: with its own lengths, layout and spelling."""
+        folder, settings = saved_model.find_model(name)
+        parent = Blueprint(self.blueprint.backbone, settings, saved_model.read_spelling(folder))
+        scores, _ = self._score("dev", parent)
+        logs.add({"step": 0, "split": "parent", **scores})
+
+    def _score_dev(self, logs: Logs) -> bool:
+        """Whether training should go on."""
         step = self._trainer.step
         scores, lines = self._score("dev")
         logs.add({"step": step, "split": "dev", **scores})
         best = self._history.best(self._task.selection)
         if best and best["step"] == step:
             self._keep_model(lines)
+        patience = self.config.train.patience
+        if patience and self._history.scorings_without_gain(self._task.selection) >= patience:
+            _log.info("Stopping early: dev has not gained in %d scorings.", patience)
+            return False
+        return True
 
     def _keep_model(self, dev_predictions: str | None) -> None:
         if dev_predictions is not None:
@@ -130,7 +135,7 @@ class _Experiment:
         saved_model.save_model(self._workdir / "model", self.blueprint, params, self._trainer.step)
 
     def _finish(self, logs: Logs) -> dict[str, Any]:
-        trainer, results = self._trainer, {}
+        trainer, results, last_step = self._trainer, {}, self._trainer.step
         best = self._history.best(self._task.selection)
         if best is None:
             self._keep_model(None)
@@ -140,29 +145,39 @@ class _Experiment:
                 trainer.resume(state, best["step"])
             if saved_model.saved_step(self._workdir / "model") != trainer.step:
                 self._keep_model(self._score("dev")[1])  # The user has moved or replaced it.
-            results["dev"] = {k: v for k, v in best.items() if k not in ("step", "split", "time")}
+            results["dev"] = _scores_of(best)
             _log.info("The model kept is that of step %d.", trainer.step)
+            for parent in self._history.of("parent"):
+                results["parent_dev"], name = _scores_of(parent), self._task.selection
+                level = logging.WARNING if best[name] < parent[name] else logging.INFO
+                _log.log(
+                    level, "Its dev %s is %s, and its parent's %s.", name, best[name], parent[name]
+                )
             if best.get("bleu_pairs", _FEW_BLEU_PAIRS) < _FEW_BLEU_PAIRS:
                 _log.warning(
                     "Its dev BLEU rests on only %d follow-up questions, so it may be luck.",
                     best["bleu_pairs"],
                 )
         # decode.batch_size may have changed since the model was first written.
-        saved_model.save_settings(self._workdir / "model", self.blueprint.settings)
+        saved_model.save_settings(self._workdir / "model", self.blueprint)
         if "test" in self._held_out:
             results["test"], lines = self._score("test")
             storage.write_text(self._workdir / "test_predictions.jsonl", lines)
-            logs.add({"step": trainer.total_steps, "split": "test", **results["test"]})
+            logs.add({"step": last_step, "split": "test", **results["test"]})
+        if self._held_out:
+            sheet.write(self._workdir, list(self._held_out))
+            _log.info("To judge the outputs yourself, open %s.", self._workdir / sheet.FILE)
         storage.write_json(self._workdir / "results.json", results)
-        self._checkpoints.keep_only({trainer.step, trainer.total_steps})
+        self._checkpoints.keep_only({trainer.step, last_step})
         return results
 
-    def _score(self, split: str) -> tuple[Scores, str]:
+    def _score(self, split: str, parent: Blueprint | None = None) -> tuple[Scores, str]:
         """The current weights' scores, and their predictions as JSON Lines."""
         groups = self._held_out[split]
-        _, encoder, tokenizer, settings = self.blueprint
-        generations = Model(encoder, self._trainer.state.params, tokenizer, settings).generate(
-            [group[0].source for group in groups], strategy=settings.strategy, progress=True
+        generations = Model(parent or self.blueprint, self._trainer.state.params).generate(
+            [group[0].source for group in groups],
+            strategy=self.config.decode.strategy,
+            progress=True,
         )
         scores = self._task.score([generation.text for generation in generations], groups)
         shown = ", ".join(f"{k} {v}" for k, v in scores.items() if not isinstance(v, str))
@@ -171,3 +186,7 @@ class _Experiment:
             predictions.to_line(generation, group[0].id, references=references(group))
             for generation, group in zip(generations, groups, strict=True)
         )
+
+
+def _scores_of(record: Record) -> Scores:
+    return {name: value for name, value in record.items() if name not in ("step", "split", "time")}

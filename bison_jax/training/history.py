@@ -30,8 +30,14 @@ class History:
 
     def best(self, score: str) -> Record | None:
         """The dev record with the highest `score`; of equals, the one trained longest."""
-        scored = [record for record in self.records if record.get("split") == "dev"]
-        return max(scored, key=lambda record: (record[score], record["step"]), default=None)
+        return max(self.of("dev"), key=lambda record: (record[score], record["step"]), default=None)
+
+    def scorings_without_gain(self, score: str) -> int:
+        scores = [record[score] for record in self.of("dev")]
+        return len(scores) - 1 - scores.index(max(scores))
+
+    def of(self, split: str) -> list[Record]:
+        return [record for record in self.records if record.get("split") == split]
 
 
 class Logs:

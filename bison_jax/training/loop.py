@@ -33,7 +33,7 @@ class Loop:
         logs: Logs,
         signals: StopSignals,
         save: Callable[[State], None],
-        score: Callable[[], None] | None,  # None where there is no dev set to score
+        score: Callable[[], bool] | None,  # says whether to go on; None without a dev set
     ) -> None:
         self._trainer, self._config, self._history, self._logs = trainer, config, history, logs
         self._signals, self._save, self._score = signals, save, score
@@ -54,8 +54,8 @@ class Loop:
             mininterval=1,
         ) as bar:
             while True:
-                if self._score and self._scoring_is_due():
-                    self._score()
+                if self._score and self._scoring_is_due() and not self._score():
+                    return
                 if trainer.step == trainer.total_steps:
                     return
                 with self._signals.held():
@@ -64,8 +64,9 @@ class Loop:
 
     def _scoring_is_due(self) -> bool:
         step = self._trainer.step
-        ends_epoch = step > 0 and step % self._trainer.batches.steps_per_epoch == 0
-        return self._score is not None and (ends_epoch or step == self._trainer.total_steps)
+        interval = self._config.eval_every or self._trainer.batches.steps_per_epoch
+        is_due = (step > 0 and step % interval == 0) or step == self._trainer.total_steps
+        return self._score is not None and is_due
 
     def _train_until_a_save_is_due(self, bar: tqdm) -> None:
         trainer, config = self._trainer, self._config

@@ -4,12 +4,11 @@ import textwrap
 from typing import Any
 
 from bison_jax.config import Config
-from bison_jax.data import files
+from bison_jax.data import json_files
+from bison_jax.generation import printable, uncovering
 from bison_jax.tasks import TASKS
 from bison_jax.text.tokenizer import Tokenizer
 from bison_jax.training import workdir as workdirs
-
-_PLACEHOLDER = "_"
 
 
 def showcase(config: Config, workdir: str) -> str:
@@ -20,25 +19,16 @@ def showcase(config: Config, workdir: str) -> str:
     if path is None:
         return "No held-out example was scored, so there is none to show."
     distinct: dict[str, dict[str, Any]] = {}
-    for _, record in files.json_lines(str(path)):
+    for _, record in json_files.read_lines(str(path)):
         distinct.setdefault(record["references"][0], record)
     tokenizer = Tokenizer(folder / "model")
-    lines = [f"\nHeld-out answers ({TASKS[config.data.task].title}), step by step:"]
+    lines = ["", f"Held-out answers ({TASKS[config.data.task].title}), step by step:"]
     for reference, record in list(distinct.items())[: config.decode.show]:
-        source = textwrap.wrap(record["source"], 68)
-        lines += ["", "source     " + "\n           ".join(source)]
+        lines += [
+            "",
+            *textwrap.wrap(f"source     {record['source']}", 79, subsequent_indent=11 * " "),
+        ]
         drafts = uncovering(tokenizer.pieces(record["token_ids"]), record["order"])
         lines += [f"  step {step:<3} {draft}" for step, draft in drafts.items()]
         lines += [f"output     {record['output']}", f"reference  {reference}"]
-    return "\n".join(lines)
-
-
-def uncovering(pieces: list[str], order: list[int]) -> dict[int, str]:
-    """The output's slots after each step that uncovered one of them."""
-    return {
-        step: " ".join(
-            piece if uncovered <= step else _PLACEHOLDER
-            for piece, uncovered in zip(pieces, order, strict=True)
-        )
-        for step in sorted(set(order))
-    }
+    return "\n".join(map(printable, lines))

@@ -5,15 +5,23 @@ import math
 
 import jax
 import numpy as np
+from etils import epath
 
 from bison_jax import parallel
 from bison_jax.config import Config, block_size_of
 from bison_jax.data.batches import Batches
 from bison_jax.method.loss import summed_loss
-from bison_jax.models import bert
+from bison_jax.models import bert, weights
 from bison_jax.text.tokenizer import SpecialTokens
 from bison_jax.training.optimizer import make_optimizer
 from bison_jax.training.step import State, StepMetrics, choose_passes, train_step
+
+
+def initial_params(config: Config, encoder: bert.BertConfig, folder: epath.Path) -> bert.Params:
+    if config.model.pretrained or config.train.init_from is not None:
+        return weights.load_params(encoder, folder)
+    initialise = jax.jit(functools.partial(bert.init_params, encoder))
+    return dict(jax.device_get(initialise(jax.random.key(config.train.seed))))
 
 
 class Trainer:
@@ -46,12 +54,16 @@ class Trainer:
     def resume(self, state: State, step: int) -> None:
         self.state, self.step = parallel.replicate(state), step
 
+    def length_at(self, step: int) -> int:
+        """The tokens in a row of that step's batch."""
+        copies = 2 if self._config.model.layout == "block" else 1  # of the target
+        return self.batches.width_at(step) + copies * self.batches.slots_at(step)
+
     def advance(self) -> StepMetrics:
         """Starts the next step, and returns its replicated metrics without waiting for them."""
         devices, train = parallel.device_count(), self._config.train
         rows = math.ceil(train.batch_size / devices)
-        copies = 2 if self._config.model.layout == "block" else 1  # of the target
-        length = self.batches.width_at(self.step) + copies * self.batches.slots_at(self.step)
+        length = self.length_at(self.step)
         passes = min(rows, train.accumulation or choose_passes(rows, length, self._encoder))
         batch = self.batches.batch_at(self.step, devices, passes)
         step = np.full(devices, self.step, np.int32)

@@ -15,7 +15,7 @@ from bison_jax import parallel, storage
 from bison_jax.config import Config, flatten
 from bison_jax.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _CONFIG, _LOCK = "config.json", ".lock"
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 # These may differ on resume. The data is compared by its fingerprint, not by its paths.
@@ -24,6 +24,7 @@ _FREE_KEYS = {
     "data.dev",
     "data.test",
     "train.accumulation",
+    "train.eval_every",
     "train.log_every",
     "train.checkpoint_every",
     "train.checkpoint_minutes",
@@ -82,19 +83,21 @@ def claimed(workdir: epath.Path, config: Config, fingerprint: dict[str, str]) ->
 
 
 def write_config(
-    workdir: epath.Path, config: Config, fingerprint: dict[str, str], backbone: str
+    workdir: epath.Path, given: Config, config: Config, fingerprint: dict[str, str], backbone: str
 ) -> None:
     """Records the run. The backbone's fingerprint is checked here, once it has been read."""
     path = workdir / _CONFIG
     if path.exists() and storage.read_json(path).get("backbone_fingerprint") != backbone:
         raise UserError(
-            f"model.name: the config or vocabulary of {config.model.name} has changed since the "
-            f"run in {workdir} began. Restore them, or give another --workdir."
+            f"The config or vocabulary of {config.train.init_from or config.model.name} has "
+            f"changed since the run in {workdir} began. Restore them, or give another --workdir."
         )
     versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+    resolved = flatten(dataclasses.asdict(config))
     record = {
         "format_version": FORMAT_VERSION,
         **dataclasses.asdict(config),
+        "from_data": [k for k, v in flatten(dataclasses.asdict(given)).items() if v != resolved[k]],
         "versions": {"bison_jax": bison_jax.__version__, **versions},
         "platform": parallel.platform(),
         "device_count": parallel.device_count(),
@@ -108,10 +111,13 @@ def _changes(saved: dict[str, Any], config: Config, fingerprint: dict[str, str])
     base = dataclasses.asdict(Config())
     # A key that a later release added counts as having had its default.
     before = flatten(base) | flatten({section: saved.get(section, {}) for section in base})
+    from_data = saved.get("from_data", [])
     changes = [
         f"{key} was {before[key]!r} and is now {value!r}"
         for key, value in flatten(dataclasses.asdict(config)).items()
-        if key not in _FREE_KEYS and before[key] != value
+        if key not in _FREE_KEYS
+        and before[key] != value
+        and not (value is None and key in from_data)
     ]
     saved_fingerprint = saved.get("data_fingerprint", {})
     return changes + [

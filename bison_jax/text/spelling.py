@@ -1,0 +1,238 @@
+"""Readable text from a tokeniser's words: spacing, case and accents.
+
+They are copied from the source where it has the same words, and else follow what the training
+targets showed in the same context.
+"""
+
+import collections
+import itertools
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+_COMMON = 20  # occurrences in the targets, from which one lone word of a source changes nothing
+_TRUSTED = 0.6  # the share of a source's spellings that targets must keep, for it to be copied
+_CONTRACTIONS = {"s", "t", "d", "m", "re", "ve", "ll"}
+_APOSTROPHES = ("'", "\u2019")
+
+
+class Word(NamedTuple):
+    key: str  # as the model has it: "cafe"
+    text: str  # as it was written: "Café"
+    spaced: bool  # a space stood before it
+
+
+# A context to what was most often seen in it, how often that was, and how often the context was.
+Table = dict[str, tuple[Any, int, int]]
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """Saved as spelling.json. Empty, it still copies from the source and spaces as English does."""
+
+    forms: Table = field(default_factory=dict)
+    spaces: Table = field(default_factory=dict)
+    capitals: Table = field(default_factory=dict)  # at the start of a sentence
+    copies_forms: bool = True
+    copies_spaces: bool = True
+
+
+def learn(pairs: Iterable[tuple[list[Word], list[Word]]], parent: Spelling) -> Spelling:
+    """From the words of sources and their targets. What they do not show stays as in `parent`."""
+    counters = [collections.Counter[tuple[str, Any]]() for _ in range(3)]
+    kept_forms, kept_spaces = collections.Counter[bool](), collections.Counter[bool]()
+    for source, target in pairs:
+        inner = _inner(target)
+        seen = (_forms_seen(target, inner), _spaces_seen(target), _capitals_seen(target))
+        for counter, observations in zip(counters, seen, strict=True):
+            counter.update(observations)
+        written = {word.key: word.text for word in source if word.text != word.key}
+        shared = (target[i] for i in inner if target[i].key in written)
+        kept_forms.update(written[word.key] == word.text for word in shared)
+        gaps, own = _gaps(source), _gaps(target)
+        kept_spaces.update(gaps[pair] == own[pair] for pair in gaps.keys() & own.keys())
+    forms, spaces, capitals = map(_table, counters)
+
+    def is_telling(context: str, seen: int) -> bool:
+        _, agreeing, word_seen = forms["= " + context.split(" ")[1]]
+        return context.startswith("=") or (seen > 1 and agreeing < word_seen)
+
+    return Spelling(
+        forms=parent.forms | {key: row for key, row in forms.items() if is_telling(key, row[2])},
+        spaces=parent.spaces | {key: row for key, row in spaces.items() if row[2] > 1},
+        capitals=parent.capitals | capitals,
+        copies_forms=kept_forms[True] >= _TRUSTED * kept_forms.total(),
+        copies_spaces=kept_spaces[True] >= _TRUSTED * kept_spaces.total(),
+    )
+
+
+def restore(
+    spelling: Spelling, keys: list[str], source: list[Word], typed: Mapping[int, Word] = {}
+) -> str:
+    """The text of the words `keys`. Those in `typed`, by their index, stay as they were typed."""
+    copied = _table(collections.Counter(_forms_seen(source, _worth_copying(spelling, source))))
+    gaps = _gaps(source) if spelling.copies_spaces else {}
+    shapes, words = _shapes(keys), list[Word]()
+    for i, key in enumerate(keys):
+        if i == 0:
+            spaced = False
+        elif not _may_touch(shapes[i - 1], shapes[i]):
+            spaced = True
+        elif i in typed:
+            spaced = typed[i].spaced
+        elif (keys[i - 1], key) in gaps:
+            spaced = gaps[keys[i - 1], key]
+        else:
+            usual = _usual_space(keys, shapes, i)
+            spaced = _surest(spelling.spaces, _space_contexts(keys, shapes, i), usual)
+        words.append(
+            Word(key, typed[i].text if i in typed else _form(spelling, copied, keys, i), spaced)
+        )
+        if i not in typed and _surest(spelling.capitals, _capital_contexts(words, i), False):
+            words[i] = words[i]._replace(text=_capitalised(words[i].text))
+    return "".join(" " * word.spaced + word.text for word in words)
+
+
+def _form(spelling: Spelling, copied: Table, keys: list[str], i: int) -> str:
+    alone, *with_neighbour = _form_contexts(keys, i)
+    is_common = spelling.forms.get(alone, ("", 0, 0))[2] >= _COMMON
+    return str(
+        _surest(copied, with_neighbour)
+        or _surest(spelling.forms, with_neighbour)
+        or (not is_common and _surest(copied, [alone]))
+        or _surest(spelling.forms, [alone], keys[i])
+    )
+
+
+def _worth_copying(spelling: Spelling, source: list[Word]) -> list[int]:
+    """A sentence's first capital is, only where the word looks like a name."""
+    if not spelling.copies_forms:
+        return []
+    inner = set(_inner(source))
+
+    def is_name(i: int) -> bool:
+        seen = spelling.forms.get(f"= {source[i].key}", ("", 0, 0))[2]
+        is_followed_by_name = i + 1 < len(source) and source[i + 1].text.istitle()
+        return not seen or (seen < _COMMON and is_followed_by_name)
+
+    return [i for i in range(len(source)) if i in inner or is_name(i)]
+
+
+def _inner(words: list[Word]) -> list[int]:
+    """The words whose spelling is their own, and not that of a sentence's start."""
+    return [
+        i
+        for i, word in enumerate(words)
+        if not (word.text.istitle() and _capital_contexts(words, i))
+    ]
+
+
+def _forms_seen(words: list[Word], places: list[int]) -> Iterator[tuple[str, str]]:
+    keys = [word.key for word in words]
+    return ((context, words[i].text) for i in places for context in _form_contexts(keys, i))
+
+
+def _spaces_seen(words: list[Word]) -> Iterator[tuple[str, bool]]:
+    keys = [word.key for word in words]
+    shapes = _shapes(keys)
+    for i in range(1, len(words)):
+        if _may_touch(shapes[i - 1], shapes[i]):
+            yield from ((context, words[i].spaced) for context in _space_contexts(keys, shapes, i))
+
+
+def _capitals_seen(words: list[Word]) -> Iterator[tuple[str, bool]]:
+    for i, word in enumerate(words):
+        if word.key[0].islower():  # A cased model writes its own capitals.
+            yield from (
+                (context, word.text[0].isupper()) for context in _capital_contexts(words, i)
+            )
+
+
+def _form_contexts(keys: list[str], i: int) -> list[str]:
+    before, after = keys[max(i - 1, 0) : i], keys[i + 1 : i + 2]
+    return [
+        f"= {keys[i]}",
+        *(f"< {keys[i]} {key}" for key in before),
+        *(f"> {keys[i]} {key}" for key in after),
+    ]
+
+
+def _space_contexts(keys: list[str], shapes: list[str], i: int) -> list[str]:
+    return [
+        f"words {keys[i - 1]} {keys[i]}",
+        f"left {keys[i - 1]} {shapes[i]}",
+        f"right {shapes[i - 1]} {keys[i]}",
+        f"shapes {shapes[i - 1]} {shapes[i]}",
+        f"wide {' '.join(shapes[max(i - 2, 0) : i + 2])}",
+    ]
+
+
+def _capital_contexts(words: list[Word], i: int) -> list[str]:
+    """None, unless a sentence may start at `i`."""
+    if i == 0:
+        return ["start"]
+    if words[i - 1].key not in (".", "!", "?") or not words[i].spaced:
+        return []
+    return [words[i - 1].key, " ".join(word.key for word in words[max(i - 2, 0) : i])]
+
+
+def _gaps(words: list[Word]) -> dict[tuple[str, str], bool]:
+    """Whether a space stands between two words, where it need not."""
+    shapes = _shapes([word.key for word in words])
+    return {
+        (words[i - 1].key, words[i].key): words[i].spaced
+        for i in range(1, len(words))
+        if _may_touch(shapes[i - 1], shapes[i])
+    }
+
+
+def _shapes(keys: list[str]) -> list[str]:
+    """Word, number, ideograph, or the mark itself; a straight quote as opening or closing."""
+    quotes = itertools.cycle("\u201c\u201d")
+
+    def shape(key: str) -> str:
+        if len(key) > 1 or key.isalnum():
+            is_ideograph = len(key) == 1 and unicodedata.name(key, "").startswith("CJK")
+            return "ideograph" if is_ideograph else "number" if key[-1].isdigit() else "word"
+        # BERT splits off punctuation and ASCII's symbols, but not a sign such as £.
+        is_mark = key.isascii() or unicodedata.category(key).startswith("P")
+        return next(quotes) if key == '"' else key if is_mark else "word"
+
+    return list(map(shape, keys))
+
+
+def _may_touch(left: str, right: str) -> bool:
+    return not {left, right} <= {"word", "number"}
+
+
+def _usual_space(keys: list[str], shapes: list[str], i: int) -> bool:
+    left, right = shapes[i - 1], shapes[i]
+    following = keys[i + 1] if i + 1 < len(keys) else ""
+    return not (
+        right in ".,!?;:%)]}\u201d-/"
+        or left in "([{$#\u201c-/"
+        or "ideograph" in (left, right)
+        or (right in _APOSTROPHES and following in _CONTRACTIONS)
+        or (left in _APOSTROPHES and keys[i] in _CONTRACTIONS)
+        or (left in ".,:" and i > 1 and shapes[i - 2] == right == "number")
+    )
+
+
+def _capitalised(text: str) -> str:
+    """Leaves alone what has capitals of its own, like "iPhone", and what has none, like "ß"."""
+    capitalised = text[0].upper() + text[1:]
+    return capitalised if capitalised.lower() == text else text
+
+
+def _table(seen: collections.Counter[tuple[str, Any]]) -> Table:
+    table: Table = {}
+    for (context, value), count in seen.most_common():
+        best, best_count, total = table.get(context, (value, count, 0))
+        table[context] = (best, best_count, total + count)
+    return table
+
+
+def _surest(table: Table, contexts: list[str], default: Any = None) -> Any:
+    rows = [table[context] for context in contexts if context in table]
+    return max(rows, key=lambda row: row[1] / (row[2] + 1))[0] if rows else default

@@ -1,0 +1,77 @@
+"""A split's texts as token ids, packed so that millions of them fit in memory."""
+
+import array
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from bison_jax.data.examples import Example, references
+from bison_jax.text.tokenizer import Encoded, Tokenizer
+
+_CHARACTERS_AT_ONCE = 1_000_000  # The tokeniser needs some hundred bytes for each token.
+
+
+class Column:
+    """The token ids of many texts, in one array."""
+
+    def __init__(self, tokenizer: Tokenizer, most: int, keep_end: bool) -> None:
+        self._tokenizer = tokenizer
+        self._kept = slice(-most, None) if keep_end else slice(most)  # No limit can be higher.
+        self._ids, self._ends = array.array("i"), array.array("q", [0])
+        self._lengths = array.array("q")
+        self.unknown = 0  # tokens
+
+    def extend(self, texts: list[str]) -> None:
+        for ids in self._tokenizer.encode(texts):
+            self._lengths.append(len(ids))
+            self.unknown += ids.count(self._tokenizer.unknown)
+            self._ids.extend(ids[self._kept])
+            self._ends.append(len(self._ids))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Of the whole texts, without special tokens."""
+        return np.asarray(self._lengths)
+
+    def ids(self, index: int) -> list[int]:
+        return self._ids[self._ends[index] : self._ends[index + 1]].tolist()
+
+
+class Framed(Sequence[list[int]]):
+    """A column as the model sees it: cut, and with its special tokens."""
+
+    def __init__(self, column: Column, frame: Callable[[list[int]], Encoded]) -> None:
+        self._column, self._frame = column, frame
+
+    def __len__(self) -> int:
+        return len(self._column.lengths)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._frame(self._column.ids(index)).ids
+
+    @functools.cached_property
+    def cut(self) -> int:
+        """How many texts are too long."""
+        lengths, counts = np.unique(self._column.lengths, return_counts=True)
+        return int(sum(counts[[self._frame([0] * length).was_cut for length in lengths]]))
+
+
+class Corpus(NamedTuple):
+    sources: Column
+    targets: Column
+
+
+def tokenize(rows: list[Example], tokenizer: Tokenizer, most: int, keep_end: bool) -> Corpus:
+    corpus = Corpus(Column(tokenizer, most, keep_end), Column(tokenizer, most, False))
+    sizes = np.cumsum([len(row.source) + len(row.target or "") for row in rows])
+    ends = np.searchsorted(sizes, np.arange(0, sizes[-1], _CHARACTERS_AT_ONCE)[1:])
+    with tqdm(desc="tokenise", unit=" rows", total=len(rows), leave=False, delay=1) as bar:
+        for start, end in itertools.pairwise([0, *ends, len(rows)]):
+            corpus.sources.extend([row.source for row in rows[start:end]])
+            corpus.targets.extend(references(rows[start:end]))
+            bar.update(end - start)
+    return corpus

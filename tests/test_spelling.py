@@ -1,0 +1,90 @@
+"""Readable text, through the real uncased vocabulary."""
+
+import pytest
+import sacrebleu
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bison_jax.data import pairs
+from bison_jax.data.examples import Example, Request
+from bison_jax.models import hub
+from bison_jax.text import fit
+from bison_jax.text.spelling import Spelling
+from bison_jax.text.tokenizer import Tokenizer, basic_tokens
+from bison_jax.training.inputs import learn_spelling
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return Tokenizer(hub.local_folder("google/bert_uncased_L-2_H-128_A-2", with_weights=False))
+
+
+def there_and_back(tokenizer, text, source="", taught=()):
+    rows = [Example(*pair) for pair in taught]
+    spelling = learn_spelling(tokenizer, rows * 2, Spelling()) if rows else Spelling()
+    return tokenizer.decode(tokenizer.encode([text])[0], spelling, source)
+
+
+def test_names_and_spacing_come_from_the_source_and_capitals_from_the_targets(tokenizer):
+    text, source = "It's near Café Rouge, £20-25.", "near[Café Rouge], price[£20-25]"
+    assert there_and_back(tokenizer, text, source, [("", "Go on. Then stop.")]) == text
+    assert there_and_back(tokenizer, text) == "it's near cafe rouge, £20-25."
+
+
+def test_the_targets_teach_spellings_in_their_context(tokenizer):
+    taught = [
+        ("", "Meet at The Mill by the river , with an iPhone e.g. mine ."),
+        ("", "See the sea ."),
+    ]
+    text = "An iPhone , e.g. mine at The Mill by the sea ."
+    assert there_and_back(tokenizer, text, taught=taught) == text
+
+
+def test_a_source_is_not_copied_where_the_targets_never_do(tokenizer):
+    taught = [("WE SELL BEES", "they sell bees")]
+    assert there_and_back(tokenizer, "sell honey", "WE SELL HONEY", taught) == "sell honey"
+
+
+def test_the_capital_of_a_sources_sentence_is_copied_only_for_names(tokenizer):
+    taught = [("", "Do please call.")]
+    text = "Ask Zoë to please call."
+    assert there_and_back(tokenizer, text, "Please help. Zoë knows.", taught) == text
+
+
+@given(text=st.text("aé B1.,-'\"£$ß中!", max_size=20), source=st.text("aÉ b.-", max_size=10))
+def test_restoring_never_changes_the_tokens_that_are_scored(tokenizer, text, source):
+    restored = there_and_back(tokenizer, text, source, [(source, "A.b - 1 £ 1"), ("", text)])
+    assert basic_tokens([restored]) == basic_tokens([text])
+
+
+def test_e2e_references_come_back_readable(tokenizer, real_data):
+    request = Request(source="mr", target="ref")
+    train, dev = (
+        list(pairs.read(str(real_data / f"e2e/{name}set.csv"), request))
+        for name in ("train", "dev")
+    )
+    spelling = learn_spelling(tokenizer, train, Spelling())
+    golds = [row.target for row in dev]
+    restored = [
+        tokenizer.decode(ids, spelling, row.source)
+        for ids, row in zip(tokenizer.encode(golds), dev, strict=True)
+    ]
+    exact = sum(map(str.__eq__, restored, golds)) / len(golds)
+    score = sacrebleu.corpus_bleu(restored, [golds]).score
+    print(f"restored exactly: {exact:.1%}; sacrebleu {score:.1f}")
+    assert score >= 90
+    assert not fit.complaint(tokenizer, golds)
+
+
+@pytest.mark.parametrize(
+    ("text", "fault"),
+    [
+        ("Die Bücher gehören meiner Schwester, und sie möchte sie zurück.", "lose accents"),
+        ("Wir fahren morgen mit dem Zug nach Hause.", "a word takes"),
+        ("so good 🐝 🍯", "unknown"),
+    ],
+)
+def test_text_that_does_not_survive_names_a_better_backbone(tokenizer, text, fault):
+    complaint = fit.complaint(tokenizer, [text])
+    assert fault in complaint
+    assert "bert-base-multilingual-cased" in complaint

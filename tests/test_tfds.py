@@ -1,0 +1,83 @@
+"""TensorFlow Datasets, from builders that make their data here. No socket may be opened."""
+
+import socket
+import sys
+
+import pytest
+import tensorflow_datasets as tfds
+from support import write_table
+
+import bison_jax
+from bison_jax import UserError
+from bison_jax.data import splits
+
+
+class LocalMail(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        text = tfds.features.Text()
+        features = {"mail": {"subject": text, "body": text}, "reply": text, "id": text}
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, dl_manager):
+        return {"train": self._generate_examples(20), "validation": self._generate_examples(4)}
+
+    def _generate_examples(self, count):
+        for number in range(count):
+            mail = {"subject": "a", "body": "é" + " b" * number}
+            yield number, {"mail": mail, "reply": "c", "id": str(number)}
+
+
+@pytest.fixture(autouse=True)
+def offline(monkeypatch, tmp_path):
+    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path / "tfds"))
+    monkeypatch.setattr("tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled", True)
+    for owner, name in ((socket.socket, "connect"), (socket, "getaddrinfo")):
+        monkeypatch.setattr(owner, name, lambda *arguments: pytest.fail("reached for the network"))
+
+
+@pytest.fixture
+def config(config):
+    data = config.data
+    data.task, data.name, data.source, data.target = "tfds", "local_mail", "mail/body", "reply"
+    data.train = data.dev = data.test = None
+    return config
+
+
+def test_a_builders_splits_and_fields_train_a_model(config, tmp_path):
+    config.data.source, config.train.steps = "mail/subject,mail/body", 2
+    data = splits.of_tfds(config.data)
+    assert {split: len(rows) for split, rows in data.items()} == {"train": 20, "dev": 4}
+    assert ("a é b", "c", "1") in data["train"]
+    assert bison_jax.train_and_evaluate(config, tmp_path / "run")["dev"]["examples"] == 4
+    assert "tensorflow" not in sys.modules
+
+    config.data.name = tmp_path / "tfds/local_mail/1.0.0"
+    config.data.train, config.data.test = "train[:75%]", "train[75%:]"
+    assert splits.of_tfds(config.data)["test"] == data["train"][15:]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("name", None, "data.name is not set"),
+        ("dev", "development", "did not give local_mail: .*development"),
+        ("source", "body", "no column 'body'. Found: .*'mail/body'"),
+    ],
+)
+def test_a_wrong_name_is_explained(config, key, value, message):
+    setattr(config.data, key, value)
+    with pytest.raises(UserError, match=message):
+        splits.of_tfds(config.data)
+
+
+def test_the_shipped_config_fits_the_catalogues_builder(tmp_path, monkeypatch):
+    file = write_table(tmp_path / "a.csv", [("mr", "ref"), ("name[Hive], food[honey]", "Sweet.")])
+    monkeypatch.setattr(
+        tfds.download.DownloadManager,
+        "download_and_extract",
+        lambda _, urls: dict.fromkeys(urls, file),
+    )
+    data = splits.of_tfds(bison_jax.get_config("e2e_cleaned").data)
+    assert list(data.values()) == 3 * [[("name Hive food honey", "Sweet.", None)]]
