@@ -1,16 +1,16 @@
 """The floating-point operations that generating an example cannot do without."""
 
 from benchmarks.workload import Pair
-from bison_jax.models.bert import BertConfig
+from bison_jax.models.layers import TransformerConfig
 
 
-def full_layout(encoder: BertConfig, pair: Pair, slot_count: int) -> int:
+def full_layout(encoder: TransformerConfig, pair: Pair, slot_count: int) -> int:
     """A whole pass for each step, with no padding."""
     length = len(pair.source) + slot_count
     return len(pair.target) * _pass(encoder, length, keys=length, read=1)
 
 
-def block_layout(encoder: BertConfig, pair: Pair, block_size: int) -> int:
+def block_layout(encoder: TransformerConfig, pair: Pair, block_size: int) -> int:
     """The source once, a block for each step, and each finished block once more."""
     total = _pass(encoder, len(pair.source), keys=len(pair.source), read=0)
     for slot in range(len(pair.target)):
@@ -21,13 +21,13 @@ def block_layout(encoder: BertConfig, pair: Pair, block_size: int) -> int:
     return total
 
 
-def dense_shapes(encoder: BertConfig) -> list[tuple[int, int]]:
+def dense_shapes(encoder: TransformerConfig) -> list[tuple[int, int]]:
     """[out, in] of the layers' weights, in the order of their use."""
     width, wide = encoder.width, encoder.mlp_width
     return encoder.layers * [*4 * [(width, width)], (wide, width), (width, wide)]
 
 
-def _pass(encoder: BertConfig, tokens: int, keys: int, read: int) -> int:
+def _pass(encoder: TransformerConfig, tokens: int, keys: int, read: int) -> int:
     """In the last layer only keys and values are needed, except at the slots read."""
     width = encoder.width
     key_and_value = 2 * width * width

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 
 from benchmarks.workload import Job, Measurement, epoch_of, fastest
-from bison_jax import parallel, saved_model
+from bison_jax import networks, parallel, saved_model
 from bison_jax.blueprint import Blueprint, Settings, read_backbone
 from bison_jax.data.batches import pad
 from bison_jax.decoding import strategies
@@ -21,7 +21,8 @@ from bison_jax.decoding.batching import Decoder, Output, decode_sources
 from bison_jax.decoding.layouts import Layout, Sources
 from bison_jax.decoding.loop import View
 from bison_jax.decoding.tokens import Rules
-from bison_jax.models import bert, hub, weights
+from bison_jax.models import hub
+from bison_jax.models.layers import Params
 from bison_jax.text.spelling import Spelling
 from bison_jax.training.trainer import Trainer
 
@@ -36,7 +37,7 @@ class _HeldToGoldLengths:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.layout, name)
 
-    def logits(self, params: bert.Params, sources: Sources, view: View, cache: Any) -> Any:
+    def logits(self, params: Params, sources: Sources, view: View, cache: Any) -> Any:
         logits, cache = self.layout.logits(params["bert"], sources, view, cache)
         # The loop knows an example only by its place in a chunk, so look it up by its source.
         is_same = _checksums(sources.ids[view.examples])[:, None] == params["checksums"]
@@ -63,32 +64,32 @@ def generate(job: Job) -> Measurement:
     strategy = strategies.resolve(job.strategy)
     decoder = Decoder(layout, Rules(special), strategy, settings.max_source_length)
 
-    def work() -> list[Output]:
+    def work(held: Any = held) -> list[Output]:
         chunks = decode_sources(decoder, held, sources, job.batch_size)
         outputs = {index: output for chunk in chunks for index, output in chunk.items()}
         return [outputs[index] for index in range(len(sources))]
 
-    measurement = measure(work, job.repeats, len(sources))
+    one_step_each = held | {"lengths": parallel.replicate(np.zeros(len(lengths), int))}
+    measurement = measure(work, lambda: work(one_step_each), job.repeats, len(sources))
     assert list(map(len, measurement.outputs)) == lengths
     return measurement
 
 
 def train(job: Job) -> Measurement:
     blueprint, params = _load(job)
-    _, encoder, tokenizer = blueprint.backbone
     batches = epoch_of(job.config, job.pairs)
-    trainer = Trainer(job.config, encoder, tokenizer.special, batches)
+    trainer = Trainer(job.config, blueprint.backbone, batches)
     trainer.start(params)
     del params
 
-    def work() -> list[Output]:
-        for trainer.step in job.train_steps:
-            # Waited for, or a step would run on while the next one's compile time is counted.
+    def work(steps: Iterable[int] = job.train_steps) -> list[Output]:
+        for trainer.step in steps:
             jax.block_until_ready(trainer.advance())
         return []
 
     examples = sum(len(batches.examples_at(step)) for step in job.train_steps)
-    return measure(work, job.repeats, examples)
+    one_of_each_shape = {trainer.length_at(step): step for step in job.train_steps}.values()
+    return measure(work, lambda: work(one_of_each_shape), job.repeats, examples)
 
 
 def save_timing_model(job: Job, folder: str, steps: int) -> None:
@@ -127,25 +128,26 @@ def products(shapes: list[tuple[int, int]], tokens: int) -> float:
     return fastest(lambda: chain(matrices, x).block_until_ready(), repeats=30)[0]
 
 
-def _load(job: Job) -> tuple[Blueprint, bert.Params]:
+def _load(job: Job) -> tuple[Blueprint, Params]:
     folder = hub.local_folder(job.config.model.name, with_weights=True)
-    blueprint = Blueprint(
-        read_backbone(folder, job.config.model.dtype), Settings.of(job.config), Spelling()
-    )
-    return blueprint, weights.load_params(blueprint.backbone.encoder, folder)
+    settings = Settings.of(job.config)
+    blueprint = Blueprint(read_backbone(folder, settings), settings, Spelling())
+    return blueprint, networks.load_params(blueprint.backbone.network, folder)
 
 
-def measure(work: Callable[[], list[Output]], repeats: int, examples: int) -> Measurement:
-    runs = []
-    for _ in range(repeats):
-        with _compile_spans() as spans:
-            seconds, outputs = fastest(work, 1)
-        compiling = _covered_seconds(spans)
-        runs.append((seconds - compiling, compiling))
+def measure(
+    work: Callable[[], list[Output]], warm_up: Callable[[], Any], repeats: int, examples: int
+) -> Measurement:
+    """`warm_up` must run each program once: XLA for CPUs builds some kernels only then."""
+    with _compile_spans() as spans:
+        warm_up()
+    compiling = _covered_seconds(spans)
+    seconds, outputs = fastest(work, repeats)
+    assert _covered_seconds(spans) == compiling
     memory = jax.local_devices()[0].memory_stats() or {}
     return Measurement(
-        seconds=min(runs)[0] / examples,
-        compile_seconds=runs[0][1],
+        seconds=seconds / examples,
+        compile_seconds=compiling,
         outputs=[output.token_ids for output in outputs],
         steps=sum(output.steps for output in outputs) / examples,
         peak_bytes=memory.get("peak_bytes_in_use"),

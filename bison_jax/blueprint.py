@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 
 from etils import epath
 
-from bison_jax import parallel
+from bison_jax import networks, parallel
 from bison_jax.config import Config, flatten
-from bison_jax.decoding.layouts import BlockLayout, FullLayout, Layout
+from bison_jax.decoding import strategies
+from bison_jax.decoding.layouts import Layout
 from bison_jax.errors import UserError
-from bison_jax.models import backbone, bert
+from bison_jax.networks import Network
 from bison_jax.tasks import TASKS
 from bison_jax.text.spelling import Spelling
 from bison_jax.text.tokenizer import Tokenizer
 
 CONFIG_KEYS = {
+    "kind": "model.kind",
     "task": "data.task",
     "source_column": "data.source",
     "target_column": "data.target",
@@ -35,6 +37,7 @@ CONFIG_KEYS = {
 class Settings:
     """What a model must know of its training in order to generate; saved as bison.json."""
 
+    kind: str
     task: str
     source_column: str
     target_column: str
@@ -61,7 +64,7 @@ class Settings:
 
 class Backbone(NamedTuple):
     description: dict[str, Any]  # its config.json
-    encoder: bert.BertConfig
+    network: Network
     tokenizer: Tokenizer
 
     def fingerprint(self) -> str:
@@ -80,7 +83,7 @@ class Blueprint:
 
     def __post_init__(self) -> None:
         # JAX would not complain of an index outside the table.
-        settings, positions = self.settings, self.backbone.encoder.positions
+        settings, positions = self.settings, self.backbone.network.config.positions
         if settings.max_source_length + settings.max_target_length > positions:
             raise UserError(
                 f"data.max_source_length ({settings.max_source_length}) and data.max_target_length "
@@ -90,19 +93,26 @@ class Blueprint:
 
     @property
     def layout(self) -> Layout:
-        encoder, slot_count = self.backbone.encoder, self.settings.max_target_length
-        if self.settings.layout == "full":
-            return FullLayout(encoder, slot_count)
-        return BlockLayout(encoder, slot_count, min(self.settings.block_size, slot_count))
+        block_size = self.settings.block_size if self.settings.layout == "block" else None
+        return self.backbone.network.layout(self.settings.max_target_length, block_size)
+
+    def strategy(self, strategy: str | strategies.Choose) -> strategies.Strategy:
+        resolved, layout = strategies.resolve(strategy), self.layout
+        if layout.is_causal and strategy != "left_to_right":
+            raise UserError(f"A model of the kind {self.settings.kind} writes only left_to_right.")
+        strategies.check(resolved, layout.block_size, self.backbone.network.config.vocab_size)
+        return resolved
 
 
-def read_backbone(folder: epath.Path, dtype: str, dropout: float | None = None) -> Backbone:
-    description = backbone.read_description(folder)
-    encoder = backbone.bert_config(description, parallel.compute_dtype(dtype), dropout)
-    tokenizer = Tokenizer(folder)
-    if tokenizer.size > encoder.vocab_size:
+def read_backbone(
+    folder: epath.Path, settings: Settings, dropout: float | None = None, layers: int | None = None
+) -> Backbone:
+    dtype = parallel.compute_dtype(settings.dtype)
+    description, network = networks.read(settings.kind, folder, dtype, dropout, layers)
+    tokenizer = Tokenizer(folder, description.get("model_type", "bert"))
+    if tokenizer.size > network.config.vocab_size:
         raise UserError(
             f"The tokeniser in {folder} has {tokenizer.size} tokens, but the model only "
-            f"{encoder.vocab_size}. Use the tokeniser that belongs to the model."
+            f"{network.config.vocab_size}. Use the tokeniser that belongs to the model."
         )
-    return Backbone(description, encoder, tokenizer)
+    return Backbone(description, network, tokenizer)

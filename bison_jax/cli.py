@@ -3,22 +3,34 @@
 import argparse
 import importlib
 import io
+import itertools
 import logging
+import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+import typing
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import bison_jax
 from bison_jax import reporting
+from bison_jax.config import TaskName
+from bison_jax.data import files
+from bison_jax.data.examples import Example, Request
 from bison_jax.errors import RunError, Stopped, UserError
+
+if typing.TYPE_CHECKING:
+    from bison_jax.blueprint import Settings
 
 _log = logging.getLogger(__name__)
 _COMMANDS = {
     "train": "train a model, or resume a run, and score it",
     "generate": "write outputs for a text or a file",
     "evaluate": "score predictions, or a model, against a gold file",
+    "analyze": "measure and draw where a model looks while it writes",
     "chat": "talk with a model in the terminal",
+    "reproduce": "run the paper's experiments, and print its tables",
 }
 _CONTROLS = {
     "temperature": (float, "T"),
@@ -85,23 +97,61 @@ def controls(arguments: argparse.Namespace) -> dict[str, Any]:
     }
 
 
+def add_input_format(parser: argparse.ArgumentParser) -> None:
+    add, tasks = parser.add_argument, typing.get_args(TaskName)
+    add("--task", choices=tasks, metavar="TASK", help="the input's: sharc, dailydialog or pairs")
+    add("--source", metavar="COLUMN", help="for pairs, the column, or several: subject,body")
+
+
+def read_sources(arguments: argparse.Namespace, model: "Settings") -> Iterator[Example]:
+    """The rows of --input. Most faults of a file show at once, before any weights are loaded."""
+    from bison_jax.tasks import TASKS
+
+    is_own = files.extension(arguments.input) in TASKS[model.task].extensions
+    task = TASKS[arguments.task or (model.task if is_own else "pairs")]
+    request = Request(source=arguments.source or model.source_column, target=None)
+    rows = task.read(arguments.input, request)
+    first = next(rows, None)
+    if first is None:
+        raise UserError(f"{arguments.input} has no examples. Check the file.")
+    return itertools.chain([first], rows)
+
+
+def settings(words: Sequence[str]) -> list[tuple[str, str]]:
+    """("config.train.steps", "3") for each --config.train.steps=3."""
+    found, rest = [], iter(words)
+    for word in rest:
+        flag, equals, value = word.partition("=")
+        if not (flag.startswith("--") and "." in flag):
+            raise UserError(f"Unknown argument {word}. A setting is written --config.KEY=VALUE.")
+        if not equals and (value := next(rest, "--")).startswith("--"):
+            raise UserError(f"{flag} needs a value: {flag}=VALUE.")
+        found.append((flag.removeprefix("--"), value))
+    return found
+
+
+def protect_inputs(output: str, inputs: list[str | None]) -> None:
+    path = Path(os.path.expanduser(output))
+    for given in filter(None, inputs):
+        place = Path(os.path.expanduser(given))
+        taken = place.rglob("*") if place.is_dir() else [place]
+        if path.exists() and any(file.exists() and path.samefile(file) for file in taken):
+            raise UserError(f"--output {output} would overwrite {given}. Choose another name.")
+
+
 def warn_of_cut_sources(count: int) -> None:
     if count:
         _log.warning("%d sources were longer than the model's limit, and were cut.", count)
-
-
-def format_scores(scores: dict[str, Any]) -> str:
-    width = max(map(len, scores))
-    return "\n".join(
-        f"{name:<{width}}  {value:{'.2f' if isinstance(value, float) else ''}}"
-        for name, value in scores.items()
-    )
 
 
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
     return int(text)
+
+
+def positives(text: str) -> list[int]:
+    return [positive(part.strip()) for part in text.split(",")]
 
 
 @reporting.to_standard_error()

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from bison_jax.errors import UserError, suggest
 
-TaskName = Literal["sharc", "dailydialog", "pairs", "tfds", "demo"]
+TaskName = Literal["sharc", "dailydialog", "pairs", "tfds", "demo", "demo_dialogue"]
 
 
 def _number(default: Any, low: float, high: float = math.inf) -> Any:
@@ -33,7 +33,8 @@ class _Settings:
 class ModelConfig(_Settings):
     name: str = "google-bert/bert-base-uncased"  # hub name or local folder
     pretrained: bool = True
-    kind: Literal["bison"] = "bison"
+    kind: Literal["bison", "encoder_decoder", "bert_decoder", "gpt2"] = "bison"
+    layers: int | None = _number(None, 1)  # of the two encoder-decoder baselines; unset: 6
     layout: Literal["full", "block"] = "full"
     block_size: int = _number(8, 1)  # slots in a block, for that layout
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -75,6 +76,7 @@ class TrainConfig(_Settings):
     steps: int | None = _number(None, 1)  # wins over `epochs`
     batch_size: int = _number(32, 1)  # over all devices
     learning_rate: float = _number(1e-4, 0)
+    schedule: Literal["linear", "inverse_sqrt"] = "linear"
     seed: int = _number(0, 0, 2**31 - 1)
     accumulation: int | None = _number(None, 1)  # passes per step; unset: by size
     init_from: str | None = None  # a trained model, which takes the place of model.name
@@ -124,7 +126,13 @@ def validate(config: Config) -> None:
     """Raises `UserError` for the first value of the wrong type or out of range."""
     for key, value in flatten(dataclasses.asdict(config)).items():
         check_value(key, value)
-    train = config.train
+    model, train = config.model, config.train
+    if model.kind != "bison" and model.layout != "full":
+        raise UserError(f"model.layout is BiSon's. For model.kind={model.kind}, leave it at full.")
+    if model.layers and model.kind not in ("encoder_decoder", "bert_decoder"):
+        raise UserError(
+            f"The backbone sets the layers of model.kind={model.kind}. Unset model.layers."
+        )
     if train.init_from is not None and not config.model.pretrained:
         raise UserError("train.init_from contradicts model.pretrained=false. Unset one of them.")
 

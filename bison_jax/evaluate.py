@@ -1,6 +1,8 @@
 """The `evaluate` command."""
 
 import argparse
+import dataclasses
+import functools
 import json
 import typing
 from collections.abc import Sequence
@@ -15,6 +17,8 @@ from bison_jax.scoring.alignment import align
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("evaluate")
+    parser.usage = "%(prog)s --task TASK --gold FILE (--predictions FILE | --model DIR)\n"
+    parser.usage += "                          [options]"
     add = parser.add_argument
     add(
         "--task",
@@ -29,6 +33,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--predictions", metavar="FILE", help="generate's output, plain lines, or ShARC's JSON"
     )
     cli.add_model(scored, required=False)
+    add("--train", metavar="FILE", help="adds the lookup's scores, and those on the novel part")
+    add("--compare", metavar="FILE", help="other predictions: adds the paired difference")
     add("--source", metavar="COLUMN", help="for pairs (the model's, or else 'source')")
     add("--target", metavar="COLUMN", help="for pairs (the model's, or else 'target')")
     cli.add_strategy(parser)
@@ -39,6 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _evaluate(arguments: argparse.Namespace) -> None:
+    from bison_jax.scoring import context, display
     from bison_jax.tasks import TASKS
 
     task = TASKS[arguments.task]
@@ -49,6 +56,14 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         raise UserError(f"{arguments.gold} has no examples. Check the file.")
     groups = task.group(rows)
     scored = groups[: arguments.limit]
+    train = None
+    if arguments.train is not None:
+        train = functools.partial(
+            task.read, arguments.train, dataclasses.replace(request, split="train")
+        )
+        next(train(), None)  # A fault of this file shows before the wait for the model.
+    if arguments.compare is not None:
+        others = align(predictions.read(arguments.compare), rows, groups, len(scored))
     if arguments.model is not None:
         generations = api.load(arguments.model).generate(
             [group[0].source for group in scored], strategy=arguments.strategy, progress=True
@@ -59,8 +74,10 @@ def _evaluate(arguments: argparse.Namespace) -> None:
         raise UserError("--strategy has no effect on --predictions. Drop it, or give --model.")
     else:
         outputs = align(predictions.read(arguments.predictions), rows, groups, len(scored))
-    scores = task.score(outputs, scored)
-    print(json.dumps(scores) if arguments.json else cli.format_scores(scores))
+    scores = task.score(outputs, scored) | context.context(task, outputs, scored, train)
+    if arguments.compare is not None:
+        scores["difference"] = context.difference(task, outputs, others, scored)
+    print(json.dumps(scores) if arguments.json else display.as_text(scores))
 
 
 def _default_columns(model: str | None) -> tuple[str, str]:

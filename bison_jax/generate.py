@@ -6,15 +6,13 @@ import itertools
 import logging
 import os
 import sys
-import typing
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from bison_jax import api, cli
-from bison_jax.config import TaskName
-from bison_jax.data import files, predictions
-from bison_jax.data.examples import Example, Request
+from bison_jax.data import predictions
+from bison_jax.data.examples import Example
 from bison_jax.errors import RunError, UserError
 
 _log = logging.getLogger("bison_jax.generate")
@@ -29,13 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     given.add_argument("--text", help="one source")
     given.add_argument("--input", metavar="FILE", help="a file of sources")
     add("--output", metavar="FILE.jsonl", help="default: standard output")
-    add(
-        "--task",
-        choices=typing.get_args(TaskName),
-        metavar="TASK",
-        help="the input's format: sharc, dailydialog or pairs",
-    )
-    add("--source", metavar="COLUMN", help="for pairs, the column, or several: subject,body")
+    cli.add_input_format(parser)
     cli.add_strategy(parser)
     cli.add_limit(parser)
     add("--batch_size", type=cli.positive, metavar="N", help="examples at work at once")
@@ -47,23 +39,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _generate(arguments: argparse.Namespace) -> None:
     from bison_jax.saved_model import find_model
-    from bison_jax.tasks import TASKS
 
     controls = cli.controls(arguments)
     folder, settings = find_model(arguments.model)
     if arguments.output:
-        _protect_inputs(arguments.output, [arguments.input, str(folder)])
-    if arguments.input is None:
-        rows = iter([Example(arguments.text)])
-    else:
-        request = Request(source=arguments.source or settings.source_column, target=None)
-        is_own = files.extension(arguments.input) in TASKS[settings.task].extensions
-        task = arguments.task or (settings.task if is_own else "pairs")
-        rows = TASKS[task].read(arguments.input, request)
-    first = next(rows, None)  # Most faults of a file show here, before the weights are loaded.
-    if first is None:
-        raise UserError(f"{arguments.input} has no examples. Check the file.")
-    rows, ahead = itertools.tee(itertools.islice(itertools.chain([first], rows), arguments.limit))
+        cli.protect_inputs(arguments.output, [arguments.input, str(folder)])
+    given = arguments.input is None
+    rows = iter([Example(arguments.text)]) if given else cli.read_sources(arguments, settings)
+    rows, ahead = itertools.tee(itertools.islice(rows, arguments.limit))
     generations = api.load(folder).stream(
         (row.source for row in ahead),
         strategy=arguments.strategy,
@@ -83,15 +66,6 @@ def _generate(arguments: argparse.Namespace) -> None:
     cli.warn_of_cut_sources(cut // samples)
     if empty:
         _log.warning("%d sources were empty.", empty // samples)
-
-
-def _protect_inputs(output: str, inputs: list[str | None]) -> None:
-    path = Path(os.path.expanduser(output))
-    for given in filter(None, inputs):
-        place = Path(os.path.expanduser(given))
-        taken = place.rglob("*") if place.is_dir() else [place]
-        if path.exists() and any(file.exists() and path.samefile(file) for file in taken):
-            raise UserError(f"--output {output} would overwrite {given}. Choose another name.")
 
 
 @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
+from bison_jax.analysis.analysis import Analysis
 from bison_jax.blueprint import Blueprint
 from bison_jax.config import check_value
 from bison_jax.data.files import checked_text
@@ -18,7 +19,7 @@ from bison_jax.decoding.controls import Controls
 from bison_jax.decoding.tokens import Knobs, Rules
 from bison_jax.errors import UserError, suggest
 from bison_jax.generation import Generation, Generations
-from bison_jax.models import bert
+from bison_jax.models.layers import Params
 from bison_jax.tasks import TASKS
 from bison_jax.text import template as templates
 from bison_jax.text.spelling import Word
@@ -39,12 +40,9 @@ class _Plan(NamedTuple):
 
 
 class Model:
-    """Get one from `bison_jax.load`. Its public methods are `generate`, `stream` and `warm_up`.
+    """Get one from `bison_jax.load`. Several threads may use it at once."""
 
-    Several threads may call them at once.
-    """
-
-    def __init__(self, blueprint: Blueprint, params: bert.Params) -> None:
+    def __init__(self, blueprint: Blueprint, params: Params) -> None:
         self._blueprint = blueprint
         self._params = params  # replicated over the devices
 
@@ -94,6 +92,10 @@ class Model:
         with _DEVICES:
             batching.warm_up(plan.decoder, self._params, plan.knobs, most, plan.batch_size)
 
+    def analyze(self, sources: Iterable[str], layer: int | None = None) -> Analysis:
+        """Generates left to right, and measures where `layer` looks: the last, or one from 1 up."""
+        return Analysis(self._blueprint, self._params, self.generate, sources, layer)
+
     def _plan(
         self,
         strategy: str | strategies.Choose | None,
@@ -115,15 +117,14 @@ class Model:
         self, strategy: str | strategies.Choose | None, controls: Controls
     ) -> batching.Decoder:
         settings, layout = self._blueprint.settings, self._blueprint.layout
-        _, encoder, tokenizer = self._blueprint.backbone
+        tokenizer = self._blueprint.backbone.tokenizer
         # Opening somebody's model must never run code that its files name.
         if strategy is None and ":" in settings.strategy:
             raise UserError(
                 f"This model was scored with the custom strategy {settings.strategy}, which is "
                 "not imported unasked. Name it, or another one, with --strategy."
             )
-        resolved = strategies.resolve(settings.strategy if strategy is None else strategy)
-        strategies.check(resolved, layout.block_size, encoder.vocab_size)
+        resolved = self._blueprint.strategy(settings.strategy if strategy is None else strategy)
         rules = Rules(
             tokenizer.special,
             unknown=None if TASKS[settings.task].writes_unknown else tokenizer.unknown,
@@ -134,7 +135,7 @@ class Model:
         return batching.Decoder(layout, rules, resolved, settings.max_source_length)
 
     def _knobs(self, plain: Knobs, controls: Controls) -> tuple[Knobs, dict[int, Word]]:
-        _, encoder, tokenizer = self._blueprint.backbone
+        _, network, tokenizer = self._blueprint.backbone
         knobs = plain._replace(
             min_length=int(controls.min_length),
             temperature=max(float(controls.temperature or 1), 1e-6),
@@ -146,13 +147,15 @@ class Model:
             text = checked_text(controls.template, "The template")
             ids, typed = templates.parse(text, tokenizer, plain.length)
             slot_ids = np.array([*ids, *plain.slot_ids[len(ids) :]], np.int32)
-            continuations = np.zeros(encoder.vocab_size, bool)
+            continuations = np.zeros(network.config.vocab_size, bool)
             continuations[: tokenizer.size] = tokenizer.continuations
             knobs = knobs._replace(
                 slot_ids=slot_ids,
                 length=len(ids),
                 min_length=len(ids),
-                starts_word=np.r_[True, slot_ids[:-1] != tokenizer.special.mask],
+                starts_word=np.r_[
+                    not tokenizer.keeps_spelling, slot_ids[:-1] != tokenizer.special.mask
+                ],
                 continuations=continuations,
             )
         if controls.min_length > knobs.length:
@@ -198,7 +201,7 @@ class Model:
         for index, (source, sample) in enumerate(window):
             token_ids, order, log_probs, _ = outputs[index]
             text = tokenizer.decode(token_ids, self._blueprint.spelling, source, plan.typed)
-            tokens, was_cut = tokenizer.pieces(token_ids), encoded[index].was_cut
+            tokens, was_cut = tokenizer.labels(token_ids), encoded[index].was_cut
             yield Generation(source, text, token_ids, order, was_cut, tokens, log_probs, sample)
 
 

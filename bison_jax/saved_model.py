@@ -7,25 +7,26 @@ from typing import Any
 
 from etils import epath
 
-from bison_jax import parallel, storage
+from bison_jax import networks, parallel, storage
 from bison_jax.blueprint import CONFIG_KEYS, Blueprint, Settings, read_backbone
 from bison_jax.config import check_value
 from bison_jax.errors import UserError
 from bison_jax.generator import Model
-from bison_jax.models import bert, hub, weights
+from bison_jax.models import hub, weights
+from bison_jax.models.layers import Params
 from bison_jax.text.spelling import Spelling
 
 FORMAT_VERSION = 2
 SETTINGS_FILE = "bison.json"
 _SPELLING_FILE = "spelling.json"
-_ADDED_IN_VERSION_2 = {"keep_source": "auto"}  # and spelling.json
+_ADDED_IN_VERSION_2 = {"kind": "bison", "keep_source": "auto"}  # and spelling.json
 
 
 def load_model(name: str) -> Model:
     folder, settings = find_model(name)
     parallel.enable_compilation_cache()
-    blueprint = Blueprint(read_backbone(folder, settings.dtype), settings, read_spelling(folder))
-    params = weights.load_params(blueprint.backbone.encoder, folder)
+    blueprint = Blueprint(read_backbone(folder, settings), settings, read_spelling(folder))
+    params = networks.load_params(blueprint.backbone.network, folder)
     return Model(blueprint, parallel.replicate(params))
 
 
@@ -60,28 +61,24 @@ def read_spelling(folder: epath.Path) -> Spelling:
         raise UserError(f"{path} is damaged. Restore the file.") from error
 
 
-def save_model(folder: epath.Path, blueprint: Blueprint, params: bert.Params, step: int) -> None:
+def save_model(folder: epath.Path, blueprint: Blueprint, params: Params, step: int) -> None:
     """Writes a run's model. A reader sees the old one or the new one, never a mixture."""
-    metadata = {"step": str(step)}
+    metadata, network = {"step": str(step)}, blueprint.backbone.network
     if (folder / SETTINGS_FILE).exists():
         # No folder can be swapped in one move; but within a run only the weights need to be.
         with storage.replacing(folder / weights.SAFETENSORS) as partial:
-            weights.save_params(params, partial, metadata)
+            weights.save(params, network.naming, partial, metadata)
         return
     if folder.exists():
         folder.rmtree()
-    description = blueprint.backbone.description | {
-        "model_type": "bert",
-        "architectures": ["BertForMaskedLM"],
-        "dtype": "float32",
-    }
+    description = network.saved_description(blueprint.backbone.description) | {"dtype": "float32"}
     description.pop("torch_dtype", None)
     with storage.replacing(folder) as partial:
         partial.mkdir()
         storage.write_json(partial / "config.json", description)
         save_settings(partial, blueprint)
         blueprint.backbone.tokenizer.save(partial)
-        weights.save_params(params, partial / weights.SAFETENSORS, metadata)
+        weights.save(params, network.naming, partial / weights.SAFETENSORS, metadata)
 
 
 def save_settings(folder: epath.Path, blueprint: Blueprint) -> None:

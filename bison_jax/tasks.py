@@ -10,6 +10,7 @@ from bison_jax.data import dailydialog, pairs, sharc, splits
 from bison_jax.data.examples import Example, Group, Request, group_by_source, references
 from bison_jax.scoring import bleu
 from bison_jax.scoring import sharc as sharc_scoring
+from bison_jax.scoring.tally import References, Scores, Tally
 
 _log = logging.getLogger(__name__)
 
@@ -19,7 +20,9 @@ class Task:
     title: str
     read: Callable[[str, Request], Iterator[Example]]
     splits: Callable[[DataConfig], splits.Splits]
-    metrics: Callable[[Sequence[str], bleu.References], bleu.Scores]
+    metrics: Callable[[Sequence[str], References], Scores]
+    tally: Callable[[Sequence[str], References], Tally] = bleu.token_tally  # for intervals
+    details: Callable[[Tally], Scores] = lambda counted: {}
     selection: str = "bleu_4"  # the dev score that picks the best model
     keep_source_end: bool = False  # of a source that is too long
     close_cut_targets: bool = True  # whether a target that is cut still ends in [SEP]
@@ -34,7 +37,7 @@ class Task:
             _log.warning("%d gold rows have an empty target, and are scored as they are.", empty)
         return group_by_source(rows) if self.several_references else [[row] for row in rows]
 
-    def score(self, outputs: Sequence[str], groups: Sequence[Group]) -> bleu.Scores:
+    def score(self, outputs: Sequence[str], groups: Sequence[Group]) -> Scores:
         return self.metrics(outputs, [references(group) for group in groups])
 
 
@@ -43,8 +46,20 @@ _SHARC = Task(
     sharc.read,
     splits.of_sharc,
     sharc_scoring.scores,
+    sharc_scoring.tally,
+    sharc_scoring.confusion,
     extensions=(".json", ".zip", ""),
     conversation=conversations.rule_text,
+)
+_DAILYDIALOG = Task(
+    "DailyDialog",
+    dailydialog.read,
+    splits.of_dailydialog,
+    bleu.token_scores,
+    selection="precision_4",
+    keep_source_end=True,
+    extensions=(".txt", ".zip", ""),
+    conversation=conversations.dialogue,
 )
 _PAIRS = Task(
     "pairs",
@@ -58,17 +73,9 @@ _PAIRS = Task(
 
 TASKS = {
     "sharc": _SHARC,
-    "dailydialog": Task(
-        "DailyDialog",
-        dailydialog.read,
-        splits.of_dailydialog,
-        bleu.token_scores,
-        selection="precision_4",
-        keep_source_end=True,
-        extensions=(".txt", ".zip", ""),
-        conversation=conversations.dialogue,
-    ),
+    "dailydialog": _DAILYDIALOG,
     "pairs": _PAIRS,
     "tfds": replace(_PAIRS, title="TFDS", splits=splits.of_tfds),
     "demo": replace(_SHARC, title="synthetic demo", splits=splits.of_demo),
+    "demo_dialogue": replace(_DAILYDIALOG, title="synthetic dialogue", splits=splits.of_demo),
 }

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bison_jax import api, cli
-from bison_jax.config import Config, override, validate
+from bison_jax.config import override, validate
 from bison_jax.errors import UserError
 
 
@@ -34,7 +34,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
     config = api.get_config(arguments.config)
-    _apply(overrides, config)
+    for flag, value in cli.settings(overrides):
+        if not flag.startswith("config."):
+            raise UserError(f"Unknown argument --{flag}. Did you mean --config.{flag}?")
+        override(config, flag.removeprefix("config."), value)
     if arguments.dry_run:
         validate(config)
         from bison_jax.training.dry_run import dry_run
@@ -48,19 +51,6 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
         from bison_jax.training.showcase import showcase
 
         print(showcase(config, workdir))
-
-
-def _apply(overrides: list[str], config: Config) -> None:
-    words = iter(overrides)
-    for word in words:
-        flag, equals, value = word.partition("=")
-        if not flag.startswith("--config."):
-            raise UserError(f"Unknown argument {word}. A setting is written --config.KEY=VALUE.")
-        if not equals:
-            value = next(words, "--")
-            if value.startswith("--"):
-                raise UserError(f"{flag} needs a value: {flag}=VALUE.")
-        override(config, flag.removeprefix("--config."), value)
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import dataclasses
 import os
 import tempfile
 from pathlib import Path
@@ -9,11 +10,13 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
-from support import make_config, need, write_backbone, write_pairs  # noqa: E402
+from support import make_config, need, write_backbone, write_gpt2, write_pairs  # noqa: E402
 
 import bison_jax  # noqa: E402
 from bison_jax import cli  # noqa: E402
 from bison_jax.data import dailydialog, sharc  # noqa: E402
+from bison_jax.scoring import bleu  # noqa: E402
+from bison_jax.tasks import TASKS  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -57,6 +60,11 @@ def backbone(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def small_gpt2(tmp_path_factory):
+    return write_gpt2(tmp_path_factory.mktemp("gpt2"))
+
+
+@pytest.fixture(scope="session")
 def pairs(tmp_path_factory):
     return write_pairs(tmp_path_factory.mktemp("pairs"))
 
@@ -72,6 +80,22 @@ def trained(backbone, pairs, tmp_path_factory):
     workdir = tmp_path_factory.mktemp("trained")
     bison_jax.train_and_evaluate(make_config(backbone, pairs), workdir)
     return workdir
+
+
+@pytest.fixture
+def script_scores(monkeypatch):
+    """Makes the pairs task's `bleu_4` the given values, in turn."""
+
+    def script(*values):
+        scores = iter(values)
+
+        def metrics(outputs, references):
+            return bleu.token_scores(outputs, references) | {"bleu_4": next(scores)}
+
+        monkeypatch.setitem(TASKS, "pairs", dataclasses.replace(TASKS["pairs"], metrics=metrics))
+        monkeypatch.setattr("bison_jax.training.experiment.context", lambda *arguments: {})
+
+    return script
 
 
 @pytest.fixture

@@ -16,10 +16,11 @@ import pytest
 from etils import epath
 
 import bison_jax
+from bison_jax import networks
 from bison_jax.config import flatten
 from bison_jax.decoding.loop import decode
 from bison_jax.decoding.tokens import Knobs, Rules
-from bison_jax.models import backbone, bert, weights
+from bison_jax.models import backbone, bert, names, weights
 from bison_jax.text.tokenizer import SpecialTokens
 
 ROOT = Path(__file__).parent.parent
@@ -79,7 +80,23 @@ def scripted_drafts(tables, strategy, rows=2, on_step=None, block_size=None, rul
 def write_backbone(folder):
     (folder / "config.json").write_text(json.dumps(DESCRIPTION))
     (folder / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n")
-    weights.save_params(random_params(0.05), epath.Path(folder / "model.safetensors"), {})
+    weights.save(random_params(0.05), names.BERT, epath.Path(folder / "model.safetensors"), {})
+    return folder
+
+
+def write_gpt2(folder):
+    """With random weights, and a token for each printable character and for " a" to " d"."""
+    space = "\u0120"
+    vocabulary = [*map(chr, range(33, 127)), space, *(space + word for word in WORDS[:4])]
+    vocabulary.append("<|endoftext|>")
+    (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(vocabulary)}))
+    merges = "".join(f"{space} {word}\n" for word in WORDS[:4])
+    (folder / "merges.txt").write_text(f"#version: 0.2\n{merges}", encoding="utf-8")
+    sizes = {"vocab_size": len(vocabulary), "n_embd": 32, "n_layer": 2, "n_head": 2}
+    (folder / "config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}))
+    _, network = networks.read("gpt2", epath.Path(folder), "float32", None, None)
+    params = networks.fresh_params(network, None, seed=0)
+    weights.save(params, network.naming, epath.Path(folder / "model.safetensors"), {})
     return folder
 
 

@@ -59,6 +59,7 @@ def test_evaluate_agrees_with_train_by_model_and_by_file(trained, pairs, tmp_pat
     output = tmp_path / "out.jsonl"
     command("generate", "--model", trained, "--input", pairs / "test.csv", "--output", output)
     evaluate = ["evaluate", "--task", "pairs", "--gold", pairs / "test.csv", "--json"]
+    evaluate += ["--train", pairs / "train.csv"]
     assert json.loads(command(*evaluate, "--model", trained)[1]) == expected
     for file in (output, trained / "test_predictions.jsonl"):
         assert json.loads(command(*evaluate, "--predictions", file)[1]) == expected

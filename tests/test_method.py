@@ -11,12 +11,13 @@ import optax
 import pytest
 from support import ENCODER, SPECIAL, random_params
 
-from bison_jax.config import PlaceholdersConfig
+from bison_jax.config import PlaceholdersConfig, TrainConfig
 from bison_jax.data.batches import Batch, pad
+from bison_jax.method import cross_entropy
 from bison_jax.method import loss as loss_module
 from bison_jax.method.placeholders import draw_hidden
 from bison_jax.models import bert
-from bison_jax.training.optimizer import learning_rate_schedule, make_optimizer
+from bison_jax.training.optimizer import make_optimizer, make_schedule
 from bison_jax.training.step import choose_passes
 
 CLS, SEP, MASK, PAD = SPECIAL
@@ -87,7 +88,7 @@ def plain_loss(params, loss_on):
 
 @pytest.mark.parametrize("loss_on", ["all", "hidden"])
 def test_loss_and_gradients_equal_the_plain_computation(loss_on, monkeypatch):
-    monkeypatch.setattr(loss_module, "HEAD_CHUNK", 5)  # several chunks, the last not full
+    monkeypatch.setattr(cross_entropy, "HEAD_CHUNK", 5)  # several chunks, the last not full
 
     def mean(function):
         return jax.jit(jax.value_and_grad(lambda params: jnp.divide(*function(params))))
@@ -138,12 +139,12 @@ def test_bfloat16_stays_near_float32_and_gives_float32_gradients():
 
 
 def test_the_rate_warms_up_over_a_tenth_and_falls_to_zero():
-    rates = learning_rate_schedule(2.0, 100)(jnp.array([0, 5, 10, 55, 100]))
+    rates = make_schedule(TrainConfig(learning_rate=2.0), 100, 32)(jnp.array([0, 5, 10, 55, 100]))
     np.testing.assert_allclose(rates, [0, 1, 2, 1, 0], atol=1e-6)
 
 
 def test_weight_decay_spares_biases_and_layer_norm():
-    params, optimizer = random_params(0.3), make_optimizer(1.0, 5)
+    params, optimizer = random_params(0.3), make_optimizer(lambda step: 1.0)
 
     @jax.jit
     def decay(params):

@@ -14,7 +14,7 @@ from support import DESCRIPTION, ENCODER, random_params
 
 from bison_jax import UserError
 from bison_jax.models import bert, weights
-from bison_jax.models.backbone import read_description
+from bison_jax.models.backbone import load_params, read_description
 from bison_jax.models.dropout import Dropout
 
 
@@ -57,7 +57,7 @@ def tensors(backbone):
 def load(folder, tensors=None):
     if tensors is not None:
         save_file(tensors, folder / "model.safetensors")
-    return weights.load_params(ENCODER, epath.Path(folder))
+    return load_params(ENCODER, epath.Path(folder))
 
 
 def assert_loaded(params, atol=0):

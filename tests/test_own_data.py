@@ -1,6 +1,5 @@
 """Before and after a run on a user's own data."""
 
-import dataclasses
 import json
 import os
 import shutil
@@ -12,8 +11,6 @@ from support import checkpoint_steps, logged, train_arguments, write_table
 
 import bison_jax
 from bison_jax import UserError
-from bison_jax.scoring import bleu
-from bison_jax.tasks import TASKS
 
 
 def test_a_dry_run_reports_and_writes_nothing(config, tmp_path, command):
@@ -52,13 +49,8 @@ def test_lengths_come_from_the_data_and_the_sheet_keeps_text_as_text(config, tmp
     assert [(cell.value, cell.data_type) for cell in first[:2]] == [("=1+1", "s"), ("007\n@a", "s")]
 
 
-def test_scoring_every_few_steps_stops_early_and_stays_stopped(config, tmp_path, monkeypatch):
-    scores = iter([1, 5, 4, 3, 0, 3, 0])  # dev at 2, 4, 6, 8, test; and from step 8 again
-
-    def metrics(outputs, references):
-        return bleu.token_scores(outputs, references) | {"bleu_4": next(scores)}
-
-    monkeypatch.setitem(TASKS, "pairs", dataclasses.replace(TASKS["pairs"], metrics=metrics))
+def test_scoring_every_few_steps_stops_early_and_stays_stopped(config, tmp_path, script_scores):
+    script_scores(1, 5, 4, 3, 0, 3, 0)  # dev at 2, 4, 6, 8, test; and from step 8 again
     config.train.eval_every, config.train.patience = 2, 2
     for _ in range(2):
         assert bison_jax.train_and_evaluate(config, tmp_path)["dev"]["bleu_4"] == 5
@@ -72,7 +64,8 @@ def test_a_run_goes_on_from_a_model_and_shows_its_score(trained, config, tmp_pat
     config.train.steps, config.train.learning_rate = 2, 0.0
     status, output, errors = command("train", *train_arguments(config, tmp_path))
     results, parent = json.loads(output), json.loads((trained / "results.json").read_text())
-    assert (status, results["parent_dev"], results["dev"]) == (0, parent["dev"], parent["dev"])
+    assert (status, results["dev"]) == (0, parent["dev"])
+    assert results["parent_dev"].items() <= parent["dev"].items()
     assert "and its parent's" in errors
     child, parent = (
         bison_jax.load(run).generate(["a b"], min_length=2) for run in (tmp_path, trained)

@@ -1,13 +1,15 @@
 import json
 import math
 import re
+import string
 
+import numpy as np
 import pytest
 from support import write_table
 
 from bison_jax.data import sharc as sharc_data
-from bison_jax.data.examples import Request
-from bison_jax.scoring import bleu, sharc
+from bison_jax.data.examples import Example, Request
+from bison_jax.scoring import bleu, lookup, sharc, tally
 
 BLEUS = [f"bleu_{n}" for n in (1, 2, 3, 4)]
 SHARC_KEYS = ["micro_accuracy", "macro_accuracy", *BLEUS]
@@ -135,3 +137,65 @@ def test_misaligned_predictions_are_refused(gold, evaluate, name, content, messa
     scores, errors = evaluate("pairs", gold, file)
     assert scores is None
     assert re.search(message, errors)
+
+
+def test_the_lookup_has_its_known_scores_on_dailydialog(real_data, known_scores, evaluate):
+    folder, echo = real_data / "dailydialog", known_scores / "dailydialog_echo.txt"
+    scores, _ = evaluate("dailydialog", folder / "test.zip", echo, "--train", folder / "train.zip")
+    found = [scores["lookup"][f"precision_{n}"] for n in (1, 2, 3, 4)] + [
+        scores["lookup"]["bleu_4"]
+    ]
+    assert found == pytest.approx([44.1, 31.6, 29.8, 28.9, 31.0], abs=0.06)
+    assert scores["novel"]["examples"] == 729
+    assert scores["lookup"]["novel"]["bleu_4"] == pytest.approx(4.0, abs=0.06)
+
+
+def test_the_lookup_equals_a_dense_one_however_it_is_chunked(monkeypatch):
+    monkeypatch.setattr(lookup, "_AT_ONCE", 7)
+    random = np.random.default_rng(0)
+    train, asked = (random.poisson(0.5, (size, 26)) for size in (40, 20))
+    train[:, 0] = 0  # a token that only the queries have
+
+    def texts(counts):
+        return [" ".join(np.repeat(list(string.ascii_lowercase), row)) for row in counts]
+
+    rows = [Example(text, str(number)) for number, text in enumerate(2 * texts(train))]
+    found = lookup.nearest(lambda: rows, texts(asked))
+    train, asked = (x * np.log(80 / (1 + 2 * (train > 0).sum(axis=0))) for x in (train, asked))
+    cosines = asked @ train.T / np.outer(*(np.linalg.norm(x, axis=1) for x in (asked, train)))
+    assert found.replies == list(map(str, cosines.argmax(axis=1)))
+    np.testing.assert_allclose(found.cosines, cosines.max(axis=1))
+
+
+def test_an_interval_has_the_binomial_width_and_pairing_narrows_it():
+    golds = [["Yes"]] * 400
+    first, second = (sharc.tally(["Yes"] * n + ["No"] * (400 - n), golds) for n in (200, 192))
+    assert tally.intervals(first)["micro_accuracy"] == pytest.approx([45.1, 54.9], abs=0.6)
+    difference = tally.difference(first, second)
+    assert difference["micro_accuracy"] == 2
+    assert difference["intervals"]["micro_accuracy"] == pytest.approx([0.75, 3.5], abs=0.3)
+    assert sharc.confusion(second)["confusion"]["yes"] == {
+        "yes": 192,
+        "no": 208,
+        "irrelevant": 0,
+        "more": 0,
+    }
+
+
+def test_evaluate_gives_variety_the_novel_part_and_a_comparison(tmp_path, evaluate, command):
+    gold = write_table(tmp_path / "gold.csv", [("source", "target"), ("a b", "x y"), ("q", "z")])
+    rows = [("source", "target"), ("A b", "x y"), ("c", "w"), ("d", "w")]
+    (tmp_path / "ours.txt").write_text("x x x\n\n")
+    (tmp_path / "other.txt").write_text("x y\nz\n")
+    more = [
+        "--train",
+        write_table(tmp_path / "train.csv", rows),
+        "--compare",
+        tmp_path / "other.txt",
+    ]
+    scores, _ = evaluate("pairs", gold, tmp_path / "ours.txt", *more)
+    assert [scores[key] for key in ("empty", "distinct_1", "distinct_2")] == [50, 33.33, 50]
+    assert (scores["novel"]["examples"], scores["lookup"]["precision_1"]) == (1, 50)
+    assert scores["difference"]["bleu_1"] == -66.67
+    words = ["evaluate", "--task", "pairs", "--gold", gold, "--predictions", tmp_path / "ours.txt"]
+    assert re.search(r"precision_1 +33.33 .* 0.00 +50.00 +0.00 +-66.67", command(*words, *more)[1])

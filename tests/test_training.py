@@ -1,6 +1,5 @@
 """Whole runs on a tiny task: what they leave behind, and what they refuse."""
 
-import dataclasses
 import json
 import shutil
 import struct
@@ -15,8 +14,6 @@ from tensorboardX.proto.event_pb2 import Event
 
 import bison_jax
 from bison_jax import UserError, saved_model
-from bison_jax.scoring import bleu
-from bison_jax.tasks import TASKS
 
 
 def losses(workdir):
@@ -31,7 +28,8 @@ def test_a_run_leaves_its_config_logs_results_and_model(trained):
     assert [record["step"] for record in records if "loss" in record] == [2, 4, 6, 8, 10, 12]
     assert [record["step"] for record in records if record.get("split") == "dev"] == [4, 8, 12]
     results = json.loads((trained / "results.json").read_text())
-    assert records[-1] == {"step": 12, "split": "test", **results["test"]}
+    assert records[-1].items() <= {"step": 12, "split": "test", **results["test"]}.items()
+    assert {"lookup", "novel", "intervals"} <= set(results["test"]) & set(results["dev"])
     assert len((trained / "test_predictions.jsonl").read_text().splitlines()) == 9
 
 
@@ -60,13 +58,10 @@ def test_it_learns_the_task_from_random_weights(config, tmp_path, layout):
     assert [generation.text for generation in outputs] == ["c", "d d"]
 
 
-def test_the_best_model_is_kept_and_tested_and_can_be_written_again(config, tmp_path, monkeypatch):
-    scores = iter([1, 9, 2, 0, 2, 9, 0])  # dev at 4, 8, 12, test; and the second time round
-
-    def metrics(outputs, references):
-        return bleu.token_scores(outputs, references) | {"bleu_4": next(scores)}
-
-    monkeypatch.setitem(TASKS, "pairs", dataclasses.replace(TASKS["pairs"], metrics=metrics))
+def test_the_best_model_is_kept_and_tested_and_can_be_written_again(
+    config, tmp_path, script_scores
+):
+    script_scores(1, 9, 2, 0, 2, 9, 0)  # dev at 4, 8, 12, test; and the second time round
     results = bison_jax.train_and_evaluate(config, tmp_path)
     assert results["dev"]["bleu_4"] == 9
     assert checkpoint_steps(tmp_path) == [8, 12]

@@ -20,10 +20,14 @@ class Address(NamedTuple):
     sha256: str
 
 
+def folder_of(data_set: str) -> Path:
+    root = os.environ.get("BISON_DATA_DIR") or cache_folder() / "data"
+    return Path(os.path.expanduser(root)) / data_set
+
+
 def locate(data_set: str, name: str, addresses: Sequence[Address]) -> str:
     """The data set's folder, once it holds the file `name`, extracted or in an archive."""
-    root = os.environ.get("BISON_DATA_DIR") or cache_folder() / "data"
-    folder = Path(os.path.expanduser(root)) / data_set
+    folder = folder_of(data_set)
     if archives.holds(folder, name):
         return str(folder)
     failures = []

@@ -19,12 +19,23 @@ ADDRESSES = (
     download.Address("https://sharc-data.github.io/data/sharc1-official.zip", _SHA256),
 )
 # The paper tests on the official dev file, and takes its own dev set out of train.
-_FILES = {"train": "sharc_train.json", "dev": "sharc_dev.json", "test": "sharc_dev.json"}
+_FILES = {
+    "train": "sharc_train.json",
+    "dev": "sharc_dev.json",
+    "test": "sharc_dev.json",
+    "official_test": "sharc_test.json",
+}
 HELD_OUT_RULES = 30
 
 
 def locate(split: str) -> str:
     return download.locate("sharc", _FILES[split], ADDRESSES)
+
+
+def official_test() -> str | None:
+    """The folder that holds the official test file, if it is there already."""
+    folder = download.folder_of("sharc")
+    return str(folder) if archives.holds(folder, _FILES["official_test"]) else None
 
 
 def read(path: str, request: Request) -> Iterator[Example]:

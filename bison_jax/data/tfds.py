@@ -30,7 +30,7 @@ def read_splits(data: DataConfig) -> dict[str, list[Example]]:
             for split, usual in _USUAL_SPLITS.items()
             if getattr(data, split) or usual in builder.info.splits or split == "train"
         }
-        sources = {split: builder.as_data_source(split=name) for split, name in names.items()}
+        sources = {split: _examples(builder, name) for split, name in names.items()}
     except Exception as error:  # Each builder raises what it likes.
         raise UserError(
             f"TensorFlow Datasets did not give {data.name}: {first_line(error)[:400]}. Check "
@@ -55,6 +55,18 @@ def _prepared(name: str) -> Any:
         download = tfds.download.DownloadConfig(try_download_gcs=False)
         builder.download_and_prepare(file_format="parquet", download_config=download)
     return builder
+
+
+def _examples(builder: Any, split: str) -> Iterator[Any]:
+    source, info = builder.as_data_source(split=split), builder.info.splits[split]
+    if len(source) == info.num_examples:
+        return iter(source)
+    # From Parquet, TFDS gives the whole files that a slice such as "train[:90%]" touches.
+    places, offset = list[int](), 0
+    for part in info.file_instructions:
+        places += range(offset + part.skip, offset + part.skip + part.take)
+        offset += part.examples_in_shard
+    return (source[place] for place in places)
 
 
 def _records(source: Any) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -16,7 +16,7 @@ from bison_jax.decoding.layouts import Layout, Sources
 from bison_jax.decoding.loop import Drafts, decode
 from bison_jax.decoding.strategies import Strategy
 from bison_jax.decoding.tokens import Knobs, Rules
-from bison_jax.models import bert
+from bison_jax.models.layers import Params
 
 # Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
 _EXAMPLES_PER_ROW = 32
@@ -51,7 +51,7 @@ class Decoder:
 
 def decode_sources(
     decoder: Decoder,
-    params: bert.Params,  # replicated
+    params: Params,  # replicated
     sources: Sequence[TokenIds],
     batch_size: int | None,
     knobs: Knobs | None = None,
@@ -75,7 +75,7 @@ def decode_sources(
 
 
 def warm_up(
-    decoder: Decoder, params: bert.Params, knobs: Knobs, most_sources: int, batch_size: int | None
+    decoder: Decoder, params: Params, knobs: Knobs, most_sources: int, batch_size: int | None
 ) -> None:
     """Compiles every program that a call with up to `most_sources` could need."""
     counts = range(1, most_sources + 1)
@@ -86,7 +86,7 @@ def warm_up(
 
 def _run(
     decoder: Decoder,
-    params: bert.Params,
+    params: Params,
     knobs: Knobs,
     shares: list[list[tuple[TokenIds, TokenIds]]],  # each device's sources, with their seeds
     rows: int,
@@ -135,7 +135,7 @@ def _compiled(decoder: Decoder, rows: int) -> Callable[..., Any]:
 def decode_chunk(
     decoder: Decoder,
     rows: int,
-    params: bert.Params,
+    params: Params,
     sources: Sources,
     count: jax.Array,
     seeds: jax.Array,
@@ -153,4 +153,5 @@ def decode_chunk(
         rules=decoder.rules,
         rows=rows,
         block_size=layout.block_size,
+        is_causal=layout.is_causal,
     )

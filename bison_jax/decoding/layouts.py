@@ -1,8 +1,9 @@
 """How a step of the loop gets its logits: from a whole pass, or from one block and a cache."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +12,11 @@ from bison_jax.decoding.loop import View
 from bison_jax.method import blocks
 from bison_jax.method.layout import slot_states
 from bison_jax.models import bert
+from bison_jax.models.layers import Cache, Params, TransformerConfig, empty_cache
 
 _SOURCE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 512)
-# A block is cheap only beside many others, so its buckets are few and well filled.
-_BLOCK_BUCKETS = (64, 128, 256, 512)
+# A step from a cache is cheap only beside many others, so its buckets are few and well filled.
+CACHED_BUCKETS = (64, 128, 256, 512)
 _ROWS_PER_NEW_SOURCE = 16  # About one row in so many finishes in a step.
 
 
@@ -35,6 +37,9 @@ class Layout(Protocol):
     def block_size(self) -> int: ...
 
     @property
+    def is_causal(self) -> bool: ...
+
+    @property
     def bucket_widths(self) -> tuple[int, ...]:
         """What sources are padded to. Each width is one compiled program."""
 
@@ -44,7 +49,7 @@ class Layout(Protocol):
     def empty_cache(self, rows: int, source_width: int) -> Any: ...
 
     def logits(
-        self, params: bert.Params, sources: Sources, view: View, cache: Any
+        self, params: Params, sources: Sources, view: View, cache: Any
     ) -> tuple[jax.Array, Any]: ...
 
 
@@ -52,9 +57,10 @@ class Layout(Protocol):
 class FullLayout:
     """The paper's. The source attends to the slots, so nothing can be cached."""
 
-    encoder: bert.BertConfig
+    encoder: TransformerConfig
     slot_count: int
-    bucket_widths: tuple[int, ...] = _SOURCE_WIDTHS
+    bucket_widths: ClassVar = _SOURCE_WIDTHS
+    is_causal: ClassVar = False
 
     @property
     def block_size(self) -> int:
@@ -68,7 +74,7 @@ class FullLayout:
         return None
 
     def logits(
-        self, params: bert.Params, sources: Sources, view: View, cache: None
+        self, params: Params, sources: Sources, view: View, cache: None
     ) -> tuple[jax.Array, None]:
         ids, lengths = sources.ids[view.examples], sources.lengths[view.examples]
         states = slot_states(self.encoder, params, ids, lengths, view.ids, view.visible, view.read)
@@ -79,26 +85,27 @@ class FullLayout:
 class BlockLayout:
     """Each row keeps the keys and values of its source and of its finished blocks."""
 
-    encoder: bert.BertConfig
+    encoder: TransformerConfig
     slot_count: int
     block_size: int
-    bucket_widths: tuple[int, ...] = _BLOCK_BUCKETS
+    bucket_widths: ClassVar = CACHED_BUCKETS
+    is_causal: ClassVar = False
 
     def default_rows(self, examples: int, on_cpu: bool) -> int:
-        # More rows share each reading of the weights, but idle while the longest output ends.
-        return min(8, round(examples**0.5 / 1.5)) if on_cpu else 64
+        return cached_rows(examples, on_cpu)
 
-    def empty_cache(self, rows: int, source_width: int) -> bert.Cache:
+    def empty_cache(self, rows: int, source_width: int) -> Cache:
         whole_blocks = self.slot_count + -self.slot_count % self.block_size
-        return bert.empty_cache(self.encoder, rows, source_width + whole_blocks)
+        return empty_cache(self.encoder, rows, source_width + whole_blocks)
 
     def logits(
-        self, params: bert.Params, sources: Sources, view: View, cache: bert.Cache
-    ) -> tuple[jax.Array, bert.Cache]:
+        self, params: Params, sources: Sources, view: View, cache: Cache
+    ) -> tuple[jax.Array, Cache]:
+        source_cache = functools.partial(blocks.source_cache, self.encoder, params)
         states, cache = blocks.block_states(
             self.encoder,
             params,
-            cache=self._with_new_sources(params, sources, view, cache),
+            cache=with_new_sources(source_cache, sources, view, cache),
             source_width=sources.ids.shape[1],
             source_lengths=sources.lengths[view.examples],
             start=view.start,
@@ -108,46 +115,43 @@ class BlockLayout:
         )
         return bert.logits(self.encoder, params, states), cache
 
-    def _with_new_sources(
-        self, params: bert.Params, sources: Sources, view: View, cache: bert.Cache
-    ) -> bert.Cache:
-        """Encodes the sources of the rows that have just taken an example, a few at a time.
 
-        Done here and not before the loop, the cache needs room for the rows, not the chunk.
-        """
-        row_count, source_width = len(view.examples), sources.ids.shape[1]
-        at_once = max(1, row_count // _ROWS_PER_NEW_SOURCE)
-        (new_rows,) = jnp.nonzero(view.is_new, size=row_count + at_once, fill_value=row_count)
+def cached_rows(examples: int, on_cpu: bool) -> int:
+    # More rows share each reading of the weights, but idle while the longest output ends.
+    return min(8, round(examples**0.5 / 1.5)) if on_cpu else 64
 
-        # The bucket is wide, so a source is encoded at a width of its own.
-        floor = max((width for width in self.bucket_widths if width < source_width), default=0)
-        widths = [
-            *(width for width in _SOURCE_WIDTHS if floor < width < source_width),
-            source_width,
-        ]
 
-        def encode(width: int, ids: jax.Array, lengths: jax.Array) -> bert.Cache:
-            encoded = blocks.source_cache(self.encoder, params, ids[:, :width], lengths)
-            padding = ((0, 0), (0, 0), (0, source_width - width), (0, 0))
-            return jax.tree.map(lambda entries: jnp.pad(entries, padding), encoded)
+def with_new_sources(
+    source_cache: Callable[[jax.Array, jax.Array], Cache],  # of ids [B, S] and lengths [B]
+    sources: Sources,
+    view: View,
+    cache: Cache,
+) -> Cache:
+    """Encodes the sources of the rows that have just taken an example, a few at a time.
 
-        def encode_some(turn: jax.Array, cache: bert.Cache) -> Any:
-            rows = jax.lax.dynamic_slice_in_dim(new_rows, turn * at_once, at_once)
-            # This `where` also ties a lone row to the turn. Else XLA would lift the encoder out
-            # of this loop, and run it in every step.
-            examples = jnp.where(rows < row_count, view.examples.at[rows].get(mode="clip"), 0)
-            ids, lengths = sources.ids[examples], sources.lengths[examples]
-            encoded = jax.lax.switch(
-                (jnp.array(widths) < lengths.max()).sum(),
-                [functools.partial(encode, width) for width in widths],
-                ids,
-                lengths,
-            )
-            return jax.tree.map(
-                lambda old, new: old.at[rows, :, :source_width].set(new, mode="drop"),
-                cache,
-                encoded,
-            )
+    Done here and not before the loop, the cache needs room for the rows, not the chunk.
+    """
+    row_count, source_width = len(view.examples), sources.ids.shape[1]
+    at_once = max(1, row_count // _ROWS_PER_NEW_SOURCE)
+    (new_rows,) = jnp.nonzero(view.is_new, size=row_count + at_once, fill_value=row_count)
+    # The bucket is wide, so a source is encoded at a width of its own.
+    floor = max((width for width in CACHED_BUCKETS if width < source_width), default=0)
+    widths = [*(width for width in _SOURCE_WIDTHS if floor < width < source_width), source_width]
 
-        turns = (view.is_new.sum() + at_once - 1) // at_once
-        return jax.lax.fori_loop(0, turns, encode_some, cache)
+    def encode(width: int, ids: jax.Array, lengths: jax.Array) -> Cache:
+        padding = ((0, 0), (0, 0), (0, source_width - width), (0, 0))
+        return jax.tree.map(lambda x: jnp.pad(x, padding), source_cache(ids[:, :width], lengths))
+
+    def encode_some(turn: jax.Array, cache: Cache) -> Any:
+        rows = jax.lax.dynamic_slice_in_dim(new_rows, turn * at_once, at_once)
+        # This `where` also ties a lone row to the turn. Else XLA would lift the encoder out of
+        # this loop, and run it in every step.
+        examples = jnp.where(rows < row_count, view.examples.at[rows].get(mode="clip"), 0)
+        ids, lengths = sources.ids[examples], sources.lengths[examples]
+        branches = [functools.partial(encode, width) for width in widths]
+        encoded = jax.lax.switch((jnp.array(widths) < lengths.max()).sum(), branches, ids, lengths)
+        return jax.tree.map(
+            lambda old, new: old.at[rows, :, :source_width].set(new, mode="drop"), cache, encoded
+        )
+
+    return jax.lax.fori_loop(0, (view.is_new.sum() + at_once - 1) // at_once, encode_some, cache)

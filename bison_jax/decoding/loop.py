@@ -34,6 +34,7 @@ class View(NamedTuple):
     examples: jax.Array  # [R]
     is_new: jax.Array  # [R], the row has just taken its example
     start: jax.Array  # [R], the first slot of the current block
+    previous: jax.Array  # [R], the token before that slot; at first the source's [SEP]
     ids: jax.Array  # [R, k], the block's slots
     visible: jax.Array  # [R, k], those that can be attended to
     read: jax.Array  # [R, K], those whose logits are wanted, counted from the block's start
@@ -60,6 +61,7 @@ def decode(
     rules: Rules,
     rows: int,
     block_size: int,
+    is_causal: bool = False,  # the cache takes a token in as the next one is asked for
 ) -> Drafts:
     special, chunk_size, slot_count = rules.special, len(seeds), len(knobs.slot_ids)
 
@@ -75,10 +77,14 @@ def decode(
         live = (block <= _first(special.sep, drafts.slot_ids)[:, None]) & (block < slot_count)
         visible, read = _visible_and_read(strategy, covered, live, ids != special.mask)
         is_new = is_busy & (drafts.steps == 0) & (drafts.start == 0)
-        view = View(working, is_new, drafts.start, ids, visible, read)
+        last = drafts.slot_ids[jnp.arange(rows), drafts.start - 1]
+        previous = jnp.where(drafts.start > 0, last, special.sep)
+        view = View(working, is_new, drafts.start, previous, ids, visible, read)
         logits, cache = logits_function(view, carry.cache)
         uncover = functools.partial(_uncover, strategy, rules, knobs)
         drafts = jax.vmap(uncover)(drafts, logits, covered, read, seeds[working])
+        if is_causal:
+            drafts = drafts._replace(start=view.start + 1)
 
         destination = jnp.where(is_busy, carry.examples, chunk_size)
         stored = jax.tree.map(

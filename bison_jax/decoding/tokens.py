@@ -23,7 +23,9 @@ class Rules:
     @property
     def banned(self) -> jax.Array:
         special = self.special
-        return jnp.array(sorted({special.mask, special.pad, special.cls, self.unknown} - {None}))
+        return jnp.array(
+            sorted({special.mask, special.pad, special.cls, self.unknown} - {None, special.sep})
+        )
 
 
 class Knobs(NamedTuple):

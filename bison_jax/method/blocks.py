@@ -9,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from bison_jax.models import bert
+from bison_jax.models.layers import Cache, Params, TransformerConfig
 
 
 def training_states(
-    config: bert.BertConfig,
-    params: bert.Params,
+    config: TransformerConfig,
+    params: Params,
     source_ids: jax.Array,  # [B, S], with [CLS] and [SEP]
     source_lengths: jax.Array,  # [B]
     slot_ids: jax.Array,  # [B, T], the target with some tokens hidden
@@ -54,8 +55,8 @@ def _training_mask(source_width: int, clean_count: int, blocks: np.ndarray) -> n
 
 
 def source_cache(
-    config: bert.BertConfig, params: bert.Params, source_ids: jax.Array, source_lengths: jax.Array
-) -> bert.Cache:
+    config: TransformerConfig, params: Params, source_ids: jax.Array, source_lengths: jax.Array
+) -> Cache:
     """The keys and values of sources [B, S], which no slot changes."""
     positions = jnp.broadcast_to(jnp.arange(source_ids.shape[1]), source_ids.shape)
     mask = (positions < source_lengths[:, None])[:, None, :]
@@ -64,16 +65,16 @@ def source_cache(
 
 
 def block_states(
-    config: bert.BertConfig,
-    params: bert.Params,
-    cache: bert.Cache,  # S entries for the source, then one for each slot of each block
+    config: TransformerConfig,
+    params: Params,
+    cache: Cache,  # S entries for the source, then one for each slot of each block
     source_width: int,
     source_lengths: jax.Array,  # [B]
     start: jax.Array,  # [B], the block's first slot
     block_ids: jax.Array,  # [B, k], a token or the placeholder in each
     visible: jax.Array,  # [B, k], the block's slots that can be attended to
     read: jax.Array,  # [B, K], the block's slots whose states are wanted
-) -> tuple[jax.Array, bert.Cache]:
+) -> tuple[jax.Array, Cache]:
     """Runs the encoder over one block, and leaves its keys and values in the cache."""
     block_size = block_ids.shape[1]
     positions = (source_lengths + start)[:, None] + jnp.arange(block_size)

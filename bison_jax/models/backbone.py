@@ -1,11 +1,14 @@
 """An encoder's architecture, read from its Hugging Face config.json."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 from etils import epath
 
 from bison_jax.errors import UserError
-from bison_jax.models.bert import BertConfig
+from bison_jax.models import bert, names, weights
+from bison_jax.models.layers import Params, TransformerConfig
 from bison_jax.storage import read_json
 
 # What `bert.py` computes. A config that leaves one of these out means the value given here.
@@ -18,27 +21,42 @@ _REQUIRED = {
 }
 
 
-def read_description(folder: epath.Path) -> dict[str, Any]:
-    """The config.json of a supported encoder."""
-    path = folder / "config.json"
-    if not path.exists():
+def read_config(folder: epath.Path) -> dict[str, Any]:
+    if not (folder / "config.json").exists():
         raise UserError(f"{folder} has no config.json. Give a Hugging Face model folder or name.")
-    description = read_json(path)
-    for key, required in _REQUIRED.items():
-        if description.get(key, required) != required:
+    return read_json(folder / "config.json")
+
+
+def read_description(
+    folder: epath.Path,
+    required: Mapping[str, Any] = _REQUIRED,
+    example: str = "google-bert/bert-base-uncased",
+) -> dict[str, Any]:
+    """The config.json of a supported backbone. A saved baseline has it inside its own."""
+    path, config = folder / "config.json", read_config(folder)
+    description: dict[str, Any] = config.get("backbone", config)
+    for key, value in required.items():
+        if description.get(key, value) != value:
             raise UserError(
-                f"{path} has {key} = {description[key]!r}, and only {required!r} is supported. "
-                "Use a BERT, such as google-bert/bert-base-uncased."
+                f"{path} has {key} = {description[key]!r}, and only {value!r} is supported for "
+                f"this model.kind. Use a model like {example}."
             )
     if description.get("type_vocab_size", 2) < 2:
         raise UserError(f"{path} has one segment type. Use a BERT with two.")
     return description
 
 
-def bert_config(description: dict[str, Any], dtype: str, dropout: float | None) -> BertConfig:
+def load_params(config: TransformerConfig, folder: epath.Path) -> Params:
+    shapes = jax.eval_shape(lambda: bert.init_params(config, jax.random.key(0)))
+    return weights.load(shapes, names.BERT, folder)
+
+
+def bert_config(
+    description: dict[str, Any], dtype: str, dropout: float | None
+) -> TransformerConfig:
     """`dropout` overrides both of the backbone's rates. Absent sizes are bert-base's."""
     get = description.get
-    return BertConfig(
+    return TransformerConfig(
         vocab_size=get("vocab_size", 30522),
         width=get("hidden_size", 768),
         layers=get("num_hidden_layers", 12),

@@ -1,62 +1,37 @@
 """BERT with its masked-LM head. Shapes: B rows, L tokens, K tokens read, H width, V vocabulary."""
 
-import functools
-import math
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
 from bison_jax.models.dropout import Dropout
-
-Params = dict[str, Any]
-
-_NORMAL = nn.initializers.normal(0.02)
-_FEW_TOKENS = 64
-_UNSEEN = -1e30  # finite, so that a filler row with nothing to attend to gives no NaN
-
-
-@dataclass(frozen=True)
-class BertConfig:
-    vocab_size: int
-    width: int
-    layers: int
-    heads: int
-    mlp_width: int
-    positions: int
-    segments: int
-    norm_epsilon: float
-    dropout: float
-    attention_dropout: float
-    dtype: str = "float32"  # of matrix products; parameters, norms and softmax stay float32
-
-    @property
-    def precision(self) -> jax.lax.Precision | None:
-        # Left alone, TPUs and recent GPUs would round float32 operands.
-        return jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
-
-
-class LayerCache(NamedTuple):
-    keys: jax.Array  # [B, heads, entries, H / heads]
-    values: jax.Array
-
-
-Cache = tuple[LayerCache, ...]
+from bison_jax.models.layers import (
+    NORMAL,
+    Attention,
+    Cache,
+    Dense,
+    LayerCache,
+    Norm,
+    Params,
+    TransformerConfig,
+    gelu,
+    linear,
+)
 
 
 class Bert(nn.Module):
     """Use through `encode` and `logits` below, which are functions of the parameters."""
 
-    config: BertConfig
+    config: TransformerConfig
 
     def setup(self) -> None:
         config = self.config
-        self.words = nn.Embed(config.vocab_size, config.width, embedding_init=_NORMAL)
-        self.positions = nn.Embed(config.positions, config.width, embedding_init=_NORMAL)
-        self.segments = nn.Embed(config.segments, config.width, embedding_init=_NORMAL)
-        self.norm = _Norm(config)
+        self.words = nn.Embed(config.vocab_size, config.width, embedding_init=NORMAL)
+        self.positions = nn.Embed(config.positions, config.width, embedding_init=NORMAL)
+        self.segments = nn.Embed(config.segments, config.width, embedding_init=NORMAL)
+        self.norm = Norm(config)
         self.dropout = Dropout(config.dropout)
         self.layer = [_Layer(config) for _ in range(config.layers)]
         self.head = _Head(config)
@@ -90,7 +65,7 @@ class Bert(nn.Module):
 
 
 def encode(
-    config: BertConfig,
+    config: TransformerConfig,
     params: Params,
     token_ids: jax.Array,  # [B, L]
     positions: jax.Array,  # [B, L]
@@ -107,7 +82,7 @@ def encode(
 
 
 def encode_cached(
-    config: BertConfig,
+    config: TransformerConfig,
     params: Params,
     token_ids: jax.Array,
     positions: jax.Array,
@@ -126,12 +101,26 @@ def encode_cached(
     return result
 
 
-def empty_cache(config: BertConfig, rows: int, entries: int) -> Cache:
-    zeros = jnp.zeros((rows, config.heads, entries, config.width // config.heads), config.dtype)
-    return (LayerCache(zeros, zeros),) * config.layers
+def attention_weights(
+    config: TransformerConfig,
+    params: Params,
+    token_ids: jax.Array,
+    positions: jax.Array,
+    segments: jax.Array,
+    mask: jax.Array,
+    read: jax.Array,
+    layer: int,  # from 0
+) -> jax.Array:
+    """[B, heads, K, L]: how the tokens read share their attention out."""
+    inputs = (token_ids, positions, segments, mask, read)
+    _, kept = Bert(config).apply({"params": params}, *inputs, mutable="intermediates")
+    (weights,) = kept["intermediates"][f"layer_{layer}"]["attention"]["weights"]
+    if layer == config.layers - 1:
+        return weights
+    return jnp.take_along_axis(weights, read[:, None, :, None], axis=2)
 
 
-def logits(config: BertConfig, params: Params, states: jax.Array) -> jax.Array:
+def logits(config: TransformerConfig, params: Params, states: jax.Array) -> jax.Array:
     """States [..., H] to float32 logits [..., V]. Needs only `head_params(params)`."""
     return jnp.asarray(Bert(config).apply({"params": params}, states, method=Bert.project))
 
@@ -140,7 +129,7 @@ def head_params(params: Params) -> Params:
     return {"head": params["head"], "words": params["words"]}
 
 
-def init_params(config: BertConfig, key: jax.Array) -> Params:
+def init_params(config: TransformerConfig, key: jax.Array) -> Params:
     """Random weights: N(0, 0.02²), with zero biases and unit LayerNorm scales."""
     ids = jnp.zeros((1, 1), jnp.int32)
 
@@ -151,7 +140,7 @@ def init_params(config: BertConfig, key: jax.Array) -> Params:
 
 
 class _Layer(nn.Module):
-    config: BertConfig
+    config: TransformerConfig
 
     @nn.compact
     def __call__(
@@ -165,114 +154,20 @@ class _Layer(nn.Module):
         """Updates the tokens `x` [B, K, H], which attend to `context` [B, L, H] and the cache."""
         config = self.config
         dropout = Dropout(config.dropout)
-        attended, cache = _Attention(config, name="attention")(x, context, mask, cache, offsets)
-        x = _Norm(config, name="attention_norm")(x + dropout(attended))
-        expanded = _gelu(_Dense(config, config.mlp_width, name="expand")(x))
-        contracted = _Dense(config, config.width, name="contract")(expanded)
-        return _Norm(config, name="mlp_norm")(x + dropout(contracted)), cache
-
-
-class _Attention(nn.Module):
-    config: BertConfig
-
-    @nn.compact
-    def __call__(
-        self,
-        x: jax.Array,
-        context: jax.Array,
-        mask: jax.Array,
-        cache: LayerCache | None,
-        offsets: jax.Array | None,
-    ) -> tuple[jax.Array, LayerCache]:
-        config = self.config
-
-        def per_head(name: str, tokens: jax.Array) -> jax.Array:  # [B, heads, tokens, H / heads]
-            projected = _Dense(config, config.width, name=name)(tokens)
-            return projected.reshape(*tokens.shape[:2], config.heads, -1).swapaxes(1, 2)
-
-        query = per_head("query", x) / math.sqrt(config.width // config.heads)
-        entries = LayerCache(per_head("key", context), per_head("value", context))
-        if cache is not None and offsets is not None:
-            write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
-            entries = jax.tree.map(lambda old, new: write(old, new, offsets), cache, entries)
-        scores = _product(config, "bhqd,bhkd->bhqk", query, entries.keys)
-        weights = jax.nn.softmax(scores + jnp.where(mask[:, None], 0, _UNSEEN))
-        weights = Dropout(config.attention_dropout)(weights)
-        mixed = _product(config, "bhqk,bhkd->bhqd", weights, entries.values).swapaxes(1, 2)
-        return _Dense(config, config.width, name="output")(mixed.reshape(x.shape)), entries
+        attention = Attention(config, name="attention")
+        cache = attention.entries(context, cache, offsets)
+        x = Norm(config, name="attention_norm")(x + dropout(attention(x, cache, mask)))
+        expanded = gelu(Dense(config, config.mlp_width, name="expand")(x))
+        contracted = Dense(config, config.width, name="contract")(expanded)
+        return Norm(config, name="mlp_norm")(x + dropout(contracted)), cache
 
 
 class _Head(nn.Module):
-    config: BertConfig
+    config: TransformerConfig
 
     @nn.compact
     def __call__(self, states: jax.Array, embedding: jax.Array) -> jax.Array:
         config = self.config
-        x = _Norm(config, name="norm")(
-            _gelu(_Dense(config, config.width, name="transform")(states))
-        )
+        x = Norm(config, name="norm")(gelu(Dense(config, config.width, name="transform")(states)))
         bias = self.param("bias", nn.initializers.zeros, (config.vocab_size,))
-        return _linear(config, x, embedding) + bias
-
-
-class _Dense(nn.Module):
-    """Unlike nn.Dense it keeps its weight as [out, in], as checkpoints do and `_linear` needs."""
-
-    config: BertConfig
-    width: int
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        weight = self.param("weight", _NORMAL, (self.width, x.shape[-1]))
-        bias = self.param("bias", nn.initializers.zeros, (self.width,))
-        return (_linear(self.config, x, weight) + bias).astype(self.config.dtype)
-
-
-class _Norm(nn.Module):
-    """LayerNorm, in float32."""
-
-    config: BertConfig
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
-        x = x.astype(jnp.float32)
-        centred = x - x.mean(axis=-1, keepdims=True)
-        deviation = jnp.sqrt((centred**2).mean(axis=-1, keepdims=True) + self.config.norm_epsilon)
-        # The zero keeps this a division of every element. XLA for CPUs takes a product for free,
-        # and then computes the residuals of all earlier layers again wherever they are read.
-        return centred / (deviation + 0 * jax.lax.stop_gradient(scale)) * scale + bias
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _linear(config: BertConfig, x: jax.Array, weight: jax.Array) -> jax.Array:
-    """x [..., in] times weight [out, in]."""
-
-    def weight_on_the_right() -> jax.Array:
-        return _product(config, "...i,oi->...o", x, weight)
-
-    def weight_on_the_left() -> jax.Array:
-        # The barriers keep XLA from swapping the two back.
-        columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
-        y = jax.lax.optimization_barrier(_product(config, "oi,it->ot", weight, columns))
-        return y.T.reshape(*x.shape[:-1], -1)
-
-    if math.prod(x.shape[:-1]) > _FEW_TOKENS:
-        return weight_on_the_right()
-    # A CPU repacks the right operand for every product, which few tokens do not repay.
-    return jax.lax.platform_dependent(cpu=weight_on_the_left, default=weight_on_the_right)
-
-
-def _product(config: BertConfig, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    """A matrix product in the compute type, with a float32 result."""
-    a, b = a.astype(config.dtype), b.astype(config.dtype)
-    return jnp.einsum(
-        subscripts, a, b, precision=config.precision, preferred_element_type=jnp.float32
-    )
-
-
-def _gelu(x: jax.Array) -> jax.Array:
-    """Exact GELU. `jax.nn.gelu` goes through erfc, which is slower on a CPU."""
-    wide = x.astype(jnp.float32)
-    return (0.5 * wide * (1 + jax.lax.erf(wide / math.sqrt(2)))).astype(x.dtype)
+        return linear(config, x, embedding) + bias

@@ -15,6 +15,8 @@ _DESCRIPTION = [
     "bison.json",
     "spelling.json",
     "vocab.txt",
+    "vocab.json",
+    "merges.txt",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -1,9 +1,10 @@
-"""Hugging Face checkpoints to parameters and back, by one table of names."""
+"""Hugging Face checkpoints to parameters and back, by a table of names."""
 
 import os
 import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
-import jax
 import numpy as np
 import safetensors
 import safetensors.numpy
@@ -11,31 +12,13 @@ from etils import epath
 from flax import serialization, traverse_util
 
 from bison_jax.errors import UserError, first_line
-from bison_jax.models import bert
+from bison_jax.models.layers import Params
 from bison_jax.storage import read_json
 
 SAFETENSORS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 FLAX_MSGPACK = "flax_model.msgpack"
 
-# Our modules and the checkpoint's; {} stands for the layer's number.
-_MODULES = {
-    "words": "bert.embeddings.word_embeddings",
-    "positions": "bert.embeddings.position_embeddings",
-    "segments": "bert.embeddings.token_type_embeddings",
-    "norm": "bert.embeddings.LayerNorm",
-    "layer_{}.attention.query": "bert.encoder.layer.{}.attention.self.query",
-    "layer_{}.attention.key": "bert.encoder.layer.{}.attention.self.key",
-    "layer_{}.attention.value": "bert.encoder.layer.{}.attention.self.value",
-    "layer_{}.attention.output": "bert.encoder.layer.{}.attention.output.dense",
-    "layer_{}.attention_norm": "bert.encoder.layer.{}.attention.output.LayerNorm",
-    "layer_{}.expand": "bert.encoder.layer.{}.intermediate.dense",
-    "layer_{}.contract": "bert.encoder.layer.{}.output.dense",
-    "layer_{}.mlp_norm": "bert.encoder.layer.{}.output.LayerNorm",
-    "head.transform": "cls.predictions.transform.dense",
-    "head.norm": "cls.predictions.transform.LayerNorm",
-    "head": "cls.predictions",
-}
 # Flax's and TensorFlow's names for tensors, and PyTorch's.
 _LEAVES = {
     "kernel": "weight",
@@ -44,30 +27,40 @@ _LEAVES = {
     "gamma": "weight",
     "beta": "bias",
 }
-# Second names for tied tensors. A checkpoint may hold either name, or both with equal values.
-_TIED = {
-    "cls.predictions.decoder.weight": "bert.embeddings.word_embeddings.weight",
-    "cls.predictions.decoder.bias": "cls.predictions.bias",
-}
-# Next-sentence prediction and index buffers, which BiSon has no use for.
-_UNUSED = re.compile(r"bert\.pooler\..*|cls\.seq_relationship\..*|bert\.embeddings\.\w+_ids")
-
 Tensors = dict[str, np.ndarray]
 
 
-def load_params(config: bert.BertConfig, folder: epath.Path) -> bert.Params:
+@dataclass(frozen=True)
+class Naming:
+    """How a family's checkpoints call our parameters."""
+
+    # Our modules and theirs; {} stands for the layer's number. Without any, the names are ours.
+    modules: Mapping[str, str] = field(default_factory=dict)
+    # Second names for tied tensors. A checkpoint may hold either name, or both with equal values.
+    tied: Mapping[str, str] = field(default_factory=dict)
+    unused: str = ""  # a pattern for the tensors that we have no use for
+    unpack: Callable[[Tensors], Tensors] = dict  # to one tensor for each of ours, as [out, in]
+    pack: Callable[[Tensors], Tensors] = dict
+
+    def of(self, path: str) -> str:
+        module, _, leaf = path.rpartition(".")
+        if self.modules:
+            module = self.modules[re.sub(r"\d+", "{}", module)].format(*re.findall(r"\d+", module))
+        return _pytorch_leaf(f"{module}.{leaf}")
+
+
+def load(shapes: Params, naming: Naming, folder: epath.Path) -> Params:
     """Float32 parameters. A tensor that is missing, misshapen or unknown is an error."""
-    tensors = _merge_tied(_read_tensors(folder), folder)
-    shapes = jax.eval_shape(lambda: bert.init_params(config, jax.random.key(0)))
+    tensors = _merge_tied(naming.unpack(_read_tensors(folder)), naming, folder)
     wanted = traverse_util.flatten_dict(shapes, sep=".")
-    names = {path: _checkpoint_name(path) for path in wanted}
+    names = {path: naming.of(path) for path in wanted}
     if missing := sorted(set(names.values()) - set(tensors)):
         raise UserError(
             f"The checkpoint in {folder} lacks {len(missing)} tensors, such as {missing[0]}. "
-            "Use a BERT that was saved with its masked-LM head."
+            "Use a model that was saved with its masked-LM head."
         )
-    unknown = [name for name in set(tensors) - set(names.values()) if not _UNUSED.fullmatch(name)]
-    if unknown:
+    left = set(tensors) - set(names.values())
+    if unknown := [name for name in left if not re.fullmatch(naming.unused, name)]:
         raise UserError(
             f"The checkpoint in {folder} has {len(unknown)} tensors that its config.json has no "
             f"place for, such as {min(unknown)}. Use the config that belongs to these weights."
@@ -83,10 +76,11 @@ def load_params(config: bert.BertConfig, folder: epath.Path) -> bert.Params:
     return dict(traverse_util.unflatten_dict(params, sep="."))
 
 
-def save_params(params: bert.Params, file: epath.Path, metadata: dict[str, str]) -> None:
-    """Writes a safetensors file that PyTorch's BertForMaskedLM reads."""
+def save(params: Params, naming: Naming, file: epath.Path, metadata: dict[str, str]) -> None:
+    """Writes a safetensors file that transformers reads."""
     flat = traverse_util.flatten_dict(params, sep=".")
-    tensors = {_checkpoint_name(path): np.ascontiguousarray(x) for path, x in flat.items()}
+    packed = naming.pack({naming.of(path): x for path, x in flat.items()})
+    tensors = {name: np.ascontiguousarray(x) for name, x in packed.items()}
     file.write_bytes(safetensors.numpy.save(tensors, {"format": "pt", **metadata}))
 
 
@@ -121,29 +115,23 @@ def _read_tensors(folder: epath.Path) -> Tensors:
         ) from error
 
 
-def _merge_tied(tensors: Tensors, folder: epath.Path) -> Tensors:
-    for alias, name in _TIED.items():
+def _merge_tied(tensors: Tensors, naming: Naming, folder: epath.Path) -> Tensors:
+    for alias, name in naming.tied.items():
         if alias in tensors:
             tensor = tensors.pop(alias)
             if not np.array_equal(tensors.setdefault(name, tensor), tensor):
                 raise UserError(
-                    f"{alias} in {folder} differs from {name}. Use a BERT with a tied head."
+                    f"{alias} in {folder} differs from {name}. Use a model with a tied head."
                 )
     return tensors
 
 
-def _from_flax_bert(tree: bert.Params) -> Tensors:
+def _from_flax_bert(tree: Params) -> Tensors:
     """FlaxBert's modules have PyTorch's names, but its dense layers are [in, out]."""
     return {
         _pytorch_leaf(path): tensor.T if path.endswith(".kernel") else tensor
         for path, tensor in traverse_util.flatten_dict(tree, sep=".").items()
     }
-
-
-def _checkpoint_name(path: str) -> str:
-    module, _, leaf = path.rpartition(".")
-    name = _MODULES[re.sub(r"\d+", "{}", module)].format(*re.findall(r"\d+", module))
-    return _pytorch_leaf(f"{name}.{leaf}")
 
 
 def _pytorch_leaf(name: str) -> str:

@@ -2,48 +2,58 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
 
+from bison_jax.scoring.tally import References, Scores, Tally
 from bison_jax.text.tokenizer import basic_tokens
 
 ORDERS = (1, 2, 3, 4)
-
-Scores = dict[str, Any]
-References = Sequence[Sequence[str]]  # of each example
+COUNTS = 10  # of an example: matches and totals of each order, its length and its reference's
 
 
 def token_scores(outputs: Sequence[str], references: References) -> Scores:
+    return {"examples": len(outputs), **token_tally(outputs, references).scores()}
+
+
+def token_tally(outputs: Sequence[str], references: References) -> Tally:
     """Cumulative BLEU and the separate n-gram precisions, unsmoothed, on BERT's basic tokens."""
     texts = iter(basic_tokens([text for group in references for text in group]))
     tokenized = [[next(texts) for _ in group] for group in references]
-    bleu = BLEU(tokenize="none", smooth_method="none", force=True)
-    result = bleu.corpus_score(basic_tokens(outputs), _streams(tokenized))
-    precisions = {f"precision_{n}": round(result.precisions[n - 1], 2) for n in ORDERS}
-    bleus = cumulative(result.counts, result.totals, result.sys_len, result.ref_len)
-    return {"examples": len(outputs), **bleus, **precisions}
+    return Tally(ngram_counts(basic_tokens(outputs), tokenized), _with_precisions)
 
 
 def pairs_scores(outputs: Sequence[str], references: References) -> Scores:
     """`token_scores`, and sacreBLEU and chrF at their defaults on the text as it stands."""
     scores = token_scores(outputs, references)
+    # sacrebleu's layout: every first reference, every second, ..., None where there is none.
+    streams = list(itertools.zip_longest(*references))
     for name, metric in (("sacrebleu", BLEU(force=True)), ("chrf", CHRF())):
-        scores[name] = round(metric.corpus_score(outputs, _streams(references)).score, 2)
+        scores[name] = round(metric.corpus_score(outputs, streams).score, 2)
         scores[f"{name}_signature"] = str(metric.get_signature())
     return scores
 
 
-def cumulative(matches: list[int], totals: list[int], length: int, gold_length: int) -> Scores:
-    """BLEU-1 to BLEU-4, with the brevity penalty, from the n-gram counts of each order."""
+def ngram_counts(outputs: Sequence[str], references: References) -> np.ndarray:
+    """[examples, COUNTS], of texts whose tokens are separated by spaces."""
+    bleu = BLEU(tokenize="none", force=True, effective_order=True)
+    results = map(bleu.sentence_score, outputs, references)
+    rows = [[*r.counts, *r.totals, r.sys_len, r.ref_len] for r in results]
+    return np.array(rows, np.int64).reshape(-1, COUNTS)
+
+
+def cumulative(sums: np.ndarray) -> dict[str, float]:
+    """BLEU-1 to BLEU-4, with the brevity penalty."""
+    *ngrams, length, gold_length = sums.tolist()
     return {
-        f"bleu_{n}": round(
-            BLEU.compute_bleu(matches, totals, length, gold_length, max_ngram_order=n).score, 2
-        )
+        f"bleu_{n}": BLEU.compute_bleu(
+            ngrams[:4], ngrams[4:], length, gold_length, max_ngram_order=n
+        ).score
         for n in ORDERS
     }
 
 
-def _streams(references: References) -> list[Any]:
-    """sacrebleu's layout: every first reference, every second, ..., None where there is none."""
-    return list(itertools.zip_longest(*references))
+def _with_precisions(sums: np.ndarray) -> dict[str, float]:
+    precisions = 100 * sums[:4] / np.maximum(sums[4:8], 1)
+    return cumulative(sums) | {f"precision_{n}": precisions[n - 1] for n in ORDERS}

@@ -1,47 +1,59 @@
 """ShARC's official scores: accuracy over four classes, and BLEU on the follow-up questions."""
 
 import functools
-import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from sacrebleu.metrics import BLEU
+import numpy as np
 
-from bison_jax.scoring.bleu import ORDERS, References, Scores, cumulative
+from bison_jax.scoring import bleu
+from bison_jax.scoring.tally import References, Scores, Tally
 
 _CLASSES = ("yes", "no", "irrelevant", "more")
+# An example's counts: its cell of the confusion matrix, whether it counts for BLEU, its n-grams.
+_CELLS = len(_CLASSES) ** 2
 
 
 def scores(outputs: Sequence[str], references: References) -> Scores:
-    pairs = [
-        (_tokenize(output), _tokenize(gold))
-        for output, (gold,) in zip(outputs, references, strict=True)
-    ]
-    hits: dict[str, list[bool]] = {}
-    for output, gold in pairs:
-        hits.setdefault(_class_of(gold), []).append(_class_of(output) == _class_of(gold))
-    questions = [pair for pair in pairs if not set(pair) & set(_CLASSES)]
+    counted = tally(outputs, references)
+    bleu_pairs = int(counted.counts[:, _CELLS].sum())
+    return {"examples": len(outputs), **counted.scores(), "bleu_pairs": bleu_pairs}
+
+
+def tally(outputs: Sequence[str], references: References) -> Tally:
+    counts = np.zeros((len(outputs), _CELLS + 1 + bleu.COUNTS), np.int64)
+    for row, output, (gold,) in zip(counts, outputs, references, strict=True):
+        output, gold = _tokenize(output), _tokenize(gold)
+        row[len(_CLASSES) * _class_of(gold) + _class_of(output)] = 1
+        if output not in _CLASSES and gold not in _CLASSES:
+            row[_CELLS:] = [1, *bleu.ngram_counts([output], [[gold]])[0]]
+    return Tally(counts, _scores_of)
+
+
+def confusion(counted: Tally) -> Scores:
+    """For each gold class, how often each class was given."""
+    rows = _matrix(counted.counts.sum(axis=0)).tolist()
+    named = (dict(zip(_CLASSES, row, strict=True)) for row in rows)
+    return {"confusion": dict(zip(_CLASSES, named, strict=True))}
+
+
+def _scores_of(sums: np.ndarray) -> dict[str, float]:
+    hits, golds = _matrix(sums).diagonal(), _matrix(sums).sum(axis=1)
+    # The official smoothing adds 1 at every order; sacrebleu's leaves the unigrams out.
+    smoothed = sums[_CELLS + 1 :] + (sums[_CELLS] > 0) * np.array([1] * 8 + [0, 0])
     return {
-        "examples": len(pairs),
-        "micro_accuracy": round(100 * sum(map(sum, hits.values())) / len(pairs), 2),
-        "macro_accuracy": round(100 * statistics.fmean(map(statistics.fmean, hits.values())), 2),
-        **_bleu(questions),
-        "bleu_pairs": len(questions),
+        "micro_accuracy": 100 * hits.sum() / golds.sum(),
+        "macro_accuracy": 100 * np.mean(hits[golds > 0] / golds[golds > 0]),
+        **bleu.cumulative(smoothed),
     }
 
 
-def _bleu(pairs: list[tuple[str, str]]) -> Scores:
-    if not pairs:
-        return {f"bleu_{n}": 0.0 for n in ORDERS}
-    outputs, golds = zip(*pairs, strict=True)
-    result = BLEU(tokenize="none", force=True).corpus_score(outputs, [golds])
-    # The official smoothing adds 1 at every order; sacrebleu's leaves the unigrams out.
-    matches, totals = ([count + 1 for count in counts] for counts in (result.counts, result.totals))
-    return cumulative(matches, totals, result.sys_len, result.ref_len)
+def _matrix(sums: np.ndarray) -> np.ndarray:
+    return sums[:_CELLS].reshape(len(_CLASSES), -1)
 
 
-def _class_of(text: str) -> str:
-    return text if text in _CLASSES else "more"
+def _class_of(text: str) -> int:
+    return _CLASSES.index(text if text in _CLASSES else "more")
 
 
 def _tokenize(text: str) -> str:

@@ -22,7 +22,7 @@ def parse(text: str, tokenizer: Tokenizer, slot_count: int) -> Template:
         if number % 2:
             template.ids.extend([tokenizer.special.mask] * len(part))
             continue
-        part = part.replace("\\_", "_")
+        part = part.replace("\\_", "_").rstrip()  # A space belongs to the token after it.
         (ids,), (words,) = tokenizer.encode([part]), tokenizer.words([part])
         if tokenizer.unknown in ids:
             raise UserError(

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import re
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -14,7 +15,10 @@ from bison_jax.errors import UserError, first_line
 from bison_jax.text import spelling
 from bison_jax.text.spelling import Spelling, Word
 
-_CONTINUATION = "##"
+_CONTINUATION = "##"  # WordPiece marks the pieces within a word,
+_SPACES = ("\u0120", "\u2581")  # and the others those after a space.
+_WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+|\S")
+_CLASSES = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer"}
 
 
 class SpecialTokens(NamedTuple):
@@ -32,20 +36,28 @@ class Encoded(NamedTuple):
 class Tokenizer:
     """Nothing in it changes once it is made, so threads can share one."""
 
-    def __init__(self, folder: epath.Path) -> None:
+    def __init__(self, folder: epath.Path, family: str = "bert") -> None:
         # Without this check transformers builds a tokeniser that knows no word.
-        if not any((folder / name).exists() for name in ("tokenizer.json", "vocab.txt")):
+        if not any(
+            (folder / name).exists() for name in ("tokenizer.json", "vocab.txt", "vocab.json")
+        ):
             raise UserError(f"{folder} has no tokenizer.json or vocab.txt. Add the model's own.")
         try:
-            self._tokenizer = _transformers().BertTokenizer.from_pretrained(os.fspath(folder))
+            kind = getattr(_transformers(), _CLASSES[family])
+            self._tokenizer = kind.from_pretrained(os.fspath(folder))
         except Exception as error:  # The tokenizers library raises the base class.
             raise UserError(
                 f"Cannot read the tokeniser in {folder}: {first_line(error)}. Copy it again."
             ) from error
-        ids = (getattr(self._tokenizer, f"{name}_token_id") for name in SpecialTokens._fields)
-        self.special = SpecialTokens(*ids)
-        self.unknown: int = self._tokenizer.unk_token_id
         self.size = len(self._tokenizer)
+        ids = [getattr(self._tokenizer, f"{name}_token_id") for name in SpecialTokens._fields]
+        self.unknown: int = self._tokenizer.unk_token_id
+        if family == "gpt2":
+            # It has one special token. The loop marks its open slots by an id past the vocabulary.
+            end, nothing = self._tokenizer.eos_token_id, 2**30
+            ids, self.unknown = [end, end, nothing, nothing], nothing
+        self.special = SpecialTokens(*ids)
+        self.keeps_spelling = family != "bert"  # spaces, case and accents are in its tokens
         self._backend = self._tokenizer.backend_tokenizer
         self._backend.no_padding()
         self._backend.no_truncation()
@@ -75,6 +87,8 @@ class Tokenizer:
 
     def words(self, texts: Sequence[str]) -> list[list[Word]]:
         """Each text's words, as the model has them and as they were written."""
+        if self.keeps_spelling:
+            return [[Word(word, word, True) for word in _WORD.findall(text)] for text in texts]
         encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
         return [self._words(*pair) for pair in zip(texts, encodings, strict=True)]
 
@@ -86,6 +100,8 @@ class Tokenizer:
         typed: Mapping[int, Word] = {},  # a template's words, by their first slot
     ) -> str:
         """Readable text."""
+        if self.keeps_spelling:
+            return str(self._backend.decode(list(token_ids), skip_special_tokens=False)).strip()
         starts = self.word_starts(token_ids)
         typed = {number: typed[start] for number, start in enumerate(starts) if start in typed}
         keys = _keys(self.pieces(token_ids), starts)
@@ -99,10 +115,20 @@ class Tokenizer:
     def continuations(self) -> np.ndarray:
         """[V], true for the tokens that go on with the word before them."""
         pieces = self.pieces(range(self.size))
+        if self.keeps_spelling:
+            return np.array([piece[:1].isalnum() and piece[0] not in _SPACES for piece in pieces])
         return np.array([piece.startswith(_CONTINUATION) and len(piece) > 2 for piece in pieces])
 
     def pieces(self, token_ids: Sequence[int]) -> list[str]:
         return [self._backend.id_to_token(int(token)) or "" for token in token_ids]
+
+    def labels(self, token_ids: Sequence[int]) -> list[str]:
+        """The tokens for a person to read."""
+        if not self.keeps_spelling:
+            return self.pieces(token_ids)
+        return [
+            self._backend.decode([int(i)], skip_special_tokens=False).strip() for i in token_ids
+        ]
 
     def save(self, folder: epath.Path) -> None:
         try:
@@ -131,9 +157,14 @@ def _keys(pieces: list[str], starts: list[int]) -> list[str]:
 
 def basic_tokens(texts: Sequence[str]) -> list[str]:
     """Each text as uncased BERT's words, joined by spaces: lower case, no accents, no pieces."""
-    backend = _transformers().BertTokenizer(do_lower_case=True).backend_tokenizer
+    backend = _uncased_bert()
     normalize, split = backend.normalizer.normalize_str, backend.pre_tokenizer.pre_tokenize_str
     return [" ".join(word for word, _ in split(normalize(text))) for text in texts]
+
+
+@functools.cache
+def _uncased_bert() -> Any:
+    return _transformers().BertTokenizer(do_lower_case=True).backend_tokenizer
 
 
 @functools.cache

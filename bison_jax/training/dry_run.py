@@ -61,24 +61,24 @@ def _example(inputs: Inputs, data: splits.Splits) -> Iterator[str]:
     slots = np.array(targets[0] + padding * [special.sep])
     key = jax.random.key(inputs.config.train.seed)
     hidden = np.asarray(draw_hidden(key, slots != special.sep, inputs.config.placeholders))
-    shown = np.where(hidden, "_", tokenizer.pieces(slots))
+    shown = [] if blueprint.layout.is_causal else np.where(hidden, "_", tokenizer.labels(slots))
     tokens = [token for token in targets[0] if token != special.sep]
     yield "\nThe first example, as the model sees it (_ is a placeholder):"
     for name, text in (
-        ("source", " ".join(tokenizer.pieces(sources[0]))),
+        ("source", " ".join(tokenizer.labels(sources[0]))),
         ("slots", " ".join(shown)),
-        ("to learn", " ".join(tokenizer.pieces(targets[0]))),
+        ("to learn", " ".join(tokenizer.labels(targets[0]))),
         ("reads as", tokenizer.decode(tokens, blueprint.spelling, row.source)),
     ):
         indents = {"initial_indent": f"  {name:<10}", "subsequent_indent": 12 * " "}
-        yield textwrap.fill(printable(text), 80, **indents)  # type: ignore[arg-type]
+        yield from textwrap.wrap(printable(text), 80, **indents)  # type: ignore[arg-type]
 
 
 def _time(inputs: Inputs) -> Iterator[str]:
     """Times the batch of median length, and scales by the mean length."""
-    _, encoder, tokenizer = inputs.blueprint.backbone
-    trainer = Trainer(inputs.config, encoder, tokenizer.special, inputs.batches)
-    trainer.start(initial_params(inputs.config, encoder, inputs.folder))
+    backbone = inputs.blueprint.backbone
+    trainer = Trainer(inputs.config, backbone, inputs.batches)
+    trainer.start(initial_params(inputs.config, backbone.network, inputs.folder))
     steps = range(min(trainer.total_steps, inputs.batches.steps_per_epoch, 1000))
     typical = sorted(steps, key=trainer.length_at)[len(steps) // 2]
 

@@ -11,11 +11,12 @@ from etils import epath
 from bison_jax import parallel, saved_model, storage
 from bison_jax.blueprint import Blueprint
 from bison_jax.config import Config
-from bison_jax.data import predictions, splits
+from bison_jax.data import json_files, predictions, splits
 from bison_jax.data.examples import Group, references
 from bison_jax.errors import RunError, UserError
 from bison_jax.generator import Model
-from bison_jax.scoring.bleu import Scores
+from bison_jax.scoring.context import context
+from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
 from bison_jax.training import inputs, sheet
 from bison_jax.training import workdir as workdirs
@@ -61,7 +62,7 @@ class _Experiment:
         latest = self._checkpoints.latest_step()
         prepared = inputs.prepare(config, data, with_weights=latest is None)
         self.config, self.blueprint = prepared.config, prepared.blueprint
-        limit = config.data.eval_limit
+        self._train_rows, limit = data["train"], config.data.eval_limit
         self._held_out: dict[str, list[Group]] = {
             split: self._task.group(rows)[:limit]
             for split, rows in data.items()
@@ -69,11 +70,11 @@ class _Experiment:
         }
         if config.train.patience and "dev" not in self._held_out:
             raise UserError("train.patience needs a dev set to score. Give data.dev, or unset it.")
-        _, encoder, tokenizer = self.blueprint.backbone
-        self._trainer = trainer = Trainer(self.config, encoder, tokenizer.special, prepared.batches)
+        backbone = self.blueprint.backbone
+        self._trainer = trainer = Trainer(self.config, backbone, prepared.batches)
         if latest is None:
             self._history = History()
-            trainer.start(initial_params(config, encoder, prepared.folder))
+            trainer.start(initial_params(config, backbone.network, prepared.folder))
         else:
             state, self._history = self._checkpoints.restore(latest, trainer.optimizer)
             trainer.resume(state, latest)
@@ -84,7 +85,7 @@ class _Experiment:
         _log.info(
             "Training %d steps in %s on %d %s device(s), into %s.",
             trainer.total_steps,
-            self.blueprint.backbone.encoder.dtype,
+            self.blueprint.backbone.network.config.dtype,
             parallel.device_count(),
             parallel.platform(),
             self._workdir,
@@ -143,7 +144,8 @@ class _Experiment:
             if best["step"] != trainer.step:
                 state, _ = self._checkpoints.restore(best["step"], trainer.optimizer)
                 trainer.resume(state, best["step"])
-            if saved_model.saved_step(self._workdir / "model") != trainer.step:
+            is_kept = saved_model.saved_step(self._workdir / "model") == trainer.step
+            if not (is_kept and (self._workdir / "dev_predictions.jsonl").exists()):
                 self._keep_model(self._score("dev")[1])  # The user has moved or replaced it.
             results["dev"] = _scores_of(best)
             _log.info("The model kept is that of step %d.", trainer.step)
@@ -164,12 +166,19 @@ class _Experiment:
             results["test"], lines = self._score("test")
             storage.write_text(self._workdir / "test_predictions.jsonl", lines)
             logs.add({"step": last_step, "split": "test", **results["test"]})
+        for split in self._held_out:
+            results[split] |= self._context(split)
         if self._held_out:
             sheet.write(self._workdir, list(self._held_out))
             _log.info("To judge the outputs yourself, open %s.", self._workdir / sheet.FILE)
         storage.write_json(self._workdir / "results.json", results)
         self._checkpoints.keep_only({trainer.step, last_step})
         return results
+
+    def _context(self, split: str) -> Scores:
+        records = json_files.read_lines(str(self._workdir / f"{split}_predictions.jsonl"))
+        outputs = [record["output"] for _, record in records]
+        return context(self._task, outputs, self._held_out[split], lambda: self._train_rows)
 
     def _score(self, split: str, parent: Blueprint | None = None) -> tuple[Scores, str]:
         """The current weights' scores, and their predictions as JSON Lines."""

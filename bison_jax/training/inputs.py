@@ -12,12 +12,14 @@ import numpy as np
 from etils import epath
 
 from bison_jax import saved_model
+from bison_jax.baselines import gpt2
 from bison_jax.blueprint import Blueprint, Settings, read_backbone
-from bison_jax.config import Config, DataConfig, block_size_of
+from bison_jax.config import Config, DataConfig, ModelConfig
 from bison_jax.data import splits
 from bison_jax.data.batches import Batches
 from bison_jax.data.examples import Example, references
 from bison_jax.decoding import strategies
+from bison_jax.errors import UserError
 from bison_jax.models import hub
 from bison_jax.tasks import TASKS
 from bison_jax.text import fit, spelling
@@ -50,9 +52,9 @@ def prepare(config: Config, data: splits.Splits, with_weights: bool) -> Inputs:
     """Also logs what the model will not see of the data."""
     config, task = copy.deepcopy(config), TASKS[config.data.task]
     folder, parent_spelling = _starting_point(config, with_weights)
-    backbone = read_backbone(folder, config.model.dtype, config.model.dropout)
-    _, encoder, tokenizer = backbone
-    strategy = strategies.resolve(config.decode.strategy)
+    backbone = read_backbone(folder, Settings.of(config), config.model.dropout, config.model.layers)
+    encoder, tokenizer = backbone.network.config, backbone.tokenizer
+    strategies.resolve(config.decode.strategy)  # A typo shows before the wait for the tokens.
     sample = _spread(data["train"], _FIT_SAMPLE)
     texts = [text for row in sample for text in (row.source, row.target or "")]
     if complaint := fit.complaint(tokenizer, texts):
@@ -67,7 +69,7 @@ def prepare(config: Config, data: splits.Splits, with_weights: bool) -> Inputs:
     settings = Settings.of(config)
     learnt = learn_spelling(tokenizer, data["train"], parent_spelling)
     blueprint = Blueprint(backbone, settings, learnt)
-    strategies.check(strategy, blueprint.layout.block_size, encoder.vocab_size)
+    blueprint.strategy(config.decode.strategy)
 
     framed = {split: _frame(texts, blueprint) for split, texts in corpus.items()}
     for split, (_, sources, targets) in framed.items():
@@ -83,14 +85,22 @@ def prepare(config: Config, data: splits.Splits, with_weights: bool) -> Inputs:
         source_limit=settings.max_source_length,
         slot_count=settings.max_target_length,
         seed=config.train.seed,
-        block_size=block_size_of(config.model),
+        block_size=blueprint.layout.block_size,
     )
     return Inputs(config, folder, blueprint, framed, batches)
+
+
+def backbone_name(config: Config) -> str:
+    """The default, a BERT, stands for GPT-2 where that is the kind."""
+    is_default = config.model.name == ModelConfig.name
+    return gpt2.NAME if is_default and config.model.kind == "gpt2" else config.model.name
 
 
 def learn_spelling(
     tokenizer: Tokenizer, rows: Sequence[Example], parent: spelling.Spelling
 ) -> spelling.Spelling:
+    if tokenizer.keeps_spelling:
+        return parent
     sample = _spread(rows, _SPELLING_SAMPLE)
     # In parts, since the words of all long sources at once would not fit in memory.
     parts = (sample[start : start + 500] for start in range(0, len(sample), 500))
@@ -108,9 +118,13 @@ def learn_spelling(
 
 def _starting_point(config: Config, with_weights: bool) -> tuple[epath.Path, spelling.Spelling]:
     if config.train.init_from is None:
-        with_weights = with_weights and config.model.pretrained
-        return hub.local_folder(config.model.name, with_weights), spelling.Spelling()
+        with_weights &= config.model.pretrained and config.model.kind != "encoder_decoder"
+        return hub.local_folder(backbone_name(config), with_weights), spelling.Spelling()
     folder, parent = saved_model.find_model(config.train.init_from)
+    if parent.kind != config.model.kind:
+        raise UserError(
+            f"train.init_from is of the kind {parent.kind}. Add --config.model.kind={parent.kind}."
+        )
     if parent.layout != config.model.layout:
         _log.warning(
             "%s was trained in the %s layout, and this run is in the %s one. To keep it, add "

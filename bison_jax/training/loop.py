@@ -16,7 +16,6 @@ from bison_jax import parallel
 from bison_jax.config import TrainConfig
 from bison_jax.errors import RunError
 from bison_jax.training.history import History, Logs
-from bison_jax.training.optimizer import learning_rate_schedule
 from bison_jax.training.signals import StopSignals
 from bison_jax.training.step import State, StepMetrics
 from bison_jax.training.trainer import Trainer
@@ -37,7 +36,6 @@ class Loop:
     ) -> None:
         self._trainer, self._config, self._history, self._logs = trainer, config, history, logs
         self._signals, self._save, self._score = signals, save, score
-        self._schedule = learning_rate_schedule(config.learning_rate, trainer.total_steps)
         self._unread: list[tuple[int, StepMetrics]] = []  # steps whose loss is not fetched yet
         self._examples, self._seconds = 0, 0.0  # of training since the last logged step
         self._clock = time.monotonic()
@@ -110,7 +108,7 @@ class Loop:
             {
                 "step": step,
                 "loss": self._history.take_mean_loss(),
-                "learning_rate": float(np.asarray(self._schedule(step - 1))),
+                "learning_rate": float(np.asarray(self._trainer.schedule(step - 1))),
                 "examples_per_second": round(self._examples / self._seconds, 2),
             }
         )

@@ -1,26 +1,41 @@
 """The paper's optimiser: Adam with decoupled weight decay, warm-up and linear decay."""
 
 import jax
+import jax.numpy as jnp
 import optax
 
+from bison_jax.config import TrainConfig
 
-def learning_rate_schedule(peak: float, total_steps: int) -> optax.Schedule:
-    warm_up = total_steps // 10
-    rise = optax.linear_schedule(0.0, peak, warm_up)
-    fall = optax.linear_schedule(peak, 0.0, total_steps - warm_up)
-    return optax.join_schedules([rise, fall], [warm_up])
+_MOST_WARM_UP = 8000  # steps of the inverse-square-root schedule
 
 
-def make_optimizer(peak: float, total_steps: int) -> optax.GradientTransformation:
+def make_schedule(train: TrainConfig, total_steps: int, width: int) -> optax.Schedule:
+    rate, warm_up = train.learning_rate, total_steps // 10
+    if train.schedule == "linear":
+        rise = optax.linear_schedule(0.0, rate, warm_up)
+        fall = optax.linear_schedule(rate, 0.0, total_steps - warm_up)
+        return optax.join_schedules([rise, fall], [warm_up])
+    # The Transformer's own (Vaswani et al., 2017), in which the rate is a factor and not the peak.
+    warm_up = min(max(warm_up, 1), _MOST_WARM_UP)
+    return lambda step: (
+        rate * width**-0.5 * jnp.minimum((step + 1) ** -0.5, (step + 1) * warm_up**-1.5)
+    )
+
+
+def make_optimizer(schedule: optax.Schedule) -> optax.GradientTransformation:
+    # Biases and LayerNorm, which get no decay, are exactly the vectors. What is frozen has no
+    # gradient, so without decay it stays as it is.
+    def decays(path: jax.tree_util.KeyPath, x: jax.Array) -> bool:
+        return x.ndim > 1 and path[0].key != "frozen"
+
     return optax.chain(
         optax.clip_by_global_norm(1.0),
         optax.adamw(
-            learning_rate_schedule(peak, total_steps),
+            schedule,
             b1=0.9,
             b2=0.999,
             eps=1e-6,
             weight_decay=0.01,
-            # Biases and LayerNorm, which get no decay, are exactly the vectors.
-            mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
+            mask=lambda params: jax.tree.map_with_path(decays, params),
         ),
     )

@@ -3,11 +3,12 @@
 import textwrap
 from typing import Any
 
+from bison_jax.blueprint import read_backbone
 from bison_jax.config import Config
 from bison_jax.data import json_files
 from bison_jax.generation import printable, uncovering
+from bison_jax.saved_model import find_model
 from bison_jax.tasks import TASKS
-from bison_jax.text.tokenizer import Tokenizer
 from bison_jax.training import workdir as workdirs
 
 
@@ -21,14 +22,14 @@ def showcase(config: Config, workdir: str) -> str:
     distinct: dict[str, dict[str, Any]] = {}
     for _, record in json_files.read_lines(str(path)):
         distinct.setdefault(record["references"][0], record)
-    tokenizer = Tokenizer(folder / "model")
+    tokenizer = read_backbone(*find_model(str(folder))).tokenizer
     lines = ["", f"Held-out answers ({TASKS[config.data.task].title}), step by step:"]
     for reference, record in list(distinct.items())[: config.decode.show]:
         lines += [
             "",
             *textwrap.wrap(f"source     {record['source']}", 79, subsequent_indent=11 * " "),
         ]
-        drafts = uncovering(tokenizer.pieces(record["token_ids"]), record["order"])
+        drafts = uncovering(tokenizer.labels(record["token_ids"]), record["order"])
         lines += [f"  step {step:<3} {draft}" for step, draft in drafts.items()]
         lines += [f"output     {record['output']}", f"reference  {reference}"]
     return "\n".join(map(printable, lines))

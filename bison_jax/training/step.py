@@ -10,7 +10,7 @@ import optax
 
 from bison_jax import parallel
 from bison_jax.data.batches import Batch
-from bison_jax.models import bert
+from bison_jax.models.layers import Params, TransformerConfig
 
 # Tokens x width x layers of one pass on one device, which its memory is proportional to.
 # For bert-base: 2,048 tokens on a CPU and 4,096 on an accelerator.
@@ -18,11 +18,11 @@ _CPU_PASS_SIZE = 2048 * 768 * 12
 _ACCELERATOR_PASS_SIZE = 4096 * 768 * 12
 
 # (params, batch, placeholder key, dropout key) to (summed loss, number of tokens)
-Loss = Callable[[bert.Params, Batch, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
+Loss = Callable[[Params, Batch, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
 class State(NamedTuple):
-    params: bert.Params
+    params: Params
     optimizer: optax.OptState
 
 
@@ -56,7 +56,7 @@ def train_step(
     return State(params, optimizer_state), StepMetrics(total / tokens, optax.tree.norm(gradients))
 
 
-def choose_passes(rows: int, length: int, encoder: bert.BertConfig) -> int:
+def choose_passes(rows: int, length: int, encoder: TransformerConfig) -> int:
     """How many passes a device needs for `rows` sequences of `length`, with few filler rows."""
     budget = _CPU_PASS_SIZE if parallel.platform() == "cpu" else _ACCELERATOR_PASS_SIZE
     rows_that_fit = max(1, budget // (length * encoder.width * encoder.layers))

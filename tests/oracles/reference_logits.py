@@ -3,7 +3,7 @@
 Usage: python reference_logits.py OUTPUT_FOLDER MODEL...
 
 For model number N it writes N/inputs.npz, N/torch.npy and N/flax.npy, and FlaxBert's checkpoint
-in N/msgpack.
+in N/msgpack. For a GPT-2 it writes N/gpt2.npz.
 """
 
 import sys
@@ -11,7 +11,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForMaskedLM, AutoTokenizer, FlaxBertForMaskedLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+    AutoTokenizer,
+    FlaxBertForMaskedLM,
+)
 from transformers.modeling_flax_pytorch_utils import convert_pytorch_state_dict_to_flax
 
 SOURCES = ["You can get the grant if you keep bees. Can I get the grant?", "Where is the station?"]
@@ -37,6 +43,16 @@ def write(folder, name):
     flax_model.save_pretrained(folder / "msgpack")
 
 
+def write_gpt2(folder, name):
+    folder.mkdir(parents=True)
+    ids = AutoTokenizer.from_pretrained(name)(SOURCES[0])["input_ids"]
+    model, loading = AutoModelForCausalLM.from_pretrained(name, output_loading_info=True)
+    assert not loading["missing_keys"], loading
+    with torch.no_grad():
+        np.savez(folder / "gpt2.npz", ids=ids, logits=model.eval()(torch.tensor([ids])).logits[0])
+
+
 if __name__ == "__main__":
     for number, name in enumerate(sys.argv[2:]):
-        write(Path(sys.argv[1], str(number)), name)
+        is_gpt2 = AutoConfig.from_pretrained(name).model_type == "gpt2"
+        (write_gpt2 if is_gpt2 else write)(Path(sys.argv[1], str(number)), name)

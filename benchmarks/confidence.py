@@ -1,0 +1,45 @@
+"""Steps, time and BLEU of `confidence` at a few thresholds, for a trained `pairs` model."""
+
+import argparse
+import functools
+
+import bison_jax
+from benchmarks.ours import measure
+from bison_jax.data.examples import Request
+from bison_jax.decoding.batching import Output, decode_sources
+from bison_jax.tasks import TASKS
+
+STRATEGIES = ("left_to_right", "confidence@0.9", "confidence@0.7", "confidence@0.5")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.confidence", description=__doc__)
+    parser.add_argument("model", help="a workdir or model folder")
+    parser.add_argument("gold", help="a file with the model's columns")
+    arguments = parser.parse_args()
+    model = bison_jax.load(arguments.model)
+    settings, tokenizer = model._blueprint.settings, model._blueprint.backbone.tokenizer
+    task, request = (
+        TASKS[settings.task],
+        Request("dev", settings.source_column, settings.target_column),
+    )
+    groups = task.group(list(task.read(arguments.gold, request)))
+    texts = [group[0].source for group in groups]
+    encoded = tokenizer.encode_sources(texts, settings.max_source_length, settings.keeps_source_end)
+
+    def work(strategy: str) -> list[Output]:
+        decoder = model._plan(strategy, None, {}).decoder
+        chunks = decode_sources(decoder, model._params, [source.ids for source in encoded], None)
+        return [output for _, output in sorted(item for chunk in chunks for item in chunk.items())]
+
+    print("| strategy | steps per example | ms per example | `bleu_4` |\n|---|---|---|---|")
+    for strategy in STRATEGIES:
+        run = functools.partial(work, strategy)
+        result = measure(run, run, 1, len(texts))
+        outputs = [tokenizer.decode(ids, model._blueprint.spelling) for ids in result.outputs]
+        cells = (result.steps, 1000 * result.seconds, task.score(outputs, groups)["bleu_4"])
+        print("| `{}` | {:.1f} | {:.1f} | {:.2f} |".format(strategy, *cells), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Where a model looks while it writes (the paper's section 5)."""

@@ -1,0 +1,173 @@
+"""A folder of runs that the tables share. Whatever is finished in it is never done again."""
+
+import functools
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+
+from bison_jax import api, storage
+from bison_jax.config import Config, DataConfig
+from bison_jax.data import predictions, sharc, splits
+from bison_jax.data.examples import Example, Request, references
+from bison_jax.errors import UserError
+from bison_jax.experiments import cost, markdown, runs
+from bison_jax.experiments.runs import Run
+from bison_jax.experiments.tables import ATTENTION, OFFICIAL_TEST, Table, all_tables
+from bison_jax.scoring.context import context
+from bison_jax.tasks import TASKS
+from bison_jax.training import workdir as workdirs
+
+_log = logging.getLogger(__name__)
+_OWN_SCORES = ("test", "sweep")
+_TABLES = "tables.md"
+
+
+class Study:
+    def __init__(self, workdir: str, scale: str, overrides: Sequence[tuple[str, str]]) -> None:
+        runs.check_overrides(overrides)
+        self._folder, self._overrides = workdirs.resolve(workdir), overrides
+        self._scale_name, self._scale = scale, runs.SCALES[scale]
+        self.tables = all_tables(self._scale)
+        names = {path.name for path in self._folder.iterdir()} if self._folder.is_dir() else set()
+        if self._folder.exists() and _TABLES not in names and (names or not self._folder.is_dir()):
+            raise UserError(f"{self._folder} holds other things. Give another --workdir.")
+
+    def listing(self, tables: Sequence[Table]) -> Iterator[str]:
+        """Each run with its cost. Refuses a finished one that was made with other settings."""
+        yield f"{'run':<30}{'steps':>8}{'weights':>10}{'TFLOP':>12}  state"
+        total = 0.0
+        for run, measures in _needs(tables).items():
+            config, folder = self._config(run), self._folder / run.name
+            data = _splits(config.data)
+            workdirs.check(folder, config, splits.fingerprint(data))
+            steps, parameters, operations = cost.of(config, data["train"])
+            is_trained = self.measured(run, "test") is not None
+            total += 0 if is_trained else operations
+            state = "trained" if is_trained else "begun" if folder.exists() else "to do"
+            left = [m for m in measures if m not in _OWN_SCORES and not self.measured(run, m)]
+            yield (
+                f"{run.name:<30}{steps:>8}{parameters / 1e6:>8.0f} M{operations / 1e12:>12,.1f}  "
+                + state
+                + f"; then {', '.join(left)}" * bool(left)
+            )
+        yield f"Left to train: about {total / 1e12:,.0f} TFLOP, without padding and scoring."
+
+    def run(self, tables: Sequence[Table]) -> None:
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._save_tables()
+        for run, measures in _needs(tables).items():
+            folder = self._folder / run.name
+            if self.measured(run, "test") is None:
+                _log.info("Run %s.", run.name)
+                api.train_and_evaluate(self._config(run), folder)
+            if (folder / "state").exists():
+                (folder / "state").rmtree()  # Six times the model's size, and only for resuming.
+            for measure in measures:
+                if measure not in (*_OWN_SCORES, OFFICIAL_TEST) and not self.measured(run, measure):
+                    self._measure(run, measure)
+            self._save_tables()
+            jax.clear_caches()
+        for table in tables:
+            if table.number == "2":
+                self._official_test(table.rows[0].runs)
+                self._save_tables()
+
+    def render(self, tables: Sequence[Table]) -> str:
+        heading = f"The paper's tables at the scale `{self._scale_name}`: {self._scale.summary}"
+        text = markdown.render(heading, tables, self.measured)
+        flags = " ".join(f"--{flag}={value}" for flag, value in self._overrides)
+        return text + f"\nOverrides: `{flags}`\n" * bool(flags)
+
+    def measured(self, run: Run, measure: str) -> dict[str, Any] | None:
+        path = self._folder / run.name / f"{'results' if measure in _OWN_SCORES else measure}.json"
+        if not path.exists():
+            return None
+        result = storage.read_json(path)
+        return result.get("test", {}) if measure == "test" else result
+
+    def _config(self, run: Run) -> Config:
+        config = runs.config_of(run, self._scale, self._overrides)
+        if config.data.eval_limit == 0:
+            raise UserError("The tables need scores. Raise data.eval_limit.")
+        return config
+
+    def _save_tables(self) -> None:
+        storage.write_text(self._folder / _TABLES, self.render(self.tables))
+
+    def _measure(self, run: Run, measure: str) -> None:
+        _log.info("Run %s: %s.", run.name, measure)
+        data, folder = self._config(run).data, self._folder / run.name
+        task, model = TASKS[data.task], api.load(folder)
+        groups = task.group(_splits(data)["test"])[: data.eval_limit]
+        sources = [group[0].source for group in groups]
+        if measure == ATTENTION:
+            result = model.analyze(sources).table()
+        else:
+            generations = model.generate(sources, strategy=measure, progress=True)
+            lines = (
+                predictions.to_line(generation, group[0].id, references=references(group))
+                for generation, group in zip(generations, groups, strict=True)
+            )
+            storage.write_text(folder / f"{measure}_predictions.jsonl", "".join(lines))
+            outputs = [generation.text for generation in generations]
+            known = context(task, outputs, groups, lambda: _splits(data)["train"])
+            result = task.score(outputs, groups) | known
+        storage.write_json(folder / f"{measure}.json", result)
+
+    def _official_test(self, seeds: Sequence[Run]) -> None:
+        """As in the paper, with the best of the seeds. It is scored if the file has the answers."""
+        data, place = self._config(seeds[0]).data, sharc.official_test()
+        if place is None or data.task != "sharc":
+            _log.info("Table 2 is left out: it needs sharc_test.json, and a run on ShARC.")
+            return
+        best = max(
+            seeds,
+            key=lambda run: (self.measured(run, "sweep") or {}).get("dev", {}).get("bleu_4", 0),
+        )
+        if self.measured(best, OFFICIAL_TEST) is not None:
+            return
+        rows = list(sharc.read(place, Request("official_test", target=None)))
+        generations = api.load(self._folder / best.name).generate(
+            [row.source for row in rows], progress=True
+        )
+        outputs = [generation.text for generation in generations]
+        answers = [
+            {"utterance_id": row.id, "answer": text}
+            for row, text in zip(rows, outputs, strict=True)
+        ]
+        storage.write_json(self._folder / "sharc_test_predictions.json", answers)
+        _log.info("Wrote sharc_test_predictions.json, from %s.", best.name)
+        try:
+            gold = [[row] for row in sharc.read(place, Request("official_test"))]
+            scores = TASKS["sharc"].score(outputs, gold)
+        except UserError:
+            _log.info("The official test file has no answers, so it is not scored.")
+            scores = {}
+        storage.write_json(self._folder / best.name / f"{OFFICIAL_TEST}.json", scores)
+
+
+def _needs(tables: Sequence[Table]) -> dict[Run, list[str]]:
+    """The runs, BiSon's first, and what is measured on each."""
+    needs: dict[Run, list[str]] = {}
+    for row in (row for table in tables for row in table.rows):
+        for run in row.runs:
+            needs[run] = list(dict.fromkeys([*needs.get(run, []), row.measure]))
+    return dict(
+        sorted(
+            needs.items(),
+            key=lambda need: (need[0].seed, list(runs.VARIANTS).index(need[0].variant)),
+        )
+    )
+
+
+def _splits(data: DataConfig) -> splits.Splits:
+    return _cached_splits(json.dumps(vars(data)))
+
+
+@functools.lru_cache(maxsize=2)
+def _cached_splits(settings: str) -> dict[str, list[Example]]:
+    data = DataConfig(**json.loads(settings))
+    return splits.load(data, TASKS[data.task].splits)

@@ -1,0 +1,44 @@
+"""Scores as a table for a terminal."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from bison_jax.scoring.tally import Scores
+
+
+def as_text(scores: Scores) -> str:
+    difference = scores.get("difference", {})
+    columns = {
+        "score": scores,
+        "95% interval": scores.get("intervals"),
+        "novel part": scores.get("novel"),
+        "lookup": scores.get("lookup"),
+        "its novel part": scores.get("lookup", {}).get("novel"),
+        "less the other": difference,
+        "its interval": difference.get("intervals"),
+    }
+    shown = {title: column for title, column in columns.items() if column}
+    rows = [["", *shown]] + [
+        [name, *(_cell(column.get(name)) for column in shown.values())]
+        for name, value in scores.items()
+        if isinstance(value, (int, float))
+    ]
+    lines = list(_aligned(rows))
+    if confusion := scores.get("confusion"):
+        counts = [[gold, *map(str, given.values())] for gold, given in confusion.items()]
+        lines += ["", *_aligned([["gold \\ given", *confusion], *counts])]
+    if notes := [f"{name}  {value}" for name, value in scores.items() if isinstance(value, str)]:
+        lines += ["", *notes]
+    return "\n".join(lines)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return " to ".join(map(_cell, value))
+    return "" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)
+
+
+def _aligned(rows: list[list[str]]) -> Iterator[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    for name, *cells in rows:
+        yield "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()

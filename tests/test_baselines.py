@@ -1,0 +1,105 @@
+"""The three baselines, through the same commands as BiSon."""
+
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pytest
+from etils import epath
+from support import ENCODER, SPECIAL
+
+import bison_jax
+from bison_jax import UserError, networks, parallel
+from bison_jax.config import TrainConfig
+from bison_jax.decoding import batching, strategies
+from bison_jax.decoding.tokens import Rules
+from bison_jax.models.backbone import load_params
+from bison_jax.training.optimizer import make_schedule
+
+KINDS = ["encoder_decoder", "bert_decoder", "gpt2"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_small_one_learns_the_task(kind, config, small_gpt2, tmp_path):
+    config.model.kind, config.model.dropout, config.data.dev = kind, 0.0, None
+    config.train.steps, config.train.checkpoint_every, config.train.log_every = 400, 1000, 100
+    if kind == "gpt2":
+        config.model.name, config.train.learning_rate = small_gpt2, 5e-3
+    else:
+        config.model.layers, config.train.schedule, config.train.learning_rate = (
+            1,
+            "inverse_sqrt",
+            0.3,
+        )
+    assert bison_jax.train_and_evaluate(config, tmp_path)["test"]["bleu_1"] == 100
+    model = bison_jax.load(tmp_path)
+    assert [output.text for output in model.generate(["c a b", "d a b c a"])] == ["c", "d d"]
+    assert model.generate(["d a b c a"], template="_ b")[0].text == "d b"
+    with pytest.raises(UserError, match="writes only left_to_right"):
+        model.generate(["a"], strategy="lowest_entropy")
+    is_gpt2 = json.loads((tmp_path / "model/config.json").read_text())["model_type"] == "gpt2"
+    assert is_gpt2 == (kind == "gpt2")
+    if kind == "bert_decoder":
+        before = load_params(ENCODER, epath.Path(config.model.name))
+        del before["head"]
+        after = parallel.first_copy(model._params["frozen"])
+        jax.tree.map(np.testing.assert_array_equal, before, after)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_cached_loop_equals_whole_passes_without_padding(kind, backbone, small_gpt2):
+    folder = epath.Path(small_gpt2 if kind == "gpt2" else backbone)
+    _, network = networks.read(kind, folder, "float32", None, 2)
+    network = dataclasses.replace(
+        network, config=dataclasses.replace(network.config, vocab_size=17)
+    )
+    random = np.random.default_rng(0)
+    params = jax.tree.map(
+        lambda x: np.float32(random.normal(0, 0.5, x.shape)), networks.shapes(network)
+    )
+
+    @jax.jit
+    def logits(source, previous):
+        length = np.array([len(source)])
+        cache = network.source_cache(params, source[None], length)
+        states, _ = network.states(params, cache, len(source), length, previous[None])
+        return jax.nn.log_softmax(network.logits(params["decoder"], states[0])[:, :14])
+
+    sources = [[SPECIAL.cls, *random.integers(0, 12, n), SPECIAL.sep] for n in (3, 17) * 3]
+    rules = Rules(SPECIAL, is_sampling=True)  # so that the outputs differ, and end at any length
+    decoder = batching.Decoder(
+        network.layout(6, None), rules, strategies.resolve("left_to_right"), 24
+    )
+    seeds = [[number, 0] for number in range(6)]
+    (outputs,) = batching.decode_sources(
+        decoder, parallel.replicate(params), sources, 2, seeds=seeds
+    )
+    assert sum(len(output.token_ids) for output in outputs.values()) > 10
+    for number, (tokens, order, log_probs, _) in outputs.items():
+        # What follows a token is filled with noise, which it must not see.
+        previous = np.array([SPECIAL.sep, *tokens, *random.integers(0, 12, 6)][:6])
+        expected = np.asarray(logits(np.array(sources[number]), previous))
+        np.testing.assert_allclose(log_probs, expected[order, tokens], atol=1e-4)
+
+
+def test_the_transformers_schedule_rises_and_then_falls_with_the_square_root():
+    train = TrainConfig(learning_rate=0.1, schedule="inverse_sqrt")
+    rates = make_schedule(train, 100_000, 768)(np.array([4000, 8000, 32_000]) - 1)
+    np.testing.assert_allclose(
+        rates, 0.1 / (768 * 8000) ** 0.5 * np.array([0.5, 1, 0.5]), rtol=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"kind": "gpt2"}, "only 'gpt2' is supported"),
+        ({"kind": "bert_decoder", "layout": "block"}, "leave it at full"),
+        ({"layers": 2}, "Unset model.layers"),
+    ],
+)
+def test_settings_that_do_not_fit_the_kind_are_refused(config, tmp_path, changes, message):
+    config.model = dataclasses.replace(config.model, **changes)
+    with pytest.raises(UserError, match=message):
+        bison_jax.train_and_evaluate(config, tmp_path)
