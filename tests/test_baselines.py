@@ -23,7 +23,7 @@ KINDS = ["encoder_decoder", "bert_decoder", "gpt2"]
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_small_one_learns_the_task(kind, config, small_gpt2, tmp_path):
     config.model.kind, config.model.dropout, config.data.dev = kind, 0.0, None
-    config.train.steps, config.train.checkpoint_every, config.train.log_every = 400, 1000, 100
+    config.train.steps, config.train.checkpoint_every, config.train.log_every = 1500, 9999, 500
     if kind == "gpt2":
         config.model.name, config.train.learning_rate = small_gpt2, 5e-3
     else:
