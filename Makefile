@@ -4,7 +4,7 @@ VENV := .venv
 ORACLE := .venv-oracle
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint oracle benchmark
+.PHONY: demo test lint oracle libtpu stacks benchmark
 
 demo: $(VENV)/.run
 	$(BIN)/bison-jax train --config demo
@@ -22,6 +22,29 @@ benchmark: $(VENV)/.benchmark
 
 # PyTorch and FlaxBert, for the parity tests. FlaxBert needs transformers 4, so they live apart.
 oracle: $(ORACLE)/.ready
+
+# The TPU compiler that suits the installed JAX, for the tests of `plan`. It lives apart, since
+# JAX would load it in every process and look for a TPU.
+libtpu: .libtpu
+
+.libtpu: $(VENV)/.test
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@ "$$($(BIN)/python -c \
+		'from importlib.metadata import requires as r; print(next(x for x in r("jax") if "libtpu" in x).split(";")[0])')"
+
+# The quick tests on Colab's libraries and on the newest, both of which need Python 3.13.
+NEW_PYTHON ?= python3.13
+QUICK := tests/test_method.py tests/test_model.py tests/test_blocks.py tests/test_controls.py \
+	tests/test_own_data.py tests/test_baselines.py tests/test_analysis.py tests/test_files.py \
+	tests/test_tfds.py tests/test_hosts.py
+stacks: .venv-colab/.ready .venv-newest/.ready
+	.venv-colab/bin/python -m pytest -n 2 --dist loadfile $(QUICK)
+	.venv-newest/bin/python -m pytest -n 2 --dist loadfile $(QUICK)
+
+.venv-colab/.ready .venv-newest/.ready: .venv-%/.ready: pyproject.toml tests/stacks/%.txt
+	$(NEW_PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet --editable '.[test]' --constraint tests/stacks/$*.txt
+	touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

@@ -109,6 +109,7 @@ def read_backbone(
 ) -> Backbone:
     dtype = parallel.compute_dtype(settings.dtype)
     description, network = networks.read(settings.kind, folder, dtype, dropout, layers)
+    network = networks.changed(network, fused_attention=parallel.fused_attention(dtype))
     tokenizer = Tokenizer(folder, description.get("model_type", "bert"))
     if tokenizer.size > network.config.vocab_size:
         raise UserError(

@@ -15,7 +15,7 @@ from typing import Any
 
 import bison_jax
 from bison_jax import reporting
-from bison_jax.config import TaskName
+from bison_jax.config import Config, TaskName, override, validate
 from bison_jax.data import files
 from bison_jax.data.examples import Example, Request
 from bison_jax.errors import RunError, Stopped, UserError
@@ -31,6 +31,7 @@ _COMMANDS = {
     "analyze": "measure and draw where a model looks while it writes",
     "chat": "talk with a model in the terminal",
     "reproduce": "run the paper's experiments, and print its tables",
+    "plan": "compile for a TPU without having one, and see what fits",
 }
 _CONTROLS = {
     "temperature": (float, "T"),
@@ -61,6 +62,21 @@ def make_parser(command: str) -> argparse.ArgumentParser:
         description=_COMMANDS[command].capitalize() + ".",
         allow_abbrev=False,  # An abbreviation would break as soon as a flag is added.
     )
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    summary = "a Python file, or pairs, dd[_fast], sharc[_fast], e2e_cleaned, demo"
+    parser.add_argument("--config", required=True, metavar="FILE_OR_NAME", help=summary)
+
+
+def config(name: str, overrides: Sequence[str]) -> Config:
+    chosen = bison_jax.get_config(name)
+    for flag, value in settings(overrides):
+        if not flag.startswith("config."):
+            raise UserError(f"Unknown argument --{flag}. Did you mean --config.{flag}?")
+        override(chosen, flag.removeprefix("config."), value)
+    validate(chosen)
+    return chosen
 
 
 def add_model(parser: "argparse._ActionsContainer", required: bool) -> None:

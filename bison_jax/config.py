@@ -79,12 +79,15 @@ class TrainConfig(_Settings):
     schedule: Literal["linear", "inverse_sqrt"] = "linear"
     seed: int = _number(0, 0, 2**31 - 1)
     accumulation: int | None = _number(None, 1)  # passes per step; unset: by size
+    rematerialize: bool = False  # compute each layer again in the backward pass
     init_from: str | None = None  # a trained model, which takes the place of model.name
     eval_every: int | None = _number(None, 1)  # steps; unset: each epoch
     patience: int | None = _number(None, 1)  # dev scorings without a gain that end the run
     log_every: int = _number(20, 1)
     checkpoint_every: int = _number(1000, 1)
     checkpoint_minutes: float = _number(15.0, 0)
+    drive_gigabytes: float = _number(8.0, 0)  # that a run may write to Google Drive
+    profile_steps: int = _number(0, 0)
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """The kinds of model, behind the one interface that training, saving and generation use."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Protocol
 
 import jax
@@ -102,6 +102,11 @@ def read(
     layers = backbone.read_config(folder).get("layers", layers or seq2seq.LAYERS)
     network = seq2seq.EncoderDecoder if kind == "encoder_decoder" else seq2seq.BertDecoder
     return description, network(config, layers)
+
+
+def changed(network: Any, **fields: Any) -> Network:
+    """With other values in its config."""
+    return replace(network, config=replace(network.config, **fields))
 
 
 def shapes(network: Network) -> Params:

@@ -1,11 +1,18 @@
-"""The only module that knows of devices. Steps are written per device and mapped here."""
+"""The only module that knows of devices. Steps are written per device and mapped here.
 
-from collections.abc import Callable
+Unless a name says "all", it means this host's devices.
+"""
+
+import functools
+import timeit
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from bison_jax import hosts
 from bison_jax.storage import cache_folder
 
 AXIS = "devices"
@@ -15,8 +22,41 @@ def device_count() -> int:
     return jax.local_device_count()
 
 
+def all_device_count() -> int:
+    return jax.device_count()
+
+
 def platform() -> str:
     return jax.default_backend()
+
+
+def length_step(platform: str) -> int:
+    """What sequences are padded to a multiple of. A TPU's tiles are 128 wide, used or not."""
+    return {"cpu": 1, "tpu": 128}.get(platform, 64)
+
+
+def steps_ahead() -> int:
+    """How many steps the host queues before it waits for one. On a CPU they only delay Ctrl-C."""
+    return 1 if platform() == "cpu" else 4
+
+
+def fused_attention(dtype: str) -> str | None:
+    """The implementation to try. On a TPU, XLA does the fusing."""
+    return "cudnn" if platform() == "gpu" and dtype == "bfloat16" else None
+
+
+@functools.cache
+def peak_operations(dtype: str) -> float:
+    """FLOP/s of all devices on a large matrix product, as measured on one."""
+    size = 768 if platform() == "cpu" else 8192
+    a = jnp.ones((size, size), dtype)
+    product = jax.jit(
+        functools.partial(jnp.matmul, precision="highest" if dtype == "float32" else None)
+    )
+    seconds = timeit.repeat(lambda: product(a, a).block_until_ready(), number=1, repeat=8)
+    return (
+        (hosts.count() if platform() == "cpu" else all_device_count()) * 2 * size**3 / min(seconds)
+    )
 
 
 def compute_dtype(setting: str) -> str:
@@ -29,17 +69,25 @@ def compute_dtype(setting: str) -> str:
     return "bfloat16" if has_bfloat16 else "float32"
 
 
-def map_devices(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Callable[..., Any]:
+def map_devices(
+    function: Callable[..., Any], donate: tuple[int, ...] = (), devices: Sequence[Any] | None = None
+) -> Any:
     """Compiles `function` to run on every device. All arrays gain a leading device axis."""
+    own = jax.local_devices() if hosts.count() > 1 else None
+    return jax.pmap(function, axis_name=AXIS, donate_argnums=donate, devices=devices or own)
+
+
+def map_all_devices(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Any:
+    """The same, but sums go over all hosts, which must each call it with their own arrays."""
     return jax.pmap(function, axis_name=AXIS, donate_argnums=donate)
 
 
-def replicate(tree: Any) -> Any:
+def replicate(tree: Any, for_use_by: Callable[..., Any] = map_devices) -> Any:
     """A copy of the host's arrays on every device."""
     stacked = jax.tree.map(lambda x: np.broadcast_to(x, (device_count(), *np.shape(x))), tree)
     # Placed by a mapped function, the arrays are sharded just as a step's results are.
     # Any other spelling of the same placement makes the second step compile again.
-    return map_devices(lambda tree: tree)(stacked)
+    return for_use_by(lambda tree: tree)(stacked)
 
 
 def first_copy(tree: Any) -> Any:

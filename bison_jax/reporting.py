@@ -30,6 +30,22 @@ def to_standard_error() -> Iterator[None]:
         log.propagate = propagated
 
 
+@contextlib.contextmanager
+def silenced(is_silent: bool) -> Iterator[None]:
+    """No log and no progress bars, for the hosts after the first. Errors are raised past this."""
+    if not is_silent:
+        yield
+        return
+    log = logging.getLogger("bison_jax")
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        with open(os.devnull, "w") as nowhere, contextlib.redirect_stderr(nowhere):
+            yield
+    finally:
+        log.setLevel(level)
+
+
 def discard(stream: TextIO) -> None:
     """Sends a stream that has lost its reader to nowhere, or Python would complain on exit."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

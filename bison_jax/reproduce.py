@@ -4,7 +4,7 @@ import argparse
 import logging
 from collections.abc import Sequence
 
-from bison_jax import cli
+from bison_jax import cli, reporting
 from bison_jax.errors import UserError
 from bison_jax.experiments import runs, tables
 
@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--tables", metavar="1,3,sweep", default=",".join(tables.NUMBERS), help="default: all")
     add("--scale", choices=runs.SCALES, default="paper", help="default: paper")
     add("--data", choices=runs.DATA, help="only the runs on this data set")
+    add = parser.add_mutually_exclusive_group().add_argument
     add("--dry_run", action="store_true", help="list the runs with their cost, and stop")
     add("--print", action="store_true", help="print the tables as they stand, and run nothing")
     arguments, rest = parser.parse_known_args(argv)
@@ -30,11 +31,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _reproduce(arguments: argparse.Namespace, rest: list[str]) -> None:
+    from bison_jax import hosts
     from bison_jax.experiments.study import Study
 
     numbers = [number.strip() for number in arguments.tables.split(",")]
     for number in set(numbers) - set(tables.NUMBERS):
         raise UserError(f"There is no table {number!r}. Choose from {', '.join(tables.NUMBERS)}.")
+    hosts.start()
     study = Study(arguments.workdir, arguments.scale, cli.settings(rest))
     chosen = [
         table
@@ -43,13 +46,14 @@ def _reproduce(arguments: argparse.Namespace, rest: list[str]) -> None:
     ]
     if not chosen:
         raise UserError(f"None of these tables is about {arguments.data}. Drop --data.")
-    if arguments.dry_run:
-        print(*study.listing(chosen), sep="\n")
-        return
-    if not arguments.print:
-        _log.info("%s", "\n".join(study.listing(chosen)))
-        study.run(chosen)
-    print(study.render(chosen), end="")
+    with reporting.silenced(hosts.index() > 0):
+        if not arguments.print:
+            listing = hosts.on_first(lambda: "\n".join(study.listing(chosen)))
+        if not (arguments.print or arguments.dry_run):
+            _log.info("%s", listing)
+            study.run(chosen)
+    if hosts.index() == 0:
+        print(listing if arguments.dry_run else study.render(chosen).rstrip())
 
 
 if __name__ == "__main__":

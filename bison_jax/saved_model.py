@@ -5,6 +5,7 @@ import json
 import os
 from typing import Any
 
+import safetensors
 from etils import epath
 
 from bison_jax import networks, parallel, storage
@@ -32,6 +33,8 @@ def load_model(name: str) -> Model:
 
 def find_model(name: str) -> tuple[epath.Path, Settings]:
     """The local folder and the settings of a model, given as folder, workdir or hub name."""
+    if storage.is_remote(name) and (storage.reachable(name) / "model" / SETTINGS_FILE).exists():
+        name = f"{name.rstrip('/')}/model"
     folder = hub.local_folder(name, with_weights=False)
     if (folder / "model" / SETTINGS_FILE).exists():
         return find_model(os.fspath(folder / "model"))
@@ -85,6 +88,16 @@ def save_settings(folder: epath.Path, blueprint: Blueprint) -> None:
     storage.write_text(folder / _SPELLING_FILE, json.dumps(vars(blueprint.spelling)))
     saved = {"format_version": FORMAT_VERSION, **dataclasses.asdict(blueprint.settings)}
     storage.write_json(folder / SETTINGS_FILE, saved)
+
+
+def is_whole(folder: epath.Path) -> bool:
+    """Whether no file of a run's model is missing or cut short."""
+    try:
+        read_backbone(*find_model(os.fspath(folder)))
+        read_spelling(folder)
+        return saved_step(folder) is not None
+    except (UserError, safetensors.SafetensorError):
+        return False
 
 
 def saved_step(folder: epath.Path) -> int | None:

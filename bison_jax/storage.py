@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ def cache_folder() -> Path:
 def replacing(path: epath.Path) -> Iterator[epath.Path]:
     """Yields a path to write; the file or folder there becomes `path` once it is whole."""
     partial = path.parent / (path.name + PARTIAL)
-    _remove(partial)
+    remove(partial)
     try:
         yield partial
         for file in partial.iterdir() if partial.is_dir() else [partial]:
@@ -31,10 +32,41 @@ def replacing(path: epath.Path) -> Iterator[epath.Path]:
                 os.fsync(written.fileno())
         partial.replace(path)
     finally:
-        _remove(partial)
+        remove(partial)
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def reachable(name: str) -> epath.Path:
+    """The path on object storage, once that is known to answer."""
+    try:
+        epath.Path(name).exists()
+    except Exception as error:  # a missing library, missing credentials, no network
+        raise UserError(
+            f"Cannot reach {name}: {first_line(error)}. Install bison_jax with its gcs extra, "
+            "and check the bucket's name and your access to it."
+        ) from error
+    return epath.Path(name)
+
+
+def copy(source: epath.Path, destination: epath.Path) -> None:
+    """One file, to or from any kind of storage."""
+    make_folder(destination.parent)
+    with source.open("rb") as reading, destination.open("wb") as writing:
+        shutil.copyfileobj(reading, writing, 2**24)
+
+
+def make_folder(path: epath.Path) -> None:
+    if not is_remote(path):  # Object storage has none.
+        path.mkdir(parents=True, exist_ok=True)
 
 
 def write_text(path: epath.Path, text: str) -> None:
+    if is_remote(path):
+        path.write_bytes(text.encode())  # An object appears whole, or not at all.
+        return
     with replacing(path) as partial:
         partial.write_bytes(text.encode())
 
@@ -65,8 +97,8 @@ def check_version(saved: dict[str, Any], supported: int, path: epath.Path) -> No
         )
 
 
-def _remove(path: epath.Path) -> None:
+def remove(path: epath.Path) -> None:
     if path.is_dir():
         path.rmtree()
-    else:
-        path.unlink(missing_ok=True)
+    elif path.exists():
+        path.unlink()

@@ -31,7 +31,7 @@ def after(owner, name, hook):
     setattr(owner, name, wrapped)
 
 
-def on_step(trainer):
+def on_step(trainer, request):
     progress["step"] = trainer.step
     if trainer.step == STEP and FAULT == "int":
         # Ctrl-C on `train 2>&1 | tee log` ends the reader of the log too.

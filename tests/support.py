@@ -149,7 +149,7 @@ def python(*words, env=None, **options):
 def logged(workdir):
     """metrics.jsonl without what depends on the clock."""
     records = map(json.loads, (workdir / "metrics.jsonl").read_text().splitlines())
-    clock = ("time", "examples_per_second")
+    clock = ("time", "examples_per_second", "tokens_per_second", "utilisation")
     return [{key: value for key, value in row.items() if key not in clock} for row in records]
 
 

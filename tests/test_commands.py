@@ -114,7 +114,7 @@ def test_the_api_explains_wrong_arguments(trained):
         ("train --config pairs --config.train.steps 1.5", "train.steps must be a whole number"),
         ("train --config pairs --config.train.steps", "needs a value"),
         ("train --config pairs --epochs=3", "Unknown argument --epochs=3"),
-        ("train --config demo --workdir gs://bucket/run", "Give a local folder"),
+        ("train --config demo --workdir ftp://place/run", "Give a folder, or gs://"),
         ("generate --model . --text a", "not a trained BiSon model"),
         ("generate --model ./no/such/run --text a", "is not a folder"),
         ("evaluate --task sharc --gold none.json --predictions p.json", "Cannot open none.json"),

@@ -74,10 +74,10 @@ def test_signals_and_a_full_disk_then_sigkill_in_the_final_scoring(trained, conf
 def test_a_non_finite_loss_stops_the_run_before_it_is_saved(trained, config, tmp_path):
     advance = Trainer.advance
 
-    def poisoned(trainer):
+    def poisoned(trainer, request):
         if trainer.step == 4:
             trainer.state.params["head"]["bias"] *= np.nan
-        return advance(trainer)
+        return advance(trainer, request)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "advance", poisoned)

@@ -21,6 +21,7 @@ from bison_jax.models.layers import (
     LayerCache,
     Norm,
     TransformerConfig,
+    checkpointed,
     linear,
 )
 
@@ -37,7 +38,8 @@ class Stack(nn.Module):
         self.words = nn.Embed(config.vocab_size, config.width, embedding_init=NORMAL)
         if self.is_gpt2:
             self.positions = nn.Embed(config.positions, config.width, embedding_init=NORMAL)
-        self.layer = [_Layer(config, self.is_gpt2, self.has_encoder) for _ in range(config.layers)]
+        layer = checkpointed(_Layer, config)
+        self.layer = [layer(config, self.is_gpt2, self.has_encoder) for _ in range(config.layers)]
         self.norm = Norm(config)
         self.dropout = Dropout(config.dropout)
 

@@ -1,5 +1,6 @@
 """Training batches from a few length buckets. A batch is a function of the seed and the step."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -35,6 +36,8 @@ class Batches:
         slot_count: int,
         seed: int,
         block_size: int | None = None,
+        length_step: int = 1,  # what suits the device; it changes the padding, not the examples
+        positions: int = 2**31,
     ) -> None:
         self._sources, self._targets = sources, targets
         self._batch_size, self._seed = batch_size, seed
@@ -42,21 +45,29 @@ class Batches:
         lengths = np.array([len(source) for source in sources])
         widths = bucket_widths(lengths, source_limit)
         self._widths = widths[np.searchsorted(widths, lengths)]  # of each example
-        self._epoch: tuple[int, list[np.ndarray]] = (-1, [])
+        self._source_lengths, self._length_step, self._positions = lengths, length_step, positions
+        self._target_lengths = np.array([len(target) for target in targets])
+        # Two, since the batch being built and the one being logged may lie in different epochs.
+        self._epoch = functools.lru_cache(maxsize=2)(self._draw_epoch)
         self.steps_per_epoch = math.ceil(len(sources) / batch_size)
 
     def examples_at(self, step: int) -> np.ndarray:
         """The indices of the examples of a step, counted from 0."""
         epoch, place = divmod(step, self.steps_per_epoch)
-        if self._epoch[0] != epoch:
-            self._epoch = (epoch, self._draw_epoch(epoch))
-        return self._epoch[1][place]
+        return self._epoch(epoch)[place]
+
+    def sizes_at(self, step: int) -> tuple[int, int, int]:
+        """The numbers of examples, of source tokens and of target tokens."""
+        examples = self.examples_at(step)
+        sources, targets = self._source_lengths[examples], self._target_lengths[examples]
+        return len(examples), int(sources.sum()), int(targets.sum())
 
     def width_at(self, step: int) -> int:
-        return int(self._widths[self.examples_at(step)].max())
+        width = int(self._widths[self.examples_at(step)].max())
+        return padded_width(width, self.slots_at(step), self._length_step, self._positions)
 
     def slots_at(self, step: int) -> int:
-        longest = max(len(self._targets[i]) for i in self.examples_at(step))
+        longest = self._target_lengths[self.examples_at(step)].max()
         return next(count for count in self._slot_counts if count >= longest)
 
     def batch_at(self, step: int, devices: int, passes: int) -> Batch:
@@ -77,6 +88,11 @@ class Batches:
         by_bucket = shuffled[np.argsort(self._widths[shuffled], kind="stable")]
         starts = self._batch_size * random.permutation(self.steps_per_epoch)
         return [by_bucket[start : start + self._batch_size] for start in starts]
+
+
+def padded_width(width: int, slot_count: int, length_step: int, positions: int) -> int:
+    """A source width that makes the whole sequence a multiple of `length_step`."""
+    return min(width + -(width + slot_count) % length_step, positions)
 
 
 def bucket_widths(lengths: np.ndarray, limit: int) -> np.ndarray:

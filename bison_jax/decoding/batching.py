@@ -11,15 +11,15 @@ import jax
 import numpy as np
 
 from bison_jax import parallel
-from bison_jax.data.batches import TokenIds, pad
-from bison_jax.decoding.layouts import Layout, Sources
+from bison_jax.data.batches import TokenIds, pad, padded_width
+from bison_jax.decoding.layouts import FullLayout, Layout, Sources
 from bison_jax.decoding.loop import Drafts, decode
 from bison_jax.decoding.strategies import Strategy
 from bison_jax.decoding.tokens import Knobs, Rules
 from bison_jax.models.layers import Params
 
 # Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
-_EXAMPLES_PER_ROW = 32
+EXAMPLES_PER_ROW = 32
 
 
 class Output(NamedTuple):
@@ -40,8 +40,19 @@ class Decoder:
 
     @property
     def widths(self) -> list[int]:
-        narrower = (width for width in self.layout.bucket_widths if width < self.source_limit)
-        return [*narrower, self.source_limit]
+        layout, limit = self.layout, self.source_limit
+        # Where each step is a whole pass, its length is to suit the device.
+        is_whole = isinstance(layout, FullLayout)
+        step = parallel.length_step(parallel.platform()) if is_whole else 1
+        return sorted(
+            {
+                limit,
+                *(
+                    padded_width(width, layout.slot_count, step, limit)
+                    for width in layout.bucket_widths
+                ),
+            }
+        )
 
     @property
     def plain_knobs(self) -> Knobs:
@@ -61,7 +72,7 @@ def decode_sources(
     devices = parallel.device_count()
     for width, members in _buckets(sources, decoder.widths).items():
         rows = _rows_per_device(decoder.layout, len(members), batch_size)
-        chunk_size = devices * rows * _EXAMPLES_PER_ROW
+        chunk_size = devices * rows * EXAMPLES_PER_ROW
         for start in range(0, len(members), chunk_size):
             chunk = members[start : start + chunk_size]
             shares = [chunk[device::devices] for device in range(devices)]
@@ -93,7 +104,7 @@ def _run(
     width: int,
 ) -> Drafts:
     def inputs(share: list[tuple[TokenIds, TokenIds]]) -> Any:
-        size = rows * _EXAMPLES_PER_ROW
+        size = rows * EXAMPLES_PER_ROW
         sources = Sources(*pad([source for source, _ in share], size, width))
         seeds, _ = pad([seed for _, seed in share], size, 2)
         return sources, np.int32(len(share)), seeds.view(np.uint32), knobs

@@ -11,6 +11,7 @@ from bison_jax.blueprint import Settings, read_backbone
 from bison_jax.config import Config
 from bison_jax.data.examples import Example, references
 from bison_jax.models import hub
+from bison_jax.training import arithmetic
 from bison_jax.training.inputs import backbone_name
 
 _SAMPLE = 500
@@ -23,7 +24,6 @@ class Cost(NamedTuple):
 
 
 def of(config: Config, train: list[Example]) -> Cost:
-    """A weight costs 6 operations for each token that it meets, and 2 if it is frozen."""
     settings, folder = Settings.of(config), hub.local_folder(backbone_name(config), False)
     _, network, tokenizer = read_backbone(folder, settings, layers=config.model.layers)
     sample = train[:: math.ceil(len(train) / _SAMPLE)]
@@ -35,18 +35,11 @@ def of(config: Config, train: list[Example]) -> Cost:
         )
     )
     slots = (config.data.max_target_length or targets) if settings.kind == "bison" else targets
-    tokens = {"encoder": sources, "frozen": sources / 3}
-    if settings.kind.endswith("_decoder"):
-        tokens["decoder"] = targets
-    leaves = jax.tree.leaves_with_path(networks.shapes(network))
-    layers = sum(
-        x.size * tokens.get(path[0].key, sources + slots)
-        for path, x in leaves
-        if "layer_" in jax.tree_util.keystr(path)
-    )
-    head = targets * network.config.width * network.config.vocab_size
     batch_size = config.train.batch_size
     steps = config.train.steps or config.train.epochs * math.ceil(len(train) / batch_size)
-    return Cost(
-        steps, sum(x.size for _, x in leaves), float(6 * steps * batch_size * (layers + head))
+    operations = (
+        steps
+        * batch_size
+        * arithmetic.prices(network).of(float(sources), float(slots), float(targets))
     )
+    return Cost(steps, sum(x.size for x in jax.tree.leaves(networks.shapes(network))), operations)

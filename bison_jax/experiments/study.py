@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from bison_jax import api, storage
+from bison_jax import api, hosts, storage
 from bison_jax.config import Config, DataConfig
 from bison_jax.data import predictions, sharc, splits
 from bison_jax.data.examples import Example, Request, references
@@ -18,6 +18,7 @@ from bison_jax.experiments.runs import Run
 from bison_jax.experiments.tables import ATTENTION, OFFICIAL_TEST, Table, all_tables
 from bison_jax.scoring.context import context
 from bison_jax.tasks import TASKS
+from bison_jax.training import mirror
 from bison_jax.training import workdir as workdirs
 
 _log = logging.getLogger(__name__)
@@ -31,9 +32,7 @@ class Study:
         self._folder, self._overrides = workdirs.resolve(workdir), overrides
         self._scale_name, self._scale = scale, runs.SCALES[scale]
         self.tables = all_tables(self._scale)
-        names = {path.name for path in self._folder.iterdir()} if self._folder.is_dir() else set()
-        if self._folder.exists() and _TABLES not in names and (names or not self._folder.is_dir()):
-            raise UserError(f"{self._folder} holds other things. Give another --workdir.")
+        hosts.on_first(self._check_folder)
 
     def listing(self, tables: Sequence[Table]) -> Iterator[str]:
         """Each run with its cost. Refuses a finished one that was made with other settings."""
@@ -56,24 +55,18 @@ class Study:
         yield f"Left to train: about {total / 1e12:,.0f} TFLOP, without padding and scoring."
 
     def run(self, tables: Sequence[Table]) -> None:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._save_tables()
+        """All hosts train. What is measured afterwards is little, and left to the first."""
+        hosts.on_first(self._save_tables)
         for run, measures in _needs(tables).items():
-            folder = self._folder / run.name
-            if self.measured(run, "test") is None:
+            if hosts.on_first(self.measured, run, "test") is None:
                 _log.info("Run %s.", run.name)
-                api.train_and_evaluate(self._config(run), folder)
-            if (folder / "state").exists():
-                (folder / "state").rmtree()  # Six times the model's size, and only for resuming.
-            for measure in measures:
-                if measure not in (*_OWN_SCORES, OFFICIAL_TEST) and not self.measured(run, measure):
-                    self._measure(run, measure)
-            self._save_tables()
+                api.train_and_evaluate(self._config(run), self._folder / run.name)
+            hosts.on_first(self._complete, run, measures)
             jax.clear_caches()
         for table in tables:
             if table.number == "2":
-                self._official_test(table.rows[0].runs)
-                self._save_tables()
+                hosts.on_first(self._official_test, table.rows[0].runs)
+                hosts.on_first(self._save_tables)
 
     def render(self, tables: Sequence[Table]) -> str:
         heading = f"The paper's tables at the scale `{self._scale_name}`: {self._scale.summary}"
@@ -94,7 +87,23 @@ class Study:
             raise UserError("The tables need scores. Raise data.eval_limit.")
         return config
 
+    def _check_folder(self) -> None:
+        folder = self._folder
+        mirror.is_on_drive(folder)
+        names = {path.name for path in folder.iterdir()} if folder.is_dir() else set()
+        if folder.exists() and _TABLES not in names and (names or not folder.is_dir()):
+            raise UserError(f"{folder} holds other things. Give another --workdir.")
+
+    def _complete(self, run: Run, measures: list[str]) -> None:
+        # Up to six times the model's size, and only for resuming.
+        storage.remove(self._folder / run.name / "state")
+        for measure in measures:
+            if measure not in (*_OWN_SCORES, OFFICIAL_TEST) and not self.measured(run, measure):
+                self._measure(run, measure)
+        self._save_tables()
+
     def _save_tables(self) -> None:
+        storage.make_folder(self._folder)
         storage.write_text(self._folder / _TABLES, self.render(self.tables))
 
     def _measure(self, run: Run, measure: str) -> None:

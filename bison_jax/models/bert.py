@@ -16,6 +16,7 @@ from bison_jax.models.layers import (
     Norm,
     Params,
     TransformerConfig,
+    checkpointed,
     gelu,
     linear,
 )
@@ -33,7 +34,7 @@ class Bert(nn.Module):
         self.segments = nn.Embed(config.segments, config.width, embedding_init=NORMAL)
         self.norm = Norm(config)
         self.dropout = Dropout(config.dropout)
-        self.layer = [_Layer(config) for _ in range(config.layers)]
+        self.layer = [checkpointed(_Layer, config)(config) for _ in range(config.layers)]
         self.head = _Head(config)
 
     def __call__(

@@ -1,12 +1,16 @@
-"""From a folder's path or a name on the Hugging Face hub to a local folder."""
+"""From a folder's path, a gs:// path or a name on the Hugging Face hub to a local folder."""
 
+import atexit
 import os
+import shutil
+import tempfile
 from typing import Any
 
 import huggingface_hub
 from etils import epath
 from tqdm.auto import tqdm
 
+from bison_jax import storage
 from bison_jax.errors import UserError, first_line
 from bison_jax.models.weights import FLAX_MSGPACK, SAFETENSORS, SHARD_INDEX
 
@@ -34,6 +38,8 @@ class _NoBar(tqdm):
 
 def local_folder(name: str, with_weights: bool) -> epath.Path:
     """The folder `name`, or else the hub's cache of the repository `name`."""
+    if storage.is_remote(name):
+        return _copy_of(storage.reachable(name), with_weights)
     path = os.path.expanduser(name)
     if os.path.isdir(path):
         return epath.Path(path)
@@ -45,6 +51,20 @@ def local_folder(name: str, with_weights: bool) -> epath.Path:
         folder = _fetch(name, files + _DESCRIPTION)
         if (folder / files[0]).exists():
             break
+    return folder
+
+
+def _copy_of(remote: epath.Path, with_weights: bool) -> epath.Path:
+    """Fetched anew each time, since a run may have replaced it, and deleted when Python exits."""
+    if not (remote / "config.json").exists():
+        raise UserError(f"{remote} has no config.json. Give a model folder, or a workdir.")
+    folder = epath.Path(tempfile.mkdtemp(prefix="bison-model-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for file in remote.iterdir():
+        if file.name in _DESCRIPTION or (
+            with_weights and file.suffix in (".safetensors", ".json", ".msgpack")
+        ):
+            storage.copy(file, folder / file.name)
     return folder
 
 

@@ -3,15 +3,17 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from bison_jax.models import fused
 from bison_jax.models.dropout import Dropout
 
 Params = dict[str, Any]
+Module = TypeVar("Module", bound=nn.Module)
 
 NORMAL = nn.initializers.normal(0.02)
 _FEW_TOKENS = 64
@@ -31,6 +33,8 @@ class TransformerConfig:
     dropout: float
     attention_dropout: float
     dtype: str = "float32"  # of matrix products; parameters, norms and softmax stay float32
+    fused_attention: str | None = None  # an implementation to try where nothing is learnt
+    rematerialize: bool = False
 
     @property
     def precision(self) -> jax.lax.Precision | None:
@@ -44,6 +48,10 @@ class LayerCache(NamedTuple):
 
 
 Cache = tuple[LayerCache, ...]
+
+
+def checkpointed(layer: type[Module], config: TransformerConfig) -> type[Module]:
+    return nn.remat(layer) if config.rematerialize else layer
 
 
 def empty_cache(config: TransformerConfig, rows: int, entries: int) -> Cache:
@@ -76,11 +84,21 @@ class Attention(nn.Module):
         """What the tokens `x` [B, K, H] gather from the entries that `mask` shows them."""
         config = self.config
         query = self._per_head(self.query(x)) / math.sqrt(config.width // config.heads)
+        if self._may_fuse(query.shape, entries.keys.shape, mask.shape):
+            mixed = fused.attend(config.fused_attention, query, *entries, mask)
+            return self.output(mixed.swapaxes(1, 2).reshape(x.shape))
         scores = _product(config, "bhqd,bhkd->bhqk", query, entries.keys)
         weights = jax.nn.softmax(scores + jnp.where(mask[:, None], 0, _UNSEEN))
         self.sow("intermediates", "weights", weights)  # kept only where a caller asks
         mixed = _product(config, "bhqk,bhkd->bhqd", self.dropout(weights), entries.values)
         return self.output(mixed.swapaxes(1, 2).reshape(x.shape))
+
+    def _may_fuse(self, *shapes: tuple[int, ...]) -> bool:
+        """The fused kind has no dropout, and does not show its weights."""
+        name = self.config.fused_attention
+        if name is None or self.has_rng("dropout") or self.is_mutable_collection("intermediates"):
+            return False
+        return fused.works(name, self.config.dtype, *shapes)
 
     def _per_head(self, x: jax.Array) -> jax.Array:  # [B, heads, tokens, H / heads]
         return x.reshape(*x.shape[:2], self.config.heads, -1).swapaxes(1, 2)

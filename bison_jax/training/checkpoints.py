@@ -13,6 +13,7 @@ import optax
 from etils import epath
 from orbax.checkpoint import v1 as ocp
 
+from bison_jax import hosts
 from bison_jax.errors import RunError, UserError, first_line
 from bison_jax.training.history import History
 from bison_jax.training.step import State
@@ -32,7 +33,7 @@ class Checkpoints:
     def save(self, step: int, state: State, history: History) -> None:
         items = {"state": _as_saved(state), "history": dataclasses.asdict(history)}
         try:
-            with _without_tracebacks():
+            with _without_tracebacks(), _alone():
                 ocp.save_checkpointables(self._folder / str(step), items)
         except Exception as error:  # TensorStore reports a full disk as a ValueError.
             self._remove(lambda name: not name.isdigit())
@@ -49,7 +50,8 @@ class Checkpoints:
         """The state as NumPy arrays, which fit any number of devices."""
         path = self._folder / str(step)
         try:
-            items = ocp.load_checkpointables(path, {"state": None, "history": None})
+            with _alone():
+                items = ocp.load_checkpointables(path, {"state": None, "history": None})
             saved = items["state"]
             moments = {name: saved[name] for name in _MOMENTS}
         except Exception as error:
@@ -68,6 +70,15 @@ class Checkpoints:
 
     def _entries(self) -> list[epath.Path]:
         return [path for path in self._folder.glob("*") if path.is_dir()]
+
+
+def _alone() -> Any:
+    """Only the first host saves and restores, so Orbax must not wait for the others."""
+    if hosts.count() == 1:
+        return contextlib.nullcontext()
+    context = ocp.Context()
+    context.multiprocessing.active_processes = {0}
+    return context
 
 
 @contextlib.contextmanager

@@ -9,13 +9,14 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from bison_jax import parallel
+from bison_jax import hosts, parallel
 from bison_jax.config import Config
 from bison_jax.data import splits
 from bison_jax.generation import printable
 from bison_jax.method.placeholders import draw_hidden
 from bison_jax.tasks import TASKS
 from bison_jax.training import inputs as training_inputs
+from bison_jax.training import memory
 from bison_jax.training.inputs import Inputs
 from bison_jax.training.trainer import Trainer, initial_params
 
@@ -25,6 +26,7 @@ _TIMED_STEPS, _TIMED_SECONDS = 10, 15  # whichever comes first
 
 def dry_run(config: Config) -> Iterator[str]:
     """The lines of the report. Nothing is written to a workdir."""
+    hosts.start()
     data = splits.load(config.data, TASKS[config.data.task].splits)
     parallel.enable_compilation_cache()
     inputs = training_inputs.prepare(config, data, with_weights=True)
@@ -87,8 +89,9 @@ def _time(inputs: Inputs) -> Iterator[str]:
         jax.block_until_ready(trainer.advance())
         return time.perf_counter() - start
 
-    first, seconds = timed_step(), [timed_step()]
-    while len(seconds) < _TIMED_STEPS and sum(seconds) < _TIMED_SECONDS:
+    with memory.explained(trainer.memory_advice):
+        first, seconds = timed_step(), [timed_step()]
+    while hosts.on_first(lambda: len(seconds) < _TIMED_STEPS and sum(seconds) < _TIMED_SECONDS):
         seconds.append(timed_step())
     scale = statistics.fmean(map(trainer.length_at, steps)) / trainer.length_at(typical)
     per_step = statistics.median(seconds) * scale
@@ -97,5 +100,5 @@ def _time(inputs: Inputs) -> Iterator[str]:
         f"\nExpected time: {total} for {trainer.total_steps} steps of "
         f"{inputs.config.train.batch_size} examples, without scoring.\n"
         f"That is {per_step:.3g} s a step, from {len(seconds)} timed on "
-        f"{parallel.device_count()} {parallel.platform()} device(s)."
+        f"{parallel.all_device_count()} {parallel.platform()} device(s)."
     )

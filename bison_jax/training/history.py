@@ -24,6 +24,10 @@ class History:
     records: list[Record] = field(default_factory=list)
     losses: list[float] = field(default_factory=list)  # of the steps since the last record
 
+    def add(self, record: Record) -> Record:
+        self.records.append({**record, "time": round(time.time(), 3)})
+        return self.records[-1]
+
     def take_mean_loss(self) -> float:
         mean, self.losses = statistics.fmean(self.losses), []
         return mean
@@ -44,7 +48,6 @@ class Logs:
     """Writes a history's records as they come, without a thread, so that a full disk is seen."""
 
     def __init__(self, workdir: epath.Path, history: History) -> None:
-        self._history = history
         self._path = workdir / "metrics.jsonl"
         storage.write_text(self._path, "".join(map(_line, history.records)))
         for stale in workdir.glob("events.out.tfevents.*"):
@@ -56,8 +59,6 @@ class Logs:
             self._write_scalars(record)
 
     def add(self, record: Record) -> None:
-        record = {**record, "time": round(time.time(), 3)}
-        self._history.records.append(record)
         with self._path.open("a") as file:
             file.write(_line(record))
         self._write_scalars(record)

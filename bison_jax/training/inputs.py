@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
-from bison_jax import saved_model
+from bison_jax import parallel, saved_model
 from bison_jax.baselines import gpt2
 from bison_jax.blueprint import Blueprint, Settings, read_backbone
 from bison_jax.config import Config, DataConfig, ModelConfig
@@ -51,7 +51,7 @@ class Inputs:
 def prepare(config: Config, data: splits.Splits, with_weights: bool) -> Inputs:
     """Also logs what the model will not see of the data."""
     config, task = copy.deepcopy(config), TASKS[config.data.task]
-    folder, parent_spelling = _starting_point(config, with_weights)
+    folder, parent_spelling = starting_point(config, with_weights)
     backbone = read_backbone(folder, Settings.of(config), config.model.dropout, config.model.layers)
     encoder, tokenizer = backbone.network.config, backbone.tokenizer
     strategies.resolve(config.decode.strategy)  # A typo shows before the wait for the tokens.
@@ -86,6 +86,8 @@ def prepare(config: Config, data: splits.Splits, with_weights: bool) -> Inputs:
         slot_count=settings.max_target_length,
         seed=config.train.seed,
         block_size=blueprint.layout.block_size,
+        length_step=parallel.length_step(parallel.platform()),
+        positions=encoder.positions,
     )
     return Inputs(config, folder, blueprint, framed, batches)
 
@@ -116,7 +118,7 @@ def learn_spelling(
     return spelling.learn(pairs, parent)
 
 
-def _starting_point(config: Config, with_weights: bool) -> tuple[epath.Path, spelling.Spelling]:
+def starting_point(config: Config, with_weights: bool) -> tuple[epath.Path, spelling.Spelling]:
     if config.train.init_from is None:
         with_weights &= config.model.pretrained and config.model.kind != "encoder_decoder"
         return hub.local_folder(backbone_name(config), with_weights), spelling.Spelling()

@@ -4,7 +4,9 @@ A step is logged, then saved, then scored. A resumed run scores its checkpoint's
 was due, so it logs exactly what an unbroken run does.
 """
 
+import collections
 import logging
+import operator
 import time
 from collections.abc import Callable
 
@@ -12,15 +14,19 @@ import jax
 import numpy as np
 from tqdm.auto import tqdm
 
-from bison_jax import parallel
+from bison_jax import hosts, parallel
 from bison_jax.config import TrainConfig
 from bison_jax.errors import RunError
-from bison_jax.training.history import History, Logs
+from bison_jax.training import memory
+from bison_jax.training.history import History
+from bison_jax.training.keeper import Keeper
+from bison_jax.training.profiling import Profiler
 from bison_jax.training.signals import StopSignals
 from bison_jax.training.step import State, StepMetrics
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.trainer import Trainer, Work
 
 _log = logging.getLogger(__name__)
+_TIME_TO_SAVE = 1  # as a request; any higher one is a signal's number
 
 
 class Loop:
@@ -29,35 +35,41 @@ class Loop:
         trainer: Trainer,
         config: TrainConfig,
         history: History,
-        logs: Logs,
+        keeper: Keeper,
         signals: StopSignals,
         save: Callable[[State], None],
         score: Callable[[], bool] | None,  # says whether to go on; None without a dev set
     ) -> None:
-        self._trainer, self._config, self._history, self._logs = trainer, config, history, logs
+        self._trainer, self._config, self._history, self._keeper = trainer, config, history, keeper
         self._signals, self._save, self._score = signals, save, score
-        self._unread: list[tuple[int, StepMetrics]] = []  # steps whose loss is not fetched yet
-        self._examples, self._seconds = 0, 0.0  # of training since the last logged step
+        self._peak = parallel.peak_operations(trainer.network.config.dtype)
+        self._profiler = Profiler(
+            keeper.folder, trainer.step, config.profile_steps * (hosts.index() == 0)
+        )
+        self._unread = collections.deque[tuple[int, StepMetrics]]()  # steps under way
+        self._request = 0  # the highest that any host has made since the last save
+        self._work, self._seconds = Work(), 0.0  # of training since the last logged step
         self._clock = time.monotonic()
-
-    def run(self) -> None:
-        trainer = self._trainer
         layout = "{desc} {n}/{total} |{bar}| {elapsed}<{remaining}{postfix}"
-        with tqdm(
+        self._bar = tqdm(
             desc="train",
             initial=trainer.step,
             total=trainer.total_steps,
             bar_format=layout,
             smoothing=0,  # Buckets differ in speed, so only the overall mean predicts well.
             mininterval=1,
-        ) as bar:
+        )
+
+    def run(self) -> None:
+        with self._bar, self._profiler:
             while True:
                 if self._score and self._scoring_is_due() and not self._score():
                     return
-                if trainer.step == trainer.total_steps:
+                if self._trainer.step == self._trainer.total_steps:
                     return
                 with self._signals.held():
-                    self._train_until_a_save_is_due(bar)
+                    with memory.explained(self._trainer.memory_advice):
+                        self._train_until_a_save_is_due()
                     self._checkpoint()
 
     def _scoring_is_due(self) -> bool:
@@ -66,59 +78,63 @@ class Loop:
         is_due = (step > 0 and step % interval == 0) or step == self._trainer.total_steps
         return self._score is not None and is_due
 
-    def _train_until_a_save_is_due(self, bar: tqdm) -> None:
+    def _train_until_a_save_is_due(self) -> None:
         trainer, config = self._trainer, self._config
-        self._clock = time.monotonic()
+        self._clock, self._request = time.monotonic(), 0
         deadline = self._clock + 60 * config.checkpoint_minutes
-        while True:
-            metrics = trainer.advance()
-            # The step before is read only now, so that the devices always have work queued.
-            self._read_metrics(bar)
-            self._unread.append((trainer.step, metrics))
-            is_last = trainer.step == trainer.total_steps
-            if is_last or trainer.step % config.log_every == 0:
-                self._read_metrics(bar)
-                self._log_step()
-            if (
-                is_last
-                or trainer.step % config.checkpoint_every == 0
-                or self._scoring_is_due()
-                or time.monotonic() > deadline
-                or self._signals.received
-            ):
-                self._read_metrics(bar)
-                return
 
-    def _read_metrics(self, bar: tqdm) -> None:
-        while self._unread:
-            step, replicated = self._unread.pop()
+        def own_request() -> int:
+            is_time = hosts.index() == 0 and time.monotonic() > deadline
+            return self._signals.received or _TIME_TO_SAVE * is_time
+
+        while not self._request:
+            self._profiler.before(trainer.step, lambda: jax.block_until_ready(trainer.state))
+            # A request travels with the gradients, so all hosts learn of it at the same step.
+            metrics = trainer.advance(own_request())
+            self._unread.append((trainer.step, metrics))
+            # Earlier steps are read only now, so that the devices always have work queued.
+            self._read(leave=parallel.steps_ahead())
+            if hosts.count() == 1:
+                self._request = max(self._request, own_request())
+            is_last = trainer.step == trainer.total_steps
+            if is_last or trainer.step % config.checkpoint_every == 0 or self._scoring_is_due():
+                break
+        self._read(leave=0)
+        if self._request > _TIME_TO_SAVE:
+            self._signals.agreed = self._request
+
+    def _read(self, leave: int) -> None:
+        while len(self._unread) > leave:
+            step, replicated = self._unread.popleft()
             metrics = parallel.first_copy(replicated)
             _require_finite(metrics, "loss or its gradient", step)
             self._history.losses.append(float(metrics.loss))
+            self._request = max(self._request, int(metrics.request))
             now = time.monotonic()
             self._seconds, self._clock = self._seconds + now - self._clock, now
-            self._examples += len(self._trainer.batches.examples_at(step - 1))
-            speed = self._examples / self._seconds
-            bar.set_postfix_str(f"loss {metrics.loss:.3f}, {speed:.1f} examples/s", refresh=False)
-            bar.update()
-
-    def _log_step(self) -> None:
-        step = self._trainer.step
-        self._logs.add(
-            {
-                "step": step,
-                "loss": self._history.take_mean_loss(),
-                "learning_rate": float(np.asarray(self._trainer.schedule(step - 1))),
-                "examples_per_second": round(self._examples / self._seconds, 2),
-            }
-        )
-        self._examples, self._seconds = 0, 0.0
+            self._work = Work(*map(operator.add, self._work, self._trainer.work_at(step - 1)))
+            examples, tokens, operations = (x / max(self._seconds, 1e-9) for x in self._work)
+            used = operations / self._peak
+            speed = f"{examples:.1f} examples/s, {tokens:,.0f} tokens/s, {used:.0%} of peak"
+            self._bar.set_postfix_str(f"loss {metrics.loss:.3f}, {speed}", refresh=False)
+            self._bar.update()
+            if step == self._trainer.total_steps or step % self._config.log_every == 0:
+                record = {
+                    "step": step,
+                    "loss": self._history.take_mean_loss(),
+                    "learning_rate": float(metrics.learning_rate),
+                    "examples_per_second": round(examples, 2),
+                    "tokens_per_second": round(tokens),
+                    "utilisation": round(used, 3),
+                }
+                self._keeper.log(self._history.add(record))
+                self._work, self._seconds = Work(), 0.0
 
     def _checkpoint(self) -> None:
         state = parallel.first_copy(self._trainer.state)
         _require_finite(state, "model", self._trainer.step)
         self._save(state)
-        if self._signals.received:
+        if self._signals.agreed:
             _log.info("Saved step %d.", self._trainer.step)
 
 

@@ -20,7 +20,7 @@ def showcase(config: Config, workdir: str) -> str:
     if path is None:
         return "No held-out example was scored, so there is none to show."
     distinct: dict[str, dict[str, Any]] = {}
-    for _, record in json_files.read_lines(str(path)):
+    for _, record in json_files.parse_lines(path.read_bytes().decode().split("\n"), str(path)):
         distinct.setdefault(record["references"][0], record)
     tokenizer = read_backbone(*find_model(str(folder))).tokenizer
     lines = ["", f"Held-out answers ({TASKS[config.data.task].title}), step by step:"]

@@ -10,8 +10,10 @@ from bison_jax.errors import Stopped
 
 
 class StopSignals:
-    def __init__(self) -> None:
-        self.received: int | None = None
+    def __init__(self, always_held: bool = False) -> None:
+        self.received: int | None = None  # by this host
+        self.agreed: int | None = None  # the one that all hosts stop for
+        self._always_held = always_held
         self._holding = False
 
     @contextlib.contextmanager
@@ -34,12 +36,12 @@ class StopSignals:
             yield
         finally:
             self._holding = False
-        if self.received is not None:
-            raise Stopped(self.received)
+        if number := self.agreed or (not self._always_held and self.received):
+            raise Stopped(number)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # Launchers often forward a signal that the process group got too, so a second is no
         # sign of impatience, and must not cost the save.
         self.received = number
-        if not self._holding:
+        if not (self._holding or self._always_held):
             raise Stopped(number)

@@ -29,15 +29,19 @@ class State(NamedTuple):
 class StepMetrics(NamedTuple):
     loss: jax.Array
     gradient_norm: jax.Array
+    learning_rate: jax.Array
+    request: jax.Array  # the highest that any host made
 
 
 def train_step(
     state: State,
     batch: Batch,  # arrays of [passes, rows, ...]
     step: jax.Array,
+    request: jax.Array,  # a number below 32 that this host wants the others to know
     *,
     loss: Loss,
     optimizer: optax.GradientTransformation,
+    schedule: optax.Schedule,
     seed: int,
 ) -> tuple[State, StepMetrics]:
     placeholder_key, dropout_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), step))
@@ -48,17 +52,24 @@ def train_step(
         return jax.value_and_grad(loss, has_aux=True)(state.params, rows, placeholder_key, pass_key)
 
     sums = _sum_over_passes(one_pass, batch)
-    (total, tokens), gradients = jax.lax.psum(sums, parallel.AXIS)
+    # As counts, the requests can share the one reduction.
+    asked = jax.nn.one_hot(request, 32)
+    (total, tokens), gradients = sums
+    sums = (total, tokens.astype(jnp.float32), gradients, asked)
+    total, tokens, gradients, asked = jax.lax.psum(sums, parallel.AXIS)
     tokens = jnp.maximum(tokens, 1)
     gradients = jax.tree.map(lambda gradient: gradient / tokens, gradients)
     updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
     params: Any = optax.apply_updates(state.params, updates)
-    return State(params, optimizer_state), StepMetrics(total / tokens, optax.tree.norm(gradients))
+    highest = jnp.where(asked > 0, jnp.arange(32), 0).max()
+    rate = jnp.float32(schedule(step))
+    metrics = StepMetrics(total / tokens, optax.tree.norm(gradients), rate, highest)
+    return State(params, optimizer_state), metrics
 
 
-def choose_passes(rows: int, length: int, encoder: TransformerConfig) -> int:
+def choose_passes(rows: int, length: int, encoder: TransformerConfig, platform: str) -> int:
     """How many passes a device needs for `rows` sequences of `length`, with few filler rows."""
-    budget = _CPU_PASS_SIZE if parallel.platform() == "cpu" else _ACCELERATOR_PASS_SIZE
+    budget = _CPU_PASS_SIZE if platform == "cpu" else _ACCELERATOR_PASS_SIZE
     rows_that_fit = max(1, budget // (length * encoder.width * encoder.layers))
     fewest = math.ceil(rows / rows_that_fit)
     return min(range(fewest, 2 * fewest), key=lambda passes: -rows % passes)

@@ -25,6 +25,9 @@ _FREE_KEYS = {
     "data.test",
     "train.accumulation",
     "train.eval_every",
+    "train.rematerialize",
+    "train.profile_steps",
+    "train.drive_gigabytes",
     "train.log_every",
     "train.checkpoint_every",
     "train.checkpoint_minutes",
@@ -35,8 +38,10 @@ _FREE_KEYS = {
 
 def resolve(workdir: str | os.PathLike[str]) -> epath.Path:
     path = os.fspath(workdir)
+    if storage.is_remote(path):
+        return storage.reachable(path)
     if "://" in path:
-        raise UserError(f"The workdir {path} is not on a file system. Give a local folder.")
+        raise UserError(f"The workdir {path} is of an unknown kind. Give a folder, or gs://...")
     return epath.Path(os.path.abspath(os.path.expanduser(path)))  # Orbax needs absolute paths.
 
 
@@ -100,7 +105,7 @@ def write_config(
         "from_data": [k for k, v in flatten(dataclasses.asdict(given)).items() if v != resolved[k]],
         "versions": {"bison_jax": bison_jax.__version__, **versions},
         "platform": parallel.platform(),
-        "device_count": parallel.device_count(),
+        "device_count": parallel.all_device_count(),
         "data_fingerprint": fingerprint,
         "backbone_fingerprint": backbone,
     }

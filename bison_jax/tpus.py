@@ -1,0 +1,26 @@
+"""The TPUs that `plan` knows."""
+
+from typing import NamedTuple
+
+
+class Tpu(NamedTuple):
+    topology: str
+    gibibytes: int  # of memory on each device
+
+
+TPUS = {
+    "v4-8": Tpu("v4:2x2x1", 32),
+    "v5e-4": Tpu("v5e:2x2", 16),
+    "v5e-8": Tpu("v5e:2x4", 16),
+    "v6e-8": Tpu("v6e:2x4", 32),
+}
+
+# The compiler is to ask nobody what machine it is on. The topology overrides the type given here.
+OFFLINE = {
+    "JAX_PLATFORMS": "cpu",
+    "TPU_SKIP_MDS_QUERY": "1",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_ID": "0",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+}

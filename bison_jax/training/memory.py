@@ -1,0 +1,52 @@
+"""What to do when a device's memory runs out. `plan` and `train` give the same advice."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+
+import jax
+
+from bison_jax.errors import RunError
+
+STATE_ADVICE = "Choose a smaller model.name, or shorter data.max_source_length"
+DECODING_ADVICE = "Lower --config.decode.batch_size"
+
+
+def is_exhausted(error: BaseException) -> bool:
+    is_xla = isinstance(error, (jax.errors.JaxRuntimeError, ValueError))
+    return isinstance(error, MemoryError) or (is_xla and "RESOURCE_EXHAUSTED" in str(error))
+
+
+def thriftier(rows: int, passes: int, rematerialize: bool) -> Iterator[tuple[int, bool]]:
+    """The (passes, rematerialize) to try next for so many rows a device; the cheaper ones first."""
+    while passes < rows:
+        passes = math.ceil(rows / (math.ceil(rows / passes) // 2))
+        yield passes, rematerialize
+    if not rematerialize:
+        yield rows, True
+
+
+def as_flags(passes: int, rematerialize: bool) -> str:
+    return (
+        f"--config.train.accumulation={passes}"
+        + " --config.train.rematerialize=true" * rematerialize
+    )
+
+
+def training_advice(rows: int, passes: int, rematerialize: bool) -> str:
+    for option in thriftier(rows, passes, rematerialize):
+        return f"Resume with {as_flags(*option)}"
+    return STATE_ADVICE
+
+
+@contextlib.contextmanager
+def explained(advice: str | Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_exhausted(error):
+            raise
+        advice = advice if isinstance(advice, str) else advice()
+        raise RunError(
+            f"The device ran out of memory. {advice}. Earlier checkpoints are whole."
+        ) from error

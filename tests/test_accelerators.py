@@ -1,0 +1,139 @@
+"""What is meant for TPUs and GPUs, as far as it can be checked without one."""
+
+import functools
+import json
+import re
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from support import DESCRIPTION, ENCODER, ROOT, logged, need, random_params, train_arguments
+
+import bison_jax
+from bison_jax import parallel, planning, tpus
+from bison_jax.models import bert, fused
+from bison_jax.training import memory
+from bison_jax.training.trainer import Trainer
+
+
+def losses(config, workdir):
+    config.data.eval_limit = 0
+    bison_jax.train_and_evaluate(config, workdir)
+    return np.array([row["loss"] for row in logged(workdir)])
+
+
+def test_bfloat16_follows_the_float32_curve(config, tmp_path):
+    config.train.steps, config.train.log_every, config.train.learning_rate = 100, 10, 3e-3
+    config.train.checkpoint_every = 1000
+    exact = losses(config, tmp_path / "float32")
+    config.model.dtype = "bfloat16"
+    rounded = losses(config, tmp_path / "bfloat16")
+    assert exact[-1] < exact[0] / 2
+    assert 0 < np.abs(rounded - exact).max() < 0.05
+
+
+def test_padding_rematerialising_and_running_ahead_change_no_loss(config, tmp_path, monkeypatch):
+    config.model.dropout = 0.0
+    plain = losses(config, tmp_path / "plain")
+    monkeypatch.setattr(parallel, "length_step", lambda platform: 32)
+    monkeypatch.setattr(parallel, "steps_ahead", lambda: 4)
+    lengths, advance = set(), Trainer.advance
+    monkeypatch.setattr(
+        Trainer,
+        "advance",
+        lambda self, request: lengths.add(self.length_at(self.step)) or advance(self, request),
+    )
+    config.train.rematerialize, config.train.profile_steps = True, 2
+    np.testing.assert_allclose(losses(config, tmp_path / "other"), plain, rtol=1e-4)
+    assert lengths == {32}
+    assert list((tmp_path / "other/plugins/profile").glob("*/*.xplane.pb"))
+    last = json.loads((tmp_path / "other/metrics.jsonl").read_text().splitlines()[-1])
+    assert last["tokens_per_second"] > 10 * last["examples_per_second"]
+    assert 0 <= last["utilisation"] < 1
+
+
+@pytest.mark.parametrize("implementation", ["xla", "cudnn"])
+def test_fused_attention_agrees_with_the_plain_kind_or_gives_way_to_it(implementation, monkeypatch):
+    ids = np.random.default_rng(0).integers(0, 12, (2, 8))
+    inputs = (ids, np.arange(8) + 0 * ids, 0 * ids, (np.arange(8) < np.array([[5], [8]]))[:, None])
+    config = type(ENCODER)(**vars(ENCODER) | {"fused_attention": implementation})
+    states = [
+        jax.jit(functools.partial(bert.encode, c))(random_params(0.3), *inputs)
+        for c in (ENCODER, config)
+    ]
+    np.testing.assert_allclose(*states, atol=1e-4)
+    # cuDNN takes no float32, so it must give way on a GPU too.
+    assert fused.works(implementation, "float32", (2, 2, 8, 16), (2, 2, 8, 16), (2, 1, 8)) == (
+        implementation == "xla"
+    )
+
+
+@pytest.mark.parametrize("layout", ["full", "block"])
+def test_both_programs_lower_for_cuda_with_bfloat16_products(config, layout):
+    config.model.dtype, config.model.layout, config.model.block_size = "auto", layout, 2
+    config, blueprint = planning.resolved(config)
+    for program in (
+        planning.training(config, blueprint, 2, 2, "gpu"),
+        planning.decoding(config, blueprint, 16),
+    ):
+        text = program.trace(jax.devices()[:1]).lower(lowering_platforms=("cuda",)).as_text()
+        operands = re.findall(r"dot_general.*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\)", text)
+        assert set(operands) == {("bf16", "bf16")}
+
+
+def test_running_out_of_memory_gives_advice_and_no_dump(config, tmp_path, command, monkeypatch):
+    def exhausted(trainer, request):
+        raise jax.errors.JaxRuntimeError(
+            "RESOURCE_EXHAUSTED: Ran out of memory\nLargest allocations:"
+        )
+
+    monkeypatch.setattr(Trainer, "advance", exhausted)
+    status, _, errors = command("train", *train_arguments(config, tmp_path))
+    assert (status, "Largest" in errors) == (1, False)
+    assert "Resume with --config.train.accumulation=3." in errors
+    assert list(memory.thriftier(8, 1, False)) == [(2, False), (4, False), (8, False), (8, True)]
+
+
+def plan(*words):
+    """The compiler knows Google's metadata addresses, so it runs where there is only loopback."""
+    need((ROOT / ".libtpu").exists(), "needs the TPU compiler: run `make libtpu`")
+    isolated = ["unshare", "--net", "--map-root-user"]
+    need(subprocess.run([*isolated, "true"]).returncode == 0, "needs a network namespace")
+    settings = [f"{key}={value}" for key, value in tpus.OFFLINE.items()]
+    settings.append(f"PYTHONPATH={ROOT}:{ROOT / '.libtpu'}")
+    command = [
+        *isolated,
+        "env",
+        *settings,
+        sys.executable,
+        "-m",
+        "bison_jax.plan",
+        *map(str, words),
+    ]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=1200)
+    assert run.returncode == 0, run.stderr
+    return run.stdout
+
+
+@pytest.mark.parametrize("accelerator", tpus.TPUS)
+def test_plan_compiles_for_each_tpu(config, tmp_path, accelerator):
+    config.model.dtype, config.train.accumulation = "auto", 2
+    report = plan(
+        *train_arguments(config, tmp_path)[4:], "--config", "pairs", "--accelerator", accelerator
+    )
+    assert report.count("a device: fits") == 2
+    assert len(re.findall(r"products +([1-9]\d*), of which \1 in bfloat16", report)) == 2
+    assert re.findall(r"reductions +(\d+)", report) == ["1"]
+
+
+def test_plan_finds_the_accumulation_that_fits(backbone, tmp_path):
+    (tmp_path / "vocab.txt").write_text((backbone / "vocab.txt").read_text())
+    (tmp_path / "config.json").write_text(
+        json.dumps(DESCRIPTION | {"max_position_embeddings": 512})
+    )
+    changes = (f"model.name={tmp_path}", "train.batch_size=16000", "train.accumulation=1")
+    report = plan("--config", "dd", "--accelerator", "v5e-4", *(f"--config.{c}" for c in changes))
+    assert "does not fit" in report
+    assert re.search(r"It fits with --config.train.accumulation=[248]\.", report)

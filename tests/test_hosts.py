@@ -1,0 +1,120 @@
+"""Two real processes on loopback, and checkpoints that move between numbers of devices."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+from support import ROOT, checkpoint_steps, logged, python, train_arguments
+
+import bison_jax
+from bison_jax import hosts
+from bison_jax.errors import RunError, UserError
+
+
+@pytest.fixture
+def config(config):
+    config.model.dropout, config.train.log_every = 0.0, 1  # Dropout's draws follow the split.
+    return config
+
+
+def start_hosts(config, workdir, faults):
+    """The second host gets a workdir of its own, to show that it needs and writes nothing."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    shared = {"JAX_COORDINATOR_ADDRESS": address, "JAX_NUM_PROCESSES": "2", "JAX_PLATFORMS": "cpu"}
+    shared["JAX_NUM_CPU_DEVICES"] = "2"
+    return [
+        subprocess.Popen(
+            [
+                sys.executable,
+                ROOT / "tests/faults.py",
+                *fault.split(),
+                *train_arguments(config, folder),
+            ],
+            env=os.environ | shared | {"JAX_PROCESS_ID": str(host)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for host, (fault, folder) in enumerate(
+            zip(faults, (workdir, f"{workdir}-second"), strict=True)
+        )
+    ]
+
+
+def finish(processes):
+    try:
+        streams = [process.communicate(timeout=400) for process in processes]
+    finally:
+        for process in processes:
+            process.kill()
+    return [process.returncode for process in processes], streams
+
+
+def assert_same_run(workdir, other):
+    ours, theirs = (
+        [row["loss"] for row in logged(run) if "loss" in row] for run in (workdir, other)
+    )
+    assert len(ours) == 12
+    np.testing.assert_allclose(ours, theirs, rtol=2e-4)
+    for name in ("results.json", "test_predictions.jsonl"):
+        assert (workdir / name).read_text() == (other / name).read_text()
+
+
+def test_two_hosts_survive_a_preemption_and_a_kill_and_equal_one(config, tmp_path):
+    bison_jax.train_and_evaluate(config, tmp_path / "one")
+    two = tmp_path / "two"
+    statuses, streams = finish(start_hosts(config, two, ["none 0", "term 4"]))
+    assert statuses == [143, 143], streams
+    assert (
+        checkpoint_steps(two)[-1] == 6
+    )  # The notice travels with step 5, which is read in step 6.
+    statuses, streams = finish(start_hosts(config, two, ["none 0", "kill 11"]))
+    assert (statuses[0] != 0, statuses[1], checkpoint_steps(two)[-1]) == (True, -9, 9), streams
+    statuses, streams = finish(start_hosts(config, two, ["none 0", "none 0"]))
+    assert statuses == [0, 0], streams
+    assert_same_run(
+        two, tmp_path / "one"
+    )  # Its 7 and 9 held-out examples divide by neither 2 nor 4.
+    assert json.loads((two / "config.json").read_text())["device_count"] == 4
+    (_, first_log), (second_output, second_log) = streams
+    assert ("Resuming" in first_log, "Resuming" in second_log, "{" in second_output) == (
+        True,
+        False,
+        False,
+    )
+    assert not (tmp_path / "two-second").exists()
+
+
+def test_a_checkpoint_goes_from_one_device_to_four_and_back(config, tmp_path):
+    bison_jax.train_and_evaluate(config, tmp_path / "one")
+    for devices, step in ((1, 2), (4, 7)):
+        env = {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+        arguments = train_arguments(config, tmp_path / "moved")
+        run = python(ROOT / "tests/faults.py", "term", step, *arguments, env=env)
+        assert (run.returncode, f"on {devices} cpu" in run.stderr) == (143, True), run.stderr
+    bison_jax.train_and_evaluate(config, tmp_path / "moved")
+    assert_same_run(tmp_path / "moved", tmp_path / "one")
+
+
+def test_one_host_never_looks_for_a_cluster(monkeypatch):
+    monkeypatch.setattr(jax.distributed, "initialize", lambda **_: pytest.fail("looked for one"))
+    for name in ("SLURM_JOB_ID", "TPU_WORKER_HOSTNAMES", "OMPI_COMM_WORLD_SIZE"):
+        monkeypatch.setenv(name, "2")
+    hosts.start()
+    monkeypatch.setenv("JAX_NUM_PROCESSES", "2")
+    with pytest.raises(UserError, match="need all of"):
+        hosts.start()
+
+
+def test_a_run_stops_where_its_accelerator_has_fallen_back(config, tmp_path, monkeypatch):
+    monkeypatch.setenv("BISON_EXPECT_PLATFORM", "another")
+    with pytest.raises(RunError, match="is another, but JAX runs on"):
+        bison_jax.train_and_evaluate(config, tmp_path)
+    assert not list(tmp_path.iterdir())

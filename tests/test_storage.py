@@ -1,0 +1,119 @@
+"""Workdirs on object storage and on Google Drive, both as stand-ins."""
+
+import json
+import os
+
+import pytest
+from etils.epath import backend
+from object_store import ObjectStore
+from support import logged
+
+import bison_jax
+from bison_jax import UserError, storage
+from bison_jax.errors import RunError
+from bison_jax.training.trainer import Trainer
+
+RUN = "gs://bucket/run"
+
+
+@pytest.fixture
+def store(monkeypatch):
+    store, real = ObjectStore(), backend.fsspec_backend.fs
+    monkeypatch.setenv("EPATH_USE_TF", "0")
+    monkeypatch.setattr(
+        backend.fsspec_backend, "fs", lambda path: store if storage.is_remote(path) else real(path)
+    )
+    return store
+
+
+def test_a_run_on_object_storage_survives_its_machine_wherever_copying_stops(
+    trained, config, store, tmp_path
+):
+    def cut_off_at(part):
+        def after_write(name):
+            if part in name:
+                raise ConnectionError("The machine is gone.")
+
+        return after_write
+
+    for part in ("model/model.safetensors", "state/9/", "test_predictions"):
+        store.after_write = cut_off_at(part)
+        with pytest.raises(RunError, match="The machine is gone"):
+            bison_jax.train_and_evaluate(config, RUN)
+    store.after_write = lambda name: None
+    assert bison_jax.train_and_evaluate(config, RUN) == json.loads(
+        (trained / "results.json").read_text()
+    )
+    (tmp_path / "metrics.jsonl").write_bytes(store.objects["bucket/run/metrics.jsonl"])
+    assert logged(tmp_path) == logged(trained)
+    ours, theirs = (
+        bison_jax.load(run).generate(["a b"], min_length=2)[0] for run in (RUN, trained)
+    )
+    assert ours.log_probs == theirs.log_probs
+    assert sum("tfevents" in name for name in store.objects) == 1
+    assert {name.split("/")[3] for name in store.objects if "/state/" in name} <= {
+        "9",
+        "9.json",
+        "12",
+        "12.json",
+    }
+    config.train.learning_rate = 0.5
+    with pytest.raises(UserError, match="holds another experiment"):
+        bison_jax.train_and_evaluate(config, RUN)
+
+
+def test_reproduce_works_on_object_storage(backbone, store, command):
+    words = ["reproduce", "--workdir", RUN, "--scale", "smoke", "--tables", "4", "--data", "dd"]
+    status, output, errors = command(*words, f"--config.model.name={backbone}")
+    assert (status, "| ·" in output) == (0, False), errors
+    assert b"past only" in store.objects["bucket/run/tables.md"]
+
+
+@pytest.fixture
+def drive(tmp_path, monkeypatch):
+    (tmp_path / "MyDrive").mkdir()
+    monkeypatch.setattr(os.path, "ismount", lambda path: os.fspath(path) == str(tmp_path))
+    return tmp_path / "MyDrive/run"
+
+
+def test_a_drive_that_is_not_mounted_is_refused(config, tmp_path):
+    with pytest.raises(UserError, match="not mounted"):
+        bison_jax.train_and_evaluate(config, tmp_path / "drive/MyDrive/run")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_damaged_checkpoint_on_drive_gives_way_to_the_one_before(trained, config, drive, caplog):
+    advance = Trainer.advance
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            Trainer,
+            "advance",
+            lambda self, request: advance(self, request) if self.step < 8 else 1 / 0,
+        )
+        with pytest.raises(ZeroDivisionError):
+            bison_jax.train_and_evaluate(config, drive)
+    largest = max(
+        (drive / "state/8").rglob("*"), key=lambda path: path.is_file() * path.stat().st_size
+    )
+    largest.write_bytes(bytes(largest.stat().st_size))
+    os.truncate(drive / "model/model.safetensors", 1000)
+    caplog.set_level("INFO", "bison_jax")
+    bison_jax.train_and_evaluate(config, drive)
+    assert "step 8 in" in caplog.text
+    assert "Resuming at step 6" in caplog.text
+    assert logged(drive) == logged(trained)
+    assert len(bison_jax.load(drive).generate(["a"])) == 1
+
+
+def test_what_a_run_writes_to_drive_stays_within_its_budget(config, drive, monkeypatch):
+    written, copy = [], storage.copy
+
+    def counting(source, destination):
+        written.append((destination.parent.name, source.stat().length))
+        copy(source, destination)
+
+    monkeypatch.setattr(storage, "copy", counting)
+    config.train.checkpoint_every, config.train.drive_gigabytes = 1, 0.001
+    bison_jax.train_and_evaluate(config, drive)
+    assert 300_000 < sum(size for _, size in written) <= 1_000_000
+    assert 1 < len({folder for folder, _ in written if folder.isdigit()}) < 6
