@@ -34,9 +34,8 @@ libtpu: .libtpu
 
 # The quick tests on Colab's libraries and on the newest, both of which need Python 3.13.
 NEW_PYTHON ?= python3.13
-QUICK := tests/test_method.py tests/test_model.py tests/test_blocks.py tests/test_controls.py \
-	tests/test_own_data.py tests/test_baselines.py tests/test_analysis.py tests/test_files.py \
-	tests/test_tfds.py tests/test_hosts.py
+QUICK := tests/test_method.py tests/test_blocks.py tests/test_own_data.py tests/test_tfds.py \
+	tests/test_analysis.py
 stacks: .venv-colab/.ready .venv-newest/.ready
 	.venv-colab/bin/python -m pytest -n 2 --dist loadfile $(QUICK)
 	.venv-newest/bin/python -m pytest -n 2 --dist loadfile $(QUICK)

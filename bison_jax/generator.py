@@ -207,7 +207,7 @@ class Model:
 
 def _seed(seed: int, sample: int, source_ids: list[int]) -> np.ndarray:
     """From the source itself and not its place, so that a sample does not depend on the batch."""
-    digest = hashlib.sha256(np.array([seed, sample, *source_ids], "<i8")).digest()
+    digest = hashlib.sha256(np.array([seed, sample, *source_ids], "<i8").tobytes()).digest()
     return np.frombuffer(digest[:8], "<i4")
 
 

@@ -39,12 +39,13 @@ class Program(NamedTuple):
     arguments: tuple[Any, ...]
     donate: tuple[int, ...] = ()
 
-    def trace(self, devices: Sequence[Any]) -> Any:
+    def mapped(self, devices: Sequence[Any]) -> tuple[Any, Any]:
+        """The function and the shapes, for all of `devices`."""
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((len(devices), *np.shape(x)), jax.numpy.result_type(x)),
             self.arguments,
         )
-        return parallel.map_devices(self.function, self.donate, devices).trace(*shapes)
+        return parallel.map_devices(self.function, self.donate, devices), shapes
 
 
 def report(config: Config, accelerator: str) -> Iterator[str]:
@@ -142,7 +143,7 @@ def decoding(config: Config, blueprint: Blueprint, rows: int) -> Program:
     strategy = blueprint.strategy(config.decode.strategy)
     decoder = batching.Decoder(blueprint.layout, Rules(tokenizer.special), strategy, limit)
     size = rows * batching.EXAMPLES_PER_ROW
-    sources = Sources(*(np.zeros(shape, np.int32) for shape in ((size, limit), size)))  # type: ignore[arg-type]
+    sources = Sources(*(np.zeros(shape, np.int32) for shape in ((size, limit), size)))
     arguments = (sources, np.int32(0), np.zeros((size, 2), np.uint32), decoder.plain_knobs)
     function = functools.partial(batching.decode_chunk, decoder, rows)
     return Program(function, (networks.shapes(network), *arguments))
@@ -169,7 +170,8 @@ def _devices(accelerator: str) -> Sequence[Any]:
 def _compile(program: Program, devices: Sequence[Any], room: int) -> Any:
     """None if it does not fit."""
     try:
-        compiled = program.trace(devices).lower().compile()
+        function, shapes = program.mapped(devices)
+        compiled = function.lower(*shapes).compile()
     except Exception as error:
         if memory.is_exhausted(error):
             return None

@@ -78,7 +78,8 @@ def test_both_programs_lower_for_cuda_with_bfloat16_products(config, layout):
         planning.training(config, blueprint, 2, 2, "gpu"),
         planning.decoding(config, blueprint, 16),
     ):
-        text = program.trace(jax.devices()[:1]).lower(lowering_platforms=("cuda",)).as_text()
+        function, shapes = program.mapped(jax.devices()[:1])
+        text = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
         operands = re.findall(r"dot_general.*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\)", text)
         assert set(operands) == {("bf16", "bf16")}
 

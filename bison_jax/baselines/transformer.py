@@ -99,14 +99,14 @@ class _Layer(nn.Module):
         self,
         x: jax.Array,
         mask: jax.Array,
-        source_mask: jax.Array,
+        source_mask: jax.Array | None,
         cache: LayerCache | None,
         offsets: jax.Array | None,
     ) -> tuple[jax.Array, LayerCache]:
         normed = self.attention_norm(x)
         cache = self.attention.entries(normed, cache, offsets)
         x += self.dropout(self.attention(normed, cache, mask))
-        if self.has_encoder:
+        if self.has_encoder and source_mask is not None:
             x += self.dropout(self.source_attention(self.source_norm(x), cache, source_mask))
         expanded = self.expand(self.mlp_norm(x))
         expanded = (

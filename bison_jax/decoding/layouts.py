@@ -21,10 +21,10 @@ _ROWS_PER_NEW_SOURCE = 16  # About one row in so many finishes in a step.
 
 
 class Sources(NamedTuple):
-    """A chunk's sources."""
+    """A chunk's sources: NumPy arrays on the host, JAX arrays in the loop."""
 
-    ids: jax.Array  # [N, S]
-    lengths: jax.Array  # [N]
+    ids: Any  # [N, S]
+    lengths: Any  # [N]
 
 
 class Layout(Protocol):

@@ -1,6 +1,5 @@
 """The tables as Markdown, from whatever has been measured so far."""
 
-import functools
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -40,9 +39,15 @@ def _cells(table: Table, row: Row, measured: Measured) -> Iterator[str]:
     yield row.label + f" ({len(results)} of {len(row.runs)} seeds)" * is_partial
     for place, path in enumerate(table.columns.values()):
         keys = (*row.within, *path.split("."))
-        values = [functools.reduce(lambda x, key: (x or {}).get(key), keys, r) for r in results]
+        values = [_at(result, keys) for result in results]
         quoted = f" *({row.quoted[place]})*" if place < len(row.quoted) else ""
         yield _summary([value for value in values if value is not None]) + quoted
+
+
+def _at(result: Any, keys: Sequence[str]) -> Any:
+    for key in keys:
+        result = (result or {}).get(key)
+    return result
 
 
 def _summary(values: list[Any]) -> str:

@@ -38,7 +38,7 @@ _DD = {f"B-{n}": f"precision_{n}" for n in (1, 2, 3, 4)} | {
 }
 _COLUMNS = {"sharc": _SHARC, "dd": _DD}
 _LABELS = {"encoder_decoder": "E&D", "bert_decoder": "E&D+B", "gpt2": "GPT-2", "bison": "BiSon"}
-_QUOTED = {
+_QUOTED: dict[str, dict[str, tuple[float | str, ...]]] = {
     "sharc": {
         "encoder_decoder": (31.9, 38.9, 17.1, 1.9),
         "bert_decoder": (54.7, 60.4, 24.3, 4.3),

@@ -19,7 +19,9 @@ def attend(
     """Arrays are [B, heads, tokens, size], and the query is scaled already."""
     shape = (len(mask), 1, query.shape[2], keys.shape[2])
     return jax.nn.dot_product_attention(
-        *(x.swapaxes(1, 2) for x in (query, keys, values)),
+        query.swapaxes(1, 2),
+        keys.swapaxes(1, 2),
+        values.swapaxes(1, 2),
         mask=jax.numpy.broadcast_to(mask[:, None], shape),
         scale=1.0,
         implementation=implementation,

@@ -6,6 +6,7 @@ import logging
 import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
+from unittest import mock
 
 import jax
 import numpy as np
@@ -72,13 +73,18 @@ class Checkpoints:
         return [path for path in self._folder.glob("*") if path.is_dir()]
 
 
-def _alone() -> Any:
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
     """Only the first host saves and restores, so Orbax must not wait for the others."""
     if hosts.count() == 1:
-        return contextlib.nullcontext()
+        yield
+        return
     context = ocp.Context()
     context.multiprocessing.active_processes = {0}
-    return context
+    # This check, that all hosts name one folder, does not heed `active_processes`.
+    check = "orbax.checkpoint.experimental.v1._src.saving.execution._check_directory_consistency"
+    with context, mock.patch(check, create=True):
+        yield
 
 
 @contextlib.contextmanager

@@ -61,14 +61,15 @@ def _example(inputs: Inputs, data: splits.Splits) -> Iterator[str]:
     tokenizer, row = blueprint.backbone.tokenizer, data["train"][0]
     special, padding = tokenizer.special, blueprint.settings.max_target_length - len(targets[0])
     slots = np.array(targets[0] + padding * [special.sep])
-    key = jax.random.key(inputs.config.train.seed)
-    hidden = np.asarray(draw_hidden(key, slots != special.sep, inputs.config.placeholders))
-    shown = [] if blueprint.layout.is_causal else np.where(hidden, "_", tokenizer.labels(slots))
+    keys = jax.random.split(jax.random.key(inputs.config.train.seed), 9)
+    draws = jax.vmap(lambda key: draw_hidden(key, slots != special.sep, inputs.config.placeholders))
+    hidden = sorted(np.asarray(draws(keys)), key=np.sum)[4]  # a typical one
+    shown = " ".join(np.where(hidden, "_", tokenizer.labels(slots.tolist())))
     tokens = [token for token in targets[0] if token != special.sep]
     yield "\nThe first example, as the model sees it (_ is a placeholder):"
     for name, text in (
         ("source", " ".join(tokenizer.labels(sources[0]))),
-        ("slots", " ".join(shown)),
+        ("slots", "" if blueprint.layout.is_causal else shown),
         ("to learn", " ".join(tokenizer.labels(targets[0]))),
         ("reads as", tokenizer.decode(tokens, blueprint.spelling, row.source)),
     ):

@@ -1,6 +1,7 @@
 """A workbook of sources, references and outputs, for a person to judge the model by."""
 
 import io
+from collections.abc import Sequence
 from typing import Any
 
 import xlsxwriter
@@ -13,7 +14,7 @@ FILE = "outputs.xlsx"
 _MOST_ROWS, _MOST_CHARACTERS = 100_000, 32_000  # A cell holds 32,767.
 
 
-def write(workdir: epath.Path, splits: list[str]) -> None:
+def write(workdir: epath.Path, splits: Sequence[str]) -> None:
     """A sheet for each split. Unlike a CSV file's, its cells never turn into formulas or dates."""
     content = io.BytesIO()
     with xlsxwriter.Workbook(content, {"in_memory": True}) as book:
