@@ -1,7 +1,6 @@
 """The `train` command."""
 
 import argparse
-import json
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -36,10 +35,11 @@ def _train(arguments: argparse.Namespace, overrides: list[str]) -> None:
     workdir = arguments.workdir or f"runs/{Path(arguments.config).stem}"
     results = api.train_and_evaluate(config, workdir)
     from bison_jax import hosts
+    from bison_jax.scoring import display
 
     if hosts.index() > 0:
         return
-    print(json.dumps(results, indent=2))
+    print(display.as_json(results))
     if config.decode.show:
         from bison_jax.training.showcase import showcase
 

@@ -136,7 +136,7 @@ def _uncover(
     final tokens; it counts as no step, and the next block begins.
     """
     special, slot_count = rules.special, len(draft.slot_ids)
-    logits = logits.at[:, rules.banned].set(tokens.BANNED_LOGIT)
+    logits = tokens.writable(logits, rules)
     allowed = tokens.allowed(logits, draft.start + read, rules, knobs)
     chosen = covered[read] if strategy.only_slot else _choose(strategy, allowed, covered)
     slots = jnp.where(chosen, draft.start + read, slot_count)

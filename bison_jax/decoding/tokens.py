@@ -41,15 +41,17 @@ class Knobs(NamedTuple):
     continuations: Any = None  # [V], the tokens that would
 
 
+def writable(logits: jax.Array, rules: Rules) -> jax.Array:
+    """Logits [K, V] without the tokens that are never written."""
+    return jnp.where(jnp.isin(jnp.arange(logits.shape[1]), rules.banned), BANNED_LOGIT, logits)
+
+
 def allowed(logits: jax.Array, slots: jax.Array, rules: Rules, knobs: Knobs) -> jax.Array:
     """Logits [K, V] without what the user's controls ban from the slots [K]."""
-    sep = rules.special.sep
-    logits = logits.at[:, sep].set(
-        jnp.where(slots < knobs.min_length, BANNED_LOGIT, logits[:, sep])
-    )
-    if knobs.starts_word is None:
-        return logits
-    is_banned = knobs.starts_word.at[slots].get(mode="clip")[:, None] & knobs.continuations
+    is_end = jnp.arange(logits.shape[1]) == rules.special.sep
+    is_banned = (slots < knobs.min_length)[:, None] & is_end
+    if knobs.starts_word is not None:
+        is_banned |= knobs.starts_word.at[slots].get(mode="clip")[:, None] & knobs.continuations
     return jnp.where(is_banned, BANNED_LOGIT, logits)
 
 

@@ -1,9 +1,20 @@
-"""Scores as a table for a terminal."""
+"""Scores laid out for a terminal."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 
 from bison_jax.scoring.tally import Scores
+
+
+def as_json(results: dict[str, Scores]) -> str:
+    """With a line for each key of a split, however deep its value."""
+
+    def lines(scores: Scores) -> str:
+        return ",\n".join(f"    {json.dumps(key)}: {json.dumps(x)}" for key, x in scores.items())
+
+    splits = (f'\n  "{split}": {{\n{lines(scores)}\n  }}' for split, scores in results.items())
+    return "{" + ",".join(splits) + "\n}"
 
 
 def as_text(scores: Scores) -> str:
