@@ -36,11 +36,6 @@ class TransformerConfig:
     fused_attention: str | None = None  # an implementation to try where nothing is learnt
     rematerialize: bool = False
 
-    @property
-    def precision(self) -> jax.lax.Precision | None:
-        # Left alone, TPUs and recent GPUs would round float32 operands.
-        return jax.lax.Precision.HIGHEST if self.dtype == "float32" else None
-
 
 class LayerCache(NamedTuple):
     keys: jax.Array  # [B, heads, entries, H / heads]
@@ -156,9 +151,24 @@ def linear(config: TransformerConfig, x: jax.Array, weight: jax.Array) -> jax.Ar
 def _product(config: TransformerConfig, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """A matrix product in the compute type, with a float32 result."""
     a, b = a.astype(config.dtype), b.astype(config.dtype)
-    return jnp.einsum(
-        subscripts, a, b, precision=config.precision, preferred_element_type=jnp.float32
-    )
+    if config.dtype == "float32":
+        # Left alone, TPUs and recent GPUs would round the operands.
+        return jnp.einsum(subscripts, a, b, precision=jax.lax.Precision.HIGHEST)
+    return _narrow_product(subscripts, a, b)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _narrow_product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
+
+
+def _narrow_gradients(subscripts: str, operands: Any, cotangent: jax.Array) -> Any:
+    """By itself, the float32 cotangent would make the backward products float32 too."""
+    _, pull_back = jax.vjp(functools.partial(jnp.einsum, subscripts), *operands)
+    return pull_back(cotangent.astype(operands[0].dtype))
+
+
+_narrow_product.defvjp(lambda s, a, b: (_narrow_product(s, a, b), (a, b)), _narrow_gradients)
 
 
 def gelu(x: jax.Array) -> jax.Array:
