@@ -41,6 +41,19 @@ class Measurement:
     peak_bytes: int | None = None  # on the accelerator, or else of the process
 
 
+class Contest(NamedTuple):
+    train: list[tuple[str, str]]
+    sources: list[str]  # to generate for
+    seconds: float  # of training
+
+
+class Entry(NamedTuple):
+    outputs: list[str]
+    examples_seen: int
+    training_seconds: float
+    generation_seconds: float
+
+
 def limits(config: bison_jax.Config) -> tuple[int, int]:
     """The source limit and T, which the paper's configs set."""
     data = config.data
