@@ -110,7 +110,7 @@ def read_backbone(
     dtype = parallel.compute_dtype(settings.dtype)
     description, network = networks.read(settings.kind, folder, dtype, dropout, layers)
     network = networks.changed(network, fused_attention=parallel.fused_attention(dtype))
-    tokenizer = Tokenizer(folder, description.get("model_type", "bert"))
+    tokenizer = Tokenizer(folder, network.config.family)
     if tokenizer.size > network.config.vocab_size:
         raise UserError(
             f"The tokeniser in {folder} has {tokenizer.size} tokens, but the model only "

@@ -1,7 +1,7 @@
 """The kinds of model, behind the one interface that training, saving and generation use."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import jax
 from etils import epath
@@ -11,7 +11,7 @@ from bison_jax.config import Config, block_size_of
 from bison_jax.data.batches import Batch
 from bison_jax.decoding.layouts import BlockLayout, FullLayout, Layout
 from bison_jax.method.loss import summed_loss
-from bison_jax.models import backbone, bert, names, weights
+from bison_jax.models import backbone, masked_lm, weights
 from bison_jax.models.layers import Params, TransformerConfig
 from bison_jax.models.weights import Naming
 from bison_jax.text.tokenizer import SpecialTokens
@@ -53,10 +53,13 @@ class Network(Protocol):
 @dataclass(frozen=True)
 class Bison:
     config: TransformerConfig
-    naming: ClassVar = names.BERT
+
+    @property
+    def naming(self) -> Naming:
+        return backbone.FAMILIES[self.config.family].naming
 
     def init_params(self, key: jax.Array) -> Params:
-        return bert.init_params(self.config, key)
+        return masked_lm.init_params(self.config, key)
 
     def pretrained_params(self, folder: epath.Path) -> Params:
         return backbone.load_params(self.config, folder)
@@ -85,7 +88,9 @@ class Bison:
         return BlockLayout(self.config, slot_count, min(block_size, slot_count))
 
     def saved_description(self, description: dict[str, Any]) -> dict[str, Any]:
-        return description | {"model_type": "bert", "architectures": ["BertForMaskedLM"]}
+        family = self.config.family
+        architectures = [backbone.FAMILIES[family].architecture]
+        return description | {"model_type": family, "architectures": architectures}
 
 
 def read(
@@ -93,10 +98,11 @@ def read(
 ) -> tuple[dict[str, Any], Network]:
     """The backbone's config.json, and a network of that kind on it."""
     if kind == "gpt2":
-        description = backbone.read_description(folder, gpt2.REQUIRED, gpt2.NAME)
+        description = backbone.read_config(folder)
+        backbone.require(folder, description, gpt2.REQUIRED, f"Use a model like {gpt2.NAME}.")
         return description, gpt2.Gpt2(gpt2.gpt2_config(description, dtype, dropout))
     description = backbone.read_description(folder)
-    config = backbone.bert_config(description, dtype, dropout)
+    config = backbone.encoder_config(description, dtype, dropout)
     if kind == "bison":
         return description, Bison(config)
     layers = backbone.read_config(folder).get("layers", layers or seq2seq.LAYERS)

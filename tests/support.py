@@ -20,10 +20,11 @@ from bison_jax import networks
 from bison_jax.config import flatten
 from bison_jax.decoding.loop import decode
 from bison_jax.decoding.tokens import Knobs, Rules
-from bison_jax.models import backbone, bert, names, weights
+from bison_jax.models import backbone, masked_lm, names, weights
 from bison_jax.text.tokenizer import SpecialTokens
 
 ROOT = Path(__file__).parent.parent
+ORACLE = os.environ.get("BISON_ORACLE_PYTHON", ROOT / ".venv-oracle/bin/python")
 WORDS = list("abcdefghijkl")
 # The special tokens stand at ids of their own, so that no BERT id can hide in the code.
 VOCABULARY = [*WORDS, "[SEP]", "[UNK]", "[MASK]", "[CLS]", "[PAD]"]
@@ -38,7 +39,7 @@ DESCRIPTION = {
     "intermediate_size": 48,
     "max_position_embeddings": 64,
 }
-ENCODER = backbone.bert_config(DESCRIPTION, "float32", None)
+ENCODER = backbone.encoder_config(DESCRIPTION, "float32", None)
 
 
 def need(condition, reason):
@@ -47,10 +48,10 @@ def need(condition, reason):
         (pytest.fail if os.environ.get("BISON_TESTS_MUST_RUN") else pytest.skip)(reason)
 
 
-def random_params(spread):
+def random_params(spread, encoder=ENCODER):
     """With a wide spread, every input matters visibly to the logits."""
     generator = np.random.default_rng(0)
-    shapes = jax.eval_shape(lambda: bert.init_params(ENCODER, jax.random.key(0)))
+    shapes = jax.eval_shape(lambda: masked_lm.init_params(encoder, jax.random.key(0)))
 
     def draw(path, x):
         return np.float32(generator.normal(path[-1].key == "scale", spread, x.shape))
@@ -118,7 +119,7 @@ def write_table(path, rows, **dialect):
 
 def make_config(backbone, pairs):
     """Three epochs of four steps, with dropout, and saves that fall between the logged steps."""
-    config = bison_jax.get_config("pairs")
+    config = bison_jax.Config()
     config.model.name = backbone
     config.model.dtype = "float32"
     config.data.train, config.data.dev = pairs / "train.csv", pairs / "dev.csv"

@@ -13,7 +13,7 @@ from support import DESCRIPTION, ENCODER, ROOT, logged, need, random_params, tra
 
 import bison_jax
 from bison_jax import parallel, planning, tpus
-from bison_jax.models import bert, fused
+from bison_jax.models import fused, masked_lm
 from bison_jax.training import memory
 from bison_jax.training.trainer import Trainer
 
@@ -60,7 +60,7 @@ def test_fused_attention_agrees_with_the_plain_kind_or_gives_way_to_it(implement
     inputs = (ids, np.arange(8) + 0 * ids, 0 * ids, (np.arange(8) < np.array([[5], [8]]))[:, None])
     config = type(ENCODER)(**vars(ENCODER) | {"fused_attention": implementation})
     states = [
-        jax.jit(functools.partial(bert.encode, c))(random_params(0.3), *inputs)
+        jax.jit(functools.partial(masked_lm.encode, c))(random_params(0.3), *inputs)
         for c in (ENCODER, config)
     ]
     np.testing.assert_allclose(*states, atol=1e-4)

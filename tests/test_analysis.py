@@ -9,7 +9,7 @@ from support import ENCODER, SPECIAL, random_params, write_table
 import bison_jax
 from bison_jax import Generation, UserError, parallel
 from bison_jax.analysis import attention, figures
-from bison_jax.models import bert
+from bison_jax.models import masked_lm
 
 GENERATION = Generation("a b c", "", [4, 5, 6], [0, 1, 2], False)
 
@@ -41,7 +41,7 @@ def test_a_step_is_that_of_the_plain_sequence(trained, layer):
     ids = np.array([[SPECIAL.cls, 0, 1, 2, SPECIAL.sep, 4, 5, *[SPECIAL.mask] * 3]])
     places = np.arange(10)[None]
     inputs = (ids, places, np.int32(places > 4), np.ones((1, 1, 10), bool), places)
-    expected = bert.attention_weights(ENCODER, params, *inputs, layer)[0, :, 7]
+    expected = masked_lm.attention_weights(ENCODER, params, *inputs, layer)[0, :, 7]
     third_step = weights_of(trained, params, layer)[2]
     np.testing.assert_allclose(third_step[:, 1:], expected[:, 5:], atol=1e-5)
     np.testing.assert_allclose(third_step.sum(axis=1), 1, atol=1e-5)

@@ -12,7 +12,7 @@ from bison_jax import UserError, parallel
 from bison_jax.decoding import batching, strategies
 from bison_jax.decoding.layouts import BlockLayout, FullLayout
 from bison_jax.decoding.tokens import Rules
-from bison_jax.models import bert
+from bison_jax.models import masked_lm
 
 T, V = 6, len(VOCABULARY)
 SEP, MASK = SPECIAL.sep, SPECIAL.mask
@@ -155,8 +155,8 @@ def model_params(in_blocks=False):
 def padded_logits(params, ids, segments, mask):
     """The usual BERT input: one contiguous sequence, with any padding at its end. No cache."""
     positions = jnp.arange(ids.shape[1])[None]
-    states = bert.encode(ENCODER, params, ids, positions, segments, mask)
-    return bert.logits(ENCODER, params, states)[0]
+    states = masked_lm.encode(ENCODER, params, ids, positions, segments, mask)
+    return masked_lm.logits(ENCODER, params, states)[0]
 
 
 def model_logits(source, slots, block_size=None):

@@ -16,7 +16,7 @@ from bison_jax.data.batches import Batch, pad
 from bison_jax.method import cross_entropy
 from bison_jax.method import loss as loss_module
 from bison_jax.method.placeholders import draw_hidden
-from bison_jax.models import bert
+from bison_jax.models import masked_lm
 from bison_jax.training.optimizer import make_optimizer, make_schedule
 from bison_jax.training.step import choose_passes
 
@@ -78,8 +78,8 @@ def plain_loss(params, loss_on):
         positions = jnp.arange(ids.size)[None]
         segments = jnp.int32(positions >= len(source))
         everything = jnp.ones((1, ids.size, ids.size), bool)
-        states = bert.encode(ENCODER, params, ids, positions, segments, everything)
-        log_probs = jax.nn.log_softmax(bert.logits(ENCODER, params, states))[0, len(source) :]
+        states = masked_lm.encode(ENCODER, params, ids, positions, segments, everything)
+        log_probs = jax.nn.log_softmax(masked_lm.logits(ENCODER, params, states))[0, len(source) :]
         weights = (hidden | (loss_on == "all"))[: len(target)]
         total -= (weights * log_probs[np.arange(len(target)), np.array(target)]).sum()
         count += weights.sum()
@@ -106,7 +106,7 @@ def encoder_inputs(batch, monkeypatch):
         seen.append(inputs)
         return jnp.zeros((*inputs["read"].shape, config.width))
 
-    monkeypatch.setattr(bert, "encode", spy)
+    monkeypatch.setattr(masked_lm, "encode", spy)
     monkeypatch.setattr(loss_module, "_cross_entropy", lambda *arguments: 0.0)
     summed_loss(random_params(0.3), batch, strategy="all")
     return seen[0]

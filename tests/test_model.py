@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from etils import epath
 from safetensors.numpy import load_file, save_file
-from support import DESCRIPTION, ENCODER, random_params
+from support import ENCODER, random_params
 
 from bison_jax import UserError
-from bison_jax.models import bert, weights
-from bison_jax.models.backbone import load_params, read_description
+from bison_jax.models import masked_lm, weights
+from bison_jax.models.backbone import load_params
 from bison_jax.models.dropout import Dropout
 
 
@@ -22,7 +22,9 @@ def test_reading_some_tokens_equals_reading_all():
     generator = np.random.default_rng(0)
     ids, mask = generator.integers(0, 2, (2, 7)), generator.random((2, 7, 7)) < 0.7
     read = np.array([[6, 1], [0, 3]])
-    encode = jax.jit(lambda *rest: bert.encode(ENCODER, random_params(0.3), ids, ids, ids, *rest))
+    encode = jax.jit(
+        lambda *rest: masked_lm.encode(ENCODER, random_params(0.3), ids, ids, ids, *rest)
+    )
     everything = np.take_along_axis(encode(mask), read[:, :, None], axis=1)
     np.testing.assert_allclose(encode(mask, read), everything, atol=1e-5)
 
@@ -41,7 +43,7 @@ def test_dropout_keeps_the_mean_and_is_independent_across_places_and_keys():
 
 
 def test_random_weights_are_normal_with_deviation_two_hundredths():
-    params = jax.jit(lambda key: bert.init_params(ENCODER, key))(jax.random.key(0))
+    params = jax.jit(lambda key: masked_lm.init_params(ENCODER, key))(jax.random.key(0))
     for path, leaf in jax.tree.leaves_with_path(jax.device_get(params)):
         if leaf.ndim == 1:
             assert (leaf == (path[-1].key == "scale")).all()
@@ -108,10 +110,3 @@ def test_missing_and_damaged_weights_are_reported(backbone, tmp_path):
         file.truncate(5000)
     with pytest.raises(UserError, match="Cannot read the weights"):
         load(tmp_path)
-
-
-@pytest.mark.parametrize("change", [{"model_type": "roberta"}, {"hidden_act": "relu"}])
-def test_another_architecture_is_refused(tmp_path, change):
-    (tmp_path / "config.json").write_text(json.dumps(DESCRIPTION | change))
-    with pytest.raises(UserError, match=next(iter(change))):
-        read_description(epath.Path(tmp_path))

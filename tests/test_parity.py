@@ -7,13 +7,12 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
-from support import ROOT, need
+from support import ORACLE, ROOT, need
 
 from bison_jax import networks
 from bison_jax.baselines import gpt2
-from bison_jax.models import backbone, bert, hub
+from bison_jax.models import backbone, hub, masked_lm
 
-ORACLE = os.environ.get("BISON_ORACLE_PYTHON", ROOT / ".venv-oracle/bin/python")
 HUB_NAMES = ["google/bert_uncased_L-2_H-128_A-2", "google-bert/bert-base-uncased"]
 
 
@@ -32,7 +31,7 @@ def references(trained, small_gpt2, tmp_path_factory):
 def test_logits_agree_with_pytorch_and_flaxbert(references, number):
     name, results = references[number]
     folder = hub.local_folder(name, with_weights=True)
-    config = backbone.bert_config(backbone.read_description(folder), "float32", None)
+    config = backbone.encoder_config(backbone.read_description(folder), "float32", None)
     params = backbone.load_params(config, folder)
     inputs = np.load(results / "inputs.npz")
     ids, real = inputs["input_ids"], inputs["attention_mask"] > 0
@@ -41,10 +40,10 @@ def test_logits_agree_with_pytorch_and_flaxbert(references, number):
     @jax.jit
     def logits(params):
         positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
-        states = bert.encode(
+        states = masked_lm.encode(
             config, params, ids, positions, inputs["token_type_ids"], real[:, None]
         )
-        return bert.logits(config, params, states)
+        return masked_lm.logits(config, params, states)
 
     ours = np.asarray(logits(params))
     for oracle in ("torch", "flax"):

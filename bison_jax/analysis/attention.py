@@ -16,7 +16,7 @@ from bison_jax.blueprint import Blueprint
 from bison_jax.data.batches import pad
 from bison_jax.generation import Generation
 from bison_jax.method.layout import sequence
-from bison_jax.models import bert
+from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params, TransformerConfig
 
 PARTS = ("source", "past", "future")
@@ -68,7 +68,7 @@ def _compiled(
             mask &= blocks <= blocks[:, None]
         ids, positions, segments = tokens
         read = width + steps[:, None]
-        weights = bert.attention_weights(
+        weights = masked_lm.attention_weights(
             encoder, params, ids, positions, segments, mask, read, layer
         )
         on_source = weights[:, :, 0, :width].sum(axis=2, keepdims=True)

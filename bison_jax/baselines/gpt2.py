@@ -6,14 +6,13 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from etils import epath
 
 from bison_jax.baselines.causal import Causal, run, source_inputs
 from bison_jax.baselines.transformer import Stack
 from bison_jax.models import weights
 from bison_jax.models.layers import Cache, Params, TransformerConfig
-from bison_jax.models.weights import Naming, Tensors
+from bison_jax.models.weights import PROJECTIONS, Naming, Tensors
 
 NAME = "openai-community/gpt2"
 # What `Stack` computes. A config that leaves one of these out means the value given here.
@@ -25,7 +24,6 @@ REQUIRED = {
     "add_cross_attention": False,
     "tie_word_embeddings": True,
 }
-_PARTS = ("query", "key", "value")  # of the one tensor c_attn
 
 
 def gpt2_config(
@@ -43,6 +41,7 @@ def gpt2_config(
         norm_epsilon=get("layer_norm_epsilon", 1e-5),
         dropout=get("resid_pdrop", 0.1) if dropout is None else dropout,
         attention_dropout=get("attn_pdrop", 0.1) if dropout is None else dropout,
+        family="gpt2",
         dtype=dtype,
     )
 
@@ -54,16 +53,11 @@ def _transposed(tensors: Tensors) -> Tensors:
 
 def _unpack(tensors: Tensors) -> Tensors:
     tensors = _transposed({name.removeprefix("transformer."): x for name, x in tensors.items()})
-    for name in [name for name in tensors if ".c_attn." in name]:
-        parts = zip(_PARTS, np.array_split(tensors.pop(name), 3), strict=True)
-        tensors |= {name.replace("c_attn", part): x for part, x in parts}
-    return tensors
+    return weights.split_projections("c_attn", tensors)
 
 
 def _pack(tensors: Tensors) -> Tensors:
-    for name in [name for name in tensors if ".query." in name]:
-        parts = [tensors.pop(name.replace("query", part)) for part in _PARTS]
-        tensors[name.replace("query", "c_attn")] = np.concatenate(parts)
+    tensors = weights.join_projections("c_attn", tensors)
     return {f"transformer.{name}": x for name, x in _transposed(tensors).items()}
 
 
@@ -74,7 +68,7 @@ class Gpt2(Causal):
             "decoder.words": "wte",
             "decoder.positions": "wpe",
             "decoder.layer_{}.attention_norm": "h.{}.ln_1",
-            **{f"decoder.layer_{{}}.attention.{part}": f"h.{{}}.attn.{part}" for part in _PARTS},
+            **{f"decoder.layer_{{}}.attention.{p}": f"h.{{}}.attn.{p}" for p in PROJECTIONS},
             "decoder.layer_{}.attention.output": "h.{}.attn.c_proj",
             "decoder.layer_{}.mlp_norm": "h.{}.ln_2",
             "decoder.layer_{}.expand": "h.{}.mlp.c_fc",

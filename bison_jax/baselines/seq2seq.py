@@ -13,7 +13,7 @@ from etils import epath
 
 from bison_jax.baselines.causal import Causal, run, source_inputs
 from bison_jax.baselines.transformer import Stack
-from bison_jax.models import backbone, bert
+from bison_jax.models import backbone, masked_lm
 from bison_jax.models.layers import Cache, Params
 from bison_jax.models.weights import Naming
 
@@ -69,13 +69,13 @@ class BertDecoder(EncoderDecoder):
         return {"frozen": _without_head(backbone.load_params(self.config, folder))}
 
     def _encoder_params(self, key: jax.Array) -> Params:
-        return {"frozen": _without_head(bert.init_params(self.config, key))}
+        return {"frozen": _without_head(masked_lm.init_params(self.config, key))}
 
     def _encode(
         self, params: Params, ids: jax.Array, positions: jax.Array, mask: jax.Array, key: Any
     ) -> jax.Array:
         frozen = jax.lax.stop_gradient(params["frozen"])
-        return bert.encode(self.config, frozen, ids, positions, jnp.zeros_like(ids), mask)
+        return masked_lm.encode(self.config, frozen, ids, positions, jnp.zeros_like(ids), mask)
 
 
 def _without_head(params: Params) -> Params:

@@ -11,12 +11,29 @@ import jax.numpy as jnp
 from bison_jax.decoding.loop import View
 from bison_jax.method import blocks
 from bison_jax.method.layout import slot_states
-from bison_jax.models import bert
+from bison_jax.models import masked_lm
 from bison_jax.models.layers import Cache, Params, TransformerConfig, empty_cache
 
-_SOURCE_WIDTHS = (16, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 512)
+_SOURCE_WIDTHS: tuple[int, ...] = (
+    16,
+    32,
+    48,
+    64,
+    80,
+    96,
+    112,
+    128,
+    160,
+    192,
+    224,
+    256,
+    320,
+    384,
+    512,
+)
+_SOURCE_WIDTHS += (640, 768, 1024, 1280, 1536, 2048, 3072, 4096, 6144)
 # A step from a cache is cheap only beside many others, so its buckets are few and well filled.
-CACHED_BUCKETS = (64, 128, 256, 512)
+CACHED_BUCKETS = (64, 128, 256, 512, 1024, 2048, 4096)
 _ROWS_PER_NEW_SOURCE = 16  # About one row in so many finishes in a step.
 
 
@@ -78,7 +95,7 @@ class FullLayout:
     ) -> tuple[jax.Array, None]:
         ids, lengths = sources.ids[view.examples], sources.lengths[view.examples]
         states = slot_states(self.encoder, params, ids, lengths, view.ids, view.visible, view.read)
-        return bert.logits(self.encoder, params, states), None
+        return masked_lm.logits(self.encoder, params, states), None
 
 
 @dataclass(frozen=True)
@@ -113,7 +130,7 @@ class BlockLayout:
             visible=view.visible,
             read=view.read,
         )
-        return bert.logits(self.encoder, params, states), cache
+        return masked_lm.logits(self.encoder, params, states), cache
 
 
 def cached_rows(examples: int, on_cpu: bool) -> int:

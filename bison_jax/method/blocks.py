@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bison_jax.models import bert
+from bison_jax.models import masked_lm
 from bison_jax.models.layers import Cache, Params, TransformerConfig
 
 
@@ -34,7 +34,7 @@ def training_states(
     positions = jnp.hstack([source_positions, source_lengths[:, None] + slots])
     places = jnp.broadcast_to(jnp.arange(positions.shape[1]), positions.shape)
     is_padding = (places >= source_lengths[:, None]) & (places < source_width)
-    return bert.encode(
+    return masked_lm.encode(
         config,
         params,
         token_ids=jnp.hstack([source_ids, target_ids[:, :clean_count], slot_ids]),
@@ -61,7 +61,7 @@ def source_cache(
     positions = jnp.broadcast_to(jnp.arange(source_ids.shape[1]), source_ids.shape)
     mask = (positions < source_lengths[:, None])[:, None, :]
     segments = jnp.zeros_like(source_ids)
-    return bert.encode_cached(config, params, source_ids, positions, segments, mask)[1]
+    return masked_lm.encode_cached(config, params, source_ids, positions, segments, mask)[1]
 
 
 def block_states(
@@ -82,7 +82,7 @@ def block_states(
     in_block = entries - source_width - start[:, None]  # [B, entries]; negative before the block
     is_earlier = (in_block < 0) & ((entries < source_lengths[:, None]) | (entries >= source_width))
     is_own = ((in_block[:, :, None] == jnp.arange(block_size)) & visible[:, None, :]).any(axis=2)
-    return bert.encode_cached(
+    return masked_lm.encode_cached(
         config,
         params,
         token_ids=block_ids,
@@ -93,4 +93,5 @@ def block_states(
         read=read,
         cache=cache,
         offsets=source_width + start,
+        entry_positions=jnp.where(entries < source_width, entries, in_block + positions[:, :1]),
     )

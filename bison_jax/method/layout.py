@@ -6,7 +6,7 @@ In the array, a source is padded to its bucket's width S and the T slots follow 
 import jax
 import jax.numpy as jnp
 
-from bison_jax.models import bert
+from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params, TransformerConfig
 
 
@@ -22,7 +22,7 @@ def slot_states(
 ) -> jax.Array:
     """Runs the encoder over sources and slots, and returns the states [B, K, H] of `read`."""
     inputs = sequence(source_ids, source_lengths, slot_ids, visible)
-    return bert.encode(config, params, *inputs, source_ids.shape[1] + read, dropout_key)
+    return masked_lm.encode(config, params, *inputs, source_ids.shape[1] + read, dropout_key)
 
 
 def sequence(

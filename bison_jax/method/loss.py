@@ -11,7 +11,7 @@ from bison_jax.method import blocks
 from bison_jax.method.cross_entropy import cross_entropy
 from bison_jax.method.layout import slot_states
 from bison_jax.method.placeholders import draw_hidden
-from bison_jax.models import bert
+from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params, TransformerConfig
 from bison_jax.text.tokenizer import SpecialTokens
 
@@ -47,8 +47,8 @@ def summed_loss(
         states = blocks.training_states(*inputs, batch.target_ids, block_size, dropout_key)
     carries_loss = in_target & hidden if placeholders.loss_on == "hidden" else in_target
     total = cross_entropy(
-        functools.partial(bert.logits, encoder),
-        bert.head_params(params),
+        functools.partial(masked_lm.logits, encoder),
+        masked_lm.head_params(params),
         states.reshape(slots.size, -1),
         batch.target_ids.ravel(),
         carries_loss.ravel(),

@@ -20,6 +20,11 @@ _FEW_TOKENS = 64
 _UNSEEN = -1e30  # finite, so that a filler row with nothing to attend to gives no NaN
 
 
+class RotaryLayer(NamedTuple):
+    base: float  # of the wavelengths
+    reach: int | None  # how many positions to either side a token sees; None is all
+
+
 @dataclass(frozen=True)
 class TransformerConfig:
     vocab_size: int
@@ -32,6 +37,10 @@ class TransformerConfig:
     norm_epsilon: float
     dropout: float
     attention_dropout: float
+    family: str = "bert"  # the checkpoint's model_type
+    first_position: int = 0  # in the table, which has so many rows more than `positions`
+    has_biases: bool = True
+    rotary_layers: tuple[RotaryLayer, ...] = ()
     dtype: str = "float32"  # of matrix products; parameters, norms and softmax stay float32
     fused_attention: str | None = None  # an implementation to try where nothing is learnt
     rematerialize: bool = False
@@ -54,6 +63,18 @@ def empty_cache(config: TransformerConfig, rows: int, entries: int) -> Cache:
     return (LayerCache(zeros, zeros),) * config.layers
 
 
+def only_read(read: jax.Array | None, *arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """Arrays [B, L or 1, ...] at the tokens `read` [B, K].
+
+    Nothing attends to the last layer's output, so only the tokens that are read need one.
+    """
+    if read is None:
+        return arrays
+    return tuple(
+        jnp.take_along_axis(x, read[..., None], 1) if x.shape[1] > 1 else x for x in arrays
+    )
+
+
 class Attention(nn.Module):
     config: TransformerConfig
 
@@ -64,10 +85,15 @@ class Attention(nn.Module):
         self.dropout = Dropout(self.config.attention_dropout)
 
     def entries(
-        self, context: jax.Array, cache: LayerCache | None = None, offsets: jax.Array | None = None
+        self,
+        context: jax.Array,
+        cache: LayerCache | None = None,
+        offsets: jax.Array | None = None,
+        angles: jax.Array | None = None,  # [B, L, H / heads / 2], for rotary positions
     ) -> LayerCache:
         """The keys and values of `context` [B, L, H]: in the cache at `offsets`, or after it."""
-        new = LayerCache(self._per_head(self.key(context)), self._per_head(self.value(context)))
+        keys = _rotated(self._per_head(self.key(context)), angles)
+        new = LayerCache(keys, self._per_head(self.value(context)))
         if cache is None:
             return new
         if offsets is None:
@@ -75,10 +101,13 @@ class Attention(nn.Module):
         write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
         return jax.tree.map(lambda old, new: write(old, new, offsets), cache, new)
 
-    def __call__(self, x: jax.Array, entries: LayerCache, mask: jax.Array) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, entries: LayerCache, mask: jax.Array, angles: jax.Array | None = None
+    ) -> jax.Array:
         """What the tokens `x` [B, K, H] gather from the entries that `mask` shows them."""
         config = self.config
-        query = self._per_head(self.query(x)) / math.sqrt(config.width // config.heads)
+        query = _rotated(self._per_head(self.query(x)), angles)
+        query /= math.sqrt(config.width // config.heads)
         if self._may_fuse(query.shape, entries.keys.shape, mask.shape):
             mixed = fused.attend(config.fused_attention, query, *entries, mask)
             return self.output(mixed.swapaxes(1, 2).reshape(x.shape))
@@ -99,6 +128,29 @@ class Attention(nn.Module):
         return x.reshape(*x.shape[:2], self.config.heads, -1).swapaxes(1, 2)
 
 
+def _rotated(x: jax.Array, angles: jax.Array | None) -> jax.Array:
+    """Turns each pair of a head's i-th number and the i-th of its second half."""
+    if angles is None:
+        return x
+    cos, sin = jnp.cos(angles)[:, None], jnp.sin(angles)[:, None]
+    first, second = jnp.split(x, 2, axis=-1)
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+
+
+class Head(nn.Module):
+    """The masked-LM head, tied to the word embeddings."""
+
+    config: TransformerConfig
+
+    @nn.compact
+    def __call__(self, states: jax.Array, embedding: jax.Array) -> jax.Array:
+        config = self.config
+        x = Norm(config, name="norm")(gelu(Dense(config, config.width, name="transform")(states)))
+        bias = self.param("bias", nn.initializers.zeros, (config.vocab_size,))
+        return linear(config, x, embedding) + bias
+
+
 class Dense(nn.Module):
     """Unlike nn.Dense it keeps its weight as [out, in], as checkpoints do and `linear` needs."""
 
@@ -108,8 +160,7 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         weight = self.param("weight", NORMAL, (self.width, x.shape[-1]))
-        bias = self.param("bias", nn.initializers.zeros, (self.width,))
-        return (linear(self.config, x, weight) + bias).astype(self.config.dtype)
+        return _biased(self, linear(self.config, x, weight)).astype(self.config.dtype)
 
 
 class Norm(nn.Module):
@@ -120,13 +171,18 @@ class Norm(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        bias = self.param("bias", nn.initializers.zeros, x.shape[-1:])
         x = x.astype(jnp.float32)
         centred = x - x.mean(axis=-1, keepdims=True)
         deviation = jnp.sqrt((centred**2).mean(axis=-1, keepdims=True) + self.config.norm_epsilon)
         # The zero keeps this a division of every element. XLA for CPUs takes a product for free,
         # and then computes the residuals of all earlier layers again wherever they are read.
-        return centred / (deviation + 0 * jax.lax.stop_gradient(scale)) * scale + bias
+        return _biased(self, centred / (deviation + 0 * jax.lax.stop_gradient(scale)) * scale)
+
+
+def _biased(module: Dense | Norm, x: jax.Array) -> jax.Array:
+    if not module.config.has_biases:
+        return x
+    return x + module.param("bias", nn.initializers.zeros, x.shape[-1:])
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -27,6 +27,7 @@ _LEAVES = {
     "gamma": "weight",
     "beta": "bias",
 }
+PROJECTIONS = ("query", "key", "value")
 Tensors = dict[str, np.ndarray]
 
 
@@ -41,6 +42,7 @@ class Naming:
     unused: str = ""  # a pattern for the tensors that we have no use for
     unpack: Callable[[Tensors], Tensors] = dict  # to one tensor for each of ours, as [out, in]
     pack: Callable[[Tensors], Tensors] = dict
+    advice: str = "Use a model that was saved whole."  # for a checkpoint that lacks tensors
 
     def of(self, path: str) -> str:
         module, _, leaf = path.rpartition(".")
@@ -57,7 +59,7 @@ def load(shapes: Params, naming: Naming, folder: epath.Path) -> Params:
     if missing := sorted(set(names.values()) - set(tensors)):
         raise UserError(
             f"The checkpoint in {folder} lacks {len(missing)} tensors, such as {missing[0]}. "
-            "Use a model that was saved with its masked-LM head."
+            + naming.advice
         )
     left = set(tensors) - set(names.values())
     if unknown := [name for name in left if not re.fullmatch(naming.unused, name)]:
@@ -82,6 +84,23 @@ def save(params: Params, naming: Naming, file: epath.Path, metadata: dict[str, s
     packed = naming.pack({naming.of(path): x for path, x in flat.items()})
     tensors = {name: np.ascontiguousarray(x) for name, x in packed.items()}
     file.write_bytes(safetensors.numpy.save(tensors, {"format": "pt", **metadata}))
+
+
+def split_projections(joint: str, tensors: Tensors) -> Tensors:
+    """For checkpoints that keep an attention's three projections in one module, `joint`."""
+    tensors = dict(tensors)
+    for name in [name for name in tensors if f".{joint}." in name]:
+        parts = zip(PROJECTIONS, np.array_split(tensors.pop(name), 3), strict=True)
+        tensors |= {name.replace(joint, part): x for part, x in parts}
+    return tensors
+
+
+def join_projections(joint: str, tensors: Tensors) -> Tensors:
+    tensors = dict(tensors)
+    for name in [name for name in tensors if ".query." in name]:
+        parts = [tensors.pop(name.replace("query", part)) for part in PROJECTIONS]
+        tensors[name.replace("query", joint)] = np.concatenate(parts)
+    return tensors
 
 
 def saved_metadata(file: epath.Path) -> dict[str, str]:

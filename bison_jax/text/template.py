@@ -23,7 +23,8 @@ def parse(text: str, tokenizer: Tokenizer, slot_count: int) -> Template:
             template.ids.extend([tokenizer.special.mask] * len(part))
             continue
         part = part.replace("\\_", "_").rstrip()  # A space belongs to the token after it.
-        (ids,), (words,) = tokenizer.encode([part]), tokenizer.words([part])
+        ids = tokenizer.encode_after_word(part) if number else tokenizer.encode([part])[0]
+        (words,) = tokenizer.words([part])
         if tokenizer.unknown in ids:
             raise UserError(
                 f"The model's vocabulary cannot spell all of {part.strip()!r} in the template. "

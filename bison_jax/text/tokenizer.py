@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -18,7 +19,13 @@ from bison_jax.text.spelling import Spelling, Word
 _CONTINUATION = "##"  # WordPiece marks the pieces within a word,
 _SPACES = ("\u0120", "\u2581")  # and the others those after a space.
 _WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+|\S")
-_CLASSES = {"bert": "BertTokenizer", "gpt2": "GPT2Tokenizer"}
+_CLASSES = {  # for a checkpoint that names none
+    "bert": "BertTokenizer",
+    "roberta": "RobertaTokenizer",
+    "xlm-roberta": "XLMRobertaTokenizer",
+    "modernbert": "PreTrainedTokenizerFast",
+    "gpt2": "GPT2Tokenizer",
+}
 
 
 class SpecialTokens(NamedTuple):
@@ -43,8 +50,9 @@ class Tokenizer:
         ):
             raise UserError(f"{folder} has no tokenizer.json or vocab.txt. Add the model's own.")
         try:
-            kind = getattr(_transformers(), _CLASSES[family])
+            kind = getattr(_transformers(), _class_name(folder, family))
             self._tokenizer = kind.from_pretrained(os.fspath(folder))
+            self._backend = self._tokenizer.backend_tokenizer
         except Exception as error:  # The tokenizers library raises the base class.
             raise UserError(
                 f"Cannot read the tokeniser in {folder}: {first_line(error)}. Copy it again."
@@ -56,17 +64,34 @@ class Tokenizer:
             # It has one special token. The loop marks its open slots by an id past the vocabulary.
             end, nothing = self._tokenizer.eos_token_id, 2**30
             ids, self.unknown = [end, end, nothing, nothing], nothing
+        if None in ids:
+            lacking = SpecialTokens._fields[ids.index(None)]
+            raise UserError(f"The tokeniser in {folder} has no {lacking}_token. Name one in it.")
         self.special = SpecialTokens(*ids)
-        self.keeps_spelling = family != "bert"  # spaces, case and accents are in its tokens
-        self._backend = self._tokenizer.backend_tokenizer
+        model = type(self._backend.model).__name__
+        self.keeps_spelling = model != "WordPiece"  # spaces, case and accents are in its tokens
         self._backend.no_padding()
         self._backend.no_truncation()
         self._backend.encode_special_tokens = True  # A "[SEP]" that the user typed is text.
+        # SentencePiece would find "</s>" even so, as a piece of its vocabulary.
+        self._spelled_out = {
+            token: [self._backend.token_to_id(letter) or self.unknown for letter in piece]
+            for token, piece in zip(ids, self.pieces(ids), strict=True)
+            if model == "Unigram"
+        }
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Whole, and without special tokens."""
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
-        return [encoding.ids for encoding in encodings]
+        encoded, spelled = [encoding.ids for encoding in encodings], self._spelled_out
+        if not spelled:
+            return encoded
+        return [[part for token in ids for part in spelled.get(token, [token])] for ids in encoded]
+
+    def encode_after_word(self, text: str) -> list[int]:
+        """Without the space that SentencePiece puts before a text."""
+        word, both, alone = self.encode(["a", "a" + text, text])
+        return both[len(word) :] if both[: len(word)] == word else alone
 
     def encode_sources(self, texts: Sequence[str], limit: int, keep_end: bool) -> list[Encoded]:
         return [self.as_source(ids, limit, keep_end) for ids in self.encode(texts)]
@@ -146,6 +171,13 @@ class Tokenizer:
             written = key if ids[first] == self.unknown else text[start : offsets[end - 1][1]]
             words.append(Word(key, written or key, text[start - 1 : start].isspace()))
         return words
+
+
+def _class_name(folder: epath.Path, family: str) -> str:
+    """As AutoTokenizer has it, which would take seconds longer to import."""
+    path = folder / "tokenizer_config.json"
+    name = str(json.loads(path.read_bytes()).get("tokenizer_class")) if path.exists() else ""
+    return name if "Tokenizer" in name else _CLASSES[family]
 
 
 def _keys(pieces: list[str], starts: list[int]) -> list[str]:

@@ -1,0 +1,154 @@
+"""RoBERTa, XLM-R and ModernBERT: against PyTorch, and through training and generation."""
+
+import dataclasses
+import functools
+import json
+import os
+import shutil
+import subprocess
+
+import jax
+import numpy as np
+import pytest
+import transformers
+from etils import epath
+from safetensors.numpy import load_file, save_file
+from small_encoders import FAMILIES, write_encoder
+from support import DESCRIPTION, ORACLE, ROOT, make_config, need, write_table
+
+import bison_jax
+from bison_jax import UserError
+from bison_jax.models import backbone, hub, masked_lm
+from bison_jax.text import template
+from bison_jax.text.tokenizer import Tokenizer
+
+# Real checkpoints are large, so they are compared only on request.
+REAL = os.environ.get("BISON_TEST_ENCODERS", "").split()
+CASES = [*(f"{how} {family}" for how in ("random", "trained") for family in FAMILIES), *REAL]
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    return {family: write_encoder(family, tmp_path_factory.mktemp(family)) for family in FAMILIES}
+
+
+@pytest.fixture(scope="module")
+def train(small, pairs, tmp_path_factory):
+    @functools.cache
+    def run(family, layout):
+        config, workdir = make_config(small[family], pairs), tmp_path_factory.mktemp("run")
+        config.model.layout, config.model.block_size, config.model.dropout = layout, 2, 0.0
+        config.train.steps = config.train.eval_every = config.train.checkpoint_every = 300
+        config.train.learning_rate, config.train.log_every = 3e-3, 100
+        return workdir, bison_jax.train_and_evaluate(config, workdir)
+
+    return run
+
+
+@pytest.mark.parametrize("layout", ["full", "block"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_learns_the_task_in_both_layouts(train, family, layout):
+    model = bison_jax.load(train(family, layout)[0])
+    assert [g.text for g in model.generate(["b a c", "d a b c a"])] == ["b", "d d"]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_and_tokens_agree_with_transformers(case, small, train, tmp_path):
+    need(os.path.exists(ORACLE), "needs PyTorch: run `make oracle`")
+    how, _, family = case.partition(" ")
+    name = case
+    if family:
+        name = train(family, "full")[0] / "model" if how == "trained" else f"random:{small[family]}"
+    subprocess.run([ORACLE, ROOT / "tests/oracles/encoder_logits.py", tmp_path, name], check=True)
+    expected = np.load(tmp_path / "0/logits.npz")
+    folder = hub.local_folder(str(tmp_path / "0" if how == "random" else name), with_weights=True)
+    config = backbone.encoder_config(backbone.read_description(folder), "float32", None)
+    ids, real = expected["ids"], expected["mask"] > 0
+    assert not real.all()  # The batch has padding.
+
+    @jax.jit
+    def logits(params):
+        positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
+        states = masked_lm.encode(config, params, ids, positions, 0 * ids, real[:, None])
+        return masked_lm.logits(config, params, states)[..., : expected["logits"].shape[2]]
+
+    ours = np.asarray(logits(backbone.load_params(config, folder)))
+    difference = np.abs(ours - expected["logits"])[real].max()
+    print(f"{case}, {ids.shape[1]} tokens: {difference:.1e} of {np.abs(ours[real]).max():.0f}")
+    assert difference < 1e-4 * np.abs(ours[real]).max()
+    if how != "random":
+        encoded = Tokenizer(folder, config.family).encode([str(expected["text"])])
+        assert encoded == [expected["text_ids"].tolist()]
+
+
+def test_both_spellings_of_a_modernbert_config_mean_the_same():
+    old = {"model_type": "modernbert", "global_attn_every_n_layers": 2, "local_rope_theta": 50.0}
+    new = transformers.ModernBertConfig(**old).to_dict()
+    new.pop("global_attn_every_n_layers", None)
+    assert "local_rope_theta" not in new
+    old_config, new_config = (backbone.encoder_config(d, "float32", None) for d in (old, new))
+    assert old_config == new_config
+    assert old_config.rotary_layers[:3] == ((160_000, None), (50, 64), (160_000, None))
+
+
+def test_modernbert_takes_a_source_beyond_512_tokens(small, tmp_path):
+    folder = shutil.copytree(small["modernbert"], tmp_path / "long")
+    description = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(description | {"max_position_embeddings": 8192}))
+    config = bison_jax.get_config("pairs")
+    config.model.name, config.train.steps, config.train.batch_size = folder, 1, 1
+    source = "a " * 700
+    config.data.train = write_table(tmp_path / "t.csv", [("source", "target"), (source, "a")])
+    config.data.dev = config.data.train
+    bison_jax.train_and_evaluate(config, tmp_path / "run")
+    outputs = bison_jax.load(tmp_path / "run").generate([source + "b", source + "c"], min_length=1)
+    assert not outputs[0].truncated
+    assert outputs[0].log_probs != outputs[1].log_probs
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_special_tokens_are_the_checkpoints_and_typed_ones_are_text(small, family):
+    tokenizer = Tokenizer(epath.Path(small[family]), family)
+    assert tokenizer.special == (0, 2, 4, 1)
+    (ids,) = tokenizer.encode([typed := "a </s> b<mask> <s> <pad>"])
+    assert not set(ids) & set(tokenizer.special)
+    assert tokenizer.decode(ids, None) == typed
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_template_keeps_its_spacing(small, family):
+    tokenizer = Tokenizer(epath.Path(small[family]), family)
+    word = tokenizer.encode(["a b"])[0][-1]
+    ids = template.parse("a _ c _?", tokenizer, 20).ids
+    filled = [word if token == tokenizer.special.mask else token for token in ids]
+    assert tokenizer.decode(filled, None) == "a b c b?"
+
+
+def test_the_positions_before_robertas_first_are_not_offered(small, pairs, tmp_path):
+    config = make_config(small["roberta"], pairs)
+    config.data = dataclasses.replace(config.data, max_source_length=58)
+    with pytest.raises(UserError, match="62 positions"):
+        bison_jax.train_and_evaluate(config, tmp_path)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model_type": "deberta-v2"},
+        {"hidden_act": "relu"},
+        {"norm_bias": True, "model_type": "modernbert"},
+    ],
+)
+def test_another_architecture_is_refused_with_what_works(tmp_path, change):
+    (tmp_path / "config.json").write_text(json.dumps(DESCRIPTION | change))
+    with pytest.raises(UserError, match=f"{next(iter(change))}.*RoBERTa, XLM-R and ModernBERT"):
+        backbone.read_description(epath.Path(tmp_path))
+
+
+def test_a_checkpoint_without_a_head_is_refused_with_what_works(small, pairs, tmp_path):
+    folder = shutil.copytree(small["roberta"], tmp_path / "headless")
+    tensors = load_file(folder / "model.safetensors")
+    body = {n.removeprefix("roberta."): x for n, x in tensors.items() if "lm_head" not in n}
+    save_file(body, folder / "model.safetensors")
+    with pytest.raises(UserError, match=r"lm_head.*ModernBERT, each with its masked-LM head"):
+        bison_jax.train_and_evaluate(make_config(folder, pairs), tmp_path / "run")
