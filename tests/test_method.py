@@ -102,12 +102,12 @@ def test_loss_and_gradients_equal_the_plain_computation(loss_on, monkeypatch):
 def encoder_inputs(batch, monkeypatch):
     seen = []
 
-    def spy(config, params, **inputs):
-        seen.append(inputs)
-        return jnp.zeros((*inputs["read"].shape, config.width))
+    def spy(config, params, token_ids, positions, segments, mask, read, dropout_key):
+        seen.append({"ids": token_ids, "positions": positions, "segments": segments, "mask": mask})
+        return jnp.zeros((*read.shape, config.width))
 
     monkeypatch.setattr(masked_lm, "encode", spy)
-    monkeypatch.setattr(loss_module, "_cross_entropy", lambda *arguments: 0.0)
+    monkeypatch.setattr(loss_module, "cross_entropy", lambda *arguments: 0.0)
     summed_loss(random_params(0.3), batch, strategy="all")
     return seen[0]
 
@@ -159,5 +159,5 @@ def test_weight_decay_spares_biases_and_layer_norm():
 
 def test_long_batches_are_split_into_passes_without_filler():
     base = dataclasses.replace(ENCODER, width=768, layers=12)
-    assert choose_passes(15, 64, base) == 1
-    assert choose_passes(15, 510, base) in (3, 5)
+    assert choose_passes(15, 64, base, "cpu") == 1
+    assert choose_passes(15, 510, base, "cpu") in (3, 5)
