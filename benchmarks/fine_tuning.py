@@ -90,7 +90,8 @@ def _compete(
     training = time.perf_counter() - start
 
     model.eval()
-    by_length, outputs, start = sorted(contest.sources, key=len), {}, time.perf_counter()
+    by_length, start = sorted(contest.sources, key=len), time.perf_counter()
+    outputs: dict[str, str] = {}
     for first in range(0, len(by_length), _GENERATION_BATCH):
         sources = by_length[first : first + _GENERATION_BATCH]
         outputs.update(zip(sources, generate(sources), strict=True))

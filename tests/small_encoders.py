@@ -11,6 +11,7 @@ from support import DESCRIPTION, WORDS
 
 from bison_jax import networks
 from bison_jax.models import weights
+from bison_jax.text.tokenizer import Tokenizer
 
 FAMILIES = ("roberta", "xlm-roberta", "modernbert")
 SPECIAL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
@@ -25,6 +26,7 @@ _DETAILS = {
 def write_encoder(family, folder):
     tokenizer = _sentence_pieces() if family == "xlm-roberta" else _byte_pairs(family)
     tokenizer.save_pretrained(folder)
+    Tokenizer(epath.Path(folder), family).save(epath.Path(folder))  # for the oracle's transformers
     ids = {f"{name}_token_id": 0 for name in ("bos", "cls")}
     ids |= {"pad_token_id": 1, "eos_token_id": 2, "sep_token_id": 2}
     description = DESCRIPTION | ids | {"model_type": family, "vocab_size": len(tokenizer)}

@@ -134,7 +134,7 @@ def test_plan_finds_the_accumulation_that_fits(backbone, tmp_path):
     (tmp_path / "config.json").write_text(
         json.dumps(DESCRIPTION | {"max_position_embeddings": 512})
     )
-    changes = (f"model.name={tmp_path}", "train.batch_size=16000", "train.accumulation=1")
+    changes = (f"model.name={tmp_path}", "train.batch_size=32000", "train.accumulation=1")
     report = plan("--config", "dd", "--accelerator", "v5e-4", *(f"--config.{c}" for c in changes))
     assert "does not fit" in report
     assert re.search(r"It fits with --config.train.accumulation=[248]\.", report)

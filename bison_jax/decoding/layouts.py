@@ -14,24 +14,11 @@ from bison_jax.method.layout import slot_states
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Cache, Params, TransformerConfig, empty_cache
 
-_SOURCE_WIDTHS: tuple[int, ...] = (
-    16,
-    32,
-    48,
-    64,
-    80,
-    96,
-    112,
-    128,
-    160,
-    192,
-    224,
-    256,
-    320,
-    384,
-    512,
+_SOURCE_WIDTHS = (
+    *range(16, 128, 16),
+    *range(128, 256, 32),
+    *(256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072, 4096, 6144),
 )
-_SOURCE_WIDTHS += (640, 768, 1024, 1280, 1536, 2048, 3072, 4096, 6144)
 # A step from a cache is cheap only beside many others, so its buckets are few and well filled.
 CACHED_BUCKETS = (64, 128, 256, 512, 1024, 2048, 4096)
 _ROWS_PER_NEW_SOURCE = 16  # About one row in so many finishes in a step.

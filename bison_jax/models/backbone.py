@@ -69,7 +69,7 @@ def _rotary_layer(description: Description, number: int) -> RotaryLayer:
     base = get("global_rope_theta", 160_000)
     base = (get("local_rope_theta", 10_000) or base) if is_local else base
     reach = get("local_attention", 128) // 2 if is_local else None
-    return RotaryLayer(float((rope or {}).get("rope_theta", base)), reach)
+    return RotaryLayer(float((rope or {}).get("rope_theta") or base), reach)
 
 
 class Family(NamedTuple):

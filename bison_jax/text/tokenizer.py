@@ -160,6 +160,10 @@ class Tokenizer:
             self._tokenizer.save_pretrained(os.fspath(folder))
         except Exception as error:  # as above, also for a full disk
             raise OSError(first_line(error)) from error
+        # transformers 4 knows the generic class by its old name alone, and 5 by both.
+        path = folder / "tokenizer_config.json"
+        old, new = b'"PreTrainedTokenizerFast"', b'"TokenizersBackend"'
+        path.write_bytes(path.read_bytes().replace(new, old))
 
     def _words(self, text: str, encoding: Any) -> list[Word]:
         ids, offsets = encoding.ids, encoding.offsets
