@@ -80,7 +80,7 @@ def report(config: Config, accelerator: str) -> Iterator[str]:
     )
     yield f"  arithmetic  about {operations / 1e12:.3g} TFLOP a step"
     compiled = compile_training(passes, config.train.rematerialize)
-    yield from _facts(compiled, room)
+    yield from _facts(compiled, room, weights)
     if compiled is None:
         options = memory.thriftier(rows, passes, config.train.rematerialize)
         fitting = next((option for option in options if compile_training(*option)), None)
@@ -95,7 +95,7 @@ def report(config: Config, accelerator: str) -> Iterator[str]:
     )
     yield f"\nLongest generation: {rows} rows a device."
     compiled = _compile(decoding(config, blueprint, rows), devices, room)
-    yield from _facts(compiled, room)
+    yield from _facts(compiled, room, weights)
     if compiled is None:
         yield f"  advice      {memory.DECODING_ADVICE}."
     else:
@@ -164,7 +164,9 @@ def _devices(accelerator: str) -> Sequence[Any]:
         raise UserError('plan needs the TPU compiler, on Linux. Run: pip install "jax[tpu]"')
     from jax.experimental import topologies
 
-    return list(topologies.get_topology_desc(TPUS[accelerator].topology, "tpu").devices)
+    tpu = TPUS[accelerator]
+    topology = topologies.get_topology_desc(tpu.topology, "tpu", chip_config_name=tpu.chip_config)
+    return list(topology.devices)
 
 
 def _compile(program: Program, devices: Sequence[Any], room: int) -> Any:
@@ -185,7 +187,7 @@ def _bytes(compiled: Any) -> int:
     return int(sum(parts) + sizes.generated_code_size_in_bytes - sizes.alias_size_in_bytes)
 
 
-def _facts(compiled: Any, room: int) -> Iterator[str]:
+def _facts(compiled: Any, room: int, weights: int) -> Iterator[str]:
     if compiled is None:
         yield f"  memory      more than {room / _GIB:g} GiB a device: does not fit"
         return
@@ -195,5 +197,8 @@ def _facts(compiled: Any, room: int) -> Iterator[str]:
     # At the default precision a TPU rounds float32 operands to bfloat16 as it reads them.
     exact = len(re.findall(r" (?:convolution|dot)\(.*operand_precision=\{high", text))
     yield f"  products    {len(products)}, of which {len(products) - exact} in bfloat16"
-    if reductions := re.findall(r" all-reduce(?:-start)?\(", text):
-        yield f"  reductions  {len(reductions)} over the devices"
+    # The compiler cuts a large reduction into parts, so their sizes tell whether it is only one.
+    if parts := re.findall(r" = (.*) all-reduce(?:-start)?\(", text):
+        shapes = re.findall(r"\w\[([\d,]+)\]", " ".join(parts))
+        size = sum(math.prod(map(int, shape.split(","))) for shape in shapes)
+        yield f"  reduction   of {size / weights:.2f} times the weights, in {len(parts)} part(s)"

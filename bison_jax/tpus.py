@@ -6,10 +6,11 @@ from typing import NamedTuple
 class Tpu(NamedTuple):
     topology: str
     gibibytes: int  # of memory on each device
+    chip_config: str = "default"
 
 
 TPUS = {
-    "v4-8": Tpu("v4:2x2x1", 32),
+    "v4-8": Tpu("v4:2x2x1", 32, "megacore"),  # JAX takes a chip's two cores as one device.
     "v5e-4": Tpu("v5e:2x2", 16),
     "v5e-8": Tpu("v5e:2x4", 16),
     "v6e-8": Tpu("v6e:2x4", 32),
@@ -18,6 +19,7 @@ TPUS = {
 # The compiler is to ask nobody what machine it is on. The topology overrides the type given here.
 OFFLINE = {
     "JAX_PLATFORMS": "cpu",
+    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # Compiling takes no device from another process.
     "TPU_SKIP_MDS_QUERY": "1",
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
     "TPU_ACCELERATOR_TYPE": "v5litepod-4",

@@ -124,9 +124,10 @@ def test_plan_compiles_for_each_tpu(config, tmp_path, accelerator):
     report = plan(
         *train_arguments(config, tmp_path)[4:], "--config", "pairs", "--accelerator", accelerator
     )
+    assert f"{8 if accelerator in ('v5e-8', 'v6e-8') else 4} devices" in report
     assert report.count("a device: fits") == 2
     assert len(re.findall(r"products +([1-9]\d*), of which \1 in bfloat16", report)) == 2
-    assert re.findall(r"reductions +(\d+)", report) == ["1"]
+    assert re.findall(r"reduction +of (.*)", report) == ["1.00 times the weights, in 1 part(s)"]
 
 
 def test_plan_finds_the_accumulation_that_fits(backbone, tmp_path):
