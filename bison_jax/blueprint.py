@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from etils import epath
 
 from bison_jax import networks, parallel
-from bison_jax.config import Config, flatten
+from bison_jax.config import Config, block_size_of, flatten
 from bison_jax.decoding import strategies
 from bison_jax.decoding.layouts import Layout
 from bison_jax.errors import UserError
@@ -53,6 +53,7 @@ class Settings:
     @classmethod
     def of(cls, config: Config) -> "Settings":
         values = flatten(asdict(config))
+        values["model.layout"] = "block" if block_size_of(config.model) else "full"
         return cls(**{name: values[key] for name, key in CONFIG_KEYS.items()})
 
     @property

@@ -42,7 +42,8 @@ class ModelConfig(_Settings):
 
 
 def block_size_of(model: ModelConfig) -> int | None:
-    return model.block_size if model.layout == "block" else None
+    """None for the paper's layout, and for the baselines, which have no blocks."""
+    return model.block_size if (model.kind, model.layout) == ("bison", "block") else None
 
 
 @dataclass
@@ -68,6 +69,7 @@ class PlaceholdersConfig(_Settings):
     mean: float = _number(0.5, 0, 1)
     std: float = _number(0.6, 0)
     loss_on: Literal["all", "hidden"] = "all"
+    suffix: float = _number(0.0, 0, 1)  # share of the examples that hide a suffix instead
 
 
 @dataclass
@@ -130,8 +132,6 @@ def validate(config: Config) -> None:
     for key, value in flatten(dataclasses.asdict(config)).items():
         check_value(key, value)
     model, train = config.model, config.train
-    if model.kind != "bison" and model.layout != "full":
-        raise UserError(f"model.layout is BiSon's. For model.kind={model.kind}, leave it at full.")
     if model.layers and model.kind not in ("encoder_decoder", "bert_decoder"):
         raise UserError(
             f"The backbone sets the layers of model.kind={model.kind}. Unset model.layers."

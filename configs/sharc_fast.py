@@ -1,4 +1,4 @@
-"""ShARC in the block layout, which generates from a cache. Otherwise as in the paper."""
+"""ShARC in the block layout, which generates from a cache, with the best recipe found."""
 
 import bison_jax
 
@@ -6,4 +6,6 @@ import bison_jax
 def get_config() -> bison_jax.Config:
     config = bison_jax.get_config("sharc")
     config.model.layout = "block"
+    config.placeholders.suffix = 0.5
+    config.placeholders.loss_on = "hidden"
     return config

@@ -23,6 +23,7 @@ KINDS = ["encoder_decoder", "bert_decoder", "gpt2"]
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_small_one_learns_the_task(kind, config, small_gpt2, tmp_path):
     config.model.kind, config.model.dropout, config.data.dev = kind, 0.0, None
+    config.model.layout = "block"  # as in `pairs`; a baseline ignores it
     config.train.steps, config.train.checkpoint_every, config.train.log_every = 1500, 9999, 500
     if kind == "gpt2":
         config.model.name, config.train.learning_rate = small_gpt2, 5e-3
@@ -94,8 +95,7 @@ def test_the_transformers_schedule_rises_and_then_falls_with_the_square_root():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"kind": "gpt2"}, "only 'gpt2' is supported"),
-        ({"kind": "bert_decoder", "layout": "block"}, "leave it at full"),
+        ({"kind": "gpt2"}, "model_type = 'bert', which is not supported"),
         ({"layers": 2}, "Unset model.layers"),
     ],
 )

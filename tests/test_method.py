@@ -15,7 +15,7 @@ from bison_jax.config import PlaceholdersConfig, TrainConfig
 from bison_jax.data.batches import Batch, pad
 from bison_jax.method import cross_entropy
 from bison_jax.method import loss as loss_module
-from bison_jax.method.placeholders import draw_hidden
+from bison_jax.method.placeholders import draw, draw_hidden
 from bison_jax.models import masked_lm
 from bison_jax.training.optimizer import make_optimizer, make_schedule
 from bison_jax.training.step import choose_passes
@@ -29,10 +29,10 @@ TARGETS = [[3, 2, 1, SEP], [SEP], [1, 2, 3, 4, 5, 6, 7, 8]]  # the last is cut, 
 
 def draws(tokens=10, **settings):
     """20,000 draws for a target of `tokens` tokens in 14 slots."""
-    draw = functools.partial(
+    one = functools.partial(
         draw_hidden, is_token=jnp.arange(14) < tokens, settings=PlaceholdersConfig(**settings)
     )
-    hidden = np.asarray(jax.jit(jax.vmap(draw))(jax.random.split(KEY, 20_000)))
+    hidden = np.asarray(jax.jit(jax.vmap(one))(jax.random.split(KEY, 20_000)))
     assert hidden[:, tokens:].all()  # the closing [SEP], and all that follows it
     return hidden[:, :tokens]
 
@@ -54,6 +54,42 @@ def test_bernoulli_hides_each_token_independently():
 
 def test_all_hides_everything():
     assert draws(strategy="all").all()
+
+
+def suffix_draws(share, block_size, tokens=10):
+    settings = PlaceholdersConfig(suffix=share, loss_on="hidden")
+
+    def one(key):
+        return draw(key, jnp.arange(14) < tokens, tokens + 1, settings, block_size)
+
+    hidden, carries_loss = map(np.asarray, jax.jit(jax.vmap(one))(jax.random.split(KEY, 20_000)))
+    assert hidden[:, tokens:].all()
+    assert not carries_loss[:, tokens + 1 :].any()
+    np.testing.assert_array_equal(carries_loss[:, :tokens], hidden[:, :tokens])
+    return hidden, carries_loss
+
+
+def test_a_suffix_begins_anywhere_in_the_target_with_the_same_chance():
+    hidden, carries_loss = suffix_draws(1.0, None)
+    assert (np.diff(np.int32(hidden)) >= 0).all()
+    np.testing.assert_allclose(np.bincount(hidden.argmax(1)) / len(hidden), 1 / 11, atol=0.01)
+    assert carries_loss[:, 10].all()
+
+
+def test_each_block_has_a_suffix_of_its_own_that_tells_nothing_of_the_length():
+    long, short = (suffix_draws(1.0, 4, tokens)[0] for tokens in (13, 6))
+    assert (np.diff(np.int32(long[:, :12]).reshape(-1, 3, 4)) >= 0).all()
+    np.testing.assert_allclose(long.mean(0), [*3 * [0.25, 0.5, 0.75, 1], 0.5, 1], atol=0.012)
+    assert abs(np.corrcoef(long[:, 1], long[:, 5])[0, 1]) < 0.03
+    np.testing.assert_array_equal(long[:, :6], short[:, :6])
+
+
+def test_only_the_share_that_hides_a_suffix_teaches_where_to_stop():
+    hidden, carries_loss = suffix_draws(0.3, None)
+    is_suffix, teaches = (np.diff(np.int32(hidden)) >= 0).all(1), carries_loss[:, 10]
+    assert teaches.mean() == pytest.approx(0.3, abs=0.012)
+    assert is_suffix[teaches].all()
+    assert not is_suffix[~teaches].all()
 
 
 def make_batch(targets=TARGETS, width=8, rows=4):

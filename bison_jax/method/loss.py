@@ -10,7 +10,7 @@ from bison_jax.data.batches import Batch
 from bison_jax.method import blocks
 from bison_jax.method.cross_entropy import cross_entropy
 from bison_jax.method.layout import slot_states
-from bison_jax.method.placeholders import draw_hidden
+from bison_jax.method.placeholders import Draw, draw
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params, TransformerConfig
 from bison_jax.text.tokenizer import SpecialTokens
@@ -35,17 +35,17 @@ def summed_loss(
     in_target = slots < batch.target_lengths[:, None]
     is_token = in_target & (batch.target_ids != special.sep)
 
-    def draw(row: jax.Array, is_token: jax.Array) -> jax.Array:
-        return draw_hidden(jax.random.fold_in(placeholder_key, row), is_token, placeholders)
+    def draw_row(row: jax.Array, is_token: jax.Array, length: jax.Array) -> Draw:
+        key = jax.random.fold_in(placeholder_key, row)
+        return draw(key, is_token, length, placeholders, block_size)
 
-    hidden = jax.vmap(draw)(batch.rows, is_token)
+    hidden, carries_loss = jax.vmap(draw_row)(batch.rows, is_token, batch.target_lengths)
     slot_ids = jnp.where(hidden, special.mask, batch.target_ids)
     inputs = (encoder, params, batch.source_ids, batch.source_lengths, slot_ids)
     if block_size is None:
         states = slot_states(*inputs, jnp.ones_like(hidden), slots, dropout_key)
     else:
         states = blocks.training_states(*inputs, batch.target_ids, block_size, dropout_key)
-    carries_loss = in_target & hidden if placeholders.loss_on == "hidden" else in_target
     total = cross_entropy(
         functools.partial(masked_lm.logits, encoder),
         masked_lm.head_params(params),

@@ -4,6 +4,8 @@ A strategy takes a key, `is_token` [T] (true on one target's tokens, not on its 
 and the settings, and returns the slots to hide.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 
@@ -37,3 +39,41 @@ def draw_hidden(key: jax.Array, is_token: jax.Array, settings: PlaceholdersConfi
     The closing [SEP] and every slot after it always do, so nothing tells the target's length.
     """
     return STRATEGIES[settings.strategy](key, is_token, settings) | ~is_token
+
+
+class Draw(NamedTuple):
+    hidden: jax.Array  # [T]
+    carries_loss: jax.Array  # [T]
+
+
+def draw(
+    key: jax.Array,
+    is_token: jax.Array,
+    length: jax.Array | int,  # of the target, with its [SEP]
+    settings: PlaceholdersConfig,
+    block_size: int | None,
+) -> Draw:
+    """One example's placeholders and loss: by the strategy, or for a share of them a suffix."""
+    hidden, taught = draw_hidden(key, is_token, settings), jnp.arange(len(is_token)) < length
+    if settings.suffix:
+        choice_key, cut_key = jax.random.split(jax.random.fold_in(key, 2))
+        is_suffix = jax.random.bernoulli(choice_key, float(settings.suffix))
+        suffix = _suffix(cut_key, len(is_token), length, block_size) | ~is_token
+        hidden = jnp.where(is_suffix, suffix, hidden)
+        # Where placeholders are scattered, a run of them mostly means that the target is over.
+        # Learning [SEP] from that makes generation, which always sees such a run, stop early.
+        taught &= is_suffix | is_token
+    return Draw(hidden, taught & hidden if settings.loss_on == "hidden" else taught)
+
+
+def _suffix(
+    key: jax.Array, size: int, length: jax.Array | int, block_size: int | None
+) -> jax.Array:
+    """Each block from a random slot on, as left-to-right generation meets it.
+
+    The cut ignores the target's length, so it tells nothing of that. Without blocks it lies
+    within the target, since most of the T slots come after it.
+    """
+    block, place = jnp.divmod(jnp.arange(size), block_size or size)
+    span = jnp.minimum(block_size, size - block * block_size) if block_size else length
+    return place >= jnp.floor(jax.random.uniform(key, (size,))[block] * span)

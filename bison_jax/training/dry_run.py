@@ -10,10 +10,10 @@ import jax
 import numpy as np
 
 from bison_jax import hosts, parallel
-from bison_jax.config import Config
+from bison_jax.config import Config, block_size_of
 from bison_jax.data import splits
 from bison_jax.generation import printable
-from bison_jax.method.placeholders import draw_hidden
+from bison_jax.method.placeholders import draw
 from bison_jax.tasks import TASKS
 from bison_jax.training import inputs as training_inputs
 from bison_jax.training import memory
@@ -62,7 +62,8 @@ def _example(inputs: Inputs, data: splits.Splits) -> Iterator[str]:
     special, padding = tokenizer.special, blueprint.settings.max_target_length - len(targets[0])
     slots = np.array(targets[0] + padding * [special.sep])
     keys = jax.random.split(jax.random.key(inputs.config.train.seed), 9)
-    draws = jax.vmap(lambda key: draw_hidden(key, slots != special.sep, inputs.config.placeholders))
+    rest = (len(targets[0]), inputs.config.placeholders, block_size_of(inputs.config.model))
+    draws = jax.vmap(lambda key: draw(key, slots != special.sep, *rest).hidden)
     hidden = sorted(np.asarray(draws(keys)), key=np.sum)[4]  # a typical one
     shown = " ".join(np.where(hidden, "_", tokenizer.labels(slots.tolist())))
     tokens = [token for token in targets[0] if token != special.sep]

@@ -127,7 +127,7 @@ def starting_point(config: Config, with_weights: bool) -> tuple[epath.Path, spel
         raise UserError(
             f"train.init_from is of the kind {parent.kind}. Add --config.model.kind={parent.kind}."
         )
-    if parent.layout != config.model.layout:
+    if parent.layout != Settings.of(config).layout:
         _log.warning(
             "%s was trained in the %s layout, and this run is in the %s one. To keep it, add "
             "--config.model.layout=%s.",

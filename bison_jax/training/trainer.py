@@ -13,7 +13,7 @@ from etils import epath
 
 from bison_jax import hosts, networks, parallel
 from bison_jax.blueprint import Backbone
-from bison_jax.config import Config
+from bison_jax.config import Config, block_size_of
 from bison_jax.data.batches import Batch, Batches
 from bison_jax.models.layers import Params
 from bison_jax.networks import Network
@@ -52,7 +52,7 @@ def per_device_step(
 
 def slot_copies(config: Config) -> int:
     """The block layout trains on a clean copy of the slots too."""
-    return 2 if config.model.layout == "block" else 1
+    return 2 if block_size_of(config.model) else 1
 
 
 class Trainer:
