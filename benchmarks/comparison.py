@@ -1,7 +1,9 @@
 """On E2E, BiSon against T5 and GPT-2 on PyTorch, each trained for the same time."""
 
 import argparse
+import copy
 import json
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -23,35 +25,38 @@ _OURS = {
 }
 _PILOT_STEPS = 80
 _PEERS = {"t5-small": "fine_tuning.t5", "gpt2": "fine_tuning.gpt2"}
+_HEADER = """\
+| | minutes | examples seen | `bleu_4` | less ours | length ratio | `sacrebleu` | outputs/s |
+|---|---|---|---|---|---|---|---|"""
 
 
-def ours(contest: Contest, config: bison_jax.Config) -> Entry:
+def ours(contest: Contest, config: bison_jax.Config, workdir: Path) -> Entry:
+    config.train.steps = _steps_within(contest.seconds, config)
+    start = time.perf_counter()
+    bison_jax.train_and_evaluate(config, workdir)
+    training = time.perf_counter() - start
+    model = bison_jax.load(workdir)
+    model.generate(contest.sources)  # compiles
+    start = time.perf_counter()
+    outputs = [generation.text for generation in model.generate(contest.sources)]
+    seen = config.train.steps * config.train.batch_size
+    return Entry(outputs, seen, training, time.perf_counter() - start)
+
+
+def _steps_within(seconds: float, config: bison_jax.Config) -> int:
     """The schedule needs the number of steps, so a pilot that is thrown away finds the speed."""
+    pilot = copy.deepcopy(config)
+    pilot.train.steps, pilot.train.log_every = _PILOT_STEPS, 1
     with tempfile.TemporaryDirectory() as folder:
-        config.train.steps, config.train.log_every = _PILOT_STEPS, 1
         start = time.perf_counter()
-        bison_jax.train_and_evaluate(config, f"{folder}/pilot")
+        bison_jax.train_and_evaluate(pilot, folder)
         elapsed = time.perf_counter() - start
-        lines = Path(folder, "pilot/metrics.jsonl").read_text().splitlines()
-        times = sorted(
-            config.train.batch_size / json.loads(line)["examples_per_second"] for line in lines
-        )
-        per_step = sum(times[: -len(times) // 10]) / len(
-            times[: -len(times) // 10]
-        )  # none compiles
-        overhead = elapsed - _PILOT_STEPS * per_step
-        config.train.steps = max(1, int((contest.seconds - overhead) / per_step))
-        config.train.log_every = 100
-
-        start = time.perf_counter()
-        bison_jax.train_and_evaluate(config, f"{folder}/run")
-        training = time.perf_counter() - start
-        model = bison_jax.load(f"{folder}/run")
-        model.generate(contest.sources)  # compiles
-        start = time.perf_counter()
-        outputs = [generation.text for generation in model.generate(contest.sources)]
-        seen = config.train.steps * config.train.batch_size
-        return Entry(outputs, seen, training, time.perf_counter() - start)
+        lines = Path(folder, "metrics.jsonl").read_text().splitlines()
+    speeds = sorted(json.loads(line)["examples_per_second"] for line in lines)
+    # The slowest tenth holds the steps that compile.
+    per_step = config.train.batch_size / statistics.harmonic_mean(speeds[len(speeds) // 10 :])
+    overhead = elapsed - _PILOT_STEPS * per_step
+    return max(1, int((seconds - overhead) / per_step))
 
 
 def row(name: str, entry: Entry, first: Entry, dev: list[Group]) -> str:
@@ -81,10 +86,14 @@ def main() -> None:
     parser.epilog = "--config.KEY=VALUE changes BiSon's settings."
     add = parser.add_argument
     add("folder", type=Path, help="holds trainset.csv and devset.csv")
+    add("workdir", type=Path, help="a new folder, for BiSon's run and everyone's outputs")
     add("--minutes", type=float, default=30, help="of training, for each; default: 30")
     add("--peers", nargs="*", choices=_PEERS, default=list(_PEERS), help="default: both")
     add("--limit", type=int, help="of the dev sources; default: all")
     arguments, rest = parser.parse_known_args()
+    workdir = arguments.workdir
+    if workdir.exists():  # A run that was resumed would not be timed whole.
+        parser.error(f"{workdir} exists already")
 
     config = bison_jax.get_config("pairs")
     config.data.train, config.data.eval_limit = arguments.folder / "trainset.csv", 0
@@ -102,13 +111,14 @@ def main() -> None:
     pairs = list(zip([example.source for example in train], references(train), strict=True))
     contest = Contest(pairs, [group[0].source for group in dev], 60 * arguments.minutes)
 
-    first = isolation.run("comparison.ours", contest, config)
-    print(
-        "| | minutes | examples seen | `bleu_4` | less ours | length ratio | `sacrebleu` ", end=""
-    )
-    print("| outputs/s |\n" + 8 * "|---" + "|\n" + row("bison_jax", first, first, dev), flush=True)
-    for name in arguments.peers:
-        print(row(name, isolation.run(_PEERS[name], contest), first, dev), flush=True)
+    entries = {"bison_jax": isolation.run("comparison.ours", contest, config, workdir / "run")}
+    print(_HEADER)
+    for name in ("bison_jax", *arguments.peers):
+        if name in _PEERS:
+            entries[name] = isolation.run(_PEERS[name], contest)
+        lines = (" ".join(output.split()) + "\n" for output in entries[name].outputs)
+        (workdir / f"{name}.txt").write_text("".join(lines), encoding="utf-8")
+        print(row(name, entries[name], entries["bison_jax"], dev), flush=True)
 
 
 if __name__ == "__main__":
