@@ -6,7 +6,7 @@ import functools
 import bison_jax
 from benchmarks.ours import measure
 from bison_jax.data.examples import Request
-from bison_jax.decoding.batching import Output, decode_sources
+from bison_jax.decoding.batching import Decoder, Output, decode_sources
 from bison_jax.tasks import TASKS
 
 STRATEGIES = ("left_to_right", "confidence@0.9", "confidence@0.7", "confidence@0.5")
@@ -27,14 +27,13 @@ def main() -> None:
     texts = [group[0].source for group in groups]
     encoded = tokenizer.encode_sources(texts, settings.max_source_length, settings.keeps_source_end)
 
-    def work(strategy: str) -> list[Output]:
-        decoder = model._plan(strategy, None, {}).decoder
+    def work(decoder: Decoder) -> list[Output]:
         chunks = decode_sources(decoder, model._params, [source.ids for source in encoded], None)
         return [output for _, output in sorted(item for chunk in chunks for item in chunk.items())]
 
     print("| strategy | steps per example | ms per example | `bleu_4` |\n|---|---|---|---|")
     for strategy in STRATEGIES:
-        run = functools.partial(work, strategy)
+        run = functools.partial(work, model._plan(strategy, None, {}).decoder)
         result = measure(run, run, 1, len(texts))
         outputs = [tokenizer.decode(ids, model._blueprint.spelling) for ids in result.outputs]
         cells = (result.steps, 1000 * result.seconds, task.score(outputs, groups)["bleu_4"])
