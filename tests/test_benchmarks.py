@@ -5,7 +5,8 @@ import pytest
 from support import SPECIAL
 
 import bison_jax
-from benchmarks import arithmetic, ours, workload
+from benchmarks import arithmetic, comparison, ours, workload
+from bison_jax.data.examples import Example
 from bison_jax.models import backbone
 
 
@@ -36,3 +37,18 @@ def test_outputs_are_held_to_the_gold_lengths(config):
     measurement = ours.generate(workload.Job(config, pairs, repeats=1))
     assert list(map(len, measurement.outputs)) == lengths
     assert measurement.steps == 3
+
+
+def test_a_row_of_the_comparison_scores_its_entry_against_ours():
+    gold = ["a b c d e f g h", "i j k l m n o p"]
+    dev = [[Example(str(index), text)] for index, text in enumerate(gold)]
+    whole = workload.Entry(gold, examples_seen=3200, training_seconds=90, generation_seconds=4)
+    halved = whole._replace(outputs=["a b c d", "i j k l"])
+
+    assert comparison.row("ours", whole, whole, dev) == (
+        "| ours | 1.5 | 3,200 | 100.0 (100.0 to 100.0) |  | 1.00 | 100.0 | 0.5 |"
+    )
+    # Every n-gram is right, which leaves the brevity penalty of 1/e.
+    assert comparison.row("peer", halved, whole, dev) == (
+        "| peer | 1.5 | 3,200 | 36.8 (36.8 to 36.8) | -63.2 (-63.2 to -63.2) | 0.50 | 36.8 | 0.5 |"
+    )
