@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 import subprocess
 import sys
@@ -70,16 +71,17 @@ def test_fused_attention_agrees_with_the_plain_kind_or_gives_way_to_it(implement
     )
 
 
+@pytest.mark.parametrize(("platform", "target"), [("gpu", "cuda"), ("tpu", "tpu")])
 @pytest.mark.parametrize("layout", ["full", "block"])
-def test_both_programs_lower_for_cuda_with_bfloat16_products(config, layout):
+def test_both_programs_lower_with_bfloat16_products(config, layout, platform, target):
     config.model.dtype, config.model.layout, config.model.block_size = "auto", layout, 2
     config, blueprint = planning.resolved(config)
     for program in (
-        planning.training(config, blueprint, 2, 2, "gpu"),
+        planning.training(config, blueprint, 2, 2, platform),
         planning.decoding(config, blueprint, 16),
     ):
         function, shapes = program.mapped(jax.devices()[:1])
-        text = jax.jit(function).trace(*shapes).lower(lowering_platforms=("cuda",)).as_text()
+        text = jax.jit(function).trace(*shapes).lower(lowering_platforms=(target,)).as_text()
         operands = re.findall(r"dot_general.*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\)", text)
         assert set(operands) == {("bf16", "bf16")}
 
@@ -97,8 +99,31 @@ def test_running_out_of_memory_gives_advice_and_no_dump(config, tmp_path, comman
     assert list(memory.thriftier(8, 1, False)) == [(2, False), (4, False), (8, False), (8, True)]
 
 
+def test_plan_says_how_to_get_the_compiler(command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "libtpu", None)
+    monkeypatch.setattr(
+        os, "environ", dict(os.environ)
+    )  # The command sets the compiler's variables.
+    status, _, errors = command("plan", "--config", "dd", "--accelerator", "v4-8")
+    assert status != 0
+    assert 'pip install "jax[tpu]"' in errors
+
+
+def test_plan_advises_what_fits_with_the_cpu_in_place_of_a_tpu(config, monkeypatch):
+    monkeypatch.setattr(planning, "_devices", lambda accelerator: jax.devices()[:1])
+    monkeypatch.setitem(tpus.TPUS, "small", tpus.Tpu("", 0.25))
+    config.train.batch_size, config.train.accumulation = 1024, 1
+    report = "\n".join(planning.report(config, "small"))
+    assert "does not fit" in report
+    config.train.accumulation = int(re.search(r"fits with \S+accumulation=(\d+)\.", report)[1])
+    report = "\n".join(planning.report(config, "small"))
+    assert (report.count("a device: fits"), "does not fit" in report) == (2, False)
+
+
 def plan(*words):
     """The compiler knows Google's metadata addresses, so it runs where there is only loopback."""
+    if os.environ.get("BISON_TESTS_LACK_LIBTPU"):
+        pytest.skip("needs the TPU compiler, which pip is not offered")
     need((ROOT / ".libtpu").exists(), "needs the TPU compiler: run `make libtpu`")
     isolated = ["unshare", "--net", "--map-root-user"]
     need(subprocess.run([*isolated, "true"]).returncode == 0, "needs a network namespace")
