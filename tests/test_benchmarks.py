@@ -1,13 +1,17 @@
 """That the benchmark counts and runs the right work. Nothing here is timed."""
 
+import csv
+import dataclasses
+
 import numpy as np
 import pytest
 from support import SPECIAL
 
 import bison_jax
-from benchmarks import arithmetic, comparison, ours, workload
+from benchmarks import arithmetic, comparison, confidence, ours, workload
 from bison_jax.data.examples import Example
 from bison_jax.models import backbone
+from bison_jax.tasks import TASKS
 
 
 @pytest.mark.parametrize(("name", "full", "block"), [("sharc", 101, 23), ("dd", 520, 42)])
@@ -52,3 +56,28 @@ def test_a_row_of_the_comparison_scores_its_entry_against_ours():
     assert comparison.row("peer", halved, whole, dev) == (
         "| peer | 1.5 | 3,200 | 36.8 (36.8 to 36.8) | -63.2 (-63.2 to -63.2) | 0.50 | 36.8 | 0.5 |"
     )
+
+
+def test_each_row_of_the_confidence_table_scores_its_strategy(trained, pairs, monkeypatch, capsys):
+    scored = []
+
+    def metrics(outputs, references):
+        scored.append(outputs)
+        return {"bleu_4": len(scored)}
+
+    # The model is unsure, so only a low threshold uncovers several slots at once.
+    strategies = ("left_to_right", "confidence@0.01")
+    monkeypatch.setattr(confidence, "STRATEGIES", strategies)
+    monkeypatch.setitem(TASKS, "pairs", dataclasses.replace(TASKS["pairs"], metrics=metrics))
+    monkeypatch.setattr("sys.argv", ["confidence", str(trained), str(pairs / "dev.csv")])
+    confidence.main()
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
+
+    with open(pairs / "dev.csv") as file:
+        sources = list(dict.fromkeys(row["source"] for row in csv.DictReader(file)))
+    model = bison_jax.load(trained)
+    slow, fast = (model.generate(sources, strategy=strategy) for strategy in strategies)
+    assert scored == [[generation.text for generation in run] for run in (slow, fast)]
+    steps = np.mean([len(generation.token_ids) + 1 for generation in slow])
+    assert steps > 1
+    assert [(row[1], row[3]) for row in rows] == [(f"{steps:.1f}", "1.00 |"), ("1.0", "2.00 |")]
