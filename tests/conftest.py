@@ -84,16 +84,18 @@ def trained(backbone, pairs, tmp_path_factory):
 
 @pytest.fixture
 def script_scores(monkeypatch):
-    """Makes the pairs task's `bleu_4` the given values, in turn."""
+    """Makes the pairs task's `bleu_4` the given values, in turn, and lists the outputs scored."""
 
     def script(*values):
-        scores = iter(values)
+        scores, scored = iter(values), []
 
         def metrics(outputs, references):
+            scored.append(outputs)
             return bleu.token_scores(outputs, references) | {"bleu_4": next(scores)}
 
         monkeypatch.setitem(TASKS, "pairs", dataclasses.replace(TASKS["pairs"], metrics=metrics))
         monkeypatch.setattr("bison_jax.training.experiment.context", lambda *arguments: {})
+        return scored
 
     return script
 

@@ -1,7 +1,6 @@
 """That the benchmark counts and runs the right work. Nothing here is timed."""
 
 import csv
-import dataclasses
 
 import numpy as np
 import pytest
@@ -11,7 +10,6 @@ import bison_jax
 from benchmarks import arithmetic, comparison, confidence, ours, workload
 from bison_jax.data.examples import Example
 from bison_jax.models import backbone
-from bison_jax.tasks import TASKS
 
 
 @pytest.mark.parametrize(("name", "full", "block"), [("sharc", 101, 23), ("dd", 520, 42)])
@@ -58,17 +56,13 @@ def test_a_row_of_the_comparison_scores_its_entry_against_ours():
     )
 
 
-def test_each_row_of_the_confidence_table_scores_its_strategy(trained, pairs, monkeypatch, capsys):
-    scored = []
-
-    def metrics(outputs, references):
-        scored.append(outputs)
-        return {"bleu_4": len(scored)}
-
+def test_each_row_of_the_confidence_table_scores_its_strategy(
+    trained, pairs, script_scores, monkeypatch, capsys
+):
+    scored = script_scores(1, 2)
     # The model is unsure, so only a low threshold uncovers several slots at once.
     strategies = ("left_to_right", "confidence@0.01")
     monkeypatch.setattr(confidence, "STRATEGIES", strategies)
-    monkeypatch.setitem(TASKS, "pairs", dataclasses.replace(TASKS["pairs"], metrics=metrics))
     monkeypatch.setattr("sys.argv", ["confidence", str(trained), str(pairs / "dev.csv")])
     confidence.main()
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
