@@ -1,0 +1,43 @@
+"""What earlier releases saved still opens, and what was written against them still runs."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from released import record
+from support import ROOT, python
+
+import bison_jax
+
+
+@pytest.fixture(autouse=True)
+def copy(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/released", tmp_path / "released"))
+
+
+def expected(run):
+    return json.loads((ROOT / "tests/released" / run / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("run", record.RUNS)
+def test_a_released_model_writes_the_same_tokens(run):
+    model = bison_jax.load(f"{run}/model")
+    assert [record.outputs(model, call) for call in record.calls(run)] == expected(run)["outputs"]
+
+
+@pytest.mark.parametrize("run", record.RUNS)
+def test_a_stopped_workdir_resumes_to_the_losses_of_an_unbroken_run(run, caplog):
+    caplog.set_level("INFO", "bison_jax")
+    bison_jax.train_and_evaluate(record.config_of(run), f"{run}/stopped")
+    assert f"Resuming at step {record.STOPPED_AT} " in caplog.text
+    # Another CPU rounds otherwise, and seventy steps carry that on.
+    np.testing.assert_allclose(record.losses(f"{run}/stopped"), expected(run)["losses"], rtol=5e-3)
+    assert len(bison_jax.load(f"{run}/stopped").generate(["a b"])) == 1
+
+
+def test_a_users_script_runs_unchanged():
+    run = python("users_script.py")
+    assert run.returncode == 0, run.stderr
+    public = ["Config", "Generation", "Model", "UserError", "get_config", "load"]
+    assert bison_jax.__all__ == [*public, "train_and_evaluate"]
