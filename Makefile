@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint oracle libtpu stacks benchmark
 
 demo: $(VENV)/.run
-	$(BIN)/bison-jax train --config demo
+	$(BIN)/bison-jax train --config demo --summary
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile
@@ -16,6 +16,7 @@ lint: $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks

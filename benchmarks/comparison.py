@@ -11,7 +11,7 @@ from pathlib import Path
 import bison_jax
 from benchmarks import isolation
 from benchmarks.workload import Contest, Entry
-from bison_jax import cli
+from bison_jax.commands import flags
 from bison_jax.config import override
 from bison_jax.data.examples import Group, Request, references
 from bison_jax.scoring import bleu, tally
@@ -26,7 +26,7 @@ _OURS = {
 _PILOT_STEPS = 80
 _PEERS = {"t5-small": "fine_tuning.t5", "gpt2": "fine_tuning.gpt2"}
 _HEADER = """\
-| | minutes | examples seen | `bleu_4` | less ours | length ratio | `sacrebleu` | outputs/s |
+| | minutes | examples seen | `bleu_4` | minus ours | length ratio | `sacrebleu` | outputs/s |
 |---|---|---|---|---|---|---|---|"""
 
 
@@ -100,7 +100,7 @@ def main() -> None:
     config.data.source, config.data.target = "mr", "ref"
     for key, value in _OURS.items():
         override(config, key, value)
-    for flag, value in cli.settings(rest):
+    for flag, value in flags.settings(rest):
         override(config, flag.removeprefix("config."), value)
     task = TASKS["pairs"]
     train, dev_rows = (

@@ -6,7 +6,7 @@ import functools
 import bison_jax
 from benchmarks.ours import measure
 from bison_jax.data.examples import Request
-from bison_jax.decoding.batching import Decoder, Output, decode_sources
+from bison_jax.inference.batching import Decoder, Job, Output
 from bison_jax.tasks import TASKS
 
 STRATEGIES = ("left_to_right", "confidence@0.9", "confidence@0.7", "confidence@0.5")
@@ -18,24 +18,23 @@ def main() -> None:
     parser.add_argument("gold", help="a file with the model's columns")
     arguments = parser.parse_args()
     model = bison_jax.load(arguments.model)
-    settings, tokenizer = model._blueprint.settings, model._blueprint.backbone.tokenizer
+    settings, tokenizer = model._spec.settings, model._spec.tokenizer
     task, request = (
         TASKS[settings.task],
         Request("dev", settings.source_column, settings.target_column),
     )
     groups = task.group(list(task.read(arguments.gold, request)))
     texts = [group[0].source for group in groups]
-    encoded = tokenizer.encode_sources(texts, settings.max_source_length, settings.keeps_source_end)
+    jobs = [Job(source.ids) for source in model._spec.encode_sources(texts)]
 
     def work(decoder: Decoder) -> list[Output]:
-        chunks = decode_sources(decoder, model._params, [source.ids for source in encoded], None)
-        return [output for _, output in sorted(item for chunk in chunks for item in chunk.items())]
+        return [output for _, output in sorted(decoder.decode(jobs))]
 
     print("| strategy | steps per example | ms per example | `bleu_4` |\n|---|---|---|---|")
     for strategy in STRATEGIES:
-        run = functools.partial(work, model._plan(strategy, None, {}).decoder)
+        run = functools.partial(work, model._decoder(strategy, None, {}))
         result = measure(run, run, 1, len(texts))
-        outputs = [tokenizer.decode(ids, model._blueprint.spelling) for ids in result.outputs]
+        outputs = [tokenizer.decode(ids, model._spec.spelling) for ids in result.outputs]
         cells = (result.steps, 1000 * result.seconds, task.score(outputs, groups)["bleu_4"])
         print("| `{}` | {:.1f} | {:.1f} | {:.2f} |".format(strategy, *cells), flush=True)
 

@@ -13,36 +13,38 @@ import numpy as np
 from etils import epath
 
 from benchmarks.workload import Job, Measurement, epoch_of, fastest
-from bison_jax import networks, parallel, saved_model
-from bison_jax.blueprint import Blueprint, Settings, read_backbone
-from bison_jax.data.batches import pad
-from bison_jax.decoding import strategies
-from bison_jax.decoding.batching import Decoder, Output, decode_sources
-from bison_jax.decoding.layouts import Layout, Sources
-from bison_jax.decoding.loop import View
-from bison_jax.decoding.tokens import Rules
-from bison_jax.models import hub
-from bison_jax.models.layers import Params
-from bison_jax.text.spelling import Spelling
+from bison_jax.data.batches import Padded, pad
+from bison_jax.decoding.scheduler import Answer
+from bison_jax.inference import batching, saved_model
+from bison_jax.inference.batching import Decoder, Output
+from bison_jax.inference.request import make_options
+from bison_jax.inference.spec import ModelSpec
+from bison_jax.kinds.bison import Bison
+from bison_jax.method.sequence import Query
+from bison_jax.models.layers import Cache, Params
+from bison_jax.runtime import devices
+from bison_jax.training.input_pipeline import starting_point
 from bison_jax.training.trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True)
-class _HeldToGoldLengths:
-    """A layout whose logits choose [SEP] at the gold length, and nowhere else."""
+class _HeldToGoldLengths(Bison):
+    """Its logits choose [SEP] at the gold length, and nowhere else."""
 
-    layout: Layout
     sep: int
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.layout, name)
+    def source_cache(self, params: Params, sources: Padded[jax.Array]) -> Cache:
+        return super().source_cache(params["bert"], sources)
 
-    def logits(self, params: Params, sources: Sources, view: View, cache: Any) -> Any:
-        logits, cache = self.layout.logits(params["bert"], sources, view, cache)
+    def answer(
+        self, params: Params, sources: Padded[jax.Array], query: Query, cache: Any
+    ) -> Answer:
+        answer = super().answer(params["bert"], sources, query, cache)
         # The loop knows an example only by its place in a chunk, so look it up by its source.
-        is_same = _checksums(sources.ids[view.examples])[:, None] == params["checksums"]
-        ends = view.start[:, None] + view.read == params["lengths"][is_same.argmax(axis=1), None]
-        return logits.at[:, :, self.sep].set(jnp.where(ends, 1e4, -1e4)), cache
+        is_same = _checksums(sources.ids)[:, None] == params["checksums"]
+        ends = query.read == params["lengths"][is_same.argmax(axis=1), None]
+        logits = answer.logits.at[:, :, self.sep].set(jnp.where(ends, 1e4, -1e4))
+        return answer._replace(logits=logits)
 
 
 def _checksums(source_ids: jax.Array) -> jax.Array:
@@ -51,34 +53,31 @@ def _checksums(source_ids: jax.Array) -> jax.Array:
 
 
 def generate(job: Job) -> Measurement:
-    blueprint, params = _load(job)
-    settings, special = blueprint.settings, blueprint.backbone.tokenizer.special
+    spec, params = _load(job)
+    settings, special = spec.settings, spec.tokenizer.special
     sources = [pair.source for pair in job.pairs]
     lengths = [len(pair.target) - 1 for pair in job.pairs]
     checksums = _checksums(jnp.asarray(pad(sources, len(sources), settings.max_source_length)[0]))
-    held = parallel.replicate(
-        {"bert": params, "checksums": checksums, "lengths": np.array(lengths)}
-    )
+    held = devices.replicate({"bert": params, "checksums": checksums, "lengths": np.array(lengths)})
     del params
-    layout: Any = _HeldToGoldLengths(blueprint.layout, special.sep)
-    strategy = strategies.resolve(job.strategy)
-    decoder = Decoder(layout, Rules(special), strategy, settings.max_source_length)
+    assert isinstance(spec.network, Bison)
+    network = _HeldToGoldLengths(spec.network.config, spec.network.layout, special.sep)
+    options, limit = make_options(spec, job.strategy, job.batch_size), settings.max_source_length
 
-    def work(held: Any = held) -> list[Output]:
-        chunks = decode_sources(decoder, held, sources, job.batch_size)
-        outputs = {index: output for chunk in chunks for index, output in chunk.items()}
-        return [outputs[index] for index in range(len(sources))]
+    def work(held: Params = held) -> list[Output]:
+        decoder = Decoder(network=network, params=held, options=options, source_limit=limit)
+        return [output for _, output in sorted(decoder.decode(list(map(batching.Job, sources))))]
 
-    one_step_each = held | {"lengths": parallel.replicate(np.zeros(len(lengths), int))}
+    one_step_each = held | {"lengths": devices.replicate(np.zeros(len(lengths), int))}
     measurement = measure(work, lambda: work(one_step_each), job.repeats, len(sources))
     assert list(map(len, measurement.outputs)) == lengths
     return measurement
 
 
 def train(job: Job) -> Measurement:
-    blueprint, params = _load(job)
+    spec, params = _load(job)
     batches = epoch_of(job.config, job.pairs)
-    trainer = Trainer(job.config, blueprint.backbone, batches)
+    trainer = Trainer(job.config, spec, batches)
     trainer.start(params)
     del params
 
@@ -98,27 +97,27 @@ def save_timing_model(job: Job, folder: str, steps: int) -> None:
     It never writes [SEP], so it takes no fewer either.
     """
     job.config.data.max_target_length = steps
-    blueprint, params = _load(job)
+    spec, params = _load(job)
     params["head"]["bias"] = params["head"]["bias"].copy()
-    params["head"]["bias"][blueprint.backbone.tokenizer.special.sep] = -1e4
-    saved_model.save_model(epath.Path(folder) / "model", blueprint, params, 0)
+    params["head"]["bias"][spec.tokenizer.special.sep] = -1e4
+    saved_model.save_model(epath.Path(folder) / "model", spec, params, 0)
 
 
 def peak() -> tuple[str, str, float]:
     """The device, the compute type, and the FLOP/s of large matrix products on all devices."""
-    dtype = parallel.compute_dtype("auto")
-    size = 2048 if parallel.platform() == "cpu" else 8192
-    a = parallel.replicate(np.random.default_rng(0).normal(size=(size, size)).astype(dtype))
+    dtype = devices.compute_dtype("auto")
+    size = 2048 if devices.platform() == "cpu" else 8192
+    a = devices.replicate(np.random.default_rng(0).normal(size=(size, size)).astype(dtype))
     precision = "highest" if dtype == "float32" else None
-    product = parallel.map_devices(functools.partial(jnp.matmul, precision=precision))
+    product = devices.map_devices(functools.partial(jnp.matmul, precision=precision))
     seconds, _ = fastest(lambda: product(a, a).block_until_ready(), repeats=30)
-    device = f"{parallel.device_count()} x {jax.local_devices()[0].device_kind}"
-    return device, dtype, parallel.device_count() * 2 * size**3 / seconds
+    device = f"{devices.device_count()} x {jax.local_devices()[0].device_kind}"
+    return device, dtype, devices.device_count() * 2 * size**3 / seconds
 
 
 def products(shapes: list[tuple[int, int]], tokens: int) -> float:
     """Seconds for a chain of bare matrix products."""
-    dtype, random = parallel.compute_dtype("auto"), np.random.default_rng(0)
+    dtype, random = devices.compute_dtype("auto"), np.random.default_rng(0)
     x, *matrices = (
         jnp.asarray(random.normal(0, shape[1] ** -0.5, shape), dtype)
         for shape in [(tokens, shapes[0][1]), *shapes]
@@ -128,11 +127,9 @@ def products(shapes: list[tuple[int, int]], tokens: int) -> float:
     return fastest(lambda: chain(matrices, x).block_until_ready(), repeats=30)[0]
 
 
-def _load(job: Job) -> tuple[Blueprint, Params]:
-    folder = hub.local_folder(job.config.model.name, with_weights=True)
-    settings = Settings.of(job.config)
-    blueprint = Blueprint(read_backbone(folder, settings), settings, Spelling())
-    return blueprint, networks.load_params(blueprint.backbone.network, folder)
+def _load(job: Job) -> tuple[ModelSpec, Params]:
+    start = starting_point(job.config, with_weights=True)
+    return start.spec, start.params(job.config)
 
 
 def measure(

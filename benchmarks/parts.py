@@ -40,7 +40,7 @@ class Session:
     def __init__(self, backbone_name: str, scale: float, repeats: int) -> None:
         self.backbone, self.scale, self.repeats = backbone_name, scale, repeats
         description = backbone.read_description(hub.local_folder(backbone_name, False))
-        self.encoder = backbone.encoder_config(description, "float32", None)
+        self.encoder = backbone.encoder_config(description)
         self._samples: dict[str, dict[str, list[Pair]]] = {}
         self._measured: dict[str, Measurement] = {}
 

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import bison_jax
-from bison_jax.data import dailydialog, sharc
 from bison_jax.data.batches import Batches
 from bison_jax.data.examples import Request, references
 from bison_jax.models import hub
-from bison_jax.tasks import TASKS
+from bison_jax.tasks import TASKS, dailydialog, sharc
 from bison_jax.text.tokenizer import Tokenizer
 
 
@@ -67,9 +66,14 @@ def read_pairs(config: bison_jax.Config) -> list[Pair]:
     locate = {"sharc": sharc.locate, "dailydialog": dailydialog.locate}[data.task]
     rows = list(task.read(locate("test"), Request("test")))
     tokenizer = Tokenizer(hub.local_folder(config.model.name, with_weights=False))
-    texts = [row.source for row in rows]
-    sources = tokenizer.encode_sources(texts, limits(config)[0], task.keep_source_end)
-    targets = tokenizer.encode_targets(references(rows), limits(config)[1], close_cut=True)
+    texts, (source_limit, slot_count) = [row.source for row in rows], limits(config)
+    sources = [
+        tokenizer.as_source(x, source_limit, task.keep_source_end) for x in tokenizer.encode(texts)
+    ]
+    targets = [
+        tokenizer.as_target(x, slot_count, close_cut=True)
+        for x in tokenizer.encode(references(rows))
+    ]
     return [Pair(text, s.ids, t.ids) for text, s, t in zip(texts, sources, targets, strict=True)]
 
 

@@ -1,3 +1,3 @@
-from bison_jax.cli import main
+from bison_jax.commands import main
 
 raise SystemExit(main())

@@ -7,16 +7,21 @@ from pathlib import Path
 _COMPILED = tempfile.TemporaryDirectory(prefix="bison-tests-")
 os.environ["JAX_COMPILATION_CACHE_DIR"] = _COMPILED.name
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# The models are tiny, so optimising their machine code takes longer than it saves.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
 from support import make_config, need, write_backbone, write_gpt2, write_pairs  # noqa: E402
 
 import bison_jax  # noqa: E402
-from bison_jax import cli  # noqa: E402
-from bison_jax.data import dailydialog, sharc  # noqa: E402
+from bison_jax import commands  # noqa: E402
 from bison_jax.scoring import bleu  # noqa: E402
-from bison_jax.tasks import TASKS  # noqa: E402
+from bison_jax.tasks import (  # noqa: E402
+    TASKS,
+    dailydialog,
+    sharc,
+)
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -106,7 +111,7 @@ def command(capsys):
 
     def run(*words):
         capsys.readouterr()
-        status = cli.main([str(word) for word in words])
+        status = commands.main([str(word) for word in words])
         return status, *capsys.readouterr()
 
     return run

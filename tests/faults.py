@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from bison_jax import train
-from bison_jax.generator import Model
-from bison_jax.training.history import Logs
+from bison_jax.inference.model import Model
 from bison_jax.training.trainer import Trainer
+from bison_jax.training.workdir.history import Logs
 
 FAULT, STEP = sys.argv[1], int(sys.argv[2])
 SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "int": signal.SIGINT}
@@ -31,7 +31,7 @@ def after(owner, name, hook):
     setattr(owner, name, wrapped)
 
 
-def on_step(trainer, request):
+def on_step(trainer):
     progress["step"] = trainer.step
     if trainer.step == STEP and FAULT == "int":
         # Ctrl-C on `train 2>&1 | tee log` ends the reader of the log too.

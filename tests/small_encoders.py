@@ -7,10 +7,9 @@ import numpy as np
 import tokenizers
 import transformers
 from etils import epath
-from support import DESCRIPTION, WORDS
+from support import DESCRIPTION, WORDS, network_of
 
-from bison_jax import networks
-from bison_jax.models import weights
+from bison_jax.models import families, weights
 from bison_jax.text.tokenizer import Tokenizer
 
 FAMILIES = ("roberta", "xlm-roberta", "modernbert")
@@ -23,16 +22,20 @@ _DETAILS = {
 }
 
 
+def tokenizer_of(folder, family):
+    return Tokenizer(epath.Path(folder), families.FAMILIES[family].tokenizer_class)
+
+
 def write_encoder(family, folder):
     tokenizer = _sentence_pieces() if family == "xlm-roberta" else _byte_pairs(family)
     tokenizer.save_pretrained(folder)
-    Tokenizer(epath.Path(folder), family).save(epath.Path(folder))  # for the oracle's transformers
+    tokenizer_of(folder, family).save(epath.Path(folder))  # for the oracle's transformers
     ids = {f"{name}_token_id": 0 for name in ("bos", "cls")}
     ids |= {"pad_token_id": 1, "eos_token_id": 2, "sep_token_id": 2}
     description = DESCRIPTION | ids | {"model_type": family, "vocab_size": len(tokenizer)}
     (folder / "config.json").write_text(json.dumps(description | _DETAILS[family]))
-    _, network = networks.read("bison", epath.Path(folder), "float32", None, None)
-    params = networks.fresh_params(network, None, seed=0)
+    network = network_of("bison", folder)
+    params = network.fresh_params(None, seed=0)
     weights.save(params, network.naming, epath.Path(folder / "model.safetensors"), {})
     return folder
 

@@ -16,11 +16,16 @@ import pytest
 from etils import epath
 
 import bison_jax
-from bison_jax import networks
-from bison_jax.config import flatten
-from bison_jax.decoding.loop import decode
-from bison_jax.decoding.tokens import Knobs, Rules
-from bison_jax.models import backbone, masked_lm, names, weights
+from bison_jax.config import ModelConfig, flatten
+from bison_jax.decoding import scheduler, strategies
+from bison_jax.decoding.options import Options
+from bison_jax.decoding.searches.uncover import Uncover
+from bison_jax.inference.batching import Decoder, Job
+from bison_jax.kinds import KINDS
+from bison_jax.models import backbone, masked_lm, weights
+from bison_jax.models.families import FAMILIES
+from bison_jax.models.layers import Tokens
+from bison_jax.runtime import devices
 from bison_jax.text.tokenizer import SpecialTokens
 
 ROOT = Path(__file__).parent.parent
@@ -39,7 +44,7 @@ DESCRIPTION = {
     "intermediate_size": 48,
     "max_position_embeddings": 64,
 }
-ENCODER = backbone.encoder_config(DESCRIPTION, "float32", None)
+ENCODER = backbone.encoder_config(DESCRIPTION)
 
 
 def need(condition, reason):
@@ -59,29 +64,63 @@ def random_params(spread, encoder=ENCODER):
     return jax.tree.map_with_path(draw, shapes)
 
 
-def scripted_drafts(tables, strategy, rows=2, on_step=None, block_size=None, rules=None, **knobs):
+def plain_logits(params, ids, segments, mask, encoder=ENCODER):
+    """The usual input of an encoder: contiguous sequences, with any padding at their end."""
+    positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
+    states, _ = masked_lm.encode(encoder, params, Tokens(ids, positions, segments, mask))
+    return masked_lm.logits(encoder, params, states)
+
+
+def network_of(kind, folder, **settings):
+    return KINDS[kind].read(epath.Path(folder), ModelConfig(**settings))[1]
+
+
+def options_of(strategy, slot_count, special=SPECIAL, **options):
+    return Options(
+        strategy=strategies.resolve(strategy),
+        special=special,
+        banned=(special.mask, special.cls, special.pad),
+        **{"slot_ids": np.full(slot_count, special.mask, np.int32), "length": slot_count} | options,
+    )
+
+
+def decoded(network, params, sources, options, seeds=None, source_limit=24):
+    params = devices.replicate(params)
+    decoder = Decoder(network=network, params=params, options=options, source_limit=source_limit)
+    jobs = list(map(Job, sources, seeds or [()] * len(sources)))
+    return [output for _, output in sorted(decoder.decode(jobs))]
+
+
+def scripted_drafts(tables, strategy, rows=2, on_step=None, block_size=None, **options):
     """Runs the compiled loop on fixed logits [T, V] for each example."""
     slot_count = len(tables[0])
 
-    def logits(view, cache):
+    def model(rows, query, memory):
         if on_step:
             jax.debug.callback(on_step)
-        slots = view.start[:, None] + view.read
-        return jnp.asarray(np.stack(tables))[view.examples[:, None], slots], cache
+        logits = jnp.asarray(np.stack(tables))[rows.examples[:, None], query.read]
+        return scheduler.Answer(logits, jnp.ones(len(logits), bool), memory)
 
-    seeds = np.arange(2 * len(tables) + 4, dtype=np.uint32).reshape(-1, 2)  # two more than count
-    static = {"strategy": strategy, "rules": rules or Rules(SPECIAL), "rows": rows}
-    compiled = jax.jit(
-        lambda *inputs: decode(logits, (), *inputs, block_size=block_size or slot_count, **static)
-    )
-    knobs = Knobs(np.full(slot_count, SPECIAL.mask), slot_count, 0)._replace(**knobs)
-    return jax.device_get(compiled(len(tables), seeds, knobs))
+    @jax.jit
+    def run(options):
+        return scheduler.decode(
+            Uncover(options, block_size or slot_count),
+            model=model,
+            empty_memory=lambda rows: None,
+            keys=jax.random.split(jax.random.key(0), len(tables) + 2),  # two more than count
+            count=len(tables),
+            row_count=rows,
+        )
+
+    return jax.device_get(run(options_of(strategy, slot_count, **options)))
 
 
 def write_backbone(folder):
     (folder / "config.json").write_text(json.dumps(DESCRIPTION))
     (folder / "vocab.txt").write_text("\n".join(VOCABULARY) + "\n")
-    weights.save(random_params(0.05), names.BERT, epath.Path(folder / "model.safetensors"), {})
+    weights.save(
+        random_params(0.05), FAMILIES["bert"].naming, epath.Path(folder / "model.safetensors"), {}
+    )
     return folder
 
 
@@ -95,8 +134,8 @@ def write_gpt2(folder):
     (folder / "merges.txt").write_text(f"#version: 0.2\n{merges}", encoding="utf-8")
     sizes = {"vocab_size": len(vocabulary), "n_embd": 32, "n_layer": 2, "n_head": 2}
     (folder / "config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}))
-    _, network = networks.read("gpt2", epath.Path(folder), "float32", None, None)
-    params = networks.fresh_params(network, None, seed=0)
+    network = network_of("gpt2", folder)
+    params = network.fresh_params(None, seed=0)
     weights.save(params, network.naming, epath.Path(folder / "model.safetensors"), {})
     return folder
 

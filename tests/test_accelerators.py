@@ -10,12 +10,21 @@ import sys
 import jax
 import numpy as np
 import pytest
-from support import DESCRIPTION, ENCODER, ROOT, logged, need, random_params, train_arguments
+from support import (
+    DESCRIPTION,
+    ENCODER,
+    ROOT,
+    logged,
+    need,
+    plain_logits,
+    random_params,
+    train_arguments,
+)
 
 import bison_jax
-from bison_jax import parallel, planning, tpus
-from bison_jax.models import fused, masked_lm
-from bison_jax.training import memory
+from bison_jax.models import fused
+from bison_jax.runtime import devices, tpus
+from bison_jax.training import memory, tpu_plan
 from bison_jax.training.trainer import Trainer
 
 
@@ -38,30 +47,43 @@ def test_bfloat16_follows_the_float32_curve(config, tmp_path):
 def test_padding_rematerialising_and_running_ahead_change_no_loss(config, tmp_path, monkeypatch):
     config.model.dropout = 0.0
     plain = losses(config, tmp_path / "plain")
-    monkeypatch.setattr(parallel, "length_step", lambda platform: 32)
-    monkeypatch.setattr(parallel, "steps_ahead", lambda: 4)
-    lengths, advance = set(), Trainer.advance
+    monkeypatch.setattr(devices, "length_step", lambda platform: 32)
+    monkeypatch.setattr(devices, "steps_ahead", lambda: 2)
+    monkeypatch.setattr(devices, "peak_operations", lambda dtype: 1e6)
+    lengths, unread, advance, work_at = set(), [], Trainer.advance, Trainer.work_at
     monkeypatch.setattr(
+        Trainer, "advance", lambda self: lengths.add(self.length_at(self.step)) or advance(self)
+    )
+    monkeypatch.setattr(  # It is called as a step is read.
         Trainer,
-        "advance",
-        lambda self, request: lengths.add(self.length_at(self.step)) or advance(self, request),
+        "work_at",
+        lambda self, step: unread.append(self.step - step - 1) or work_at(self, step),
     )
     config.train.rematerialize, config.train.profile_steps = True, 2
     np.testing.assert_allclose(losses(config, tmp_path / "other"), plain, rtol=1e-4)
-    assert lengths == {32}
+    assert (lengths, max(unread)) == ({32}, 2)
     assert list((tmp_path / "other/plugins/profile").glob("*/*.xplane.pb"))
     last = json.loads((tmp_path / "other/metrics.jsonl").read_text().splitlines()[-1])
-    assert last["tokens_per_second"] > 10 * last["examples_per_second"]
-    assert 0 <= last["utilisation"] < 1
+    # Sources have 5 or 7 tokens, and there are 5 slots. A token meets 15,008 weights in the layers.
+    assert 10 < last["tokens_per_second"] / last["examples_per_second"] < 12
+    assert 1 < last["utilisation"] * 1e6 / (6 * 15_008 * last["tokens_per_second"]) < 1.02
+
+
+@pytest.mark.parametrize("rematerialize", [False, True])
+def test_rematerialising_reaches_each_layer_of_the_step(config, rematerialize):
+    config.train.rematerialize = rematerialize
+    program = tpu_plan.training(*tpu_plan.resolved(config), rows=2, passes=1)
+    jaxpr = jax.make_jaxpr(program.function, axis_env=[(devices.AXIS, 1)])(*program.arguments)
+    assert len(re.findall(r"= (?:remat2|checkpoint)\[", str(jaxpr))) == 2 * rematerialize
 
 
 @pytest.mark.parametrize("implementation", ["xla", "cudnn"])
 def test_fused_attention_agrees_with_the_plain_kind_or_gives_way_to_it(implementation, monkeypatch):
     ids = np.random.default_rng(0).integers(0, 12, (2, 8))
-    inputs = (ids, np.arange(8) + 0 * ids, 0 * ids, (np.arange(8) < np.array([[5], [8]]))[:, None])
+    inputs = (ids, 0 * ids, (np.arange(8) < np.array([[5], [8]]))[:, None])
     config = type(ENCODER)(**vars(ENCODER) | {"fused_attention": implementation})
     states = [
-        jax.jit(functools.partial(masked_lm.encode, c))(random_params(0.3), *inputs)
+        jax.jit(functools.partial(plain_logits, encoder=c))(random_params(0.3), *inputs)
         for c in (ENCODER, config)
     ]
     np.testing.assert_allclose(*states, atol=1e-4)
@@ -75,10 +97,10 @@ def test_fused_attention_agrees_with_the_plain_kind_or_gives_way_to_it(implement
 @pytest.mark.parametrize("layout", ["full", "block"])
 def test_both_programs_lower_with_bfloat16_products(config, layout, platform, target):
     config.model.dtype, config.model.layout, config.model.block_size = "auto", layout, 2
-    config, blueprint = planning.resolved(config)
+    config, spec = tpu_plan.resolved(config)
     for program in (
-        planning.training(config, blueprint, 2, 2, platform),
-        planning.decoding(config, blueprint, 16),
+        tpu_plan.training(config, spec, 2, 2, platform),
+        tpu_plan.decoding(spec, 16),
     ):
         function, shapes = program.mapped(jax.devices()[:1])
         text = jax.jit(function).trace(*shapes).lower(lowering_platforms=(target,)).as_text()
@@ -87,7 +109,7 @@ def test_both_programs_lower_with_bfloat16_products(config, layout, platform, ta
 
 
 def test_running_out_of_memory_gives_advice_and_no_dump(config, tmp_path, command, monkeypatch):
-    def exhausted(trainer, request):
+    def exhausted(trainer):
         raise jax.errors.JaxRuntimeError(
             "RESOURCE_EXHAUSTED: Ran out of memory\nLargest allocations:"
         )
@@ -110,13 +132,13 @@ def test_plan_says_how_to_get_the_compiler(command, monkeypatch):
 
 
 def test_plan_advises_what_fits_with_the_cpu_in_place_of_a_tpu(config, monkeypatch):
-    monkeypatch.setattr(planning, "_devices", lambda accelerator: jax.devices()[:1])
+    monkeypatch.setattr(tpu_plan, "_devices", lambda accelerator: jax.devices()[:1])
     monkeypatch.setitem(tpus.TPUS, "small", tpus.Tpu("", 0.25))
     config.train.batch_size, config.train.accumulation = 1024, 1
-    report = "\n".join(planning.report(config, "small"))
+    report = "\n".join(tpu_plan.report(config, "small"))
     assert "does not fit" in report
     config.train.accumulation = int(re.search(r"fits with \S+accumulation=(\d+)\.", report)[1])
-    report = "\n".join(planning.report(config, "small"))
+    report = "\n".join(tpu_plan.report(config, "small"))
     assert (report.count("a device: fits"), "does not fit" in report) == (2, False)
 
 

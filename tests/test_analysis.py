@@ -7,19 +7,20 @@ from matplotlib.text import Text
 from support import ENCODER, SPECIAL, random_params, write_table
 
 import bison_jax
-from bison_jax import Generation, UserError, parallel
-from bison_jax.analysis import attention, figures
+from bison_jax import Generation, UserError
+from bison_jax.inference.analysis import attention, figures
+from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.models import masked_lm
+from bison_jax.models.layers import Tokens
+from bison_jax.runtime import devices
 
 GENERATION = Generation("a b c", "", [4, 5, 6], [0, 1, 2], False)
 
 
-def weights_of(trained, params, layer, **settings):
-    blueprint = bison_jax.load(trained)._blueprint
-    blueprint = dataclasses.replace(
-        blueprint, settings=dataclasses.replace(blueprint.settings, **settings)
-    )
-    return attention.of_generation(blueprint, parallel.replicate(params), GENERATION, layer)
+def weights_of(trained, params, layer, **changes):
+    spec = bison_jax.load(trained)._spec
+    spec = dataclasses.replace(spec, network=dataclasses.replace(spec.network, **changes))
+    return attention.of_generation(spec, devices.replicate(params), GENERATION, layer)
 
 
 def test_uniform_attention_splits_by_the_sizes_of_the_parts(trained):
@@ -30,7 +31,7 @@ def test_uniform_attention_splits_by_the_sizes_of_the_parts(trained):
     np.testing.assert_allclose(
         attention.by_part(weights_of(trained, params, 1)), [[0.5, 0.25, 0.25]] * 2, rtol=1e-5
     )
-    in_blocks = weights_of(trained, params, 1, layout="block", block_size=2)
+    in_blocks = weights_of(trained, params, 1, layout=BlockLayout(2))
     np.testing.assert_allclose(in_blocks[0, 0], np.array([5, 1, 1, 0, 0, 0]) / 7, rtol=1e-5)
     np.testing.assert_allclose(in_blocks[2, 0], np.array([5, 1, 1, 1, 1, 0]) / 9, rtol=1e-5)
 
@@ -40,8 +41,10 @@ def test_a_step_is_that_of_the_plain_sequence(trained, layer):
     params = random_params(0.3)
     ids = np.array([[SPECIAL.cls, 0, 1, 2, SPECIAL.sep, 4, 5, *[SPECIAL.mask] * 3]])
     places = np.arange(10)[None]
-    inputs = (ids, places, np.int32(places > 4), np.ones((1, 1, 10), bool), places)
-    expected = masked_lm.attention_weights(ENCODER, params, *inputs, layer)[0, :, 7]
+    tokens = Tokens(ids, places, np.int32(places > 4), np.ones((1, 1, 10), bool))
+    expected = masked_lm.attention_weights(ENCODER, params, tokens, read=places, layer=layer)[
+        0, :, 7
+    ]
     third_step = weights_of(trained, params, layer)[2]
     np.testing.assert_allclose(third_step[:, 1:], expected[:, 5:], atol=1e-5)
     np.testing.assert_allclose(third_step.sum(axis=1), 1, atol=1e-5)

@@ -7,14 +7,14 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
-from support import ENCODER, SPECIAL
+from support import ENCODER, SPECIAL, decoded, network_of, options_of
 
 import bison_jax
-from bison_jax import UserError, networks, parallel
+from bison_jax import UserError
 from bison_jax.config import TrainConfig
-from bison_jax.decoding import batching, strategies
-from bison_jax.decoding.tokens import Rules
+from bison_jax.data.batches import Padded
 from bison_jax.models.backbone import load_params
+from bison_jax.runtime import devices
 from bison_jax.training.optimizer import make_schedule
 
 KINDS = ["encoder_decoder", "bert_decoder", "gpt2"]
@@ -44,43 +44,33 @@ def test_a_small_one_learns_the_task(kind, config, small_gpt2, tmp_path):
     if kind == "bert_decoder":
         before = load_params(ENCODER, epath.Path(config.model.name))
         del before["head"]
-        after = parallel.first_copy(model._params["frozen"])
+        after = devices.first_copy(model._params["frozen"])
         jax.tree.map(np.testing.assert_array_equal, before, after)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_cached_loop_equals_whole_passes_without_padding(kind, backbone, small_gpt2):
     folder = epath.Path(small_gpt2 if kind == "gpt2" else backbone)
-    _, network = networks.read(kind, folder, "float32", None, 2)
-    network = dataclasses.replace(
-        network, config=dataclasses.replace(network.config, vocab_size=17)
-    )
+    network = network_of(kind, folder, layers=2).with_config(vocab_size=17)
     random = np.random.default_rng(0)
-    params = jax.tree.map(
-        lambda x: np.float32(random.normal(0, 0.5, x.shape)), networks.shapes(network)
-    )
+    params = jax.tree.map(lambda x: np.float32(random.normal(0, 0.5, x.shape)), network.shapes)
 
     @jax.jit
-    def logits(source, previous):
-        length = np.array([len(source)])
-        cache = network.source_cache(params, source[None], length)
-        states, _ = network.states(params, cache, len(source), length, previous[None])
+    def logits(source, slot_ids):
+        sources = Padded(source[None], np.array([len(source)]))
+        cache = network.source_cache(params, sources)
+        states, _ = network.states(params, sources=sources, slot_ids=slot_ids[None], cache=cache)
         return jax.nn.log_softmax(network.logits(params["decoder"], states[0])[:, :14])
 
     sources = [[SPECIAL.cls, *random.integers(0, 12, n), SPECIAL.sep] for n in (3, 17) * 3]
-    rules = Rules(SPECIAL, is_sampling=True)  # so that the outputs differ, and end at any length
-    decoder = batching.Decoder(
-        network.layout(6, None), rules, strategies.resolve("left_to_right"), 24
-    )
-    seeds = [[number, 0] for number in range(6)]
-    (outputs,) = batching.decode_sources(
-        decoder, parallel.replicate(params), sources, 2, seeds=seeds
-    )
-    assert sum(len(output.token_ids) for output in outputs.values()) > 10
-    for number, (tokens, order, log_probs, _) in outputs.items():
+    # Sampled, so that the outputs differ, and end at any length.
+    options = options_of("left_to_right", 6, is_sampling=True, batch_size=2)
+    outputs = decoded(network, params, sources, options, [[number, 0] for number in range(6)])
+    assert sum(len(output.token_ids) for output in outputs) > 10
+    for number, (tokens, order, log_probs, _) in enumerate(outputs):
         # What follows a token is filled with noise, which it must not see.
-        previous = np.array([SPECIAL.sep, *tokens, *random.integers(0, 12, 6)][:6])
-        expected = np.asarray(logits(np.array(sources[number]), previous))
+        slot_ids = np.array([*tokens, *random.integers(0, 12, 6)][:6])
+        expected = np.asarray(logits(np.array(sources[number]), slot_ids))
         np.testing.assert_allclose(log_probs, expected[order, tokens], atol=1e-4)
 
 

@@ -22,15 +22,15 @@ def make(lengths, batch_size=15, seed=0):
 def test_an_epoch_shows_each_example_once_on_any_devices(lengths, batch_size, devices, passes):
     batches, seen, widths = make(lengths, batch_size), [], set()
     for step in range(batches.steps_per_epoch, 2 * batches.steps_per_epoch):
-        batch = batches.batch_at(step, devices, passes)
-        real = batch.target_lengths > 0
-        examples = batch.target_ids[real][:, 0]
-        assert batch.source_ids.shape[:2] == (devices, passes)
+        batch = batches.batch_at(step, devices=devices, passes=passes)
+        real = batch.targets.lengths > 0
+        examples = batch.targets.ids[real][:, 0]
+        assert batch.sources.ids.shape[:2] == (devices, passes)
         assert examples.tolist() == make(lengths, batch_size).examples_at(step).tolist()
         assert batch.rows[real].tolist() == list(range(len(examples)))
-        assert batch.source_lengths[real].tolist() == [lengths[i] for i in examples]
+        assert batch.sources.lengths[real].tolist() == [lengths[i] for i in examples]
         seen += examples.tolist()
-        widths.add(batch.source_ids.shape[-1])
+        widths.add(batch.sources.ids.shape[-1])
     assert sorted(seen) == list(range(len(lengths)))
     assert len(widths) <= BUCKET_COUNT
     assert max(widths) <= 410

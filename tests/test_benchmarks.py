@@ -14,7 +14,7 @@ from bison_jax.models import backbone
 
 @pytest.mark.parametrize(("name", "full", "block"), [("sharc", 101, 23), ("dd", 520, 42)])
 def test_the_arithmetic_of_the_test_sets_and_of_their_samples(real_data, name, full, block):
-    config, bert_base = bison_jax.get_config(name), backbone.encoder_config({}, "float32", None)
+    config, bert_base = bison_jax.get_config(name), backbone.encoder_config({})
     config.model.name = "google/bert_uncased_L-2_H-128_A-2"  # for its vocabulary, which is the same
     pairs, slot_count = workload.read_pairs(config), config.data.max_target_length
 

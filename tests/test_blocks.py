@@ -9,12 +9,14 @@ from support import DESCRIPTION, ENCODER, SPECIAL, random_params
 
 from bison_jax.config import PlaceholdersConfig
 from bison_jax.data.batches import Batches, pad
-from bison_jax.decoding.layouts import BlockLayout, Sources
-from bison_jax.decoding.loop import View
-from bison_jax.method.blocks import training_states
-from bison_jax.method.layout import slot_states
-from bison_jax.method.loss import summed_loss
+from bison_jax.kinds.bison import Bison
+from bison_jax.method.layouts.block import BlockLayout
+from bison_jax.method.layouts.cached import RowCache
+from bison_jax.method.layouts.full import FullLayout
+from bison_jax.method.loss import Keys, summed_loss
+from bison_jax.method.sequence import Query
 from bison_jax.models import backbone, masked_lm
+from bison_jax.models.layers import empty_cache
 
 CLS, SEP, MASK, PAD = SPECIAL
 T, K = 8, 3  # The last block is short.
@@ -27,15 +29,37 @@ HIDDEN = np.array([[1, 0, 1, 1, 1, 0, 0, 1], [0, 1, 0, 1, 0, 1, 1, 1]], bool)
 
 # Its window is narrower than a source, than the padding, and than the slots.
 MODERN = {"model_type": "modernbert", "num_hidden_layers": 3, "local_attention": 8}
-MODERN = backbone.encoder_config(DESCRIPTION | MODERN, "float32", None)
+MODERN = backbone.encoder_config(DESCRIPTION | MODERN)
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def training_logits(target, encoder=ENCODER):
     params = random_params(0.3, encoder)
     slots = jax.numpy.where(HIDDEN, MASK, target)
-    states = training_states(encoder, params, *jax.device_put(SOURCES), slots, target, K)
-    return masked_lm.logits(encoder, params, states)
+    tokens = BlockLayout(K).training_sequence(SOURCES, slots, target)
+    return masked_lm.logits(encoder, params, masked_lm.encode(encoder, params, tokens)[0][:, -T:])
+
+
+def picture(mask):
+    return ["".join(".x"[int(sees)] for sees in row) for row in np.asarray(mask[0])]
+
+
+def test_the_masks_are_those_of_the_method():
+    # Two tokens of source and one of padding; then slots 0 to 2, in blocks of two.
+    sources, slot_ids = pad([[CLS, SEP]], 1, 3), np.array([[1, MASK, MASK]])
+    assert picture(FullLayout(2).training_sequence(sources, slot_ids, slot_ids).mask) == ["xx.xxx"]
+    generating = BlockLayout(2).sequence(sources, slot_ids, np.array([[True, False, True]]))
+    assert picture(generating.mask) == [*3 * ["xx...."], "xx.x..", "xx.x..", "xx.x.x"]
+    training = BlockLayout(2).training_sequence(sources, slot_ids, np.array([[1, 2, 3]]))
+    assert picture(training.mask) == [
+        *3 * ["xx......"],
+        *2 * ["xx.xx..."],  # the clean copy of the first block
+        *2 * ["xx...xx."],  # the first block with its placeholders
+        "xx.xx..x",
+    ]
+    assert training.ids[0, 3:].tolist() == [1, 2, 1, MASK, MASK]
+    assert training.positions[0, 3:].tolist() == [2, 3, 2, 3, 4]
+    assert training.segments.tolist() == [[0, 0, 0, 1, 1, 1, 1, 1]]
 
 
 @pytest.mark.parametrize("slot", [0, 3, 7])
@@ -49,19 +73,20 @@ def test_a_hidden_token_is_seen_only_by_later_blocks(slot):
 
 @pytest.mark.parametrize("encoder", [ENCODER, MODERN], ids=["bert", "modernbert"])
 def test_training_sees_what_the_cached_decoder_sees(encoder):
-    layout, params = BlockLayout(encoder, T, K), random_params(0.3, encoder)
-    step = jax.jit(functools.partial(layout.logits, params, jax.device_put(Sources(*SOURCES))))
-    cache, logits = layout.empty_cache(2, SOURCES[0].shape[1]), []
+    network, params = Bison(encoder, BlockLayout(K)), random_params(0.3, encoder)
+    step = jax.jit(functools.partial(network.answer, params, SOURCES))
+    source_cache, room = jax.jit(network.source_cache)(params, SOURCES), empty_cache(encoder, 2, 9)
+    layers = jax.tree.map(lambda *parts: np.concatenate(parts, axis=2), source_cache, room)
+    cache, logits = RowCache(layers, np.zeros(2, np.int32)), []
     for start in range(0, T, K):
-        block, read = start + np.arange(K), np.tile(np.arange(K), (2, 1))
-        for ids, is_final in ((np.where(HIDDEN, MASK, TARGET), False), (TARGET, True)):
-            is_new = np.full(2, start == 0 and not is_final)
-            shown = ids.take(block, axis=1, mode="clip")
-            view = View(
-                np.arange(2), is_new, np.full(2, start), None, shown, start + read < T, read
-            )
-            result, cache = step(view, cache)
-            logits += [] if is_final else [result]
+        slot_ids = np.where(HIDDEN & (np.arange(T) >= start), MASK, TARGET)
+        query = Query(slot_ids, np.ones((2, T), bool), np.tile(start + np.arange(K), (2, 1)))
+        if start:  # The block before is run once more, with its final tokens.
+            _, is_ready, cache = step(query, cache)
+            assert not is_ready.any()
+        result, is_ready, cache = step(query, cache)
+        assert is_ready.all()
+        logits.append(result)
     expected = training_logits(TARGET, encoder)
     np.testing.assert_allclose(np.hstack(logits)[:, :T], expected, atol=1e-4)
 
@@ -69,10 +94,12 @@ def test_training_sees_what_the_cached_decoder_sees(encoder):
 @pytest.mark.parametrize("in_blocks", [False, True])
 def test_a_local_window_is_measured_in_positions_and_not_across_the_padding(in_blocks):
     def states(width):
-        inputs = (MODERN, random_params(0.3, MODERN), *pad([[CLS, 1, 2, SEP]], 1, width))
-        if in_blocks:
-            return training_states(*inputs, TARGET[:1], TARGET[:1], K)
-        return slot_states(*inputs, TARGET[:1], TARGET[:1] > 0, np.arange(T)[None])
+        layout, sources = (
+            (BlockLayout if in_blocks else FullLayout)(K),
+            pad([[CLS, 1, 2, SEP]], 1, width),
+        )
+        tokens = layout.training_sequence(sources, TARGET[:1], TARGET[:1])
+        return masked_lm.encode(MODERN, random_params(0.3, MODERN), tokens)[0][:, -T:]
 
     padded, tight = (jax.jit(states, static_argnums=0)(width) for width in (16, 4))
     np.testing.assert_allclose(padded, tight, atol=1e-4)
@@ -81,11 +108,13 @@ def test_a_local_window_is_measured_in_positions_and_not_across_the_padding(in_b
 def test_blocks_past_the_longest_target_are_left_out_and_change_no_loss():
     def loss_and_slots(targets, block_size):
         sizes = {"batch_size": 2, "source_limit": 8, "slot_count": 20, "block_size": block_size}
-        batch = Batches([[CLS, 1, SEP]] * 2, targets, seed=0, **sizes).batch_at(0, 1, 1)
+        batch = Batches([[CLS, 1, SEP]] * 2, targets, seed=0, **sizes).batch_at(
+            0, devices=1, passes=1
+        )
         batch = jax.device_put(jax.tree.map(lambda x: x[0, 0], batch))
         fixed = {"encoder": ENCODER, "special": SPECIAL, "placeholders": PlaceholdersConfig()}
-        loss = jax.jit(functools.partial(summed_loss, block_size=K, **fixed))
-        return loss(PARAMS, batch, jax.random.key(1), None)[0], batch.target_ids.shape[1]
+        loss = jax.jit(functools.partial(summed_loss, layout=BlockLayout(K), **fixed))
+        return loss(PARAMS, batch, Keys(jax.random.key(1), None))[0], batch.targets.ids.shape[1]
 
     targets = [[1, 2, 3, 4, 5, 6, SEP], [7, 8, SEP]]
     (trimmed, fewer), (whole, every) = loss_and_slots(targets, K), loss_and_slots(targets, None)

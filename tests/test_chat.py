@@ -4,34 +4,38 @@ import io
 
 import pytest
 
-from bison_jax import Generation, Model, conversation
-from bison_jax.chat import _hold
-from bison_jax.generation import Generations, uncovering
+from bison_jax import Generation, Model
+from bison_jax.commands.chat import _hold
+from bison_jax.inference.generation import Generations, uncovering
+from bison_jax.tasks import TASKS
 
 
-def sources_of(start, typed, answers, monkeypatch, columns=("source",)):
+def sources_of(task, typed, answers, monkeypatch, columns=("source",)):
     monkeypatch.setattr("sys.stdin", io.StringIO(typed))
     sources, answers = [], iter(answers)
     with pytest.raises(EOFError):
         while True:
-            _hold(start(list(columns)), lambda source: sources.append(source) or next(answers))
+            _hold(
+                TASKS[task].conversation(list(columns)),
+                lambda source: sources.append(source) or next(answers),
+            )
     return sources
 
 
 def test_a_dialogue_holds_all_turns_until_it_is_reset(monkeypatch):
     typed = "Hi.\nFine.\n/reset\nAgain.\n/quit\nunread\n"
-    sources = sources_of(conversation.dialogue, typed, ["You?", "Good.", ""], monkeypatch)
+    sources = sources_of("dailydialog", typed, ["You?", "Good.", ""], monkeypatch)
     assert sources == ["Hi.", "Hi. You? Fine.", "Again."]
 
 
 def test_a_rule_text_is_asked_about_until_it_is_answered(monkeypatch):
     typed = "Rule.\n\nMay I?\nYes\nOther.\nStory.\nQ?\n"
-    sources = sources_of(conversation.rule_text, typed, ["Bees?", "No", "Yes"], monkeypatch)
+    sources = sources_of("sharc", typed, ["Bees?", "No", "Yes"], monkeypatch)
     assert sources == ["May I? Rule.", "May I? Rule. Bees? Yes", "Q? Other. Story."]
 
 
 def test_pairs_have_no_history_and_a_prompt_for_each_column(monkeypatch):
-    sources = sources_of(conversation.single, "a\nb\n\nc\n", "xy", monkeypatch, ["subject", "body"])
+    sources = sources_of("pairs", "a\nb\n\nc\n", "xy", monkeypatch, ["subject", "body"])
     assert sources == ["a b", "c"]
 
 

@@ -1,22 +1,24 @@
 """The commands and the Python API, as a user meets them."""
 
+import dataclasses
 import itertools
 import json
 import shutil
 import zipfile
 
+import numpy as np
 import pytest
-from support import ROOT, python, write_table
+from support import ROOT, python, train_arguments, write_table
 
 import bison_jax
-from bison_jax import UserError, cli, generator
+from bison_jax import UserError, commands
 
 
 def records(text):
     return [json.loads(line) for line in text.splitlines()]
 
 
-@pytest.mark.parametrize("name", cli._COMMANDS)
+@pytest.mark.parametrize("name", commands.COMMANDS)
 def test_help_fits_a_screen_and_needs_no_jax(name):
     run = python("-X", "importtime", "-m", f"bison_jax.{name}", "--help", env={"COLUMNS": "80"})
     assert run.returncode == 0
@@ -83,7 +85,7 @@ def test_a_models_files_cannot_make_it_import_code(trained, tmp_path):
 
 
 def test_stream_reads_only_a_window_ahead(trained, monkeypatch):
-    monkeypatch.setattr(generator, "_WINDOW", 8)
+    monkeypatch.setattr("bison_jax.inference.model._WINDOW", 8)
     counter = itertools.count()
     stream = bison_jax.load(trained).stream("a b" for _ in counter)
     assert len(list(itertools.islice(stream, 10))) == 10
@@ -94,14 +96,35 @@ def test_the_api_explains_wrong_arguments(trained):
     model = bison_jax.load(trained)
     assert isinstance(model, bison_jax.Model)
     assert model.generate([]) == []
-    for sources, options in (
-        ("a b", {}),
-        ([None], {}),
-        (["\ud800"], {}),
-        (["a"], {"batch_size": 0}),
+    for sources, options, message in (
+        ("a b", {}, r"list of texts. Write \[text\]"),
+        (["a", None], {}, "Source 2 must be text, not NoneType"),
+        (["\ud800"], {}, "Source 1: .* is not a whole Unicode character"),
+        (["a"], {"batch_size": 0}, "^batch_size must be at least 1"),
+        (["a"], {"batch_size": True}, "^batch_size must be a whole number"),
     ):
-        with pytest.raises(UserError):
+        with pytest.raises(UserError, match=message):
             model.generate(sources, **options)
+
+
+def test_numpys_numbers_count_as_numbers(trained, config):
+    model, sources = bison_jax.load(trained), ["a b c", "b"]
+    model.warm_up(np.int64(1), batch_size=np.int64(4))
+    assert model.generate(sources, batch_size=np.int64(4)) == model.generate(sources, batch_size=4)
+    config.train.batch_size, config.model.pretrained = np.int64(15), np.True_
+    config.train.learning_rate = np.float64(1e-2)
+    assert json.loads(json.dumps(dataclasses.asdict(config)))["train"]["batch_size"] == 15
+    assert "test" in bison_jax.train_and_evaluate(config, trained)
+
+
+def test_a_summary_takes_the_place_of_the_json(trained, config, command):
+    status, output, _ = command("train", "--summary", *train_arguments(config, trained))
+    scores = json.loads((trained / "results.json").read_text())["test"]
+    lines = [" ".join(line.split()) for line in output.strip().splitlines()]
+    assert (status, "{" in output, len(lines)) == (0, False, 5)
+    assert lines[0].startswith("Scores on the 9 test examples")
+    assert lines[1].startswith(f"bleu_4 {scores['bleu_4']:.1f} (")
+    assert f"bison-jax chat --model {trained} --show" in lines
 
 
 @pytest.mark.parametrize(
@@ -113,6 +136,8 @@ def test_the_api_explains_wrong_arguments(trained):
         ("train --config pairs --config.train.lerning_rate=1", "Did you mean train.learning_rate?"),
         ("train --config pairs --config.train.steps 1.5", "train.steps must be a whole number"),
         ("train --config pairs --config.train.steps", "needs a value"),
+        ("train --config pairs --config.model.layout=blocks", "Did you mean block?"),
+        ("evaluate --task shark --gold g.json --predictions p.json", "Did you mean sharc?"),
         ("train --config pairs --epochs=3", "Unknown argument --epochs=3"),
         ("train --config demo --workdir ftp://place/run", "Give a folder, or gs://"),
         ("generate --model . --text a", "not a trained BiSon model"),

@@ -5,7 +5,9 @@ import pytest
 from support import ROOT
 
 from bison_jax import Config, UserError, get_config
-from bison_jax.config import flatten, override, validate
+from bison_jax.config import flatten, override
+from bison_jax.inference.spec import Settings
+from bison_jax.training.configs import validate
 
 
 @pytest.mark.parametrize(
@@ -62,3 +64,11 @@ def test_a_wrong_value_is_refused_by_key(section, name, value):
 def test_every_key_is_documented():
     page = (ROOT / "docs/configuration.md").read_text()
     assert [key for key in flatten(dataclasses.asdict(Config())) if f"`{key}`" not in page] == []
+
+
+@pytest.mark.parametrize("kind", ["bison", "gpt2"])
+def test_a_models_settings_refuse_an_unknown_layout(kind):
+    config = Config()
+    config.model.kind, config.model.layout = kind, "spiral"
+    with pytest.raises(UserError, match=r"model\.layout cannot be 'spiral'"):
+        Settings.of(config)

@@ -11,11 +11,12 @@ from support import SPECIAL, VOCABULARY, scripted_drafts
 
 import bison_jax
 from bison_jax import UserError
-from bison_jax.decoding import strategies
-from bison_jax.decoding.tokens import Rules
+from bison_jax.inference import batching
+from bison_jax.inference.analysis import attention
+from bison_jax.runtime import devices
 
 V, SEP = len(VOCABULARY), SPECIAL.sep
-LEFT_TO_RIGHT = strategies.resolve("left_to_right")
+LEFT_TO_RIGHT = "left_to_right"
 SOURCES = ["a b c", "d a b c a", "b", "c c d"]
 
 
@@ -38,9 +39,7 @@ def outputs(tables, strategy=LEFT_TO_RIGHT, **options):
 def test_samples_follow_the_distribution_that_is_asked_for(knobs, weights):
     table = np.full((8, V), -50, np.float32)
     table[:, :4], table[:, SPECIAL.mask] = np.log([4, 3, 2, 1]), 9
-    drawn = np.array(
-        outputs([table] * 500, rules=Rules(SPECIAL, is_sampling=True), rows=50, **knobs)
-    )
+    drawn = np.array(outputs([table] * 500, is_sampling=True, rows=50, **knobs))
     shares, expected = (
         np.bincount(drawn.ravel(), minlength=4) / drawn.size,
         np.divide(weights, sum(weights)),
@@ -55,7 +54,7 @@ def test_samples_follow_the_distribution_that_is_asked_for(knobs, weights):
 def test_a_minimum_length_holds_back_the_end(name):
     table = np.zeros((6, V), np.float32)
     table[:, SEP], table[:, 1] = 5, 3
-    assert outputs([table], strategies.resolve(name), min_length=4) == [[1] * 4]
+    assert outputs([table], name, min_length=4) == [[1] * 4]
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])
@@ -77,9 +76,9 @@ def test_no_ngram_repeats_in_any_order_of_uncovering(name, block_size, size):
         grams = [tuple(tokens[i : i + size]) for i in range(len(tokens) - size + 1)]
         return len(set(grams)) < len(grams)
 
-    run = {"strategy": strategies.resolve(name), "block_size": block_size}
+    run = {"strategy": name, "block_size": block_size}
     free = outputs(tables, **run)
-    held = outputs(tables, rules=Rules(SPECIAL, no_repeat_ngram=size), **run)
+    held = outputs(tables, no_repeat_ngram=size, **run)
     assert sum(map(repeats, free)) > 20
     assert not any(map(repeats, held))
     assert all(len(tokens) == 10 for tokens in held)
@@ -180,16 +179,30 @@ def test_the_command_passes_the_controls_on(model, trained, command):
 
 
 def test_a_warm_model_compiles_nothing_more_and_serves_several_threads(trained):
+    batching._compiled.cache_clear()  # of what other tests have compiled
     model, compilations = bison_jax.load(trained), []
-    model.warm_up(4, strategy="right_to_left")
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: event.endswith("to_mlir_module_duration") and compilations.append(1)
     )
+    model.warm_up(4, strategy="right_to_left", batch_size=4)
+    assert len(compilations) == 3  # for 1, 2 and 4 rows
     calls = [SOURCES[: 1 + number % 4] for number in range(32)]
 
     def call(sources):
-        return model.generate(sources, strategy="right_to_left")
+        return model.generate(sources, strategy="right_to_left", batch_size=4)
 
     with concurrent.futures.ThreadPoolExecutor(8) as threads:
         assert list(threads.map(call, calls)) == list(map(call, calls))
-    assert not compilations
+    assert len(compilations) == 3
+
+
+@pytest.mark.parametrize("module", [batching, attention])
+def test_generation_and_analysis_run_only_while_they_hold_the_devices(model, module, monkeypatch):
+    was_held, compiled = [], module._compiled
+
+    def watched(*key):
+        return lambda *inputs: was_held.append(devices.LOCK.locked()) or compiled(*key)(*inputs)
+
+    monkeypatch.setattr(module, "_compiled", watched)
+    model.analyze(["a b c"])
+    assert set(was_held) == {True}

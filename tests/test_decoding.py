@@ -1,23 +1,36 @@
 """The compiled loop against a plain Python one, written from the description of the method."""
 
+import dataclasses
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ENCODER, ROOT, SPECIAL, VOCABULARY, random_params, scripted_drafts
+from support import (
+    ENCODER,
+    ROOT,
+    SPECIAL,
+    VOCABULARY,
+    decoded,
+    options_of,
+    plain_logits,
+    random_params,
+    scripted_drafts,
+)
 
-from bison_jax import UserError, parallel
-from bison_jax.decoding import batching, strategies
-from bison_jax.decoding.layouts import BlockLayout, FullLayout
-from bison_jax.decoding.tokens import Rules
-from bison_jax.models import masked_lm
+import bison_jax
+from bison_jax import UserError
+from bison_jax.decoding import strategies
+from bison_jax.inference.batching import Decoder, Job
+from bison_jax.kinds.bison import Bison
+from bison_jax.method.layouts.block import BlockLayout
+from bison_jax.method.layouts.full import FullLayout
+from bison_jax.runtime import devices
 
 T, V = 6, len(VOCABULARY)
 SEP, MASK = SPECIAL.sep, SPECIAL.mask
 NAMES = [*strategies.STRATEGIES, "confidence@0.2"]
-FULL = FullLayout(ENCODER, T)
+FULL = FullLayout(T)
 
 
 def plain_decode(logits_of, name, block_size=T):
@@ -78,7 +91,7 @@ def run_scripts(tables, strategy, **options):
 @pytest.mark.parametrize("block_size", [T, 4])
 @pytest.mark.parametrize("name", NAMES)
 def test_scripted_edge_cases_equal_the_plain_loop(name, block_size):
-    outputs = run_scripts(list(SCRIPTS.values()), strategies.resolve(name), block_size=block_size)
+    outputs = run_scripts(list(SCRIPTS.values()), name, block_size=block_size)
     outputs = dict(zip(SCRIPTS, outputs, strict=True))
     for case, table in SCRIPTS.items():
         assert outputs[case] == plain_decode(
@@ -91,39 +104,65 @@ def test_scripted_edge_cases_equal_the_plain_loop(name, block_size):
 
 
 def test_order_counts_steps_spent_on_slots_that_were_dropped_later():
-    strategy = strategies.resolve("highest_probability")
+    strategy = "highest_probability"
     assert run_scripts([SCRIPTS["second sep further left"]], strategy) == [([1, 2], [3, 2])]
 
 
 def test_confidence_uncovers_all_that_is_sure_or_else_the_leftmost():
     # Leads of 5 and 6 are probabilities of 0.87 and 0.95.
     for name, order in (("confidence", [1, 0, 2, 3, 4, 5]), ("confidence@0.8", [1, 0, 2, 0, 3, 4])):
-        assert run_scripts([SCRIPTS["no sep"]], strategies.resolve(name))[0][1] == order
+        assert run_scripts([SCRIPTS["no sep"]], name)[0][1] == order
 
 
 def test_a_finished_row_takes_the_next_example():
     steps = []
     tables = [SCRIPTS["no sep"], *[SCRIPTS["sep first"]] * T]
-    run_scripts(tables, strategies.resolve("left_to_right"), on_step=lambda: steps.append(1))
+    run_scripts(tables, "left_to_right", on_step=lambda: steps.append(1))
     jax.effects_barrier()
     assert len(steps) == T  # In fixed batches of two it would be T + 3.
 
 
 def test_a_strategy_that_chooses_nothing_or_the_uncovered_still_advances():
-    strategy = strategies.resolve(lambda log_probs, covered: ~covered)
+    def strategy(log_probs, covered):
+        return ~covered
+
     assert run_scripts([SCRIPTS["no sep"]], strategy) == [([1, 2, 3, 4, 5, 6], list(range(T)))]
 
 
-def test_nan_logits_do_not_hang_the_loop():
-    table = np.zeros((T, V), np.float32)
-    table[:, MASK] = np.nan
-    assert run_scripts([table], strategies.resolve("left_to_right")) == [([0] * T, list(range(T)))]
+def test_nan_logits_end_the_output_and_never_write_a_banned_token():
+    # Sampled from NaN, no token is left, and argmax names the id 0: [PAD] in BERT's vocabulary.
+    table, options = np.full((T, V), np.nan, np.float32), {"is_sampling": True}
+    special = SPECIAL._replace(pad=0)
+    assert run_scripts([table], "left_to_right", special=special, **options) == [([], [])]
+
+
+@dataclasses.dataclass
+class Threshold:
+    """It has `__eq__`, and so no hash."""
+
+    least: object
+
+    def __call__(self, log_probs, covered):
+        return log_probs.max(axis=1) > self.least
+
+
+@pytest.mark.parametrize("wrap", [float, lambda least: np.full(5, least)], ids=["number", "array"])
+def test_a_strategy_may_be_a_dataclass_and_may_change_between_calls(trained, wrap):
+    model, strategy = bison_jax.load(trained), Threshold(wrap(-99))
+
+    def order():
+        return model.generate(["a b"], strategy=strategy, min_length=3)[0].order[:3]
+
+    assert order() == [0, 0, 0]
+    strategy.least = wrap(1)
+    assert order() == [0, 1, 2]
+    assert (strategies.resolve(strategy) == strategies.resolve(strategy)) == (wrap is float)
 
 
 def test_the_strategy_in_the_docs_runs():
     namespace = {}
     exec((ROOT / "docs/strategies.md").read_text().split("```python")[1].split("```")[0], namespace)
-    outputs = run_scripts([SCRIPTS["no sep"]], strategies.resolve(namespace["widest_margin"]))
+    outputs = run_scripts([SCRIPTS["no sep"]], namespace["widest_margin"])
     assert outputs == [([1, 2, 3, 4, 5, 6], [4, 0, 2, 1, 5, 3])]
 
 
@@ -151,12 +190,7 @@ def model_params(in_blocks=False):
     return params
 
 
-@jax.jit
-def padded_logits(params, ids, segments, mask):
-    """The usual BERT input: one contiguous sequence, with any padding at its end. No cache."""
-    positions = jnp.arange(ids.shape[1])[None]
-    states = masked_lm.encode(ENCODER, params, ids, positions, segments, mask)
-    return masked_lm.logits(ENCODER, params, states)[0]
+padded_logits = jax.jit(plain_logits)
 
 
 def model_logits(source, slots, block_size=None):
@@ -167,7 +201,7 @@ def model_logits(source, slots, block_size=None):
         block = np.maximum((np.arange(32) - len(source)) // block_size, -1)
         mask &= block <= block[:, None]
     logits = padded_logits(model_params(bool(block_size)), ids, segments, mask[None])
-    return np.asarray(logits)[len(source) :][: len(slots)]
+    return np.asarray(logits)[0, len(source) :][: len(slots)]
 
 
 def make_sources(lengths):
@@ -176,12 +210,11 @@ def make_sources(lengths):
 
 
 def decode_all(name, sources, batch_size, source_limit=24, layout=FULL):
-    decoder = batching.Decoder(layout, Rules(SPECIAL), strategies.resolve(name), source_limit)
-    params = parallel.replicate(model_params(layout is not FULL))
-    outputs = {}
-    for ready in batching.decode_sources(decoder, params, sources, batch_size):
-        outputs.update(ready)
-    return [outputs[index][:2] for index in range(len(sources))]
+    network, options = Bison(ENCODER, layout), options_of(name, T, batch_size=batch_size)
+    outputs = decoded(
+        network, model_params(layout is not FULL), sources, options, None, source_limit
+    )
+    return [output[:2] for output in outputs]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -211,7 +244,7 @@ def test_the_cached_decoder_equals_uncached_passes_under_the_block_mask(name, bl
     ]
     lengths = {len(tokens) for tokens, _ in expected}
     assert min(lengths) < 4 < max(lengths)  # Some end in the first block, and some do not.
-    assert decode_all(name, sources, rows, layout=BlockLayout(ENCODER, T, block_size)) == expected
+    assert decode_all(name, sources, rows, layout=BlockLayout(block_size)) == expected
 
 
 def test_the_cached_decoder_encodes_sources_of_one_bucket_at_several_widths():
@@ -219,10 +252,7 @@ def test_the_cached_decoder_encodes_sources_of_one_bucket_at_several_widths():
     logits = functools.partial(model_logits, block_size=4)
     expected = [plain_decode(functools.partial(logits, s), "left_to_right", 4) for s in sources]
     for rows in (1, 4):
-        assert (
-            decode_all("left_to_right", sources, rows, layout=BlockLayout(ENCODER, T, 4))
-            == expected
-        )
+        assert decode_all("left_to_right", sources, rows, layout=BlockLayout(4)) == expected
 
 
 def test_an_output_does_not_depend_on_batch_size_neighbours_or_padding():
@@ -239,10 +269,11 @@ def test_more_sources_need_no_more_compilations():
         if event.endswith("jaxpr_to_mlir_module_duration"):
             compilations.append(details.get("fun_name", ""))
 
-    params = parallel.replicate(model_params())
-    decoder = batching.Decoder(FULL, Rules(SPECIAL), strategies.resolve("left_to_right"), 24)
+    params = devices.replicate(model_params())
+    network, options = Bison(ENCODER, FULL), options_of("left_to_right", T, batch_size=4)
+    decoder = Decoder(network=network, params=params, options=options, source_limit=24)
     jax.monitoring.register_event_duration_secs_listener(listen)
-    list(batching.decode_sources(decoder, params, make_sources(list(range(1, 14)) * 11), 4))
+    list(decoder.decode(list(map(Job, make_sources(list(range(1, 14)) * 11)))))
     assert not compilations
-    list(batching.decode_sources(decoder, params, make_sources([3, 4]), 4))  # fewer rows
+    list(decoder.decode(list(map(Job, make_sources([3, 4])))))  # fewer rows
     assert len(compilations) == 1

@@ -13,14 +13,13 @@ import pytest
 import transformers
 from etils import epath
 from safetensors.numpy import load_file, save_file
-from small_encoders import FAMILIES, write_encoder
-from support import DESCRIPTION, ORACLE, ROOT, make_config, need, write_table
+from small_encoders import FAMILIES, tokenizer_of, write_encoder
+from support import DESCRIPTION, ORACLE, ROOT, make_config, need, plain_logits, write_table
 
 import bison_jax
 from bison_jax import UserError
-from bison_jax.models import backbone, hub, masked_lm
+from bison_jax.models import backbone, hub
 from bison_jax.text import template
-from bison_jax.text.tokenizer import Tokenizer
 
 # Real checkpoints are large, so they are compared only on request.
 REAL = os.environ.get("BISON_TEST_ENCODERS", "").split()
@@ -52,32 +51,40 @@ def test_each_family_learns_the_task_in_both_layouts(train, family, layout):
     assert [g.text for g in model.generate(["b a c", "d a b c a"])] == ["b", "d d"]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_logits_and_tokens_agree_with_transformers(case, small, train, tmp_path):
+@pytest.fixture(scope="module")
+def references(small, train, tmp_path_factory):
+    """For each case, its checkpoint and the oracle's results. Starting the oracle is slow."""
     need(os.path.exists(ORACLE), "needs PyTorch: run `make oracle`")
-    how, _, family = case.partition(" ")
-    name = case
-    if family:
-        name = train(family, "full")[0] / "model" if how == "trained" else f"random:{small[family]}"
-    subprocess.run([ORACLE, ROOT / "tests/oracles/encoder_logits.py", tmp_path, name], check=True)
-    expected = np.load(tmp_path / "0/logits.npz")
-    folder = hub.local_folder(str(tmp_path / "0" if how == "random" else name), with_weights=True)
-    config = backbone.encoder_config(backbone.read_description(folder), "float32", None)
+    folder, names = tmp_path_factory.mktemp("oracle"), {name: name for name in CASES}
+    for family in FAMILIES:
+        names[f"random {family}"] = f"random:{small[family]}"
+        names[f"trained {family}"] = str(train(family, "full")[0] / "model")
+    script = ROOT / "tests/oracles/encoder_logits.py"
+    subprocess.run([ORACLE, script, folder, *names.values()], check=True)
+    return {case: (names[case], folder / str(number)) for number, case in enumerate(names)}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_and_tokens_agree_with_transformers(case, references):
+    (name, results), how = references[case], case.partition(" ")[0]
+    expected = np.load(results / "logits.npz")
+    folder = hub.local_folder(str(results) if how == "random" else name, with_weights=True)
+    config = backbone.encoder_config(backbone.read_description(folder))
     ids, real = expected["ids"], expected["mask"] > 0
     assert not real.all()  # The batch has padding.
 
     @jax.jit
     def logits(params):
-        positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
-        states = masked_lm.encode(config, params, ids, positions, 0 * ids, real[:, None])
-        return masked_lm.logits(config, params, states)[..., : expected["logits"].shape[2]]
+        return plain_logits(params, ids, 0 * ids, real[:, None], config)[
+            ..., : expected["logits"].shape[2]
+        ]
 
     ours = np.asarray(logits(backbone.load_params(config, folder)))
     difference = np.abs(ours - expected["logits"])[real].max()
     print(f"{case}, {ids.shape[1]} tokens: {difference:.1e} of {np.abs(ours[real]).max():.0f}")
     assert difference < 1e-4 * np.abs(ours[real]).max()
     if how != "random":
-        encoded = Tokenizer(folder, config.family).encode([str(expected["text"])])
+        encoded = tokenizer_of(folder, config.family).encode([str(expected["text"])])
         assert encoded == [expected["text_ids"].tolist()]
 
 
@@ -86,7 +93,7 @@ def test_both_spellings_of_a_modernbert_config_mean_the_same():
     new = transformers.ModernBertConfig(**old).to_dict()
     new.pop("global_attn_every_n_layers", None)
     assert "local_rope_theta" not in new
-    old_config, new_config = (backbone.encoder_config(d, "float32", None) for d in (old, new))
+    old_config, new_config = (backbone.encoder_config(d) for d in (old, new))
     assert old_config == new_config
     assert old_config.rotary_layers[:3] == ((160_000, None), (50, 64), (160_000, None))
 
@@ -108,7 +115,7 @@ def test_modernbert_takes_a_source_beyond_512_tokens(small, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_special_tokens_are_the_checkpoints_and_typed_ones_are_text(small, family):
-    tokenizer = Tokenizer(epath.Path(small[family]), family)
+    tokenizer = tokenizer_of(small[family], family)
     assert tokenizer.special == (0, 2, 4, 1)
     (ids,) = tokenizer.encode([typed := "a </s> b<mask> <s> <pad>"])
     assert not set(ids) & set(tokenizer.special)
@@ -117,7 +124,7 @@ def test_special_tokens_are_the_checkpoints_and_typed_ones_are_text(small, famil
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_template_keeps_its_spacing(small, family):
-    tokenizer = Tokenizer(epath.Path(small[family]), family)
+    tokenizer = tokenizer_of(small[family], family)
     word = tokenizer.encode(["a b"])[0][-1]
     ids = template.parse("a _ c _?", tokenizer, 20).ids
     filled = [word if token == tokenizer.special.mask else token for token in ids]

@@ -13,8 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bison_jax import UserError, get_config
-from bison_jax.data import files, pairs, splits
+from bison_jax.data import files, pairs
 from bison_jax.data.examples import Example, Request
+from bison_jax.tasks import load_splits, splits
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), max_size=12)
 WESTERN = st.text("ab é£€,;|\"'\n", max_size=8) | st.sampled_from(["NA", "007", "1.50", "null"])
@@ -89,6 +90,21 @@ def test_any_bytes_give_examples_or_a_users_error(content, tmp_path):
             assert all(isinstance(example.source, str) for example in examples)
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("rows", [0, 50_000])
+def test_the_only_accent_may_be_a_files_last_letter(encoding, rows, tmp_path):
+    text = "source,target\n" + "some words,other words\n" * rows + "a,café"
+    assert read(tmp_path, "a.csv", text.encode(encoding))[-1] == Example("a", "café")
+
+
+def test_an_accent_beyond_the_sample_is_read_as_utf8_or_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_ENCODING_SAMPLE", 16)
+    text = "source,target\na,b\nc,café\n"
+    assert read(tmp_path, "a.csv", text)[-1] == Example("c", "café")
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        read(tmp_path, "a.csv", text.encode("cp1252"))
+
+
 def test_json_may_be_keyed_by_id_wrapped_or_lines(tmp_path):
     row = '{"source": 1.50, "target": true}'
     assert read(tmp_path, "a.json", f'{{"007": {row}}}') == [("1.50", "true", "007")]
@@ -128,7 +144,12 @@ def test_whatever_is_skipped_or_guessed_is_said(tmp_path, caplog):
     caplog.set_level("INFO")
     read(tmp_path, "a.csv", "Title\nsource,target\n,\n\né,b\n".encode("cp1252"))
     read(tmp_path, "a.jsonl", '{"source": "a"}\n{"source": "a", "target": "b"}')
-    for said in ("line 5: not UTF-8", "1 lines above the header", "2 empty rows", "no 'target'"):
+    for said in (
+        "a.csv is not UTF-8, so it is read as Windows-1252",
+        "1 lines above the header",
+        "2 empty rows",
+        "no 'target'",
+    ):
         assert said in caplog.text
 
 
@@ -142,9 +163,7 @@ def test_whatever_is_skipped_or_guessed_is_said(tmp_path, caplog):
         ("a.csv", b'Title\nsource,target\n"a\na",b\nc,"d\ne,f\n', "line 5: a quote is never"),
         ("a.csv", b"source,target\na,b\nSource,Target\n", "line 3: the header is repeated"),
         ("a.csv", b"source,Source,target\n", "two columns are named 'source'"),
-        ("a.csv", "source,target\né,".encode() + b"\n\xe9,b\n", "line 3: not UTF-8"),
-        ("a.csv", b"source,target\n\xef\xf0\xe8\xe2\xe5\xf2,b\n", "line 2: not UTF-8"),
-        ("a.csv", "source,target\n".encode("utf-16-le"), "UTF-16 without a byte-order mark"),
+        ("a.csv", b"source,target\n\x81\x8d,b\n", "not valid .*Save it as UTF-8"),
         ("a.csv.gz", gzip.compress(b"source,target\n")[:-9], "damaged gzip"),
         ("a.tsv", b'source\ttarget\n"a\tb\nc 5"\td\n', "line 2: a quoted cell runs on"),
         ("a.txt", b"a\tb\nc\n", "line 2: expected a source, one tab and a target"),
@@ -199,6 +218,6 @@ def test_rows_are_held_out_only_where_no_file_is_given_for_that(tmp_path):
     (tmp_path / "a.csv").write_text(table(rows))
     data = get_config("pairs").data
     data.train = tmp_path / "a.csv"
-    assert set(splits.of_pairs(data)) == {"train", "dev", "test"}
+    assert set(load_splits(data)) == {"train", "dev", "test"}
     data.dev = data.train
-    assert [len(rows) for rows in splits.of_pairs(data).values()] == [200, 200]
+    assert [len(rows) for rows in load_splits(data).values()] == [200, 200]

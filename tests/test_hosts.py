@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -12,8 +13,8 @@ import pytest
 from support import ROOT, checkpoint_steps, logged, python, train_arguments
 
 import bison_jax
-from bison_jax import hosts
 from bison_jax.errors import RunError, UserError
+from bison_jax.runtime import hosts
 
 
 @pytest.fixture
@@ -22,8 +23,7 @@ def config(config):
     return config
 
 
-def start_hosts(config, workdir, faults):
-    """The second host gets a workdir of its own, to show that it needs and writes nothing."""
+def start_two(*arguments):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
@@ -31,21 +31,24 @@ def start_hosts(config, workdir, faults):
     shared["JAX_NUM_CPU_DEVICES"] = "2"
     return [
         subprocess.Popen(
-            [
-                sys.executable,
-                ROOT / "tests/faults.py",
-                *fault.split(),
-                *train_arguments(config, folder),
-            ],
+            [sys.executable, *words],
             env=os.environ | shared | {"JAX_PROCESS_ID": str(host)},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             text=True,
         )
-        for host, (fault, folder) in enumerate(
-            zip(faults, (workdir, f"{workdir}-second"), strict=True)
-        )
+        for host, words in enumerate(arguments)
     ]
+
+
+def start_hosts(config, workdir, faults):
+    """The second host gets a workdir of its own, to show that it needs and writes nothing."""
+    return start_two(
+        *(
+            [ROOT / "tests/faults.py", *fault.split(), *train_arguments(config, folder)]
+            for fault, folder in zip(faults, (workdir, f"{workdir}-second"), strict=True)
+        )
+    )
 
 
 def finish(processes):
@@ -70,11 +73,9 @@ def assert_same_run(workdir, other):
 def test_two_hosts_survive_a_preemption_and_a_kill_and_equal_one(config, tmp_path):
     bison_jax.train_and_evaluate(config, tmp_path / "one")
     two = tmp_path / "two"
-    statuses, streams = finish(start_hosts(config, two, ["none 0", "term 4"]))
+    statuses, streams = finish(start_hosts(config, two, ["none 0", "term 1"]))
     assert statuses == [143, 143], streams
-    assert (
-        checkpoint_steps(two)[-1] == 6
-    )  # The notice travels with step 5, which is read in step 6.
+    assert checkpoint_steps(two)[-1] == 2  # The notice is sent after step 1, and read after 2.
     statuses, streams = finish(start_hosts(config, two, ["none 0", "kill 11"]))
     assert (statuses[0] != 0, statuses[1], checkpoint_steps(two)[-1]) == (True, -9, 9), streams
     statuses, streams = finish(start_hosts(config, two, ["none 0", "none 0"]))
@@ -90,6 +91,41 @@ def test_two_hosts_survive_a_preemption_and_a_kill_and_equal_one(config, tmp_pat
         False,
     )
     assert not (tmp_path / "two-second").exists()
+
+
+FAILING_WORK = """
+from bison_jax.errors import UserError
+from bison_jax.runtime import hosts
+
+def fail(error):
+    raise error
+
+hosts.start()
+for work in (
+    hosts.on_first(lambda: fail(UserError("yours"))),
+    hosts.on_first(lambda: fail(KeyError(lambda: "no pickle holds this"))),
+    hosts.on_first(lambda: fail(SystemExit())),
+    lambda: hosts.shared_out(lambda items: [1 / item for item in items], [1, 0]),
+    hosts.on_first(hosts.on_first(lambda: "nested")),
+):
+    try:
+        print("=", work())
+    except BaseException as error:
+        print("=", type(error).__name__, *str(error).split(":")[:1] * (hosts.index() == 1))
+"""
+
+
+def test_whatever_one_host_raises_reaches_the_other():
+    statuses, streams = finish(start_two(*2 * [["-c", FAILING_WORK]]))
+    first, second = (re.findall("^= (.*)", output, re.M) for output, _ in streams)
+    assert statuses == [0, 0], streams
+    assert first == ["UserError", "KeyError", "SystemExit", "RunError", "nested"]
+    assert second == [
+        "UserError yours",
+        *2 * ["RunError Host 0 failed"],
+        "ZeroDivisionError division by zero",
+        "nested",
+    ]
 
 
 def test_a_checkpoint_goes_from_one_device_to_four_and_back(config, tmp_path):

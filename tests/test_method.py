@@ -9,12 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import ENCODER, SPECIAL, random_params
+from support import ENCODER, SPECIAL, plain_logits, random_params
 
 from bison_jax.config import PlaceholdersConfig, TrainConfig
 from bison_jax.data.batches import Batch, pad
 from bison_jax.method import cross_entropy
 from bison_jax.method import loss as loss_module
+from bison_jax.method.layouts.block import BlockLayout
+from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.placeholders import draw, draw_hidden
 from bison_jax.models import masked_lm
 from bison_jax.training.optimizer import make_optimizer, make_schedule
@@ -22,6 +24,7 @@ from bison_jax.training.step import choose_passes
 
 CLS, SEP, MASK, PAD = SPECIAL
 T = 8
+FULL = FullLayout(T)
 KEY = jax.random.key(0)
 SOURCES = [[CLS, 1, 2, 3, SEP], [CLS, 4, SEP], [CLS, 5, 6, 7, 8, 9, SEP]]
 TARGETS = [[3, 2, 1, SEP], [SEP], [1, 2, 3, 4, 5, 6, 7, 8]]  # the last is cut, and has no [SEP]
@@ -58,9 +61,16 @@ def test_all_hides_everything():
 
 def suffix_draws(share, block_size, tokens=10):
     settings = PlaceholdersConfig(suffix=share, loss_on="hidden")
+    layout = BlockLayout(block_size) if block_size else FULL
 
     def one(key):
-        return draw(key, jnp.arange(14) < tokens, tokens + 1, settings, block_size)
+        return draw(
+            key,
+            is_token=jnp.arange(14) < tokens,
+            length=tokens + 1,
+            settings=settings,
+            layout=layout,
+        )
 
     hidden, carries_loss = map(np.asarray, jax.jit(jax.vmap(one))(jax.random.split(KEY, 20_000)))
     assert hidden[:, tokens:].all()
@@ -93,13 +103,19 @@ def test_only_the_share_that_hides_a_suffix_teaches_where_to_stop():
 
 
 def make_batch(targets=TARGETS, width=8, rows=4):
-    return Batch(*pad(SOURCES, rows, width), *pad(targets, rows, T), np.arange(rows))
+    return Batch(pad(SOURCES, rows, width), pad(targets, rows, T), np.arange(rows))
 
 
 def summed_loss(params, batch, encoder=ENCODER, **settings):
     settings, batch = PlaceholdersConfig(**settings), jax.device_put(batch)
     return loss_module.summed_loss(
-        params, batch, KEY, None, encoder=encoder, special=SPECIAL, placeholders=settings
+        params,
+        batch,
+        loss_module.Keys(KEY, None),
+        encoder=encoder,
+        layout=FULL,
+        special=SPECIAL,
+        placeholders=settings,
     )
 
 
@@ -114,8 +130,9 @@ def plain_loss(params, loss_on):
         positions = jnp.arange(ids.size)[None]
         segments = jnp.int32(positions >= len(source))
         everything = jnp.ones((1, ids.size, ids.size), bool)
-        states = masked_lm.encode(ENCODER, params, ids, positions, segments, everything)
-        log_probs = jax.nn.log_softmax(masked_lm.logits(ENCODER, params, states))[0, len(source) :]
+        log_probs = jax.nn.log_softmax(plain_logits(params, ids, segments, everything))[
+            0, len(source) :
+        ]
         weights = (hidden | (loss_on == "all"))[: len(target)]
         total -= (weights * log_probs[np.arange(len(target)), np.array(target)]).sum()
         count += weights.sum()
@@ -138,9 +155,9 @@ def test_loss_and_gradients_equal_the_plain_computation(loss_on, monkeypatch):
 def encoder_inputs(batch, monkeypatch):
     seen = []
 
-    def spy(config, params, token_ids, positions, segments, mask, read, dropout_key):
-        seen.append({"ids": token_ids, "positions": positions, "segments": segments, "mask": mask})
-        return jnp.zeros((*read.shape, config.width))
+    def spy(config, params, tokens, read, dropout_key):
+        seen.append(tokens)
+        return jnp.zeros((*read.shape, config.width)), ()
 
     monkeypatch.setattr(masked_lm, "encode", spy)
     monkeypatch.setattr(loss_module, "cross_entropy", lambda *arguments: 0.0)
@@ -152,12 +169,12 @@ def test_a_hidden_target_leaks_neither_its_tokens_nor_its_length(monkeypatch):
     one = encoder_inputs(make_batch(), monkeypatch)
     other = encoder_inputs(make_batch([[SEP], [9] * T, [4, 4, SEP]]), monkeypatch)
     jax.tree.map(np.testing.assert_array_equal, one, other)
-    assert one["mask"][:, 0, -T:].all()
+    assert one.mask[:, 0, -T:].all()
 
 
 def test_padding_and_filler_rows_do_not_reach_the_loss():
     params, batch = random_params(0.3), make_batch(width=16, rows=6)
-    for ids, lengths in (batch[:2], batch[2:4]):
+    for ids, lengths in (batch.sources, batch.targets):
         ids[np.arange(ids.shape[1]) >= lengths[:, None]] = 7
     loss = jax.jit(summed_loss)
     np.testing.assert_allclose(loss(params, batch), loss(params, make_batch()), rtol=1e-5)

@@ -16,17 +16,19 @@ from bison_jax import UserError
 from bison_jax.models import masked_lm, weights
 from bison_jax.models.backbone import load_params
 from bison_jax.models.dropout import Dropout
+from bison_jax.models.layers import Tokens
 
 
 def test_reading_some_tokens_equals_reading_all():
     generator = np.random.default_rng(0)
     ids, mask = generator.integers(0, 2, (2, 7)), generator.random((2, 7, 7)) < 0.7
     read = np.array([[6, 1], [0, 3]])
+    tokens = Tokens(ids, ids, ids, mask)
     encode = jax.jit(
-        lambda *rest: masked_lm.encode(ENCODER, random_params(0.3), ids, ids, ids, *rest)
+        lambda read: masked_lm.encode(ENCODER, random_params(0.3), tokens, read=read)[0]
     )
-    everything = np.take_along_axis(encode(mask), read[:, :, None], axis=1)
-    np.testing.assert_allclose(encode(mask, read), everything, atol=1e-5)
+    everything = np.take_along_axis(encode(None), read[:, :, None], axis=1)
+    np.testing.assert_allclose(encode(read), everything, atol=1e-5)
 
 
 def test_dropout_keeps_the_mean_and_is_independent_across_places_and_keys():

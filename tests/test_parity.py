@@ -7,11 +7,10 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
-from support import ORACLE, ROOT, need
+from support import ORACLE, ROOT, need, network_of, plain_logits
 
-from bison_jax import networks
-from bison_jax.baselines import gpt2
-from bison_jax.models import backbone, hub, masked_lm
+from bison_jax.data.batches import Padded
+from bison_jax.models import backbone, hub
 
 HUB_NAMES = ["google/bert_uncased_L-2_H-128_A-2", "google-bert/bert-base-uncased"]
 
@@ -21,7 +20,7 @@ def references(trained, small_gpt2, tmp_path_factory):
     """Each model's name, and the folder with the oracle's results for it."""
     need(os.path.exists(ORACLE), "needs PyTorch and FlaxBert: run `make oracle`")
     folder, names = tmp_path_factory.mktemp("oracle"), [*HUB_NAMES, str(trained / "model")]
-    names += [gpt2.NAME, str(small_gpt2)]
+    names += ["openai-community/gpt2", str(small_gpt2)]
     script = ROOT / "tests/oracles/reference_logits.py"
     subprocess.run([ORACLE, script, folder, *names], check=True)
     return [(name, folder / str(number)) for number, name in enumerate(names)]
@@ -31,7 +30,7 @@ def references(trained, small_gpt2, tmp_path_factory):
 def test_logits_agree_with_pytorch_and_flaxbert(references, number):
     name, results = references[number]
     folder = hub.local_folder(name, with_weights=True)
-    config = backbone.encoder_config(backbone.read_description(folder), "float32", None)
+    config = backbone.encoder_config(backbone.read_description(folder))
     params = backbone.load_params(config, folder)
     inputs = np.load(results / "inputs.npz")
     ids, real = inputs["input_ids"], inputs["attention_mask"] > 0
@@ -39,11 +38,7 @@ def test_logits_agree_with_pytorch_and_flaxbert(references, number):
 
     @jax.jit
     def logits(params):
-        positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
-        states = masked_lm.encode(
-            config, params, ids, positions, inputs["token_type_ids"], real[:, None]
-        )
-        return masked_lm.logits(config, params, states)
+        return plain_logits(params, ids, inputs["token_type_ids"], real[:, None], config)
 
     ours = np.asarray(logits(params))
     for oracle in ("torch", "flax"):
@@ -59,19 +54,17 @@ def test_logits_agree_with_pytorch_and_flaxbert(references, number):
 def test_gpt2_agrees_with_pytorch(references, number):
     name, results = references[number]
     folder, expected = hub.local_folder(name, with_weights=True), np.load(results / "gpt2.npz")
-    _, network = networks.read("gpt2", folder, "float32", None, None)
+    network = network_of("gpt2", folder)
     ids = expected["ids"]
 
     @jax.jit
     def logits(params):
         """The first five tokens as a source, padded to eight, and the rest as a target."""
-        source, length = np.r_[ids[:5], 0, 0, 0][None], np.array([5])
-        cache = network.source_cache(params, source, length)
-        states, _ = network.states(params, cache, 8, length, ids[None, 4:])
+        sources, slot_ids = Padded(np.r_[ids[:5], 0, 0, 0][None], np.array([5])), np.r_[ids[5:], 0]
+        cache = network.source_cache(params, sources)
+        states, _ = network.states(params, sources=sources, slot_ids=slot_ids[None], cache=cache)
         return network.logits(params["decoder"], states[0])
 
-    difference = np.abs(
-        logits(networks.load_params(network, folder)) - expected["logits"][4:]
-    ).max()
+    difference = np.abs(logits(network.load_params(folder)) - expected["logits"][4:]).max()
     print(f"{name} against torch: {difference:.1e}")
     assert difference < 1e-3

@@ -9,9 +9,10 @@ import pytest
 from support import write_table
 
 from bison_jax import UserError, get_config
-from bison_jax.data import dailydialog, demo, pairs, sharc, splits
+from bison_jax.config import DataConfig
+from bison_jax.data import pairs
 from bison_jax.data.examples import Example, Request, group_by_source
-from bison_jax.tasks import TASKS
+from bison_jax.tasks import dailydialog, load_splits, sharc
 
 
 def entry(number=0, **changes):
@@ -79,7 +80,7 @@ def load(name, **settings):
     data = get_config(name).data
     for key, value in settings.items():
         setattr(data, key, value)
-    return splits.load(data, TASKS[data.task].splits)
+    return load_splits(data)
 
 
 def test_sharc_holds_out_thirty_rules_and_tests_on_the_official_dev_file(tmp_path, monkeypatch):
@@ -155,8 +156,10 @@ def test_a_faulty_dailydialog_file_is_explained(tmp_path, name, content, message
 
 
 def test_the_demo_is_seeded_and_holds_out_whole_rules():
-    data = demo.make_splits(0)
-    assert data == demo.make_splits(0) != demo.make_splits(1)
+    data = load_splits(DataConfig(task="demo"))
+    assert (
+        data == load_splits(DataConfig(task="demo")) != load_splits(DataConfig(task="demo", seed=1))
+    )
     rules = {
         split: {row.source.split("?")[1].split(".")[0] for row in rows}
         for split, rows in data.items()

@@ -5,8 +5,9 @@ import pytest
 from test_readers import entry
 
 import bison_jax
-from bison_jax.experiments import markdown, runs, study, tables
-from bison_jax.experiments.runs import SCALES, Run
+from bison_jax.data.examples import Example
+from bison_jax.paper import cost, markdown, runs, study, tables
+from bison_jax.paper.runs import SCALES, Run
 
 
 def test_the_papers_scale_has_its_runs_seeds_and_settings():
@@ -29,6 +30,15 @@ def test_an_override_reaches_the_runs_that_it_names():
         "my/bert",
         "distilbert/distilgpt2",
     ]
+
+
+def test_the_cost_counts_the_block_layouts_clean_copy(config):
+    config.train.steps, config.train.batch_size = 1, 1
+    for layout, slots in (("full", 5), ("block", 10)):
+        config.model.layout, config.model.block_size = layout, 1
+        # The layers have 15,008 weights, and the head 32 for each of 26 tokens.
+        expected = 6 * (15_008 * (4 + slots) + 32 * 26 * 3)
+        assert cost.of(config, [Example("a b", "c")]).operations == expected
 
 
 def test_a_half_done_table_shows_mean_spread_and_the_quoted_figure():

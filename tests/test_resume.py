@@ -1,16 +1,24 @@
 """Whatever breaks a run off, resuming it ends where an unbroken run does, bit for bit."""
 
+import errno
+import os
 import signal
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
+from etils import epath
 from orbax.checkpoint import v1 as ocp
 from support import ROOT, checkpoint_steps, logged, python, train_arguments
 
 import bison_jax
 from bison_jax.errors import RunError
+from bison_jax.training.optimizer import make_optimizer
+from bison_jax.training.step import State
 from bison_jax.training.trainer import Trainer
+from bison_jax.training.workdir import checkpoints
+from bison_jax.training.workdir.history import History
 
 
 def run_with(fault, step, config, workdir):
@@ -18,7 +26,11 @@ def run_with(fault, step, config, workdir):
 
 
 def assert_resumes_to(unbroken, config, workdir):
-    bison_jax.train_and_evaluate(config, workdir)
+    # A run that began again would end the same, so the steps that it takes are counted.
+    left = 12 - checkpoint_steps(workdir)[-1]
+    with mock.patch.object(Trainer, "advance", autospec=True, side_effect=Trainer.advance) as step:
+        bison_jax.train_and_evaluate(config, workdir)
+    assert step.call_count == left
     assert logged(workdir) == logged(unbroken)
     for name in ("results.json", "dev_predictions.jsonl", "test_predictions.jsonl"):
         assert (workdir / name).read_text() == (unbroken / name).read_text()
@@ -74,10 +86,10 @@ def test_signals_and_a_full_disk_then_sigkill_in_the_final_scoring(trained, conf
 def test_a_non_finite_loss_stops_the_run_before_it_is_saved(trained, config, tmp_path):
     advance = Trainer.advance
 
-    def poisoned(trainer, request):
+    def poisoned(trainer):
         if trainer.step == 4:
             trainer.state.params["head"]["bias"] *= np.nan
-        return advance(trainer, request)
+        return advance(trainer)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "advance", poisoned)
@@ -85,3 +97,21 @@ def test_a_non_finite_loss_stops_the_run_before_it_is_saved(trained, config, tmp
             bison_jax.train_and_evaluate(config, tmp_path)
     assert checkpoint_steps(tmp_path) == [4]
     assert_resumes_to(trained, config, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("error", "cure"),
+    [
+        (TypeError("not an array"), "TypeError: not an array.*Mend the cause"),
+        (PermissionError(errno.EACCES, "Permission denied"), "Permission denied.*Mend the cause"),
+        (OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)), "Free some disk space"),
+    ],
+)
+def test_a_failed_save_blames_the_disk_only_if_that_is_full(error, cure, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        ocp.training.Checkpointer, "save_checkpointables", mock.Mock(side_effect=error)
+    )
+    params = {"weight": np.ones(2, np.float32)}
+    state = State(params, make_optimizer(lambda step: 0.0).init(params))
+    with pytest.raises(RunError, match=f"Cannot save step 3 .*{cure}"):
+        checkpoints.save(epath.Path(tmp_path), 3, state, History(), keep=[])

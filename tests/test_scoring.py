@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from support import write_table
 
-from bison_jax.data import sharc as sharc_data
 from bison_jax.data.examples import Example, Request
 from bison_jax.scoring import bleu, lookup, sharc, tally
+from bison_jax.tasks import sharc as sharc_data
 
 BLEUS = [f"bleu_{n}" for n in (1, 2, 3, 4)]
 SHARC_KEYS = ["micro_accuracy", "macro_accuracy", *BLEUS]

@@ -11,7 +11,7 @@ from bison_jax.models import hub
 from bison_jax.text import fit
 from bison_jax.text.spelling import Spelling
 from bison_jax.text.tokenizer import Tokenizer, basic_tokens
-from bison_jax.training.inputs import learn_spelling
+from bison_jax.training.input_pipeline import learn_spelling
 
 
 @pytest.fixture(scope="module")

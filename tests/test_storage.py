@@ -6,11 +6,12 @@ import os
 import pytest
 from etils.epath import backend
 from object_store import ObjectStore
-from support import logged
+from support import logged, train_arguments
 
 import bison_jax
-from bison_jax import UserError, storage
+from bison_jax import UserError
 from bison_jax.errors import RunError
+from bison_jax.runtime import storage
 from bison_jax.training.trainer import Trainer
 
 RUN = "gs://bucket/run"
@@ -62,6 +63,24 @@ def test_a_run_on_object_storage_survives_its_machine_wherever_copying_stops(
         bison_jax.train_and_evaluate(config, RUN)
 
 
+def test_a_command_fetches_a_remote_model_once(
+    trained, config, pairs, store, command, tmp_path, monkeypatch
+):
+    files = list((trained / "model").iterdir())
+    store.objects = {f"bucket/run/model/{file.name}": file.read_bytes() for file in files}
+    fetched, copy = [], storage.copy
+    monkeypatch.setattr(storage, "copy", lambda *ends: fetched.append(ends[0].name) or copy(*ends))
+    config.train.init_from, config.train.steps = RUN, 1
+    for words in (
+        ["evaluate", "--task", "pairs", "--gold", pairs / "dev.csv", "--model", RUN],
+        ["generate", "--text", "a", "--model", RUN],
+        ["train", *train_arguments(config, tmp_path)],
+    ):
+        fetched.clear()
+        assert command(*words)[0] == 0
+        assert sorted(fetched) == sorted(file.name for file in files)
+
+
 def test_reproduce_works_on_object_storage(backbone, store, command):
     words = ["reproduce", "--workdir", RUN, "--scale", "smoke", "--tables", "4", "--data", "dd"]
     status, output, errors = command(*words, f"--config.model.name={backbone}")
@@ -88,7 +107,7 @@ def test_a_damaged_checkpoint_on_drive_gives_way_to_the_one_before(trained, conf
         patch.setattr(
             Trainer,
             "advance",
-            lambda self, request: advance(self, request) if self.step < 8 else 1 / 0,
+            lambda self: advance(self) if self.step < 8 else 1 / 0,
         )
         with pytest.raises(ZeroDivisionError):
             bison_jax.train_and_evaluate(config, drive)
@@ -99,7 +118,7 @@ def test_a_damaged_checkpoint_on_drive_gives_way_to_the_one_before(trained, conf
     os.truncate(drive / "model/model.safetensors", 1000)
     caplog.set_level("INFO", "bison_jax")
     bison_jax.train_and_evaluate(config, drive)
-    assert "step 8 in" in caplog.text
+    assert "damaged checkpoint of step 8 in" in caplog.text
     assert "Resuming at step 6" in caplog.text
     assert logged(drive) == logged(trained)
     assert len(bison_jax.load(drive).generate(["a"])) == 1

@@ -15,20 +15,29 @@ def tokenizer(backbone):
 
 def test_special_tokens_come_from_the_vocabulary_and_never_from_text(tokenizer):
     assert tokenizer.special == SPECIAL
-    ((ids, _),) = tokenizer.encode_sources(["[SEP] [MASK]"], 20, keep_end=False)
+    ids, _ = tokenizer.as_source(*tokenizer.encode(["[SEP] [MASK]"]), 20, keep_end=False)
     assert tokenizer.pieces(ids) == ["[CLS]", "[", "sep", "]", "[", "mask", "]", "[SEP]"]
 
 
 def test_a_long_source_loses_the_chosen_end(tokenizer):
     texts = ["a b c", "a b"]
     whole = ([CLS, 0, 1, SEP], False)
-    assert tokenizer.encode_sources(texts, 4, keep_end=False) == [([CLS, 0, 1, SEP], True), whole]
-    assert tokenizer.encode_sources(texts, 4, keep_end=True) == [([CLS, 1, 2, SEP], True), whole]
+    assert [tokenizer.as_source(ids, 4, False) for ids in tokenizer.encode(texts)] == [
+        ([CLS, 0, 1, SEP], True),
+        whole,
+    ]
+    assert [tokenizer.as_source(ids, 4, True) for ids in tokenizer.encode(texts)] == [
+        ([CLS, 1, 2, SEP], True),
+        whole,
+    ]
 
 
 def test_a_long_target_is_closed_only_where_the_task_says_so(tokenizer):
     texts = ["a b", "a b c", "a b c d"]
-    closed, left_open = (tokenizer.encode_targets(texts, 3, close) for close in (True, False))
+    closed, left_open = (
+        [tokenizer.as_target(ids, 3, close) for ids in tokenizer.encode(texts)]
+        for close in (True, False)
+    )
     assert closed == [([0, 1, SEP], False), ([0, 1, SEP], True), ([0, 1, SEP], True)]
     assert left_open == [([0, 1, SEP], False), ([0, 1, 2], False), ([0, 1, 2], True)]
 

@@ -9,7 +9,7 @@ from support import write_table
 
 import bison_jax
 from bison_jax import UserError
-from bison_jax.data import splits
+from bison_jax.tasks import load_splits
 
 
 class LocalMail(tfds.core.GeneratorBasedBuilder):
@@ -47,7 +47,7 @@ def config(config):
 
 def test_a_builders_splits_and_fields_train_a_model(config, tmp_path):
     config.data.source, config.train.steps = "mail/subject,mail/body", 2
-    data = splits.of_tfds(config.data)
+    data = load_splits(config.data)
     assert {split: len(rows) for split, rows in data.items()} == {"train": 20, "dev": 4}
     assert ("a é b", "c", "1") in data["train"]
     assert bison_jax.train_and_evaluate(config, tmp_path / "run")["dev"]["examples"] == 4
@@ -55,7 +55,7 @@ def test_a_builders_splits_and_fields_train_a_model(config, tmp_path):
 
     config.data.name = tmp_path / "tfds/local_mail/1.0.0"
     config.data.train, config.data.test = "train[:75%]", "train[75%:]"
-    assert splits.of_tfds(config.data)["test"] == data["train"][15:]
+    assert load_splits(config.data)["test"] == data["train"][15:]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_a_builders_splits_and_fields_train_a_model(config, tmp_path):
 def test_a_wrong_name_is_explained(config, key, value, message):
     setattr(config.data, key, value)
     with pytest.raises(UserError, match=message):
-        splits.of_tfds(config.data)
+        load_splits(config.data)
 
 
 def test_the_shipped_config_fits_the_catalogues_builder(tmp_path, monkeypatch):
@@ -79,5 +79,5 @@ def test_the_shipped_config_fits_the_catalogues_builder(tmp_path, monkeypatch):
         "download_and_extract",
         lambda _, urls: dict.fromkeys(urls, file),
     )
-    data = splits.of_tfds(bison_jax.get_config("e2e_cleaned").data)
+    data = load_splits(bison_jax.get_config("e2e_cleaned").data)
     assert list(data.values()) == 3 * [[("name Hive food honey", "Sweet.", None)]]

@@ -13,7 +13,8 @@ from support import checkpoint_steps, logged, python, train_arguments, write_tab
 from tensorboardX.proto.event_pb2 import Event
 
 import bison_jax
-from bison_jax import UserError, saved_model
+from bison_jax import UserError
+from bison_jax.inference import saved_model
 
 
 def losses(workdir):

@@ -74,7 +74,7 @@ def _text_of(file: _Place, container: str) -> tuple[str, str]:
     label = f"{file.name} in {container}"
     with _reading(label):
         content = _unpacked(file)
-    with files.as_text(content, label, files.WHOLE_FILE_LIMIT) as text:
+    with files.as_text(content, label) as text:
         return text.read(), label
 
 

@@ -3,24 +3,30 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+
+from bison_jax.runtime.shapes import Int
 
 BUCKET_COUNT = 4  # each costs one compilation of the train step
 _WIDTH_STEP = 8
 
 TokenIds = Sequence[int] | np.ndarray
+A = TypeVar("A")  # NumPy's arrays on the host, and JAX's on a device
 
 
-class Batch(NamedTuple):
-    """NumPy arrays on the host, JAX arrays in the step. A filler row has target length 0."""
+class Padded(NamedTuple, Generic[A]):
+    """Texts of several lengths. Padding is known by the lengths, and its id is unused."""
 
-    source_ids: Any  # [B, S], with [CLS] and [SEP]
-    source_lengths: Any  # [B]
-    target_ids: Any  # [B, T], with the closing [SEP]
-    target_lengths: Any  # [B]
-    rows: Any  # [B], each row's place in the global batch
+    ids: Int[A, "B width"]
+    lengths: Int[A, "B"]
+
+
+class Batch(NamedTuple, Generic[A]):
+    sources: Padded[A]  # with [CLS] and [SEP]
+    targets: Padded[A]  # with the closing [SEP]; of length 0 in a filler row
+    rows: Int[A, "B"]  # each row's place in the global batch
 
 
 class Batches:
@@ -70,16 +76,18 @@ class Batches:
         longest = self._target_lengths[self.examples_at(step)].max()
         return next(count for count in self._slot_counts if count >= longest)
 
-    def batch_at(self, step: int, devices: int, passes: int) -> Batch:
+    def batch_at(self, step: int, *, devices: int, passes: int) -> Batch[np.ndarray]:
         """Arrays of [devices, passes, rows, ...], filled up with rows that carry no loss."""
         examples = self.examples_at(step)
         size = self._batch_size + -self._batch_size % (devices * passes)
-        batch = Batch(
-            *pad([self._sources[i] for i in examples], size, self.width_at(step)),
-            *pad([self._targets[i] for i in examples], size, self.slots_at(step)),
-            rows=np.arange(size, dtype=np.int32),
-        )
-        return Batch(*(x.reshape(devices, passes, -1, *x.shape[1:]) for x in batch))
+
+        def split(x: np.ndarray) -> np.ndarray:
+            return x.reshape(devices, passes, -1, *x.shape[1:])
+
+        sources = pad([self._sources[i] for i in examples], size, self.width_at(step))
+        targets = pad([self._targets[i] for i in examples], size, self.slots_at(step))
+        rows = split(np.arange(size, dtype=np.int32))
+        return Batch(Padded(*map(split, sources)), Padded(*map(split, targets)), rows)
 
     def _draw_epoch(self, epoch: int) -> list[np.ndarray]:
         random = np.random.default_rng([self._seed, epoch])
@@ -120,10 +128,9 @@ def _slot_counts(slot_count: int, block_size: int) -> list[int]:
     return [min(math.ceil(slot_count / 3 / block_size) * block_size, slot_count), slot_count]
 
 
-def pad(sequences: Sequence[TokenIds], rows: int, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """Ids [rows, width] and lengths [rows]. Padding is known by the lengths; its id is unused."""
+def pad(sequences: Sequence[TokenIds], rows: int, width: int) -> Padded[np.ndarray]:
     ids, lengths = np.zeros((rows, width), np.int32), np.zeros(rows, np.int32)
     for row, sequence in enumerate(sequences):
         ids[row, : len(sequence)] = sequence
         lengths[row] = len(sequence)
-    return ids, lengths
+    return Padded(ids, lengths)

@@ -10,7 +10,7 @@ import pooch
 
 from bison_jax.data import archives
 from bison_jax.errors import UserError, first_line
-from bison_jax.storage import cache_folder
+from bison_jax.runtime.storage import cache_folder
 
 _log = logging.getLogger(__name__)
 

@@ -1,17 +1,17 @@
 """Opening users' files as text: gzipped or not, in the usual encodings, and within limits."""
 
-import codecs
 import contextlib
 import functools
 import gzip
 import io
 import logging
 import os
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TextIO
+
+import chardet
 
 from bison_jax.errors import UserError
 
@@ -22,11 +22,9 @@ LINE_LIMIT = 10_000_000
 FILE_LIMIT = 8 * 2**30  # bytes, unpacked
 WHOLE_FILE_LIMIT = 2**30  # for the formats that cannot be streamed
 
-_CHUNK = 2**20
-_UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a byte
-_DECODED = re.compile("[^\0-\x7f\udc80-\udcff]")
-# Western text has no such run of accented letters; Cyrillic, Greek and CJK code pages do.
-_NOT_WESTERN = re.compile("[\udcc0-\udcff]{5}|[\udc81\udc8d\udc8f\udc90\udc9d]")
+_ENCODING_SAMPLE = 2**26  # bytes from which a file's encoding is told
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
+_IF_WRONG = "Unless all of it is in that encoding, its letters will be wrong: save it as UTF-8."
 
 
 def extension(path: str) -> str:
@@ -49,21 +47,24 @@ def open_binary(path: str, limit: int = FILE_LIMIT) -> Iterator[IO[bytes]]:
         if not file.seekable():
             raise UserError(f"{path} is a pipe of gzipped data. Unpack it first, with zcat.")
         try:
-            yield io.BufferedReader(gzip.GzipFile(fileobj=file))
+            unpacked = gzip.GzipFile(fileobj=file)
+            check_size(unpacked.seek(limit + 1), limit, path)  # It stops at the end.
+            unpacked.rewind()
+            yield io.BufferedReader(unpacked)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise UserError(f"{path} is a damaged gzip file ({error}). Pack it again.") from error
 
 
 @contextlib.contextmanager
 def open_text(path: str, limit: int = FILE_LIMIT) -> Iterator[TextIO]:
-    with open_binary(path, limit) as file, as_text(file, path, limit) as text:
+    with open_binary(path, limit) as file, as_text(file, path) as text:
         yield text
 
 
 @contextlib.contextmanager
-def as_text(file: IO[bytes], name: str, limit: int) -> Iterator[TextIO]:
+def as_text(file: IO[bytes], name: str) -> Iterator[TextIO]:
     """Every line ending reads as "\\n". A pipe cannot be looked over first, so it must be UTF-8."""
-    encoding = _encoding(file, name, limit) if file.seekable() else "utf-8-sig"
+    encoding = _encoding(file, name) if file.seekable() else "utf-8-sig"
     with io.TextIOWrapper(file, encoding) as text:
         try:
             yield text
@@ -107,36 +108,13 @@ def checked_text(text: str, place: str) -> str:
     return text
 
 
-def _encoding(file: IO[bytes], name: str, limit: int) -> str:
-    """Reads all of the file, since its first accent may stand in the last line."""
-    is_utf16 = file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+def _encoding(file: IO[bytes], name: str) -> str:
+    # With a line end, so that a last accent does not pass for the start of a UTF-8 character.
+    sample = file.read(_ENCODING_SAMPLE) + file.readline(LINE_LIMIT) + b"\n"
     file.seek(0)
-    decoder = codecs.getincrementaldecoder("utf-8")("surrogateescape")
-    line, first_bad_line, good, bad, is_western = 1, 0, 0, 0, True
-    while chunk := file.read(_CHUNK):
-        check_size(file.tell(), limit, name)
-        if is_utf16:
-            continue
-        if b"\0" in chunk:
-            raise UserError(
-                f"{name} is not text, or is UTF-16 without a byte-order mark. Save it as UTF-8."
-            )
-        text = decoder.decode(chunk, final=len(chunk) < _CHUNK)
-        if not text.isascii():
-            good += len(_DECODED.findall(text))
-            if fault := _UNDECODED.search(text):
-                first_bad_line = first_bad_line or line + text.count("\n", 0, fault.start())
-                bad += len(_UNDECODED.findall(text))
-                is_western &= not _NOT_WESTERN.search(text)
-        line += text.count("\n")
-    file.seek(0)
-    if not bad:
-        return "utf-16" if is_utf16 else "utf-8-sig"
-    # Windows-1252 spells valid UTF-8 only by rare chance. More than that is a mixture.
-    if not is_western or 50 * good > bad:
-        raise UserError(
-            f"{name}, line {first_bad_line}: not UTF-8, and the file as a whole is not "
-            "Windows-1252 either. Save it as UTF-8."
-        )
-    _log.warning("%s, line %d: not UTF-8. The file is read as Windows-1252.", name, first_bad_line)
-    return "cp1252"
+    found = chardet.detect(
+        sample, max_bytes=len(sample), include_encodings=_ENCODINGS, compat_names=False
+    )["encoding"]
+    if found == "cp1252":
+        _log.warning(f"{name} is not UTF-8, so it is read as Windows-1252. {_IF_WRONG}")
+    return "utf-8-sig" if found in (None, "ascii", "utf-8") else str(found)

@@ -34,19 +34,16 @@ def _json(path: str, request: Request) -> Records:
 def _parquet(path: str, request: Request) -> Records:
     import pyarrow.parquet
 
-    with files.open_binary(path) as file:
-        if path.lower().endswith(".gz"):  # Parquet is read back to front, which gzip cannot do.
-            file = io.BytesIO(file.read(files.WHOLE_FILE_LIMIT + 1))
-            files.check_size(len(file.getbuffer()), files.WHOLE_FILE_LIMIT, path)
+    is_packed = path.lower().endswith(".gz")  # Parquet is read back to front, which gzip cannot do.
+    with files.open_binary(path, files.WHOLE_FILE_LIMIT if is_packed else files.FILE_LIMIT) as file:
         try:
-            table = pyarrow.parquet.ParquetFile(file)
+            table = pyarrow.parquet.ParquetFile(io.BytesIO(file.read()) if is_packed else file)
             names = table.schema_arrow.names
             columns.require(request, names, path)
             wanted = [*columns.of_source(request, names), request.target or "id", "id"]
             used = [name for name in names if columns.folded(name) in map(columns.folded, wanted)]
-            rows = (
-                row for batch in table.iter_batches(1024, columns=used) for row in batch.to_pylist()
-            )
+            batches = table.iter_batches(1024, columns=used)
+            rows = (row for batch in batches for row in batch.to_pylist())
             yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             raise UserError(

@@ -1,11 +1,9 @@
 """Files of predictions: ours (JSON Lines), plain lines, or ShARC's official JSON."""
 
-import json
 from typing import Any, NamedTuple
 
 from bison_jax.data import files, json_files
 from bison_jax.errors import UserError
-from bison_jax.generation import Generation
 
 
 class Prediction(NamedTuple):
@@ -19,19 +17,6 @@ class PredictionFile(NamedTuple):
     path: str
     predictions: list[Prediction]
     by_id: bool = False  # ShARC's official list may come in any order, and with gaps
-
-
-def to_line(generation: Generation, row_id: Any = None, **extra: Any) -> str:
-    """A generation as a line of JSON."""
-    record = {} if row_id is None else {"id": row_id}
-    record |= {
-        "source": generation.source,
-        "output": generation.text,
-        "token_ids": generation.token_ids,
-        "order": generation.order,
-        "truncated": generation.truncated,
-    }
-    return json.dumps(record | extra, ensure_ascii=False) + "\n"
 
 
 def read(path: str) -> PredictionFile:
@@ -62,9 +47,7 @@ def _official(entries: Any, path: str) -> list[Prediction]:
     predictions = []
     for number, entry in enumerate(entries, 1):
         place = f"entry {number}"
-        answer, entry_id = (
-            json_files.text_field(entry, key, f"{path}, {place}")
-            for key in ("answer", "utterance_id")
-        )
+        answer = json_files.text_field(entry, "answer", f"{path}, {place}")
+        entry_id = json_files.text_field(entry, "utterance_id", f"{path}, {place}")
         predictions.append(Prediction(answer, place, id=entry_id))
     return predictions

@@ -1,1 +1,1 @@
-"""Generation: the strategies, the one while-loop, and the batching of requests."""
+"""Generation: searches, their strategies and rules, and the one while-loop that runs them."""

@@ -6,30 +6,34 @@ slot, as `argmax` has it. In the block layout these are the k slots of the curre
 """
 
 import contextlib
-import importlib
+import copy
 import math
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from bison_jax.errors import UserError, first_line, suggest
+from bison_jax.runtime.shapes import Bool, Float
 
-Choose = Callable[[jax.Array, jax.Array], jax.Array]
+Choose = Callable[[Float[Array, "T V"], Bool[Array, "T"]], Bool[Array, "T"]]
+Given = str | Choose  # a name, "module:function" or a function
 
 
-def every_slot(log_probs: jax.Array, covered: jax.Array) -> jax.Array:
+def every_slot(log_probs: Array, covered: Array) -> Array:
     return covered
 
 
-def highest_probability(log_probs: jax.Array, covered: jax.Array) -> jax.Array:
+def highest_probability(log_probs: Array, covered: Array) -> Array:
     return _best_slot(log_probs.max(axis=-1), covered)
 
 
-def lowest_entropy(log_probs: jax.Array, covered: jax.Array) -> jax.Array:
+def lowest_entropy(log_probs: Array, covered: Array) -> Array:
     return _best_slot((jnp.exp(log_probs) * log_probs).sum(axis=-1), covered)
 
 
@@ -39,15 +43,15 @@ class Confidence:
 
     threshold: float = 0.9
 
-    def __call__(self, log_probs: jax.Array, covered: jax.Array) -> jax.Array:
+    def __call__(self, log_probs: Array, covered: Array) -> Array:
         return log_probs.max(axis=-1) > math.log(self.threshold)
 
 
-def leftmost(covered: jax.Array) -> jax.Array:
+def leftmost(covered: Array) -> Array:
     return covered.argmax()
 
 
-def rightmost(covered: jax.Array) -> jax.Array:
+def rightmost(covered: Array) -> Array:
     return len(covered) - 1 - covered[::-1].argmax()
 
 
@@ -55,7 +59,7 @@ def rightmost(covered: jax.Array) -> jax.Array:
 class Strategy:
     choose: Choose = every_slot
     # Names the one slot to look at before the encoder runs, so that only it needs the head.
-    only_slot: Callable[[jax.Array], jax.Array] | None = None
+    only_slot: Callable[[Array], Array] | None = None
     look_ahead: bool = True  # false makes the slots after `only_slot` invisible
 
 
@@ -70,16 +74,16 @@ STRATEGIES = {
 }
 
 
-def resolve(strategy: str | Choose) -> Strategy:
+def resolve(strategy: Given) -> Strategy:
     """A strategy from its name, from `module:function`, or from the function itself."""
     if callable(strategy):
-        return Strategy(strategy)
+        return Strategy(_hashable(strategy))
     if strategy in STRATEGIES:
         return STRATEGIES[strategy]
     if str(strategy).startswith("confidence@"):
         return Strategy(Confidence(_threshold(strategy)))
     if ":" in str(strategy):
-        return Strategy(_import_function(strategy))
+        return Strategy(_hashable(_import_function(strategy)))
     raise UserError(
         f"Unknown strategy {strategy!r}. {suggest(str(strategy), STRATEGIES)} "
         "Your own goes by module:function."
@@ -91,11 +95,9 @@ def check(strategy: Strategy, slot_count: int, vocab_size: int) -> None:
     name = getattr(strategy.choose, "__name__", repr(strategy.choose))
     contract = f"It must map log_probs [T, V] and covered [T] to T = {slot_count} booleans"
     try:
-        chosen = jax.eval_shape(
-            strategy.choose,
-            jax.ShapeDtypeStruct((slot_count, vocab_size), jnp.float32),
-            jax.ShapeDtypeStruct((slot_count,), jnp.bool_),
-        )
+        log_probs = jax.ShapeDtypeStruct((slot_count, vocab_size), jnp.float32)
+        covered = jax.ShapeDtypeStruct((slot_count,), jnp.bool_)
+        chosen = jax.eval_shape(strategy.choose, log_probs, covered)
     except Exception as error:
         raise UserError(
             f"The strategy {name} failed: {first_line(error)}. {contract} with jax.numpy."
@@ -104,7 +106,33 @@ def check(strategy: Strategy, slot_count: int, vocab_size: int) -> None:
         raise UserError(f"The strategy {name} returned {chosen}. {contract}.")
 
 
-def _best_slot(scores: jax.Array, covered: jax.Array) -> jax.Array:
+def _hashable(choose: Choose) -> Choose:
+    try:
+        hash(choose)
+    except TypeError:
+        return _Snapshot(copy.deepcopy(choose))
+    return choose
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """A mutable strategy as it is now. An equal one finds the program that was compiled for it."""
+
+    choose: Choose
+
+    def __call__(self, log_probs: Array, covered: Array) -> Array:
+        return self.choose(log_probs, covered)
+
+    def __hash__(self) -> int:
+        return hash(type(self.choose))
+
+    def __eq__(self, other: object) -> bool:
+        with contextlib.suppress(ValueError):  # Fields that are arrays do not compare.
+            return isinstance(other, _Snapshot) and bool(self.choose == other.choose)
+        return self is other
+
+
+def _best_slot(scores: Array, covered: Array) -> Array:
     return jnp.arange(len(covered)) == jnp.where(covered, scores, -jnp.inf).argmax()
 
 
@@ -116,12 +144,11 @@ def _threshold(strategy: str) -> float:
 
 
 def _import_function(path: str) -> Choose:
-    module, _, name = path.partition(":")
     # `python -m` looks in the current folder; the `bison-jax` script should too.
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        return getattr(importlib.import_module(module), name)
+        return pkgutil.resolve_name(path)
     except Exception as error:
         raise UserError(
             f"Cannot import the strategy {path}: {first_line(error)}. Give module:function, "

@@ -1,1 +1,1 @@
-"""The method of the paper: the sequence, the placeholder strategies and the loss."""
+"""The method of the paper: the sequence and its layouts, the placeholders and the loss."""

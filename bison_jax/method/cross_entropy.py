@@ -7,31 +7,31 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
 from bison_jax.models.layers import Params
 
 HEAD_CHUNK = 128  # slots that go through the vocabulary head together
 
-Head = Callable[[Params, jax.Array], jax.Array]
+Head = Callable[[Params, Array], Array]
 
 
 def _cross_entropy_and_gradients(
-    head: Head, params: Params, states: jax.Array, labels: jax.Array, carries_loss: jax.Array
-) -> tuple[jax.Array, Any]:
+    head: Head, params: Params, states: Array, labels: Array, carries_loss: Array
+) -> tuple[Array, Any]:
     """Sends only the slots that carry loss through the head, a chunk at a time.
 
     Their number is known only on the device, and JAX cannot differentiate a loop of unknown
     length. So each chunk is differentiated by itself, and the gradients are summed on the way.
     """
     count = carries_loss.sum()
-    padded_size = len(states) + -len(states) % HEAD_CHUNK
-    (wanted,) = jnp.nonzero(carries_loss, size=padded_size)
+    wanted = jnp.nonzero(carries_loss, size=labels.size + -labels.size % HEAD_CHUNK)
 
-    def add_chunk(chunk: jax.Array, sums: Any) -> Any:
+    def add_chunk(chunk: Array, sums: Any) -> Any:
         places = chunk * HEAD_CHUNK + jnp.arange(HEAD_CHUNK)
-        slots = wanted[places]
+        slots = tuple(indices[places] for indices in wanted)
 
-        def chunk_loss(params: Params, chunk_states: jax.Array) -> jax.Array:
+        def chunk_loss(params: Params, chunk_states: Array) -> Array:
             logits = head(params, chunk_states)
             losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels[slots])
             return jnp.where(places < count, losses, 0).sum()
@@ -47,12 +47,12 @@ def _cross_entropy_and_gradients(
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def cross_entropy(
-    head: Head, params: Params, states: jax.Array, labels: jax.Array, carries_loss: jax.Array
-) -> jax.Array:
+    head: Head, params: Params, states: Array, labels: Array, carries_loss: Array
+) -> Array:
     return _cross_entropy_and_gradients(head, params, states, labels, carries_loss)[0]
 
 
-def _scale_gradients(head: Head, gradients: Any, cotangent: jax.Array) -> tuple[Any, ...]:
+def _scale_gradients(head: Head, gradients: Any, cotangent: Array) -> tuple[Any, ...]:
     return (*jax.tree.map(lambda gradient: cotangent * gradient, gradients), None, None)
 
 

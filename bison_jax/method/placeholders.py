@@ -8,11 +8,14 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from bison_jax.config import PlaceholdersConfig
+from bison_jax.method.layouts.full import FullLayout
+from bison_jax.runtime.shapes import Bool
 
 
-def gaussian(key: jax.Array, is_token: jax.Array, settings: PlaceholdersConfig) -> jax.Array:
+def gaussian(key: Array, is_token: Array, settings: PlaceholdersConfig) -> Array:
     """Hides round(|y| · P) tokens, chosen uniformly, with P ~ N(mean, std²) clipped to [0, 1]."""
     share_key, order_key = jax.random.split(key)
     share = jnp.clip(settings.mean + settings.std * jax.random.normal(share_key), 0, 1)
@@ -21,19 +24,19 @@ def gaussian(key: jax.Array, is_token: jax.Array, settings: PlaceholdersConfig) 
     return rank < jnp.round(is_token.sum() * share)
 
 
-def bernoulli(key: jax.Array, is_token: jax.Array, settings: PlaceholdersConfig) -> jax.Array:
+def bernoulli(key: Array, is_token: Array, settings: PlaceholdersConfig) -> Array:
     """Hides each token with probability `mean`."""
     return jax.random.bernoulli(key, float(settings.mean), is_token.shape)
 
 
-def hide_all(key: jax.Array, is_token: jax.Array, settings: PlaceholdersConfig) -> jax.Array:
+def hide_all(key: Array, is_token: Array, settings: PlaceholdersConfig) -> Array:
     return is_token
 
 
 STRATEGIES = {"gaussian": gaussian, "bernoulli": bernoulli, "all": hide_all}
 
 
-def draw_hidden(key: jax.Array, is_token: jax.Array, settings: PlaceholdersConfig) -> jax.Array:
+def draw_hidden(key: Array, is_token: Array, settings: PlaceholdersConfig) -> Array:
     """The slots [T] that hold a placeholder.
 
     The closing [SEP] and every slot after it always do, so nothing tells the target's length.
@@ -42,23 +45,24 @@ def draw_hidden(key: jax.Array, is_token: jax.Array, settings: PlaceholdersConfi
 
 
 class Draw(NamedTuple):
-    hidden: jax.Array  # [T]
-    carries_loss: jax.Array  # [T]
+    hidden: Bool[Array, "T"]
+    carries_loss: Bool[Array, "T"]
 
 
 def draw(
-    key: jax.Array,
-    is_token: jax.Array,
-    length: jax.Array | int,  # of the target, with its [SEP]
+    key: Array,
+    *,
+    is_token: Bool[Array, "T"],
+    length: Array,  # of the target, with its [SEP]
     settings: PlaceholdersConfig,
-    block_size: int | None,
+    layout: FullLayout,
 ) -> Draw:
     """One example's placeholders and loss: by the strategy, or for a share of them a suffix."""
     hidden, taught = draw_hidden(key, is_token, settings), jnp.arange(len(is_token)) < length
     if settings.suffix:
         choice_key, cut_key = jax.random.split(jax.random.fold_in(key, 2))
         is_suffix = jax.random.bernoulli(choice_key, float(settings.suffix))
-        suffix = _suffix(cut_key, len(is_token), length, block_size) | ~is_token
+        suffix = _suffix(cut_key, len(is_token), length, layout) | ~is_token
         hidden = jnp.where(is_suffix, suffix, hidden)
         # Where placeholders are scattered, a run of them mostly means that the target is over.
         # Learning [SEP] from that makes generation, which always sees such a run, stop early.
@@ -66,14 +70,8 @@ def draw(
     return Draw(hidden, taught & hidden if settings.loss_on == "hidden" else taught)
 
 
-def _suffix(
-    key: jax.Array, size: int, length: jax.Array | int, block_size: int | None
-) -> jax.Array:
-    """Each block from a random slot on, as left-to-right generation meets it.
-
-    The cut ignores the target's length, so it tells nothing of that. Without blocks it lies
-    within the target, since most of the T slots come after it.
-    """
-    block, place = jnp.divmod(jnp.arange(size), block_size or size)
-    span = jnp.minimum(block_size, size - block * block_size) if block_size else length
-    return place >= jnp.floor(jax.random.uniform(key, (size,))[block] * span)
+def _suffix(key: Array, slot_count: int, length: Array, layout: FullLayout) -> Bool[Array, "T"]:
+    """Each block from a random slot on, as left-to-right generation meets it."""
+    block, place = jnp.divmod(jnp.arange(slot_count), layout.slots_per_block(slot_count))
+    cuts = jax.random.uniform(key, (slot_count,))[block] * layout.suffix_starts(slot_count, length)
+    return place >= jnp.floor(cuts)

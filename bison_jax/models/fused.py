@@ -33,13 +33,8 @@ def works(implementation: str, dtype: str, *shapes: tuple[int, ...]) -> bool:
     """Tries it on random numbers. What cuDNN takes depends on the GPU and the shapes."""
     random = np.random.default_rng(0)
     query, keys, values = (random.normal(size=shapes[i]).astype(dtype) for i in (0, 1, 1))
-    inputs = (
-        (query / shapes[0][-1] ** 0.5).astype(dtype),
-        keys,
-        values,
-        random.random(shapes[2]) < 0.8,
-    )
-    inputs[3][..., 0] = True
+    mask = (random.random(shapes[2]) < 0.8) | (np.arange(shapes[2][-1]) == 0)
+    inputs = ((query / shapes[0][-1] ** 0.5).astype(dtype), keys, values, mask)
     try:
         # Compiled by hand, so that they run at once even while the caller is being traced.
         fused, plain = (

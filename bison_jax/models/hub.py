@@ -10,9 +10,9 @@ import huggingface_hub
 from etils import epath
 from tqdm.auto import tqdm
 
-from bison_jax import storage
 from bison_jax.errors import UserError, first_line
 from bison_jax.models.weights import FLAX_MSGPACK, SAFETENSORS, SHARD_INDEX
+from bison_jax.runtime import storage
 
 _DESCRIPTION = [
     "config.json",
@@ -72,9 +72,8 @@ def _fetch(name: str, files: list[str]) -> epath.Path:
     try:
         # A progress bar is for a download, not for a look at what is there already.
         is_cached = isinstance(huggingface_hub.try_to_load_from_cache(name, files[0]), str)
-        folder = huggingface_hub.snapshot_download(
-            name, allow_patterns=files, tqdm_class=_NoBar if is_cached else None
-        )
+        bar = _NoBar if is_cached else None
+        folder = huggingface_hub.snapshot_download(name, allow_patterns=files, tqdm_class=bar)
         return epath.Path(str(folder))
     except Exception as error:  # The HTTP library and its errors change with the hub's version.
         raise UserError(

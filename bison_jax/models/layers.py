@@ -1,4 +1,4 @@
-"""What the encoders and the baselines' decoder share. B rows, L tokens, K tokens read, H width."""
+"""What the encoders and the baselines' decoder share."""
 
 import functools
 import math
@@ -8,14 +8,16 @@ from typing import Any, NamedTuple, TypeVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 from bison_jax.models import fused
 from bison_jax.models.dropout import Dropout
+from bison_jax.runtime.shapes import Bool, Float, Int
 
 Params = dict[str, Any]
 Module = TypeVar("Module", bound=nn.Module)
 
-NORMAL = nn.initializers.normal(0.02)
+_NORMAL = nn.initializers.normal(0.02)
 _FEW_TOKENS = 64
 _UNSEEN = -1e30  # finite, so that a filler row with nothing to attend to gives no NaN
 
@@ -46,16 +48,43 @@ class TransformerConfig:
     rematerialize: bool = False
 
 
+class Tokens(NamedTuple):
+    """What a Transformer reads."""
+
+    ids: Int[Array, "B L"]
+    positions: Int[Array, "B L"]  # from 0
+    segments: Int[Array, "B L"]
+    mask: Bool[Array, "B #L E"]  # true where a token may attend to an entry
+
+
 class LayerCache(NamedTuple):
-    keys: jax.Array  # [B, heads, entries, H / heads]
-    values: jax.Array
+    keys: Float[Array, "B heads E H/heads"]
+    values: Float[Array, "B heads E H/heads"]
 
 
 Cache = tuple[LayerCache, ...]
 
 
+class Past(NamedTuple):
+    """A cache that new tokens are written into, and attend to."""
+
+    cache: Cache | None = None
+    offsets: Int[Array, "B"] | None = None  # the entry of each row's first token; None appends
+    positions: Int[Array, "B E"] | None = None  # of the entries, for local attention
+
+    def of_layer(self, number: int) -> "Past":
+        return Past(self.cache and self.cache[number : number + 1], self.offsets)
+
+
+NO_PAST = Past()
+
+
 def checkpointed(layer: type[Module], config: TransformerConfig) -> type[Module]:
     return nn.remat(layer) if config.rematerialize else layer
+
+
+def embedding(rows: int, config: TransformerConfig) -> nn.Embed:
+    return nn.Embed(rows, config.width, embedding_init=_NORMAL)
 
 
 def empty_cache(config: TransformerConfig, rows: int, entries: int) -> Cache:
@@ -63,8 +92,8 @@ def empty_cache(config: TransformerConfig, rows: int, entries: int) -> Cache:
     return (LayerCache(zeros, zeros),) * config.layers
 
 
-def only_read(read: jax.Array | None, *arrays: jax.Array) -> tuple[jax.Array, ...]:
-    """Arrays [B, L or 1, ...] at the tokens `read` [B, K].
+def only_read(read: Int[Array, "B K"] | None, *arrays: Array) -> tuple[Array, ...]:
+    """Arrays [B, #L, ...] at the tokens `read`.
 
     Nothing attends to the last layer's output, so only the tokens that are read need one.
     """
@@ -85,26 +114,23 @@ class Attention(nn.Module):
         self.dropout = Dropout(self.config.attention_dropout)
 
     def entries(
-        self,
-        context: jax.Array,
-        cache: LayerCache | None = None,
-        offsets: jax.Array | None = None,
-        angles: jax.Array | None = None,  # [B, L, H / heads / 2], for rotary positions
+        self, context: Float[Array, "B L H"], past: Past = NO_PAST, angles: Array | None = None
     ) -> LayerCache:
-        """The keys and values of `context` [B, L, H]: in the cache at `offsets`, or after it."""
+        """The keys and values of `context`, beside those of this layer's past."""
         keys = _rotated(self._per_head(self.key(context)), angles)
         new = LayerCache(keys, self._per_head(self.value(context)))
-        if cache is None:
+        if past.cache is None:
             return new
+        (cache,), offsets = past.cache, past.offsets
         if offsets is None:
             return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=2), cache, new)
         write = jax.vmap(functools.partial(jax.lax.dynamic_update_slice_in_dim, axis=1))
         return jax.tree.map(lambda old, new: write(old, new, offsets), cache, new)
 
     def __call__(
-        self, x: jax.Array, entries: LayerCache, mask: jax.Array, angles: jax.Array | None = None
-    ) -> jax.Array:
-        """What the tokens `x` [B, K, H] gather from the entries that `mask` shows them."""
+        self, x: Array, entries: LayerCache, mask: Array, angles: Array | None = None
+    ) -> Float[Array, "B K H"]:
+        """What the tokens `x` gather from the entries that `mask` shows them."""
         config = self.config
         query = _rotated(self._per_head(self.query(x)), angles)
         query /= math.sqrt(config.width // config.heads)
@@ -124,11 +150,11 @@ class Attention(nn.Module):
             return False
         return fused.works(name, self.config.dtype, *shapes)
 
-    def _per_head(self, x: jax.Array) -> jax.Array:  # [B, heads, tokens, H / heads]
+    def _per_head(self, x: Array) -> Array:  # [B, heads, tokens, H / heads]
         return x.reshape(*x.shape[:2], self.config.heads, -1).swapaxes(1, 2)
 
 
-def _rotated(x: jax.Array, angles: jax.Array | None) -> jax.Array:
+def _rotated(x: Array, angles: Float[Array, "B L H/heads/2"] | None) -> Array:
     """Turns each pair of a head's i-th number and the i-th of its second half."""
     if angles is None:
         return x
@@ -144,7 +170,7 @@ class Head(nn.Module):
     config: TransformerConfig
 
     @nn.compact
-    def __call__(self, states: jax.Array, embedding: jax.Array) -> jax.Array:
+    def __call__(self, states: Array, embedding: Array) -> Array:
         config = self.config
         x = Norm(config, name="norm")(gelu(Dense(config, config.width, name="transform")(states)))
         bias = self.param("bias", nn.initializers.zeros, (config.vocab_size,))
@@ -158,8 +184,8 @@ class Dense(nn.Module):
     width: int
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        weight = self.param("weight", NORMAL, (self.width, x.shape[-1]))
+    def __call__(self, x: Array) -> Array:
+        weight = self.param("weight", _NORMAL, (self.width, x.shape[-1]))
         return _biased(self, linear(self.config, x, weight)).astype(self.config.dtype)
 
 
@@ -169,7 +195,7 @@ class Norm(nn.Module):
     config: TransformerConfig
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def __call__(self, x: Array) -> Array:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
         x = x.astype(jnp.float32)
         centred = x - x.mean(axis=-1, keepdims=True)
@@ -179,20 +205,20 @@ class Norm(nn.Module):
         return _biased(self, centred / (deviation + 0 * jax.lax.stop_gradient(scale)) * scale)
 
 
-def _biased(module: Dense | Norm, x: jax.Array) -> jax.Array:
+def _biased(module: Dense | Norm, x: Array) -> Array:
     if not module.config.has_biases:
         return x
     return x + module.param("bias", nn.initializers.zeros, x.shape[-1:])
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def linear(config: TransformerConfig, x: jax.Array, weight: jax.Array) -> jax.Array:
+def linear(config: TransformerConfig, x: Array, weight: Array) -> Array:
     """x [..., in] times weight [out, in]."""
 
-    def weight_on_the_right() -> jax.Array:
+    def weight_on_the_right() -> Array:
         return _product(config, "...i,oi->...o", x, weight)
 
-    def weight_on_the_left() -> jax.Array:
+    def weight_on_the_left() -> Array:
         # The barriers keep XLA from swapping the two back.
         columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
         y = jax.lax.optimization_barrier(_product(config, "oi,it->ot", weight, columns))
@@ -204,7 +230,7 @@ def linear(config: TransformerConfig, x: jax.Array, weight: jax.Array) -> jax.Ar
     return jax.lax.platform_dependent(cpu=weight_on_the_left, default=weight_on_the_right)
 
 
-def _product(config: TransformerConfig, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def _product(config: TransformerConfig, subscripts: str, a: Array, b: Array) -> Array:
     """A matrix product in the compute type, with a float32 result."""
     a, b = a.astype(config.dtype), b.astype(config.dtype)
     if config.dtype == "float32":
@@ -214,11 +240,11 @@ def _product(config: TransformerConfig, subscripts: str, a: jax.Array, b: jax.Ar
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _narrow_product(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+def _narrow_product(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
 
-def _narrow_gradients(subscripts: str, operands: Any, cotangent: jax.Array) -> Any:
+def _narrow_gradients(subscripts: str, operands: Any, cotangent: Array) -> Any:
     """By itself, the float32 cotangent would make the backward products float32 too."""
     _, pull_back = jax.vjp(functools.partial(jnp.einsum, subscripts), *operands)
     return pull_back(cotangent.astype(operands[0].dtype))
@@ -227,7 +253,7 @@ def _narrow_gradients(subscripts: str, operands: Any, cotangent: jax.Array) -> A
 _narrow_product.defvjp(lambda s, a, b: (_narrow_product(s, a, b), (a, b)), _narrow_gradients)
 
 
-def gelu(x: jax.Array) -> jax.Array:
+def gelu(x: Array) -> Array:
     """Exact GELU. `jax.nn.gelu` goes through erfc, which is slower on a CPU."""
     wide = x.astype(jnp.float32)
     return (0.5 * wide * (1 + jax.lax.erf(wide / math.sqrt(2)))).astype(x.dtype)

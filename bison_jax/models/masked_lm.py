@@ -1,77 +1,45 @@
-"""Any of the encoders, with its masked-LM head, as functions of the parameters.
-
-Shapes: B rows, L tokens, K tokens read, H width, V vocabulary.
-"""
+"""Any of the encoders, with its masked-LM head, as functions of the parameters."""
 
 from typing import Any
 
-import jax
+import flax.linen as nn
 import jax.numpy as jnp
+from jax import Array
 
-from bison_jax.models.bert import Bert
-from bison_jax.models.layers import Cache, Params, TransformerConfig
-from bison_jax.models.modernbert import ModernBert
+from bison_jax.models.families import FAMILIES
+from bison_jax.models.layers import NO_PAST, Cache, Params, Past, Tokens, TransformerConfig
+from bison_jax.runtime.shapes import Float, Int
 
 
 def encode(
     config: TransformerConfig,
     params: Params,
-    token_ids: jax.Array,  # [B, L]
-    positions: jax.Array,  # [B, L], from 0
-    segments: jax.Array,  # [B, L]
-    mask: jax.Array,  # [B, L or 1, L], true where a query may attend to a key
-    read: jax.Array | None = None,  # [B, K] indices of the tokens wanted; None wants all
-    dropout_key: jax.Array | None = None,
-) -> jax.Array:
-    """The last layer's states, [B, K, H]. Dropout is on when it has a key."""
+    tokens: Tokens,
+    *,
+    read: Int[Array, "B K"] | None = None,  # the tokens whose states are wanted; None wants all
+    past: Past = NO_PAST,
+    dropout_key: Array | None = None,  # Dropout is on when it has a key.
+) -> tuple[Float[Array, "B K H"], Cache]:
+    """The last layer's states, and the keys and values that the tokens attended to."""
     rngs = {} if dropout_key is None else {"dropout": dropout_key}
-    inputs = (token_ids, positions, segments, mask, read)
-    states, _ = _module(config).apply({"params": params}, *inputs, rngs=rngs)
-    return states
-
-
-def encode_cached(
-    config: TransformerConfig,
-    params: Params,
-    token_ids: jax.Array,
-    positions: jax.Array,
-    segments: jax.Array,
-    mask: jax.Array,  # [B, L or 1, entries]
-    read: jax.Array | None = None,
-    cache: Cache | None = None,
-    offsets: jax.Array | None = None,  # [B], the entry of each row's first token
-    entry_positions: jax.Array | None = None,  # [B, entries], for local attention
-) -> tuple[jax.Array, Cache]:
-    """As `encode`, but the tokens are written into `cache` and attend to its entries.
-
-    Without a cache they make a new one, of L entries.
-    """
-    inputs = (token_ids, positions, segments, mask, read, cache, offsets, entry_positions)
-    result: Any = _module(config).apply({"params": params}, *inputs)
+    result: Any = _module(config).apply({"params": params}, tokens, read, past, rngs=rngs)
     return result
 
 
 def attention_weights(
-    config: TransformerConfig,
-    params: Params,
-    token_ids: jax.Array,
-    positions: jax.Array,
-    segments: jax.Array,
-    mask: jax.Array,
-    read: jax.Array,
-    layer: int,  # from 0
-) -> jax.Array:
-    """[B, heads, K, L]: how the tokens read share their attention out."""
-    inputs = (token_ids, positions, segments, mask, read)
-    _, kept = _module(config).apply({"params": params}, *inputs, mutable="intermediates")
+    config: TransformerConfig, params: Params, tokens: Tokens, *, read: Array, layer: int
+) -> Float[Array, "B heads K L"]:
+    """How the tokens that are read share their attention out, in a layer counted from 0."""
+    module = _module(config)
+    _, kept = module.apply({"params": params}, tokens, read, NO_PAST, mutable="intermediates")
     (weights,) = kept["intermediates"][f"layer_{layer}"]["attention"]["weights"]
     if layer == config.layers - 1:
         return weights
     return jnp.take_along_axis(weights, read[:, None, :, None], axis=2)
 
 
-def logits(config: TransformerConfig, params: Params, states: jax.Array) -> jax.Array:
-    """States [..., H] to float32 logits [..., V]. Needs only `head_params(params)`."""
+def logits(config: TransformerConfig, params: Params, states: Array) -> Float[Array, "... V"]:
+    """In float32. It needs only `head_params(params)`."""
     return jnp.asarray(_module(config).apply({"params": params}, states, method="project"))
 
 
@@ -79,15 +47,16 @@ def head_params(params: Params) -> Params:
     return {"head": params["head"], "words": params["words"]}
 
 
-def init_params(config: TransformerConfig, key: jax.Array) -> Params:
+def init_params(config: TransformerConfig, key: Array) -> Params:
     """Random weights: N(0, 0.02²), with zero biases and unit LayerNorm scales."""
-    ids = jnp.zeros((1, 1), jnp.int32)
+    zeros = jnp.zeros((1, 1), jnp.int32)
+    tokens = Tokens(ids=zeros, positions=zeros, segments=zeros, mask=jnp.ones((1, 1, 1), bool))
 
-    def run(module: Bert | ModernBert) -> jax.Array:
-        return module.project(module(ids, ids, ids, jnp.ones((1, 1, 1), bool))[0])
+    def run(module: nn.Module) -> Array:
+        return module.project(module(tokens, None, NO_PAST)[0])
 
     return dict(_module(config).init(key, method=run)["params"])
 
 
-def _module(config: TransformerConfig) -> Bert | ModernBert:
-    return ModernBert(config) if config.rotary_layers else Bert(config)
+def _module(config: TransformerConfig) -> nn.Module:
+    return FAMILIES[config.family].module(config)

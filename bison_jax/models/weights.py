@@ -13,7 +13,7 @@ from flax import serialization, traverse_util
 
 from bison_jax.errors import UserError, first_line
 from bison_jax.models.layers import Params
-from bison_jax.storage import read_json
+from bison_jax.runtime.storage import read_json
 
 SAFETENSORS = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
@@ -42,7 +42,6 @@ class Naming:
     unused: str = ""  # a pattern for the tensors that we have no use for
     unpack: Callable[[Tensors], Tensors] = dict  # to one tensor for each of ours, as [out, in]
     pack: Callable[[Tensors], Tensors] = dict
-    advice: str = "Use a model that was saved whole."  # for a checkpoint that lacks tensors
 
     def of(self, path: str) -> str:
         module, _, leaf = path.rpartition(".")
@@ -51,7 +50,9 @@ class Naming:
         return _pytorch_leaf(f"{module}.{leaf}")
 
 
-def load(shapes: Params, naming: Naming, folder: epath.Path) -> Params:
+def load(
+    shapes: Params, naming: Naming, folder: epath.Path, advice: str = "Use a whole model."
+) -> Params:
     """Float32 parameters. A tensor that is missing, misshapen or unknown is an error."""
     tensors = _merge_tied(naming.unpack(_read_tensors(folder)), naming, folder)
     wanted = traverse_util.flatten_dict(shapes, sep=".")
@@ -59,7 +60,7 @@ def load(shapes: Params, naming: Naming, folder: epath.Path) -> Params:
     if missing := sorted(set(names.values()) - set(tensors)):
         raise UserError(
             f"The checkpoint in {folder} lacks {len(missing)} tensors, such as {missing[0]}. "
-            + naming.advice
+            + advice
         )
     left = set(tensors) - set(names.values())
     if unknown := [name for name in left if not re.fullmatch(naming.unused, name)]:
@@ -123,11 +124,8 @@ def _read_tensors(folder: epath.Path) -> Tensors:
                 f"{folder} has no {SAFETENSORS}, {SHARD_INDEX} or {FLAX_MSGPACK}. "
                 "Save the model in one of these formats with transformers' save_pretrained."
             )
-        return {
-            _pytorch_leaf(name): tensor
-            for file in files
-            for name, tensor in safetensors.numpy.load_file(folder / file).items()
-        }
+        shards = (safetensors.numpy.load_file(folder / file) for file in files)
+        return {_pytorch_leaf(name): x for shard in shards for name, x in shard.items()}
     except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
         raise UserError(
             f"Cannot read the weights in {folder}: {first_line(error)}. Copy or fetch them again."
@@ -147,10 +145,8 @@ def _merge_tied(tensors: Tensors, naming: Naming, folder: epath.Path) -> Tensors
 
 def _from_flax_bert(tree: Params) -> Tensors:
     """FlaxBert's modules have PyTorch's names, but its dense layers are [in, out]."""
-    return {
-        _pytorch_leaf(path): tensor.T if path.endswith(".kernel") else tensor
-        for path, tensor in traverse_util.flatten_dict(tree, sep=".").items()
-    }
+    flat = traverse_util.flatten_dict(tree, sep=".")
+    return {_pytorch_leaf(path): x.T if path.endswith(".kernel") else x for path, x in flat.items()}
 
 
 def _pytorch_leaf(name: str) -> str:

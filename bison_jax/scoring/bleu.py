@@ -1,5 +1,6 @@
 """Corpus BLEU for DailyDialog and for a user's pairs."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 
@@ -46,12 +47,8 @@ def ngram_counts(outputs: Sequence[str], references: References) -> np.ndarray:
 def cumulative(sums: np.ndarray) -> dict[str, float]:
     """BLEU-1 to BLEU-4, with the brevity penalty."""
     *ngrams, length, gold_length = sums.tolist()
-    return {
-        f"bleu_{n}": BLEU.compute_bleu(
-            ngrams[:4], ngrams[4:], length, gold_length, max_ngram_order=n
-        ).score
-        for n in ORDERS
-    }
+    bleu = functools.partial(BLEU.compute_bleu, ngrams[:4], ngrams[4:], length, gold_length)
+    return {f"bleu_{n}": bleu(max_ngram_order=n).score for n in ORDERS}
 
 
 def _with_precisions(sums: np.ndarray) -> dict[str, float]:

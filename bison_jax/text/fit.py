@@ -32,9 +32,7 @@ def complaint(tokenizer: Tokenizer, texts: Sequence[str]) -> str | None:
     ]
     if not faults:
         return None
-    better = (
-        "a model that was pretrained on this kind of text"
-        if tokenizer.size > _MULTILINGUAL_SIZE
-        else "--config.model.name=google-bert/bert-base-multilingual-cased"
-    )
+    better = "--config.model.name=google-bert/bert-base-multilingual-cased"
+    if tokenizer.size > _MULTILINGUAL_SIZE:
+        better = "a model that was pretrained on this kind of text"
     return f"The backbone's tokeniser does not suit this text: {'; '.join(faults)}. Try {better}."

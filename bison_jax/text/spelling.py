@@ -86,9 +86,8 @@ def restore(
         else:
             usual = _usual_space(keys, shapes, i)
             spaced = _surest(spelling.spaces, _space_contexts(keys, shapes, i), usual)
-        words.append(
-            Word(key, typed[i].text if i in typed else _form(spelling, copied, keys, i), spaced)
-        )
+        text = typed[i].text if i in typed else _form(spelling, copied, keys, i)
+        words.append(Word(key, text, spaced))
         if i not in typed and _surest(spelling.capitals, _capital_contexts(words, i), False):
             words[i] = words[i]._replace(text=_capitalised(words[i].text))
     return "".join(" " * word.spaced + word.text for word in words)
@@ -121,11 +120,9 @@ def _worth_copying(spelling: Spelling, source: list[Word]) -> list[int]:
 
 def _inner(words: list[Word]) -> list[int]:
     """The words whose spelling is their own, and not that of a sentence's start."""
-    return [
-        i
-        for i, word in enumerate(words)
-        if not (word.text.istitle() and _capital_contexts(words, i))
-    ]
+    capitals = (i for i, word in enumerate(words) if word.text.istitle())
+    starts = {i for i in capitals if _capital_contexts(words, i)}
+    return [i for i in range(len(words)) if i not in starts]
 
 
 def _forms_seen(words: list[Word], places: list[int]) -> Iterator[tuple[str, str]]:
@@ -144,9 +141,8 @@ def _spaces_seen(words: list[Word]) -> Iterator[tuple[str, bool]]:
 def _capitals_seen(words: list[Word]) -> Iterator[tuple[str, bool]]:
     for i, word in enumerate(words):
         if word.key[0].islower():  # A cased model writes its own capitals.
-            yield from (
-                (context, word.text[0].isupper()) for context in _capital_contexts(words, i)
-            )
+            for context in _capital_contexts(words, i):
+                yield context, word.text[0].isupper()
 
 
 def _form_contexts(keys: list[str], i: int) -> list[str]:

@@ -19,13 +19,6 @@ from bison_jax.text.spelling import Spelling, Word
 _CONTINUATION = "##"  # WordPiece marks the pieces within a word,
 _SPACES = ("\u0120", "\u2581")  # and the others those after a space.
 _WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+|\S")
-_CLASSES = {  # for a checkpoint that names none
-    "bert": "BertTokenizer",
-    "roberta": "RobertaTokenizer",
-    "xlm-roberta": "XLMRobertaTokenizer",
-    "modernbert": "PreTrainedTokenizerFast",
-    "gpt2": "GPT2Tokenizer",
-}
 
 
 class SpecialTokens(NamedTuple):
@@ -43,14 +36,16 @@ class Encoded(NamedTuple):
 class Tokenizer:
     """Nothing in it changes once it is made, so threads can share one."""
 
-    def __init__(self, folder: epath.Path, family: str = "bert") -> None:
+    def __init__(
+        self, folder: epath.Path, usual_class: str = "BertTokenizer", has_only_eos: bool = False
+    ) -> None:
         # Without this check transformers builds a tokeniser that knows no word.
         if not any(
             (folder / name).exists() for name in ("tokenizer.json", "vocab.txt", "vocab.json")
         ):
             raise UserError(f"{folder} has no tokenizer.json or vocab.txt. Add the model's own.")
         try:
-            kind = getattr(_transformers(), _class_name(folder, family))
+            kind = getattr(_transformers(), _class_name(folder) or usual_class)
             self._tokenizer = kind.from_pretrained(os.fspath(folder))
             self._backend = self._tokenizer.backend_tokenizer
         except Exception as error:  # The tokenizers library raises the base class.
@@ -60,8 +55,8 @@ class Tokenizer:
         self.size = len(self._tokenizer)
         ids = [getattr(self._tokenizer, f"{name}_token_id") for name in SpecialTokens._fields]
         self.unknown: int = self._tokenizer.unk_token_id
-        if family == "gpt2":
-            # It has one special token. The loop marks its open slots by an id past the vocabulary.
+        if has_only_eos:
+            # As GPT-2. Slots that are still open are marked by an id past the vocabulary.
             end, nothing = self._tokenizer.eos_token_id, 2**30
             ids, self.unknown = [end, end, nothing, nothing], nothing
         if None in ids:
@@ -92,12 +87,6 @@ class Tokenizer:
         """Without the space that SentencePiece puts before a text."""
         word, both, alone = self.encode(["a", "a" + text, text])
         return both[len(word) :] if both[: len(word)] == word else alone
-
-    def encode_sources(self, texts: Sequence[str], limit: int, keep_end: bool) -> list[Encoded]:
-        return [self.as_source(ids, limit, keep_end) for ids in self.encode(texts)]
-
-    def encode_targets(self, texts: Sequence[str], limit: int, close_cut: bool) -> list[Encoded]:
-        return [self.as_target(ids, limit, close_cut) for ids in self.encode(texts)]
 
     def as_source(self, ids: list[int], limit: int, keep_end: bool) -> Encoded:
         """`[CLS] ids [SEP]` in at most `limit` tokens."""
@@ -177,11 +166,11 @@ class Tokenizer:
         return words
 
 
-def _class_name(folder: epath.Path, family: str) -> str:
+def _class_name(folder: epath.Path) -> str | None:
     """As AutoTokenizer has it, which would take seconds longer to import."""
     path = folder / "tokenizer_config.json"
     name = str(json.loads(path.read_bytes()).get("tokenizer_class")) if path.exists() else ""
-    return name if "Tokenizer" in name else _CLASSES[family]
+    return name if "Tokenizer" in name else None
 
 
 def _keys(pieces: list[str], starts: list[int]) -> list[str]:

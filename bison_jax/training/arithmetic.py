@@ -1,33 +1,41 @@
-"""About how much arithmetic training needs. Attention's own products are left out."""
+"""About how much work training is. Attention's own products are left out."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 
-from bison_jax import networks
-from bison_jax.networks import Network
+from bison_jax.kinds.base import Network
+from bison_jax.kinds.bison import Bison
 
 
-class Prices(NamedTuple):
-    """Floating-point operations for each token, forwards and backwards."""
-
-    source: float
-    slot: float
-    target: float  # of the vocabulary head
-
-    def of(self, sources: float, slots: float, targets: float) -> float:
-        return self.source * sources + self.slot * slots + self.target * targets
+class Work(NamedTuple):
+    examples: float = 0
+    tokens: float = 0
+    operations: float = 0  # floating-point, forwards and backwards
 
 
-def prices(network: Network) -> Prices:
-    """A weight costs 6 operations for each token that it meets, and 2 if it is frozen."""
-    shapes = networks.shapes(network)
-
-    def in_layers(part: str | None = None) -> int:
-        leaves = jax.tree.leaves_with_path(shapes.get(part, {}) if part else shapes)
-        return sum(x.size for path, x in leaves if "layer_" in jax.tree_util.keystr(path))
-
+def work(network: Network, *, examples: int, sources: float, targets: float, slots: float) -> Work:
+    """`sources` and `targets` count the tokens of all examples, and `slots` those of one."""
+    slot_tokens = examples * network.slot_copies * slots if isinstance(network, Bison) else targets
+    per_source_token, per_slot_token = _operations_per_token(network)
     head = 6 * network.config.width * network.config.vocab_size
-    if encoder := 6 * in_layers("encoder") + 2 * in_layers("frozen"):
-        return Prices(encoder, 6 * in_layers("decoder"), head)
-    return Prices(6 * in_layers(), 6 * in_layers(), head)
+    operations = per_source_token * sources + per_slot_token * slot_tokens + head * targets
+    return Work(examples, sources + slot_tokens, operations)
+
+
+def weight_count(network: Network) -> int:
+    return sum(x.size for x in jax.tree.leaves(network.shapes))
+
+
+@functools.cache
+def _operations_per_token(network: Network) -> list[int]:
+    """A layer's weight costs 6 operations for each token that it meets, and 2 if it is frozen."""
+    return [
+        sum(
+            x.size * (2 if path[0].key in network.frozen else 6)
+            for path, x in jax.tree.leaves_with_path(network.shapes)
+            if path[0].key in parts and "layer_" in jax.tree_util.keystr(path)
+        )
+        for parts in network.parts_met()
+    ]

@@ -44,8 +44,8 @@ class Column:
 class Framed(Sequence[list[int]]):
     """A column as the model sees it: cut, and with its special tokens."""
 
-    def __init__(self, column: Column, frame: Callable[[list[int]], Encoded]) -> None:
-        self._column, self._frame = column, frame
+    def __init__(self, column: Column, frame: Callable[..., Encoded], *limits: int) -> None:
+        self._column, self._frame = column, lambda ids: frame(ids, *limits)
 
     def __len__(self) -> int:
         return len(self._column.lengths)

@@ -27,10 +27,8 @@ def thriftier(rows: int, passes: int, rematerialize: bool) -> Iterator[tuple[int
 
 
 def as_flags(passes: int, rematerialize: bool) -> str:
-    return (
-        f"--config.train.accumulation={passes}"
-        + " --config.train.rematerialize=true" * rematerialize
-    )
+    again = " --config.train.rematerialize=true" if rematerialize else ""
+    return f"--config.train.accumulation={passes}{again}"
 
 
 def training_advice(rows: int, passes: int, rematerialize: bool) -> str:

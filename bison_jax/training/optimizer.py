@@ -22,20 +22,13 @@ def make_schedule(train: TrainConfig, total_steps: int, width: int) -> optax.Sch
     )
 
 
-def make_optimizer(schedule: optax.Schedule) -> optax.GradientTransformation:
-    # Biases and LayerNorm, which get no decay, are exactly the vectors. What is frozen has no
-    # gradient, so without decay it stays as it is.
-    def decays(path: jax.tree_util.KeyPath, x: jax.Array) -> bool:
-        return x.ndim > 1 and path[0].key != "frozen"
+def make_optimizer(
+    schedule: optax.Schedule, frozen: tuple[str, ...] = ()
+) -> optax.GradientTransformation:
+    def decayed(params: optax.Params) -> optax.Params:
+        # Biases and LayerNorm, which get no decay, are exactly the vectors. What is frozen has no
+        # gradient, so without decay it stays as it is.
+        return jax.tree.map_with_path(lambda at, x: x.ndim > 1 and at[0].key not in frozen, params)
 
-    return optax.chain(
-        optax.clip_by_global_norm(1.0),
-        optax.adamw(
-            schedule,
-            b1=0.9,
-            b2=0.999,
-            eps=1e-6,
-            weight_decay=0.01,
-            mask=lambda params: jax.tree.map_with_path(decays, params),
-        ),
-    )
+    adam = optax.adamw(schedule, b1=0.9, b2=0.999, eps=1e-6, weight_decay=0.01, mask=decayed)
+    return optax.chain(optax.clip_by_global_norm(1.0), adam)

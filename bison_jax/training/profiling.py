@@ -7,16 +7,16 @@ from collections.abc import Callable
 import jax
 from etils import epath
 
+from bison_jax.runtime import hosts
+
 _SKIPPED = 5  # steps, which are mostly compilation
 
 
 class Profiler(contextlib.ExitStack):
     def __init__(self, workdir: epath.Path, step: int, count: int) -> None:
         super().__init__()
-        self._folder, self._steps = (
-            os.fspath(workdir),
-            range(step + _SKIPPED, step + _SKIPPED + count),
-        )
+        self._folder, first = os.fspath(workdir), step + _SKIPPED
+        self._steps = range(first, first + count if hosts.index() == 0 else first)
 
     def before(self, step: int, wait: Callable[[], object]) -> None:
         """`wait` returns when the steps under way are done."""

@@ -1,19 +1,26 @@
-"""SIGTERM and Ctrl-C: held back while there is unsaved work, and else obeyed at once."""
+"""What interrupts training: the time for a save, SIGTERM and Ctrl-C."""
 
+import collections
 import contextlib
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from types import FrameType
 
 from bison_jax.errors import Stopped
+from bison_jax.runtime import devices, hosts
+
+_TIME_IS_UP = 1  # below any signal's number
 
 
 class StopSignals:
-    def __init__(self, always_held: bool = False) -> None:
+    """Held back while there is unsaved work, and else obeyed at once."""
+
+    def __init__(self) -> None:
         self.received: int | None = None  # by this host
         self.agreed: int | None = None  # the one that all hosts stop for
-        self._always_held = always_held
+        self._always_held = hosts.count() > 1  # One that left alone would keep the others waiting.
         self._holding = False
 
     @contextlib.contextmanager
@@ -45,3 +52,24 @@ class StopSignals:
         self.received = number
         if not (self._holding or self._always_held):
             raise Stopped(number)
+
+
+class SaveRequests:
+    """Whether any host wants a save. All learn of it after the same step."""
+
+    def __init__(self, signals: StopSignals, minutes: float) -> None:
+        self._signals, self._deadline = signals, time.monotonic() + 60 * minutes
+        self._unread, self._highest = collections.deque[object](), 0
+
+    def poll(self, is_last: bool) -> bool:
+        """Called after each step. Answers are read late, so that the devices never run dry."""
+        own = self._signals.received or _TIME_IS_UP * (time.monotonic() > self._deadline)
+        if hosts.count() == 1:
+            self._highest = own
+        else:
+            self._unread.append(devices.highest_of_hosts(own))
+        while len(self._unread) > (0 if is_last or self._highest else devices.steps_ahead()):
+            self._highest = max(self._highest, int(devices.first_copy(self._unread.popleft())))
+        if self._highest > _TIME_IS_UP:
+            self._signals.agreed = self._highest
+        return self._highest > 0

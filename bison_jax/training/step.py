@@ -1,5 +1,6 @@
 """One training step, as a pure function of one device's share of the batch."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,18 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax import Array
 
-from bison_jax import parallel
 from bison_jax.data.batches import Batch
+from bison_jax.method.loss import Keys, Loss
 from bison_jax.models.layers import Params, TransformerConfig
+from bison_jax.runtime import devices
 
 # Tokens x width x layers of one pass on one device, which its memory is proportional to.
 # For bert-base: 2,048 tokens on a CPU and 4,096 on an accelerator.
 _CPU_PASS_SIZE = 2048 * 768 * 12
 _ACCELERATOR_PASS_SIZE = 4096 * 768 * 12
-
-# (params, batch, placeholder key, dropout key) to (summed loss, number of tokens)
-Loss = Callable[[Params, Batch, jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
 class State(NamedTuple):
@@ -27,44 +27,38 @@ class State(NamedTuple):
 
 
 class StepMetrics(NamedTuple):
-    loss: jax.Array
-    gradient_norm: jax.Array
-    learning_rate: jax.Array
-    request: jax.Array  # the highest that any host made
+    loss: Array
+    gradient_norm: Array
+    learning_rate: Array
 
 
 def train_step(
     state: State,
-    batch: Batch,  # arrays of [passes, rows, ...]
-    step: jax.Array,
-    request: jax.Array,  # a number below 32 that this host wants the others to know
+    batch: Batch[Array],  # of [passes, rows, ...]
+    step: Array,
     *,
-    loss: Loss,
+    loss: Callable[[Params, Batch[Array], Keys], Loss],
     optimizer: optax.GradientTransformation,
     schedule: optax.Schedule,
     seed: int,
+    frozen: tuple[str, ...],  # the parts of the parameters that do not train
 ) -> tuple[State, StepMetrics]:
     placeholder_key, dropout_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), step))
 
-    def one_pass(rows: Batch) -> Any:
+    def pass_loss(params: Params, rows: Batch[Array]) -> tuple[Array, Array]:
+        held = jax.lax.stop_gradient({part: params[part] for part in frozen})
         # Placeholders are drawn by row; dropout by pass, which its first row identifies.
-        pass_key = jax.random.fold_in(dropout_key, rows.rows[0])
-        return jax.value_and_grad(loss, has_aux=True)(state.params, rows, placeholder_key, pass_key)
+        keys = Keys(placeholder_key, jax.random.fold_in(dropout_key, rows.rows[0]))
+        total, tokens = loss(params | held, rows, keys)
+        return total, tokens.astype(jnp.float32)
 
-    sums = _sum_over_passes(one_pass, batch)
-    # As counts, the requests can share the one reduction.
-    asked = jax.nn.one_hot(request, 32)
-    (total, tokens), gradients = sums
-    sums = (total, tokens.astype(jnp.float32), gradients, asked)
-    total, tokens, gradients, asked = jax.lax.psum(sums, parallel.AXIS)
+    one_pass = functools.partial(jax.value_and_grad(pass_loss, has_aux=True), state.params)
+    (total, tokens), gradients = jax.lax.psum(_sum_over_passes(one_pass, batch), devices.AXIS)
     tokens = jnp.maximum(tokens, 1)
     gradients = jax.tree.map(lambda gradient: gradient / tokens, gradients)
     updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
-    params: Any = optax.apply_updates(state.params, updates)
-    highest = jnp.where(asked > 0, jnp.arange(32), 0).max()
-    rate = jnp.float32(schedule(step))
-    metrics = StepMetrics(total / tokens, optax.tree.norm(gradients), rate, highest)
-    return State(params, optimizer_state), metrics
+    metrics = StepMetrics(total / tokens, optax.tree.norm(gradients), jnp.float32(schedule(step)))
+    return State(optax.apply_updates(state.params, updates), optimizer_state), metrics
 
 
 def choose_passes(rows: int, length: int, encoder: TransformerConfig, platform: str) -> int:

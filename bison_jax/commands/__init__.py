@@ -1,0 +1,79 @@
+"""The commands: arguments in, results out, and a mistake as one message.
+
+Each has a module with `add_arguments(parser)` and `run(arguments)`. Its `--help` needs no JAX.
+"""
+
+import argparse
+import functools
+import importlib
+import io
+import logging
+import signal
+import sys
+from collections.abc import Callable, Sequence
+
+from bison_jax.errors import RunError, Stopped, UserError
+from bison_jax.runtime import VERSION, log
+
+_log = logging.getLogger(__name__)
+COMMANDS = {
+    "train": "train a model, or resume a run, and score it",
+    "generate": "write outputs for a text or a file",
+    "evaluate": "score predictions, or a model, against a gold file",
+    "analyze": "measure and draw where a model looks while it writes",
+    "chat": "talk with a model in the terminal",
+    "reproduce": "run the paper's experiments, and print its tables",
+    "plan": "compile for a TPU without having one, and see what fits",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    parser = argparse.ArgumentParser(prog="bison-jax", description="BiSon: BERT as a generator.")
+    parser.add_argument("--version", action="version", version=VERSION)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    return run(parser.parse_args(argv[:1]).command, argv[1:])
+
+
+def entry_point(name: str) -> Callable[..., int]:
+    return functools.partial(run, name)
+
+
+def run(name: str, argv: Sequence[str] | None = None) -> int:
+    """One command's exit status."""
+    command = importlib.import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(
+        prog=f"bison-jax {name}",
+        description=COMMANDS[name].capitalize() + ".",
+        allow_abbrev=False,  # An abbreviation would break as soon as a flag is added.
+    )
+    command.add_arguments(parser)
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and "overrides" not in arguments:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.overrides = rest
+    return _status_of(functools.partial(command.run, arguments))
+
+
+@log.to_standard_error()
+def _status_of(command: Callable[[], None]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # JSON is UTF-8, whatever the locale.
+    try:
+        command()
+        sys.stdout.flush()
+        return 0
+    except (UserError, RunError) as error:
+        _log.error("%s", error)
+        return 2 if isinstance(error, UserError) else 1
+    except KeyboardInterrupt as stop:
+        _log.info("Stopped. %s", stop)
+        return 128 + (stop.signal_number if isinstance(stop, Stopped) else signal.SIGINT)
+    except BrokenPipeError:
+        log.discard(sys.stdout)  # The reader, say `head`, has had enough.
+        return 141
+    except OSError as error:  # a full disk or a folder that cannot be read, which it names
+        _log.error("%s", error)
+        return 2 if isinstance(error, PermissionError) else 1

@@ -1,0 +1,67 @@
+"""The `evaluate` command."""
+
+import argparse
+import functools
+import json
+
+from bison_jax.commands import flags
+from bison_jax.data import predictions
+from bison_jax.data.examples import Request
+from bison_jax.errors import UserError
+from bison_jax.scoring.alignment import align
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s --task TASK --gold FILE (--predictions FILE | --model DIR)\n"
+    parser.usage += "                          [options]"
+    add = parser.add_argument
+    add("--task", required=True, metavar="TASK", help="sharc, dailydialog or pairs")
+    add("--gold", required=True, metavar="FILE", help="the examples, with their right answers")
+    scored = parser.add_mutually_exclusive_group(required=True)
+    scored.add_argument("--predictions", metavar="FILE", help="generate's, plain lines, or ShARC's")
+    flags.add_model(scored, required=False)
+    add("--train", metavar="FILE", help="adds the lookup's scores, and those on the novel part")
+    add("--compare", metavar="FILE", help="other predictions: adds the paired difference")
+    add("--source", metavar="COLUMN", help="for pairs (the model's, or else 'source')")
+    add("--target", metavar="COLUMN", help="for pairs (the model's, or else 'target')")
+    flags.add_strategy(parser)
+    flags.add_limit(parser)
+    add("--json", action="store_true", help="print one JSON object")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from bison_jax.scoring import display
+    from bison_jax.tasks import context
+
+    task, saved, columns = flags.task(arguments.task), None, Request()
+    if arguments.model is not None:
+        from bison_jax.inference.saved_model import find_model
+
+        saved = find_model(arguments.model)
+        columns = Request(source=saved.settings.source_column, target=saved.settings.target_column)
+    source, target = arguments.source or columns.source, arguments.target or columns.target
+    request = Request(source=source, target=target)
+    rows = list(task.read(arguments.gold, request))
+    if not rows:
+        raise UserError(f"{arguments.gold} has no examples. Check the file.")
+    groups = task.group(rows)
+    scored = groups[: arguments.limit]
+    train = None
+    if arguments.train is not None:
+        train = functools.partial(task.read, arguments.train, Request("train", source, target))
+        next(train(), None)  # A fault of this file shows before the wait for the model.
+    if arguments.compare is not None:
+        others = align(predictions.read(arguments.compare), rows, groups, len(scored))
+    if saved:
+        sources = [group[0].source for group in scored]
+        generations = saved.load().generate(sources, strategy=arguments.strategy, progress=True)
+        outputs = [generation.text for generation in generations]
+        flags.warn_of_cut_sources(sum(generation.truncated for generation in generations))
+    elif arguments.strategy:
+        raise UserError("--strategy has no effect on --predictions. Drop it, or give --model.")
+    else:
+        outputs = align(predictions.read(arguments.predictions), rows, groups, len(scored))
+    scores = task.score(outputs, scored) | context.context(task, outputs, scored, train)
+    if arguments.compare is not None:
+        scores["difference"] = context.difference(task, outputs, others, scored)
+    print(json.dumps(scores) if arguments.json else display.as_text(scores))

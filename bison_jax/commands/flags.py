@@ -1,0 +1,133 @@
+"""The flags that several commands share, and the reading of their values."""
+
+import argparse
+import itertools
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from bison_jax.config import Config, override
+from bison_jax.data import files
+from bison_jax.data.examples import Example, Request
+from bison_jax.decoding.options import CONTROLS
+from bison_jax.errors import UserError, check_choice
+from bison_jax.training import configs
+
+if TYPE_CHECKING:
+    from bison_jax.inference.spec import Settings
+    from bison_jax.tasks.base import Task
+
+_log = logging.getLogger(__name__)
+
+
+def add_config(parser: argparse.ArgumentParser) -> None:
+    summary = "a Python file, or pairs, dd[_fast], sharc[_fast], e2e_cleaned, demo"
+    parser.add_argument("--config", required=True, metavar="FILE_OR_NAME", help=summary)
+    parser.set_defaults(overrides=[])
+
+
+def config(arguments: argparse.Namespace) -> Config:
+    chosen = configs.read(arguments.config)
+    for flag, value in settings(arguments.overrides):
+        if not flag.startswith("config."):
+            raise UserError(f"Unknown argument --{flag}. Did you mean --config.{flag}?")
+        override(chosen, flag.removeprefix("config."), value)
+    configs.validate(chosen)
+    return chosen
+
+
+def add_model(parser: "argparse._ActionsContainer", required: bool) -> None:
+    summary = "a workdir, model folder or hub name"
+    parser.add_argument("--model", required=required, metavar="DIR", help=summary)
+
+
+def add_strategy(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--strategy",
+        metavar="NAME",
+        help="left_to_right, right_to_left, highest_probability, lowest_entropy, "
+        "one_step_greedy, no_look_ahead, confidence[@0.9] or module:function",
+    )
+
+
+def add_limit(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--limit", type=positive, metavar="N", help="take the first N examples")
+
+
+def add_controls(parser: argparse.ArgumentParser, without: Sequence[str] = ()) -> None:
+    """Listed in one paragraph, so that the help fits a screen."""
+    shown = []
+    for name, control in CONTROLS.items():
+        if name not in without:
+            parser.add_argument(f"--{name}", type=control.type, help=argparse.SUPPRESS)
+            shown.append(f"--{name} {control.metadata['shown']}")
+    parser.epilog = f"controls: {', '.join(shown)}"
+
+
+def controls(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those that were given."""
+    return {k: value for k, value in vars(arguments).items() if k in CONTROLS and value is not None}
+
+
+def task(name: str) -> "Task":
+    from bison_jax.tasks import TASKS  # Its libraries take a second, which `--help` need not wait.
+
+    check_choice("--task", name, TASKS)
+    return TASKS[name]
+
+
+def add_input_format(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--task", metavar="TASK", help="the input's: sharc, dailydialog or pairs")
+    add("--source", metavar="COLUMN", help="for pairs, the column, or several: subject,body")
+
+
+def read_sources(arguments: argparse.Namespace, model: "Settings") -> Iterator[Example]:
+    """The rows of --input. Most faults of a file show at once, before any weights are loaded."""
+    is_own = files.extension(arguments.input) in task(model.task).extensions
+    read = task(arguments.task or (model.task if is_own else "pairs")).read
+    request = Request(source=arguments.source or model.source_column, target=None)
+    rows = read(arguments.input, request)
+    first = next(rows, None)
+    if first is None:
+        raise UserError(f"{arguments.input} has no examples. Check the file.")
+    return itertools.chain([first], rows)
+
+
+def settings(words: Sequence[str]) -> list[tuple[str, str]]:
+    """("config.train.steps", "3") for each --config.train.steps=3."""
+    found, rest = [], iter(words)
+    for word in rest:
+        flag, equals, value = word.partition("=")
+        if not (flag.startswith("--") and "." in flag):
+            raise UserError(f"Unknown argument {word}. A setting is written --config.KEY=VALUE.")
+        if not equals and (value := next(rest, "--")).startswith("--"):
+            raise UserError(f"{flag} needs a value: {flag}=VALUE.")
+        found.append((flag.removeprefix("--"), value))
+    return found
+
+
+def protect_inputs(output: str, inputs: list[str | None]) -> None:
+    path = Path(os.path.expanduser(output))
+    for given in filter(None, inputs):
+        place = Path(os.path.expanduser(given))
+        taken = place.rglob("*") if place.is_dir() else [place]
+        if path.exists() and any(file.exists() and path.samefile(file) for file in taken):
+            raise UserError(f"--output {output} would overwrite {given}. Choose another name.")
+
+
+def warn_of_cut_sources(count: int) -> None:
+    if count:
+        _log.warning("%d sources were longer than the model's limit, and were cut.", count)
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+    return int(text)
+
+
+def positives(text: str) -> list[int]:
+    return [positive(part.strip()) for part in text.split(",")]

@@ -1,0 +1,50 @@
+"""What `train` tells a person at the end: some answers as they were uncovered, and the scores."""
+
+import shlex
+import sys
+import textwrap
+from typing import Any
+
+from bison_jax.config import Config
+from bison_jax.data import json_files
+from bison_jax.inference.generation import printable, uncovering
+from bison_jax.inference.saved_model import find_model
+from bison_jax.tasks import TASKS
+from bison_jax.training.workdir import place_of
+
+
+def closing_lines(config: Config, workdir: str, results: dict[str, Any]) -> str:
+    program, lines = sys.argv[0] if sys.argv[0].endswith("bison-jax") else "bison-jax", [""]
+    if split := next((split for split in ("test", "dev") if split in results), None):
+        scores = results[split]
+        lines += [f"Scores on the {scores['examples']} {split} examples, from 0 to 100:"]
+        for name in ("micro_accuracy", TASKS[config.data.task].selection):
+            if name in scores:
+                lookup = f"copying the nearest training answer gets {scores['lookup'][name]:.1f}"
+                lines += [f"  {name:<15}{scores[name]:6.1f}  ({lookup})"]
+    lines += [
+        f"All scores are in {workdir}/results.json. Next, talk to the model, or try your data:",
+        f"  {shlex.join([program, 'chat', '--model', workdir, '--show'])}",
+        f"  {shlex.quote(program)} train --config pairs --config.data.train=FILE --dry_run",
+    ]
+    return "\n".join(lines)
+
+
+def examples(config: Config, workdir: str) -> str:
+    """The first `decode.show` examples with distinct references, right or wrong."""
+    folder = place_of(workdir).path
+    paths = (folder / f"{split}_predictions.jsonl" for split in ("test", "dev"))
+    path = next((path for path in paths if path.exists()), None)
+    if path is None:
+        return "No held-out example was scored, so there is none to show."
+    distinct: dict[str, dict[str, Any]] = {}
+    for _, record in json_files.parse_lines(path.read_bytes().decode().split("\n"), str(path)):
+        distinct.setdefault(record["references"][0], record)
+    tokenizer = find_model(folder).spec().tokenizer
+    lines = ["", f"Held-out answers ({TASKS[config.data.task].title}), step by step:"]
+    for reference, record in list(distinct.items())[: config.decode.show]:
+        source = textwrap.wrap(f"source     {record['source']}", 79, subsequent_indent=11 * " ")
+        drafts = uncovering(tokenizer.labels(record["token_ids"]), record["order"])
+        lines += ["", *source, *(f"  step {step:<3} {draft}" for step, draft in drafts.items())]
+        lines += [f"output     {record['output']}", f"reference  {reference}"]
+    return "\n".join(map(printable, lines))

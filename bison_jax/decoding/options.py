@@ -1,0 +1,87 @@
+"""All that a call to generate asks for, in one object. No JAX, since the flags are read from it."""
+
+import dataclasses
+import numbers
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from bison_jax.errors import UserError, suggest
+
+if TYPE_CHECKING:
+    from bison_jax.decoding.strategies import Strategy
+    from bison_jax.text.spelling import Word
+    from bison_jax.text.tokenizer import SpecialTokens
+
+# An option is data, shapes the program (another value compiles again), or stays on the host.
+DATA, PROGRAM, HOST = "data", "program", "host"
+_LARGEST = 2**31 - 1
+_SAMPLING = {"temperature", "top_k", "top_p"}
+
+
+def _control(default: Any, shown: str, use: str = DATA, low: int = 0, high: int = _LARGEST) -> Any:
+    """An option that users set, as a keyword or as the flag `--name SHOWN`."""
+    return field(default=default, metadata={"shown": shown, "use": use, "range": (low, high)})
+
+
+def _option(use: str, default: Any = dataclasses.MISSING) -> Any:
+    return field(default=default, metadata={"use": use})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    temperature: float = _control(1.0, "T", high=1000)
+    top_k: int = _control(_LARGEST, "K", low=1)
+    top_p: float = _control(1.0, "P", high=1)
+    samples: int = _control(1, "N", HOST, low=1, high=10_000)  # per source
+    seed: int = _control(0, "N", HOST)
+    min_length: int = _control(0, "TOKENS")
+    no_repeat_ngram: int = _control(0, "N", PROGRAM)  # no run so long occurs twice; 0 allows all
+    template: str = _control("", '"Do you _ _?"', HOST)
+
+    strategy: "Strategy" = _option(PROGRAM)
+    is_sampling: bool = _option(PROGRAM, False)
+    batch_size: int | None = _option(HOST, None)
+    special: "SpecialTokens" = _option(PROGRAM)
+    banned: tuple[int, ...] = _option(PROGRAM)  # the tokens that are never written
+    # What a template fixes. Without one, these are T placeholders.
+    slot_ids: Any = _option(DATA)  # [T]
+    length: int = _option(DATA)
+    starts_word: Any = _option(DATA, None)  # [T], the slots that must not go on with a fixed word
+    continuations: Any = _option(DATA, None)  # [V], the tokens that would
+    typed: "dict[int, Word] | None" = _option(HOST, None)  # the fixed words, by their first slot
+
+
+CONTROLS = {each.name: each for each in dataclasses.fields(Options) if "shown" in each.metadata}
+
+
+def names(use: str) -> list[str]:
+    return [each.name for each in dataclasses.fields(Options) if each.metadata["use"] == use]
+
+
+def checked_controls(given: dict[str, Any]) -> dict[str, Any]:
+    """A user's keyword arguments as fields of `Options`."""
+    for name in given.keys() - CONTROLS:
+        raise UserError(f"Unknown argument {name}. {suggest(name, CONTROLS)}")
+    unset = {name for name in (*_SAMPLING, "template") if given.get(name) is None}
+    controls = {name: _checked(name, value) for name, value in given.items() if name not in unset}
+    temperature, has_samples = controls.get("temperature", 1.0), controls.get("samples", 1) > 1
+    if controls.get("top_p") == 0:
+        raise UserError("top_p must be above 0. For the most probable token, leave it out.")
+    if temperature == 0 and has_samples:
+        raise UserError("At temperature 0 all samples are the same. Raise it, or ask for one.")
+    is_sampling = temperature > 0 and (has_samples or bool(_SAMPLING - unset))
+    return controls | {"temperature": max(temperature, 1e-6), "is_sampling": is_sampling}
+
+
+def _checked(name: str, value: Any) -> Any:
+    kind: Any = CONTROLS[name].type
+    if kind is str:
+        if not isinstance(value, str):
+            raise UserError(f"{name} must be text, not {value!r}.")
+        return value
+    low, high = CONTROLS[name].metadata["range"]
+    is_number: Any = isinstance(value, numbers.Real if kind is float else numbers.Integral)
+    if not (is_number and not isinstance(value, bool) and low <= value <= high):
+        what = "a number" if kind is float else "a whole number"
+        raise UserError(f"{name} must be {what} from {low} to {high}, not {value!r}.")
+    return kind(value)

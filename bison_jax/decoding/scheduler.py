@@ -1,0 +1,99 @@
+"""All of generation as one `while_loop`.
+
+The loop works through a chunk of N examples with B rows. A row whose search is done takes the
+next example that waits, so a short output never waits for a long one.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bison_jax.decoding import options
+from bison_jax.decoding.searches.base import Draft, Search
+from bison_jax.method.sequence import Query
+from bison_jax.runtime.shapes import Bool, Float, Int
+
+jax.tree_util.register_dataclass(
+    options.Options,
+    data_fields=options.names(options.DATA),
+    meta_fields=options.names(options.PROGRAM),
+    drop_fields=options.names(options.HOST),
+)
+
+
+class Rows(NamedTuple):
+    examples: Int[Array, "B"]  # that each row works on
+    is_new: Bool[Array, "B"]  # it has just taken its example
+
+
+class Answer(NamedTuple):
+    logits: Float[Array, "B K V"]
+    is_ready: Bool[Array, "B"]  # A row that is not is asked again.
+    memory: Any  # whatever the model keeps between steps: arrays [B, ...]
+
+
+class _Carry(NamedTuple):
+    rows: Rows  # A row whose example is `count` or beyond is idle.
+    states: Any  # the search's, for each row
+    memory: Any
+    outputs: Draft  # for each example
+
+
+def decode(
+    search: Search,
+    *,
+    model: Callable[[Rows, Query, Any], Answer],
+    empty_memory: Callable[[int], Any],  # for so many rows
+    keys: Array,  # [N], each example's random key
+    count: Array,  # only the first so many examples are real
+    row_count: int,
+) -> Draft:
+    blank = search.init()
+    # To the model, each of a search's hypotheses is a row of its own.
+    hypotheses = search.query(blank).slot_ids[..., 0].size
+    for_each_hypothesis = functools.partial(jnp.repeat, repeats=hypotheses)
+
+    def advance(carry: _Carry) -> _Carry:
+        examples, is_busy = carry.rows.examples, carry.rows.examples < count
+        # An idle row repeats the last example, and its result is thrown away.
+        rows = Rows(jnp.minimum(examples, count - 1), carry.rows.is_new & is_busy)
+        query = jax.vmap(search.query)(carry.states)
+        flat_query = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), query)
+        answer = model(jax.tree.map(for_each_hypothesis, rows), flat_query, carry.memory)
+
+        logits = answer.logits.reshape(*query.read.shape, -1)
+        is_ready = answer.is_ready[::hypotheses]
+        stepped = jax.vmap(search.step)(carry.states, logits, keys[rows.examples])
+        states, memory = _where(is_ready, stepped, carry.states), answer.memory
+        if (parents := jax.vmap(search.parents)(states)) is not None:
+            parents = jnp.where(is_ready[:, None], parents, jnp.arange(hypotheses))
+            parents += hypotheses * jnp.arange(row_count)[:, None]
+            memory = jax.tree.map(lambda x: x[parents.ravel()], memory)
+
+        is_done = jax.vmap(search.done)(states)
+        places = jnp.where(is_done & is_busy, examples, len(keys))
+        drafts = jax.vmap(search.output)(states)
+        outputs = jax.tree.map(lambda x, y: x.at[places].set(y, mode="drop"), carry.outputs, drafts)
+        # Examples are handed out in order, so the first that waits follows the highest at work.
+        rows = Rows(jnp.where(is_done, examples.max() + jnp.cumsum(is_done), examples), is_done)
+        return _Carry(rows, _where(is_done, _copies(blank, row_count), states), memory, outputs)
+
+    start = _Carry(
+        rows=Rows(jnp.arange(row_count), is_new=jnp.ones(row_count, bool)),
+        states=_copies(blank, row_count),
+        memory=empty_memory(row_count * hypotheses),
+        outputs=_copies(search.output(blank), len(keys)),
+    )
+    return jax.lax.while_loop(lambda c: (c.rows.examples < count).any(), advance, start).outputs
+
+
+def _where(condition: Bool[Array, "B"], first: Any, second: Any) -> Any:
+    return jax.tree.map(functools.partial(jax.vmap(jnp.where), condition), first, second)
+
+
+def _copies(tree: Any, count: int) -> Any:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *jnp.shape(x))), tree)

@@ -1,0 +1,53 @@
+"""What a search has to supply. It is written for one example, and the scheduler runs many."""
+
+import abc
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from jax import Array
+
+from bison_jax.decoding.options import Options
+from bison_jax.method.sequence import Query
+from bison_jax.runtime.shapes import Float, Int
+
+State = TypeVar("State")  # any tree of arrays
+
+
+class Draft(NamedTuple):
+    """An output in the making."""
+
+    slot_ids: Int[Array, "T"]  # a token or the placeholder in each
+    order: Int[Array, "T"]  # the step that uncovered each slot; -1 for a template's
+    log_probs: Float[Array, "T"]  # the model's for each token, in that step
+    length: Array  # where the first [SEP] stands, or the template ends, or T
+    steps: Array
+
+
+@dataclass(frozen=True)
+class Search(abc.ABC, Generic[State]):
+    options: Options
+    block_size: int  # One block is finished before the next. In the paper it has all T slots.
+
+    @staticmethod
+    def suits(options: Options) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def init(self) -> State: ...
+
+    @abc.abstractmethod
+    def query(self, state: State) -> Query:
+        """Without the axis B. A search with several hypotheses has one for those in its place."""
+
+    @abc.abstractmethod
+    def step(self, state: State, logits: Float[Array, "... K V"], key: Array) -> State: ...
+
+    @abc.abstractmethod
+    def done(self, state: State) -> Array: ...
+
+    @abc.abstractmethod
+    def output(self, state: State) -> Draft: ...
+
+    def parents(self, state: State) -> Int[Array, "hypotheses"] | None:
+        """For each of several hypotheses, the one that it went on from in the last step."""
+        return None

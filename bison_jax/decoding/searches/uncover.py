@@ -1,0 +1,72 @@
+"""The paper's generation (its section 3.2): start from placeholders, and uncover them in steps."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bison_jax.decoding import rules
+from bison_jax.decoding.searches.base import Draft, Search
+from bison_jax.method.sequence import Query
+from bison_jax.runtime.shapes import Bool, Float, Int
+
+
+class Uncover(Search[Draft]):
+    def init(self) -> Draft:
+        slot_ids = self.options.slot_ids
+        return Draft(
+            slot_ids=slot_ids,
+            order=jnp.full(len(slot_ids), -1, jnp.int32),
+            log_probs=jnp.zeros(len(slot_ids), jnp.float32),
+            length=jnp.int32(self.options.length),
+            steps=jnp.int32(0),
+        )
+
+    def query(self, draft: Draft) -> Query:
+        strategy, slots = self.options.strategy, jnp.arange(len(draft.slot_ids))
+        # The slots right of a [SEP] are dropped. Those after a template stay, as in training.
+        visible = slots <= self._end(draft.slot_ids)
+        read = self._covered(draft, slots).argmax() // self.block_size * self.block_size
+        read += jnp.arange(self.block_size)  # the first block that has a placeholder
+        if strategy.only_slot:
+            read = read[strategy.only_slot(self._covered(draft, read))][None]
+        if not strategy.look_ahead:
+            visible &= (slots <= read) | (draft.slot_ids != self.options.special.mask)
+        return Query(draft.slot_ids, visible, read)
+
+    def step(self, draft: Draft, logits: Float[Array, "K V"], key: Array) -> Draft:
+        options, read, slot_count = self.options, self.query(draft).read, len(draft.slot_ids)
+        logits = rules.writable(logits, options)
+        allowed = rules.allowed(logits, read, options)
+        slots = jnp.where(self._choose(allowed, self._covered(draft, read)), read, slot_count)
+        is_live = jnp.arange(slot_count) < draft.length
+        live = jnp.where(is_live, draft.slot_ids, options.special.mask)
+        tokens = rules.pick(allowed, slots=slots, draft=live, key=key, options=options)
+        log_probs = logits[jnp.arange(len(read)), tokens] - jax.nn.logsumexp(logits, axis=1)
+        slot_ids = draft.slot_ids.at[slots].set(tokens, mode="drop")
+        return Draft(
+            slot_ids=slot_ids,
+            order=draft.order.at[slots].set(draft.steps, mode="drop"),
+            log_probs=draft.log_probs.at[slots].set(log_probs, mode="drop"),
+            length=jnp.minimum(draft.length, self._end(slot_ids)),
+            steps=draft.steps + 1,
+        )
+
+    def done(self, draft: Draft) -> Array:
+        return ~self._covered(draft, jnp.arange(len(draft.slot_ids))).any()
+
+    def output(self, draft: Draft) -> Draft:
+        return draft
+
+    def _choose(self, logits: Float[Array, "K V"], covered: Bool[Array, "K"]) -> Bool[Array, "K"]:
+        chosen = self.options.strategy.choose(jax.nn.log_softmax(logits), covered) & covered
+        # A step always uncovers something: the leftmost placeholder, if the strategy chose none.
+        leftmost = covered & (jnp.arange(len(covered)) == covered.argmax())
+        return jnp.where(chosen.any(), chosen, leftmost)
+
+    def _covered(self, draft: Draft, slots: Int[Array, "K"]) -> Bool[Array, "K"]:
+        """Which hold a placeholder, and have not been dropped. A last block may run past T."""
+        return (draft.slot_ids[slots] == self.options.special.mask) & (slots < draft.length)
+
+    def _end(self, slot_ids: Int[Array, "T"]) -> Array:
+        """The first slot that holds [SEP], or T."""
+        return jnp.append(slot_ids == self.options.special.sep, True).argmax()

@@ -1,0 +1,1 @@
+"""A trained model: opening it, generating with it, and looking into it."""

@@ -1,0 +1,93 @@
+"""A model's attention over some sources: the numbers, and the figures made from them."""
+
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from bison_jax.decoding.strategies import STRATEGIES
+from bison_jax.errors import UserError
+from bison_jax.inference.analysis import attention, figures
+from bison_jax.inference.generation import Generation
+from bison_jax.inference.spec import ModelSpec
+from bison_jax.kinds.bison import Bison
+from bison_jax.models.layers import Params
+
+
+class Analysis:
+    """Get one from `Model.analyze`. Layers, heads and examples are counted from 1."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        params: Params,
+        generate: Callable[..., list[Generation]],
+        sources: Iterable[str],
+        layer: int | None,
+    ) -> None:
+        self._spec, self._params, self._generate = spec, params, generate
+        if not isinstance(spec.network, Bison):
+            raise UserError("A baseline has no placeholders to look at. Give a BiSon model.")
+        self._config = self._spec.network.config
+        layers = self._config.layers
+        self._layer = layers if layer is None else _counted("layer", layer, layers)
+        self.generations = generate(sources, strategy="left_to_right", progress=True)
+        if not self.generations:
+            raise UserError("There is nothing to analyse. Give at least one source.")
+        examples = tqdm(range(1, len(self.generations) + 1), "attention", leave=False, delay=1)
+        means = np.mean([attention.by_part(self._weights(number)) for number in examples], axis=0)
+        past, future = means[:, 1], means[:, 2]
+        self._per_head = dict(zip(attention.PARTS, 100 * means.T, strict=True)) | {
+            "past_renormalised": 100 * past / np.maximum(past + future, 1e-30),
+            "future_renormalised": 100 * future / np.maximum(past + future, 1e-30),
+        }
+
+    def table(self) -> dict[str, Any]:
+        """The paper's Table 7, in percent: each part's mean and deviation over the heads."""
+        return {"examples": len(self.generations), "layer": self._layer} | {
+            part: {
+                "mean": round(float(shares.mean()), 2),
+                "std": round(float(shares.std()), 2),
+                "heads": [round(share, 2) for share in shares.tolist()],
+            }
+            for part, shares in self._per_head.items()
+        }
+
+    def attention(self, example: int = 1, head: int | None = None) -> dict[str, Any]:
+        """A row of `weights` for each step: on the source, and then on each slot.
+
+        The default head is the one that looks furthest ahead.
+        """
+        if head is None:
+            head = int(self._per_head["future_renormalised"].argmax()) + 1
+        weights = self._weights(example)[:, _counted("head", head, self._config.heads) - 1]
+        generation, tokenizer = self.generations[example - 1], self._spec.tokenizer
+        tokens = [*generation.tokens, *tokenizer.labels([tokenizer.special.sep])][: len(weights)]
+        place = {"example": example, "layer": self._layer, "head": head}
+        return place | {"source": generation.source, "tokens": tokens, "weights": weights.tolist()}
+
+    def head_bars(self) -> figures.Figure:
+        return figures.head_bars(self._per_head["future_renormalised"], self._layer)
+
+    def heat_map(self, example: int = 1, head: int | None = None) -> figures.Figure:
+        rows = self.attention(example, head)
+        caption = f"% of attention on slots (layer {self._layer}, head {rows['head']})"
+        return figures.heat_map(np.array(rows["weights"]), rows["tokens"], rows["source"], caption)
+
+    def orders(self, example: int = 1) -> figures.Figure:
+        """What each strategy writes, and in which order."""
+        source = self.generations[_counted("example", example, len(self.generations)) - 1].source
+        outputs = {name: self._generate([source], strategy=name)[0] for name in STRATEGIES}
+        return figures.orders(outputs)
+
+    def _weights(self, example: int) -> np.ndarray:
+        generation = self.generations[_counted("example", example, len(self.generations)) - 1]
+        return attention.of_generation(self._spec, self._params, generation, self._layer - 1)
+
+
+def _counted(name: str, number: Any, count: int) -> int:
+    if not isinstance(number, numbers.Integral) or not 1 <= int(number) <= count:
+        raise UserError(f"There is no {name} {number!r}. Choose from 1 to {count}.")
+    return int(number)

@@ -1,0 +1,113 @@
+"""From any number of sources to a few fixed shapes for the compiled loop, on all devices."""
+
+import collections
+import functools
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from bison_jax.data.batches import TokenIds, pad, padded_width
+from bison_jax.decoding.options import Options
+from bison_jax.decoding.searches.base import Draft
+from bison_jax.inference import program
+from bison_jax.kinds.base import Network
+from bison_jax.models.layers import Params
+from bison_jax.runtime import devices
+
+# Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
+_EXAMPLES_PER_ROW = 32
+
+
+class Job(NamedTuple):
+    source: TokenIds
+    seed: TokenIds = ()  # two words to sample with
+
+
+class Output(NamedTuple):
+    token_ids: list[int]
+    order: list[int]
+    log_probs: list[float]
+    steps: int
+
+
+@dataclass(frozen=True)
+class Decoder:
+    network: Network
+    params: Params  # replicated
+    options: Options
+    source_limit: int
+
+    def decode(self, jobs: Sequence[Job]) -> Iterator[tuple[int, Output]]:
+        """Each job's index and output, as they get ready."""
+        widths, buckets = self._widths(), collections.defaultdict(list)
+        for index, job in enumerate(jobs):
+            buckets[next(width for width in widths if width >= len(job.source))].append(index)
+        for width, members in buckets.items():
+            rows, count = self._rows_per_device(len(members)), devices.device_count()
+            size = count * rows * _EXAMPLES_PER_ROW
+            for start in range(0, len(members), size):
+                shares = [members[start + device : start + size : count] for device in range(count)]
+                drafts = self._run([[jobs[i] for i in share] for share in shares], rows, width)
+                for device, share in enumerate(shares):
+                    for place, index in enumerate(share):
+                        yield index, _output(Draft(*(x[device, place] for x in drafts)))
+
+    def warm_up(self, most_sources: int) -> None:
+        """Compiles every program that a call with up to so many sources could need."""
+        for rows in set(map(self._rows_per_device, range(1, most_sources + 1))):
+            for width in self._widths():
+                self._run([[]] * devices.device_count(), rows, width)
+
+    def _run(self, shares: list[list[Job]], rows: int, width: int) -> Draft:
+        chunks = (make_chunk(share, rows, width) for share in shares)
+        inputs = jax.tree.map(lambda *x: np.stack(x), *((chunk, self.options) for chunk in chunks))
+        run = _compiled(self.network, rows, jax.tree.structure(self.options))
+        with devices.LOCK:
+            return jax.device_get(run(self.params, *inputs))
+
+    def _widths(self) -> list[int]:
+        limit, slot_count = self.source_limit, len(self.options.slot_ids)
+        if self.network.cache_config:
+            return sorted({limit, *(width for width in program.CACHED_BUCKETS if width < limit)})
+        # Each step is a whole pass, so its length is to suit the device.
+        step = devices.length_step(devices.platform())
+        return sorted({limit, *(padded_width(w, slot_count, step, limit) for w in program.BUCKETS)})
+
+    def _rows_per_device(self, source_count: int) -> int:
+        """A few sources get fewer rows: a power of two, to keep the number of programs small."""
+        examples = math.ceil(source_count / devices.device_count())
+        most = math.ceil((self.options.batch_size or 0) / devices.device_count())
+        most = most or default_rows(self.network, examples, devices.platform())
+        return min(most, 1 << (examples - 1).bit_length())
+
+
+def default_rows(network: Network, examples: int, platform: str) -> int:
+    """At most how many rows one device should set to work on so many examples."""
+    if platform != "cpu":
+        return 64 if network.cache_config else 32
+    # A CPU pays in full for a row that idles. From a cache, rows share each reading of the weights.
+    rows = min(8, round(examples**0.5 / 1.5)) if network.cache_config else min(4, examples // 16)
+    return 1 << int(math.log2(rows or 1))
+
+
+def make_chunk(jobs: list[Job], rows: int, width: int) -> program.Chunk:
+    size = rows * _EXAMPLES_PER_ROW
+    sources = pad([job.source for job in jobs], size, width)
+    seeds = pad([job.seed for job in jobs], size, 2)
+    return program.Chunk(sources, seeds.ids.view(np.uint32), np.array(len(jobs), np.int32))
+
+
+def _output(draft: Draft) -> Output:
+    token_ids, order, log_probs = (x[: draft.length].tolist() for x in draft[:3])
+    return Output(token_ids, order, log_probs, int(draft.steps))
+
+
+@functools.lru_cache(maxsize=64)
+def _compiled(network: Network, rows: int, options: Hashable) -> Callable[..., Draft]:
+    """`options` is only part of the key, so that programs that are no longer used are freed."""
+    function = functools.partial(program.decode_chunk, network=network, row_count=rows)
+    return devices.map_devices(function)

@@ -1,0 +1,97 @@
+"""One output, and how it shows itself in a terminal and in a notebook."""
+
+import html
+import json
+import math
+import unicodedata
+from dataclasses import dataclass, field
+from typing import Any
+
+from bison_jax.data.examples import Group, references
+
+_PLACEHOLDER = "_"
+_SHOWN = 20  # generations of a list, in a notebook
+
+
+@dataclass(frozen=True)
+class Generation:
+    source: str
+    text: str
+    token_ids: list[int]  # without the closing [SEP]
+    order: list[int]  # the step, from 0, at which each token was uncovered; -1 for a template's
+    truncated: bool  # the source was cut
+    tokens: list[str] = field(default_factory=list, repr=False)  # as the vocabulary spells them
+    # The model's, in that step. Their last digits vary with the batch, so they are not compared.
+    log_probs: list[float] = field(default_factory=list, repr=False, compare=False)
+    sample: int = 0  # which of the source's samples this is
+
+    def _repr_html_(self) -> str:
+        cells = map(_cell, self.tokens, self.order, self.log_probs)
+        return (
+            '<div class="tex2jax_ignore mathjax_ignore" style="margin:0.8em 0">'
+            f'<div style="opacity:0.65">{_escaped(self.source)}</div>'
+            f'<div style="font-size:1.15em;margin:0.2em 0">{_escaped(self.text)}</div>'
+            f"<div>{''.join(cells)}</div></div>"
+        )
+
+
+class Generations(list[Generation]):
+    """A list that a notebook shows as its members show themselves."""
+
+    def _repr_html_(self) -> str:
+        rest = f"<div>and {len(self) - _SHOWN} more</div>" if len(self) > _SHOWN else ""
+        return "".join(generation._repr_html_() for generation in self[:_SHOWN]) + rest
+
+
+def to_line(generation: Generation, row_id: Any = None, **extra: Any) -> str:
+    """A generation as a line of JSON."""
+    record = {} if row_id is None else {"id": row_id}
+    record |= {
+        "source": generation.source,
+        "output": generation.text,
+        "token_ids": generation.token_ids,
+        "order": generation.order,
+        "truncated": generation.truncated,
+    }
+    return json.dumps(record | extra, ensure_ascii=False) + "\n"
+
+
+def with_references(generations: list[Generation], groups: list[Group]) -> str:
+    """The JSON Lines of a scored split."""
+    return "".join(
+        to_line(generation, group[0].id, references=references(group))
+        for generation, group in zip(generations, groups, strict=True)
+    )
+
+
+def uncovering(tokens: list[str], order: list[int]) -> dict[int, str]:
+    """The output's slots after each step that uncovered one of them."""
+    return {
+        step: " ".join(
+            token if uncovered <= step else _PLACEHOLDER
+            for token, uncovered in zip(tokens, order, strict=True)
+        )
+        for step in sorted(set(order))
+    }
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a terminal does not obey them."""
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) == "Cc" else c for c in text)
+
+
+def _cell(token: str, step: int, log_prob: float) -> str:
+    """A token above its step and its probability, which also sets its shade."""
+    probability = 0.0 if step < 0 else math.exp(log_prob)
+    return (
+        '<span style="display:inline-block;text-align:center;margin:1px;padding:1px 5px;'
+        f'border-radius:3px;background:rgba(42,120,214,{0.08 + 0.42 * probability:.2f})">'
+        f"{_escaped(token)}<br><small>"
+        f"{'given' if step < 0 else f'step {step}, {probability:.0%}'}</small></span>"
+    )
+
+
+def _escaped(text: str) -> str:
+    # In an element of its own, a $ or \ cannot open a formula.
+    escaped = html.escape(text)
+    return escaped.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")

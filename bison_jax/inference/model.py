@@ -1,0 +1,131 @@
+"""A trained model: texts in, generations out."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from bison_jax.config import check_value
+from bison_jax.data.files import checked_text
+from bison_jax.decoding.strategies import Given
+from bison_jax.errors import UserError
+from bison_jax.inference.batching import Decoder, Job
+from bison_jax.inference.generation import Generation, Generations
+from bison_jax.inference.request import make_options
+from bison_jax.inference.spec import ModelSpec
+from bison_jax.models.layers import Params
+
+if TYPE_CHECKING:
+    from bison_jax.inference.analysis.analysis import Analysis
+
+_WINDOW = 8192  # outputs in memory at a time; within a window they are sorted into buckets
+
+
+class Model:
+    """Get one from `bison_jax.load`. Several threads may use it at once."""
+
+    def __init__(self, spec: ModelSpec, params: Params) -> None:
+        self._spec = spec
+        self._params = params  # replicated over the devices
+
+    def generate(
+        self,
+        sources: Iterable[str],
+        *,
+        strategy: Given | None = None,
+        batch_size: int | None = None,
+        progress: bool = False,
+        **controls: Any,
+    ) -> list[Generation]:
+        """One generation per source, in order; with `samples`, so many of each in a row.
+
+        `strategy` is a name, "module:function" or a function, and `batch_size` the number of
+        examples worked on at once. Both default to the model's own. The controls are temperature,
+        top_k, top_p, samples, seed, min_length, no_repeat_ngram and template (docs/generation.md).
+        """
+        decoder = self._decoder(strategy, batch_size, controls)
+        return Generations(self._stream(sources, decoder, progress))
+
+    def stream(
+        self,
+        sources: Iterable[str],
+        *,
+        strategy: Given | None = None,
+        batch_size: int | None = None,
+        progress: bool = False,
+        **controls: Any,
+    ) -> Iterator[Generation]:
+        """As `generate`, but lazily, so that memory does not grow with the number of sources."""
+        return self._stream(sources, self._decoder(strategy, batch_size, controls), progress)
+
+    def warm_up(
+        self,
+        most_sources: int = 1,
+        *,
+        strategy: Given | None = None,
+        batch_size: int | None = None,
+        **controls: Any,
+    ) -> None:
+        """Compiles now what calls with these arguments, and up to so many sources, will need."""
+        check_value("train.epochs", most_sources, name="most_sources")
+        decoder = self._decoder(strategy, batch_size, controls)
+        decoder.warm_up(min(most_sources * decoder.options.samples, _WINDOW))
+
+    def analyze(self, sources: Iterable[str], layer: int | None = None) -> "Analysis":
+        """Generates left to right, and measures where `layer` looks: the last, or one from 1 up."""
+        from bison_jax.inference.analysis.analysis import Analysis  # Matplotlib takes a second.
+
+        return Analysis(self._spec, self._params, self.generate, sources, layer)
+
+    def _decoder(self, strategy: Given | None, batch_size: int | None, controls: dict) -> Decoder:
+        options = make_options(self._spec, strategy, batch_size, **controls)
+        limit = self._spec.settings.max_source_length
+        return Decoder(self._spec.network, self._params, options, source_limit=limit)
+
+    def _stream(
+        self, sources: Iterable[str], decoder: Decoder, progress: bool
+    ) -> Iterator[Generation]:
+        if isinstance(sources, str):
+            raise UserError("sources must be a list of texts. Write [text] for a single one.")
+        texts = map(_checked_source, itertools.count(1), sources)
+        requests = ((text, sample) for text in texts for sample in range(decoder.options.samples))
+
+        def in_windows() -> Iterator[Generation]:
+            with tqdm(desc="generate", unit=" examples", leave=False, disable=not progress) as bar:
+                while window := list(itertools.islice(requests, _WINDOW)):
+                    bar.total = bar.n + len(window)
+                    bar.refresh()
+                    yield from self._generate(window, decoder, bar)
+
+        return in_windows()
+
+    def _generate(
+        self, window: list[tuple[str, int]], decoder: Decoder, bar: tqdm
+    ) -> Iterator[Generation]:
+        tokenizer, options, outputs = self._spec.tokenizer, decoder.options, {}
+        texts, samples = zip(*window, strict=True)
+        encoded = self._spec.encode_sources(texts)
+        jobs = map(_job, (each.ids for each in encoded), samples, itertools.repeat(options.seed))
+        for index, output in decoder.decode(list(jobs)):
+            outputs[index] = output
+            bar.update()
+        for index, (source, sample) in enumerate(window):
+            token_ids, order, log_probs, _ = outputs[index]
+            text = tokenizer.decode(token_ids, self._spec.spelling, source, options.typed or {})
+            tokens, was_cut = tokenizer.labels(token_ids), encoded[index].was_cut
+            yield Generation(source, text, token_ids, order, was_cut, tokens, log_probs, sample)
+
+
+def _job(source_ids: list[int], sample: int, seed: int) -> Job:
+    """Seeded by the source itself and not its place, so a sample does not depend on the batch."""
+    digest = hashlib.sha256(np.array([seed, sample, *source_ids], "<i8").tobytes()).digest()
+    return Job(source_ids, np.frombuffer(digest[:8], "<i4"))
+
+
+def _checked_source(number: int, source: Any) -> str:
+    if not isinstance(source, str):
+        raise UserError(f"Source {number} must be text, not {type(source).__name__}.")
+    return checked_text(source, f"Source {number}")

@@ -1,0 +1,103 @@
+"""One device's program: the scheduler's loop around a network and its cache."""
+
+import functools
+import math
+from typing import Generic, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from bison_jax.data.batches import A, Padded
+from bison_jax.decoding import scheduler
+from bison_jax.decoding.options import Options
+from bison_jax.decoding.searches import SEARCHES
+from bison_jax.decoding.searches.base import Draft
+from bison_jax.kinds.base import Network
+from bison_jax.method.layouts.cached import Memory, RowCache
+from bison_jax.method.sequence import Query
+from bison_jax.models.layers import Cache, Params, empty_cache
+from bison_jax.runtime.shapes import Int
+
+# What sources are padded to. Each bucket is one compiled program.
+BUCKETS = (
+    *range(16, 128, 16),
+    *range(128, 256, 32),
+    *(256, 320, 384, 512, 640, 768, 1024, 1280, 1536, 2048, 3072, 4096, 6144),
+)
+# A step from a cache is cheap only beside many others, so its buckets are few and well filled.
+CACHED_BUCKETS = (64, 128, 256, 512, 1024, 2048, 4096)
+_ROWS_PER_NEW_SOURCE = 16  # About one row in so many finishes in a step.
+
+
+class Chunk(NamedTuple, Generic[A]):
+    """The N examples that one run of the program works through."""
+
+    sources: Padded[A]
+    seeds: Int[A, "N 2"]  # the words of each example's random key
+    real_count: A  # The others only fill it up.
+
+
+def decode_chunk(
+    params: Params, chunk: Chunk[Array], options: Options, *, network: Network, row_count: int
+) -> Draft:
+    slot_count = len(options.slot_ids)
+    block_size = network.slots_per_block(slot_count)
+    entries = chunk.sources.ids.shape[1] + math.ceil(slot_count / block_size) * block_size
+
+    def empty_memory(rows: int) -> Memory:
+        if (config := network.cache_config) is None:
+            return None
+        return RowCache(empty_cache(config, rows, entries), jnp.zeros(rows, jnp.int32))
+
+    def model(rows: scheduler.Rows, query: Query, cache: Memory) -> scheduler.Answer:
+        sources = jax.tree.map(lambda x: x[rows.examples], chunk.sources)
+        if cache:
+            layers = _with_new_sources(network, params, sources, rows.is_new, cache.layers)
+            cache = RowCache(layers, filled=jnp.where(rows.is_new, 0, cache.filled))
+        return network.answer(params, sources, query, cache)
+
+    search = next(search for search in SEARCHES if search.suits(options))
+    return scheduler.decode(
+        search(options, block_size),
+        model=model,
+        empty_memory=empty_memory,
+        keys=jax.random.wrap_key_data(chunk.seeds, impl="threefry2x32"),
+        count=chunk.real_count,
+        row_count=row_count,
+    )
+
+
+def _with_new_sources(
+    network: Network, params: Params, sources: Padded[Array], is_new: Array, cache: Cache
+) -> Cache:
+    """Encodes the sources of the rows that have just taken an example, a few at a time.
+
+    Done here and not before the loop, the cache needs room for the rows, not the chunk.
+    """
+    row_count, bucket = sources.ids.shape
+    at_once = max(1, row_count // _ROWS_PER_NEW_SOURCE)
+    (new_rows,) = jnp.nonzero(is_new, size=row_count + at_once, fill_value=row_count)
+    # The bucket is wide, so a source is encoded at a width of its own.
+    floor = max((width for width in CACHED_BUCKETS if width < bucket), default=0)
+    widths = [*(width for width in BUCKETS if floor < width < bucket), bucket]
+
+    def encode(width: int, some: Padded[Array]) -> Cache:
+        encoded = network.source_cache(params, Padded(some.ids[:, :width], some.lengths))
+        padding = ((0, 0), (0, 0), (0, bucket - width), (0, 0))
+        return jax.tree.map(lambda x: jnp.pad(x, padding), encoded)
+
+    def encode_some(turn: Array, cache: Cache) -> Cache:
+        rows = jax.lax.dynamic_slice_in_dim(new_rows, turn * at_once, at_once)
+        ids, lengths = (x.at[rows].get(mode="clip") for x in sources)
+        # This `where` also ties a lone row to the turn. Else XLA would lift the encoder out of
+        # this loop, and run it in every step.
+        is_real = rows < row_count
+        some = Padded(jnp.where(is_real[:, None], ids, 0), jnp.where(is_real, lengths, 1))
+        branches = [functools.partial(encode, width) for width in widths]
+        encoded = jax.lax.switch((jnp.array(widths) < some.lengths.max()).sum(), branches, some)
+        return jax.tree.map(
+            lambda old, new: old.at[rows, :, :bucket].set(new, mode="drop"), cache, encoded
+        )
+
+    return jax.lax.fori_loop(0, (is_new.sum() + at_once - 1) // at_once, encode_some, cache)

@@ -1,0 +1,79 @@
+"""From the arguments of a call to the options of the compiled loop, for one model."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bison_jax.config import check_value
+from bison_jax.data.files import checked_text
+from bison_jax.decoding import strategies
+from bison_jax.decoding.options import Options, checked_controls
+from bison_jax.decoding.strategies import Given
+from bison_jax.errors import UserError
+from bison_jax.inference.spec import ModelSpec
+from bison_jax.kinds.bison import Bison
+from bison_jax.tasks import TASKS
+from bison_jax.text import template
+
+
+def make_options(
+    spec: ModelSpec, strategy: Given | None = None, batch_size: int | None = None, /, **given: Any
+) -> Options:
+    check_value("decode.batch_size", batch_size, name="batch_size")
+    controls, special = checked_controls(given), spec.tokenizer.special
+    slot_count, banned = spec.settings.max_target_length, {special.mask, special.pad, special.cls}
+    if not TASKS[spec.settings.task].writes_unknown and spec.tokenizer.unknown is not None:
+        banned.add(spec.tokenizer.unknown)
+    options = Options(
+        **controls,
+        strategy=_strategy(spec, strategy),
+        batch_size=int(batch_size) if batch_size else spec.settings.batch_size,
+        special=special,
+        banned=tuple(sorted(banned - {special.sep})),
+        slot_ids=np.full(slot_count, special.mask, np.int32),
+        length=slot_count,
+    )
+    if options.no_repeat_ngram >= slot_count:
+        options = replace(options, no_repeat_ngram=0)
+    least = options.min_length
+    if "template" in controls:
+        options = _with_template(options, spec)
+    if least > options.length:
+        raise UserError(
+            f"min_length is {least}, but an output has at most {options.length} tokens here. "
+            "Lower it."
+        )
+    return options
+
+
+def _strategy(spec: ModelSpec, given: Given | None) -> strategies.Strategy:
+    settings, network = spec.settings, spec.network
+    # Opening somebody's model must never run code that its files name.
+    if given is None and ":" in settings.strategy:
+        raise UserError(
+            f"This model was scored with the custom strategy {settings.strategy}, which is "
+            "not imported unasked. Name it, or another one, with --strategy."
+        )
+    strategy = strategies.resolve(settings.strategy if given is None else given)
+    if not isinstance(network, Bison) and strategy != strategies.STRATEGIES["left_to_right"]:
+        raise UserError(f"A model of the kind {settings.kind} writes only left_to_right.")
+    block_size = network.slots_per_block(settings.max_target_length)
+    strategies.check(strategy, block_size, network.config.vocab_size)
+    return strategy
+
+
+def _with_template(options: Options, spec: ModelSpec) -> Options:
+    tokenizer, text = spec.tokenizer, checked_text(options.template, "The template")
+    ids, typed = template.parse(text, tokenizer, options.length)
+    slot_ids = np.array([*ids, *options.slot_ids[len(ids) :]], np.int32)
+    lacking = spec.network.config.vocab_size - tokenizer.size
+    return replace(
+        options,
+        slot_ids=slot_ids,
+        length=len(ids),
+        min_length=len(ids),
+        starts_word=np.r_[not tokenizer.keeps_spelling, slot_ids[:-1] != tokenizer.special.mask],
+        continuations=np.pad(tokenizer.continuations, (0, lacking)),
+        typed=typed,
+    )

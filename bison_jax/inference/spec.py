@@ -1,0 +1,128 @@
+"""All of a model but its weights: the backbone, and what training adds to it."""
+
+import hashlib
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any
+
+from etils import epath
+
+from bison_jax.config import Config, DType, ModelConfig, check_value, flatten
+from bison_jax.errors import UserError, check_choice
+from bison_jax.kinds import KINDS
+from bison_jax.kinds.base import Network
+from bison_jax.kinds.bison import Bison
+from bison_jax.method import placeholders
+from bison_jax.method.layouts import LAYOUTS
+from bison_jax.models.families.base import Description
+from bison_jax.runtime import devices
+from bison_jax.tasks import TASKS
+from bison_jax.text.spelling import Spelling
+from bison_jax.text.tokenizer import Encoded, Tokenizer
+
+_CHOICES: dict[str, Collection[str]] = {
+    "model.kind": KINDS,
+    "model.layout": LAYOUTS,
+    "data.task": TASKS,
+    "placeholders.strategy": placeholders.STRATEGIES,
+}
+
+
+def check_setting(key: str, value: Any, name: str | None = None) -> None:
+    """As `check_value`, and that a choice is in its table."""
+    check_value(key, value, name)
+    if key in _CHOICES:
+        check_choice(name or key, value, _CHOICES[key])
+
+
+def _from(key: str) -> Any:
+    return field(metadata={"key": key})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """What a model must know of its config in order to generate; saved as bison.json."""
+
+    kind: str = _from("model.kind")
+    task: str = _from("data.task")
+    source_column: str = _from("data.source")
+    target_column: str = _from("data.target")
+    max_source_length: int = _from("data.max_source_length")
+    max_target_length: int = _from("data.max_target_length")
+    keep_source: str = _from("data.keep_source")
+    layout: str = _from("model.layout")
+    block_size: int = _from("model.block_size")
+    dtype: DType = _from("model.dtype")
+    strategy: str = _from("decode.strategy")
+    batch_size: int | None = _from("decode.batch_size")
+
+    @classmethod
+    def of(cls, config: Config) -> "Settings":
+        values = flatten(asdict(config))
+        for key, value in values.items():
+            check_setting(key, value)
+        if not issubclass(KINDS[config.model.kind], Bison):
+            values["model.layout"] = ModelConfig.layout  # A baseline has none.
+        return cls(**{name: values[key] for name, key in CONFIG_KEYS.items()})
+
+    @property
+    def model(self) -> ModelConfig:
+        return ModelConfig(
+            kind=self.kind, layout=self.layout, block_size=self.block_size, dtype=self.dtype
+        )
+
+    @property
+    def keeps_source_end(self) -> bool:
+        if self.keep_source == "auto":
+            return TASKS[self.task].keep_source_end
+        return self.keep_source == "end"
+
+
+CONFIG_KEYS = {each.name: each.metadata["key"] for each in fields(Settings)}
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    description: Description  # the backbone's config.json
+    network: Network
+    tokenizer: Tokenizer
+    settings: Settings
+    spelling: Spelling
+
+    def __post_init__(self) -> None:
+        # JAX would not complain of an index outside the table. A config may leave a length unset.
+        source, target = self.settings.max_source_length, self.settings.max_target_length
+        if source and target and source + target > self.network.config.positions:
+            raise UserError(
+                f"data.max_source_length ({source}) and data.max_target_length ({target}) add up "
+                f"to more than the backbone's {self.network.config.positions} positions. "
+                "Lower one of them."
+            )
+
+    def encode_sources(self, texts: Sequence[str]) -> list[Encoded]:
+        limit, keep_end = self.settings.max_source_length, self.settings.keeps_source_end
+        encoded = self.tokenizer.encode(texts)
+        return [self.tokenizer.as_source(ids, limit, keep_end) for ids in encoded]
+
+    def backbone_fingerprint(self) -> str:
+        """Changes with the backbone's config and vocabulary."""
+        described = [self.description, self.tokenizer.pieces(range(self.tokenizer.size))]
+        return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
+
+
+def read_spec(
+    folder: epath.Path, settings: Settings, model: ModelConfig, spelling: Spelling
+) -> ModelSpec:
+    description, network = KINDS[model.kind].read(folder, model)
+    dtype = devices.compute_dtype(model.dtype)
+    network = network.with_config(dtype=dtype, fused_attention=devices.fused_attention(dtype))
+    if model.dropout is not None:
+        network = network.with_config(dropout=model.dropout, attention_dropout=model.dropout)
+    tokenizer = network.tokenizer(folder)
+    if tokenizer.size > network.config.vocab_size:
+        raise UserError(
+            f"The tokeniser in {folder} has {tokenizer.size} tokens, but the model only "
+            f"{network.config.vocab_size}. Use the tokeniser that belongs to the model."
+        )
+    return ModelSpec(description, network, tokenizer, settings, spelling)

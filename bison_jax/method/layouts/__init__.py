@@ -1,0 +1,8 @@
+"""A layout says which tokens attend to which. Another one overrides parts of the paper's."""
+
+from bison_jax.method.layouts import block, full
+
+LAYOUTS = {
+    "full": full.FullLayout,
+    "block": block.BlockLayout,
+}

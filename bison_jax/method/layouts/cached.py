@@ -1,0 +1,35 @@
+"""What a layout adds where the keys and values of finished slots can be kept."""
+
+import abc
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax import Array
+
+from bison_jax.data.batches import Padded
+from bison_jax.method.sequence import Query
+from bison_jax.models.layers import Cache
+from bison_jax.runtime.shapes import Bool, Float, Int
+
+
+class RowCache(NamedTuple):
+    layers: Cache  # S entries for the source, then one for each slot of each block
+    filled: Int[Array, "B"]  # how many slots have their final entries
+
+
+Memory = RowCache | None  # what a model keeps between the steps of generation
+
+
+class CachedStep(NamedTuple):
+    states: Float[Array, "B K H"]
+    is_answer: Bool[Array, "B"]  # false where the pass only brought the row's cache up to date
+    cache: RowCache
+
+
+Encode = Callable[..., tuple[Array, Cache]]  # `masked_lm.encode`, with its config and parameters
+
+
+class Cached(abc.ABC):
+    @abc.abstractmethod
+    def step(self, encode: Encode, sources: Padded, query: Query, cache: RowCache) -> CachedStep:
+        """One pass over a few slots. A row without an answer is asked again."""

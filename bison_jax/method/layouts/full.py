@@ -1,0 +1,39 @@
+"""The paper's layout: every token attends to every other, so a slot sees past and future."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from bison_jax.data.batches import Padded
+from bison_jax.method.sequence import with_slots
+from bison_jax.models.layers import Tokens
+from bison_jax.runtime.shapes import Bool, Int
+
+
+@dataclass(frozen=True)
+class FullLayout:
+    block_size: int  # model.block_size, which this layout has no use for
+    slot_copies: ClassVar[int] = 1  # how often a training sequence holds each slot, at most
+
+    def slots_per_block(self, slot_count: int) -> int:
+        """How many slots generation uncovers before it turns to the next ones."""
+        return slot_count
+
+    def sequence(
+        self, sources: Padded[Array], slot_ids: Int[Array, "B T"], visible: Bool[Array, "B T"]
+    ) -> Tokens:
+        """What a step of generation shows the encoder."""
+        slots = jnp.arange(slot_ids.shape[1])
+        return with_slots(sources, slots=slots, slot_ids=slot_ids, visible=visible)
+
+    def training_sequence(
+        self, sources: Padded[Array], slot_ids: Int[Array, "B T"], target_ids: Int[Array, "B T"]
+    ) -> Tokens:
+        """Its last T tokens are the slots. All are visible, so the target's length is not told."""
+        return self.sequence(sources, slot_ids, visible=jnp.ones_like(slot_ids, bool))
+
+    def suffix_starts(self, slot_count: int, target_length: Array) -> Int[Array, "#T"]:
+        """At how many slots of its block a hidden suffix may start: here, within the target."""
+        return target_length

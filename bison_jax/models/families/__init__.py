@@ -1,0 +1,10 @@
+"""A module for each family of encoders: its config, its layers and its names for the tensors."""
+
+from bison_jax.models.families import bert, modernbert, roberta
+
+FAMILIES = {  # by the model_type of config.json
+    "bert": bert.BERT,
+    "roberta": roberta.ROBERTA,
+    "xlm-roberta": roberta.XLM_ROBERTA,
+    "modernbert": modernbert.MODERNBERT,
+}

@@ -1,0 +1,120 @@
+"""BERT (Devlin et al., 2019)."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jax import Array
+
+from bison_jax.models import layers
+from bison_jax.models.dropout import Dropout
+from bison_jax.models.families.base import Description, Family
+from bison_jax.models.layers import Cache, Dense, LayerCache, Norm, Past, Tokens, TransformerConfig
+from bison_jax.models.weights import PROJECTIONS, Naming
+
+
+class Bert(nn.Module):
+    """Use through masked_lm.py, which explains the arguments."""
+
+    config: TransformerConfig
+
+    def setup(self) -> None:
+        config, layer = self.config, layers.checkpointed(_Layer, self.config)
+        self.words = layers.embedding(config.vocab_size, config)
+        self.positions = layers.embedding(config.first_position + config.positions, config)
+        self.segments = layers.embedding(config.segments, config)
+        self.norm = Norm(config)
+        self.dropout = Dropout(config.dropout)
+        self.layer = [layer(config) for _ in range(config.layers)]
+        self.head = layers.Head(config)
+
+    def __call__(self, tokens: Tokens, read: Array | None, past: Past) -> tuple[Array, Cache]:
+        x = self.words(tokens.ids) + self.positions(self.config.first_position + tokens.positions)
+        x += self.segments(jnp.minimum(tokens.segments, self.config.segments - 1))  # RoBERTa has 1.
+        x, cache = self.dropout(self.norm(x)), []
+        for number, layer in enumerate(self.layer):
+            wanted = read if layer is self.layer[-1] else None
+            x, entries = layer(x, tokens.mask, wanted, past.of_layer(number))
+            cache.append(entries)
+        return x, tuple(cache)
+
+    def project(self, states: Array) -> Array:
+        return self.head(states, self.words.embedding)
+
+
+class _Layer(nn.Module):
+    config: TransformerConfig
+
+    @nn.compact
+    def __call__(
+        self, x: Array, mask: Array, read: Array | None, past: Past
+    ) -> tuple[Array, LayerCache]:
+        config = self.config
+        dropout = Dropout(config.dropout)
+        attention = layers.Attention(config, name="attention")
+        entries = attention.entries(x, past)
+        x, mask = layers.only_read(read, x, mask)
+        x = Norm(config, name="attention_norm")(x + dropout(attention(x, entries, mask)))
+        expanded = layers.gelu(Dense(config, config.mlp_width, name="expand")(x))
+        contracted = Dense(config, config.width, name="contract")(expanded)
+        return Norm(config, name="mlp_norm")(x + dropout(contracted)), entries
+
+
+def _read_config(description: Description) -> TransformerConfig:
+    get = description.get
+    return TransformerConfig(
+        vocab_size=get("vocab_size", 30522),
+        width=get("hidden_size", 768),
+        layers=get("num_hidden_layers", 12),
+        heads=get("num_attention_heads", 12),
+        mlp_width=get("intermediate_size", 3072),
+        positions=get("max_position_embeddings", 512),
+        segments=get("type_vocab_size", 2),
+        norm_epsilon=get("layer_norm_eps", 1e-12),
+        dropout=get("hidden_dropout_prob", 0.1),
+        attention_dropout=get("attention_probs_dropout_prob", 0.1),
+    )
+
+
+def naming(*, body: str, head: str, transform: str, norm: str) -> Naming:
+    layer = f"{body}.encoder.layer.{{}}"
+    return Naming(
+        modules={
+            "words": f"{body}.embeddings.word_embeddings",
+            "positions": f"{body}.embeddings.position_embeddings",
+            "segments": f"{body}.embeddings.token_type_embeddings",
+            "norm": f"{body}.embeddings.LayerNorm",
+            **{f"layer_{{}}.attention.{p}": f"{layer}.attention.self.{p}" for p in PROJECTIONS},
+            "layer_{}.attention.output": f"{layer}.attention.output.dense",
+            "layer_{}.attention_norm": f"{layer}.attention.output.LayerNorm",
+            "layer_{}.expand": f"{layer}.intermediate.dense",
+            "layer_{}.contract": f"{layer}.output.dense",
+            "layer_{}.mlp_norm": f"{layer}.output.LayerNorm",
+            "head.transform": f"{head}.{transform}",
+            "head.norm": f"{head}.{norm}",
+            "head": head,
+        },
+        tied={
+            f"{head}.decoder.weight": f"{body}.embeddings.word_embeddings.weight",
+            f"{head}.decoder.bias": f"{head}.bias",
+        },
+        # Next-sentence prediction and index buffers.
+        unused=rf"{body}\.pooler\..*|cls\.seq_relationship\..*|{body}\.embeddings\.\w+_ids",
+    )
+
+
+BERT = Family(
+    title="BERT",
+    example="google-bert/bert-base-cased",
+    read_config=_read_config,
+    required={
+        "hidden_act": "gelu",
+        "position_embedding_type": "absolute",
+        "tie_word_embeddings": True,
+        "is_decoder": False,
+    },
+    module=Bert,
+    naming=naming(
+        body="bert", head="cls.predictions", transform="transform.dense", norm="transform.LayerNorm"
+    ),
+    model_class="BertForMaskedLM",
+    tokenizer_class="BertTokenizer",
+)

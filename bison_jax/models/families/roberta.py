@@ -1,0 +1,30 @@
+"""RoBERTa and XLM-R: BERT, but with positions that begin after the padding token's id."""
+
+from dataclasses import replace
+
+from bison_jax.models.families import bert
+from bison_jax.models.families.base import Description
+from bison_jax.models.layers import TransformerConfig
+
+
+def _read_config(description: Description) -> TransformerConfig:
+    config, first = bert.BERT.read_config(description), description.get("pad_token_id", 1) + 1
+    return replace(config, first_position=first, positions=config.positions - first)
+
+
+ROBERTA = replace(
+    bert.BERT,
+    title="RoBERTa",
+    example="FacebookAI/roberta-base",
+    read_config=_read_config,
+    naming=bert.naming(body="roberta", head="lm_head", transform="dense", norm="layer_norm"),
+    model_class="RobertaForMaskedLM",
+    tokenizer_class="RobertaTokenizer",
+)
+XLM_ROBERTA = replace(
+    ROBERTA,
+    title="XLM-R",
+    example="FacebookAI/xlm-roberta-base",
+    model_class="XLMRobertaForMaskedLM",
+    tokenizer_class="XLMRobertaTokenizer",
+)

@@ -1,0 +1,3 @@
+"""Devices, hosts, storage and the log."""
+
+VERSION = "0.1.0"

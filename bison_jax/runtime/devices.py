@@ -1,0 +1,120 @@
+"""The only module that knows of devices. Steps are written per device and mapped here.
+
+Unless a name says "all", it means this host's devices.
+"""
+
+import functools
+import threading
+import timeit
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bison_jax.runtime import hosts
+from bison_jax.runtime.storage import cache_folder
+
+AXIS = "devices"
+# Threads take turns at the devices. Two programs at once would be no faster, and need more memory.
+LOCK = threading.Lock()
+
+
+def device_count() -> int:
+    return jax.local_device_count()
+
+
+def all_device_count() -> int:
+    return jax.device_count()
+
+
+def platform() -> str:
+    return jax.default_backend()
+
+
+def length_step(platform: str) -> int:
+    """What sequences are padded to a multiple of. A TPU's tiles are 128 wide, used or not."""
+    return {"cpu": 1, "tpu": 128}.get(platform, 64)
+
+
+def steps_ahead() -> int:
+    """How many steps the host queues before it waits for one. On a CPU they only delay Ctrl-C."""
+    return 1 if platform() == "cpu" else 4
+
+
+def fused_attention(dtype: str) -> str | None:
+    """The implementation to try. On a TPU, XLA does the fusing."""
+    return "cudnn" if platform() == "gpu" and dtype == "bfloat16" else None
+
+
+@functools.cache
+def peak_operations(dtype: str) -> float:
+    """FLOP/s of all devices on a large matrix product, as measured on one."""
+    size = 768 if platform() == "cpu" else 8192
+    a = jnp.ones((size, size), dtype)
+    precision = "highest" if dtype == "float32" else None
+    product = jax.jit(functools.partial(jnp.matmul, precision=precision))
+    seconds = timeit.repeat(lambda: product(a, a).block_until_ready(), number=1, repeat=8)
+    count = hosts.count() if platform() == "cpu" else all_device_count()
+    return count * 2 * size**3 / min(seconds)
+
+
+def compute_dtype(setting: str) -> str:
+    """Resolves "auto": bfloat16 where the hardware multiplies in it, else float32."""
+    if setting != "auto":
+        return setting
+    # NVIDIA's GPUs have bfloat16 from compute capability 8.0 on.
+    major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
+    has_bfloat16 = platform() == "tpu" or (major.isdigit() and int(major) >= 8)
+    return "bfloat16" if has_bfloat16 else "float32"
+
+
+def map_devices(
+    function: Callable[..., Any], donate: tuple[int, ...] = (), devices: Sequence[Any] | None = None
+) -> Any:
+    """Compiles `function` to run on every device. All arrays gain a leading device axis."""
+    own = jax.local_devices() if hosts.count() > 1 else None
+    return jax.pmap(function, axis_name=AXIS, donate_argnums=donate, devices=devices or own)
+
+
+def map_all_devices(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Any:
+    """The same, but sums go over all hosts, which must each call it with their own arrays."""
+    return jax.pmap(function, axis_name=AXIS, donate_argnums=donate)
+
+
+@functools.cache
+def _highest() -> Any:
+    return map_all_devices(functools.partial(jax.lax.pmax, axis_name=AXIS))
+
+
+def highest_of_hosts(number: int) -> jax.Array:
+    """Replicated. It is queued behind the steps under way, so nobody waits until it is read."""
+    return _highest()(np.full(device_count(), number, np.int32))
+
+
+def replicate(tree: Any, for_use_by: Callable[..., Any] = map_devices) -> Any:
+    """A copy of the host's arrays on every device."""
+    stacked = jax.tree.map(lambda x: np.broadcast_to(x, (device_count(), *np.shape(x))), tree)
+    # Placed by a mapped function, the arrays are sharded just as a step's results are.
+    # Any other spelling of the same placement makes the second step compile again.
+    return for_use_by(lambda tree: tree)(stacked)
+
+
+def first_copy(tree: Any) -> Any:
+    """One device's copy of a replicated tree, on the host."""
+    # Copied, because on a CPU a view would keep the buffer from being donated.
+    return jax.tree.map(lambda x: np.array(x.addressable_data(0)).reshape(x.shape[1:]), tree)
+
+
+def enable_compilation_cache() -> None:
+    """Keeps compiled programs between runs, unless the user has chosen a place already."""
+    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
+        return
+    folder = cache_folder() / "compiled"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return  # A read-only home only costs compile time.
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

@@ -1,0 +1,40 @@
+"""All that differs between data sets."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from bison_jax.config import DataConfig
+from bison_jax.data.examples import Example, Group, Request, group_by_source, references
+from bison_jax.scoring import bleu
+from bison_jax.scoring.tally import References, Scores, Tally
+from bison_jax.tasks.conversation import Conversation, without_history
+from bison_jax.tasks.splits import Splits
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Task:
+    title: str
+    read: Callable[[str, Request], Iterator[Example]]
+    splits: Callable[[DataConfig], Splits]
+    metrics: Callable[[Sequence[str], References], Scores]
+    tally: Callable[[Sequence[str], References], Tally] = bleu.token_tally  # for intervals
+    details: Callable[[Tally], Scores] = lambda counted: {}
+    selection: str = "bleu_4"  # the dev score that picks the best model
+    keep_source_end: bool = False  # of a source that is too long
+    close_cut_targets: bool = True  # whether a target that is cut still ends in [SEP]
+    several_references: bool = False  # whether rows with the same source are one example
+    writes_unknown: bool = True  # whether [UNK] may be generated
+    extensions: tuple[str, ...] = ()  # of its own files; others are read as pairs
+    conversation: Callable[[list[str]], Conversation] = without_history  # of the source's columns
+
+    def group(self, rows: Sequence[Example]) -> list[Group]:
+        """The examples to score."""
+        if empty := sum(not text.strip() for text in references(list(rows))):
+            _log.warning("%d gold rows have an empty target, and are scored as they are.", empty)
+        return group_by_source(rows) if self.several_references else [[row] for row in rows]
+
+    def score(self, outputs: Sequence[str], groups: Sequence[Group]) -> Scores:
+        return self.metrics(outputs, [references(group) for group in groups])

@@ -1,0 +1,47 @@
+"""What a task's scores leave unsaid: how sure they are, and how much of them is memory."""
+
+from collections.abc import Sequence
+
+from bison_jax.data.examples import Group, references
+from bison_jax.scoring import lookup, tally
+from bison_jax.scoring.tally import Scores
+from bison_jax.tasks.base import Task
+from bison_jax.text.tokenizer import basic_tokens
+
+NOVEL_COSINE = 0.8  # A source is novel if no training source is nearer than this.
+
+
+def context(
+    task: Task, outputs: Sequence[str], groups: Sequence[Group], train: lookup.Train | None
+) -> Scores:
+    counted = task.tally(outputs, list(map(references, groups)))
+    scores = {**variety(outputs), **task.details(counted), "intervals": tally.intervals(counted)}
+    if train is None:
+        return scores
+    replies, cosines = lookup.nearest(train, [group[0].source for group in groups])
+    novel = [i for i, cosine in enumerate(cosines) if cosine <= NOVEL_COSINE]
+
+    def on_novel(texts: Sequence[str]) -> Scores:
+        if not novel:
+            return {"examples": 0}
+        return task.score([texts[i] for i in novel], [groups[i] for i in novel])
+
+    looked_up = task.score(replies, groups) | {"novel": on_novel(replies)}
+    return scores | {"novel": on_novel(outputs), "lookup": looked_up}
+
+
+def difference(
+    task: Task, outputs: Sequence[str], others: Sequence[str], groups: Sequence[Group]
+) -> Scores:
+    golds = list(map(references, groups))
+    return tally.difference(task.tally(outputs, golds), task.tally(others, golds))
+
+
+def variety(outputs: Sequence[str]) -> Scores:
+    """In percent: the outputs that are empty, and the distinct ones of all their n-grams."""
+    texts = [text.split() for text in basic_tokens(outputs)]
+    scores = {"empty": 100 * sum(not words for words in texts) / len(texts)}
+    for n in (1, 2):
+        grams = [tuple(words[i : i + n]) for words in texts for i in range(len(words) - n + 1)]
+        scores[f"distinct_{n}"] = 100 * len(set(grams)) / max(len(grams), 1)
+    return {name: round(value, 2) for name, value in scores.items()}

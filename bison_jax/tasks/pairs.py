@@ -1,0 +1,30 @@
+"""A user's own files of sources and targets."""
+
+from bison_jax.config import DataConfig
+from bison_jax.data import pairs
+from bison_jax.data.examples import Request
+from bison_jax.errors import UserError
+from bison_jax.scoring import bleu
+from bison_jax.tasks.base import Task
+from bison_jax.tasks.splits import Splits, paths, with_held_out
+
+
+def _splits(data: DataConfig) -> Splits:
+    if data.train is None:
+        raise UserError("data.train is not set. Name your file: --config.data.train=FILE.")
+    splits = {}
+    for split, path in paths(data).items():
+        if path is not None:
+            splits[split] = list(pairs.read(path, Request(split, data.source, data.target)))
+    return with_held_out(splits, data)
+
+
+TASK = Task(
+    title="pairs",
+    read=pairs.read,
+    splits=_splits,
+    metrics=bleu.pairs_scores,
+    close_cut_targets=False,
+    several_references=True,
+    writes_unknown=False,
+)

@@ -1,0 +1,103 @@
+"""TensorFlow Datasets, read without TensorFlow."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from bison_jax.config import DataConfig
+from bison_jax.data import pairs
+from bison_jax.data.examples import Request
+from bison_jax.errors import UserError, first_line
+from bison_jax.tasks.pairs import TASK as PAIRS
+from bison_jax.tasks.splits import Splits, with_held_out
+
+_log = logging.getLogger(__name__)
+_USUAL_SPLITS = {"train": "train", "dev": "validation", "test": "test"}
+
+
+def _splits(data: DataConfig) -> Splits:
+    """data.train, data.dev and data.test name splits here, such as "train[:90%]"."""
+    if data.name is None:
+        raise UserError("data.name is not set. Name a data set, or the folder of a prepared one.")
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress.
+            builder = _prepared(data.name)
+        names = {
+            split: getattr(data, split) or usual
+            for split, usual in _USUAL_SPLITS.items()
+            if getattr(data, split) or usual in builder.info.splits or split == "train"
+        }
+        sources = {split: _examples(builder, name) for split, name in names.items()}
+    except Exception as error:  # Each builder raises what it likes.
+        raise UserError(
+            f"TensorFlow Datasets did not give {data.name}: {first_line(error)[:400]}. Check "
+            "data.name and the splits in data.train, data.dev and data.test."
+        ) from error
+    request = Request(source=data.source, target=data.target)
+    splits = {
+        split: list(pairs.to_examples(_records(source), f"{data.name} {names[split]}", request))
+        for split, source in sources.items()
+    }
+    return with_held_out(splits, data)
+
+
+def _prepared(name: str) -> Any:
+    import tensorflow_datasets as tfds
+
+    if os.path.isdir(folder := os.path.expanduser(name)):
+        return tfds.builder_from_directory(folder)
+    builder = tfds.builder(name, data_dir=os.environ.get("TFDS_DATA_DIR"))
+    if not builder.is_prepared():
+        _log.info("Preparing %s in %s.", name, builder.data_dir)
+        # The default format needs TensorFlow, and so do the copies on Google's storage.
+        download = tfds.download.DownloadConfig(try_download_gcs=False)
+        builder.download_and_prepare(file_format="parquet", download_config=download)
+    return builder
+
+
+def _examples(builder: Any, split: str) -> Iterator[Any]:
+    source, info = builder.as_data_source(split=split), builder.info.splits[split]
+    if len(source) == info.num_examples:
+        return iter(source)
+    # From Parquet, TFDS gives the whole files that a slice such as "train[:90%]" touches.
+    places, offset = list[int](), 0
+    for part in info.file_instructions:
+        places += range(offset + part.skip, offset + part.skip + part.take)
+        offset += part.examples_in_shard
+    return (source[place] for place in places)
+
+
+def _records(source: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+    for number, features in enumerate(source, 1):
+        yield f"example {number}", dict(_fields(features))
+
+
+def _fields(features: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each feature by its path, as in "answers/text". One with parts is the texts in it."""
+    for name, value in features.items():
+        if isinstance(value, Mapping):
+            yield from _fields(value, f"{prefix}{name}/")
+        is_number = isinstance(value, (int, float, np.number, np.bool_))
+        yield prefix + name, value if is_number else " ".join(_texts(value))
+
+
+def _texts(value: Any) -> list[str]:
+    if isinstance(value, (str, bytes)):
+        return [value.decode(errors="surrogateescape") if isinstance(value, bytes) else value]
+    if isinstance(value, Mapping):
+        parts = [texts for part in value.values() if (texts := _texts(part))]
+        # TFDS keeps a sequence of records as a record of sequences.
+        is_table = len({len(texts) for texts in parts}) == 1
+        return [text for row in (zip(*parts, strict=True) if is_table else parts) for text in row]
+    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype.kind in "OSU"):
+        return [text for part in np.ravel(np.array(value, object)) for text in _texts(part)]
+    return []
+
+
+TASK = dataclasses.replace(PAIRS, title="TFDS", splits=_splits)

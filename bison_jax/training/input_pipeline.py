@@ -1,0 +1,169 @@
+"""From a run's config and examples to all that training needs, apart from weights."""
+
+import copy
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from etils import epath
+
+from bison_jax.config import Config, DataConfig, ModelConfig
+from bison_jax.data.batches import Batches
+from bison_jax.data.examples import Example, references
+from bison_jax.decoding import strategies
+from bison_jax.errors import UserError
+from bison_jax.inference.request import make_options
+from bison_jax.inference.saved_model import SavedModel, find_model
+from bison_jax.inference.spec import ModelSpec, Settings, read_spec
+from bison_jax.kinds import KINDS
+from bison_jax.models import hub
+from bison_jax.models.layers import Params
+from bison_jax.runtime import devices
+from bison_jax.tasks import TASKS
+from bison_jax.tasks.splits import Splits
+from bison_jax.text import fit, spelling
+from bison_jax.text.tokenizer import Tokenizer
+from bison_jax.training.corpus import Corpus, Framed, tokenize
+
+_log = logging.getLogger(__name__)
+_SPELLING_SAMPLE = 20_000  # pairs
+_FIT_SAMPLE = 1000
+_SAMPLED_CHARACTERS = 3000  # of each text
+
+
+class Split(NamedTuple):
+    corpus: Corpus
+    sources: Framed
+    targets: Framed
+
+
+class Start(NamedTuple):
+    """What a run begins from."""
+
+    folder: epath.Path  # of the backbone, or of the parent
+    spec: ModelSpec
+    parent: SavedModel | None  # that of train.init_from
+
+    def params(self, config: Config) -> Params:
+        if self.parent:
+            return self.spec.network.load_params(self.folder)
+        pretrained = self.folder if config.model.pretrained else None
+        return self.spec.network.fresh_params(pretrained, config.train.seed)
+
+
+class Inputs(NamedTuple):
+    config: Config  # with the lengths filled in
+    start: Start
+    spec: ModelSpec  # with those lengths, and the spelling of the targets
+    splits: dict[str, Split]
+    batches: Batches
+
+
+def prepare(config: Config, data: Splits, with_weights: bool) -> Inputs:
+    """Also logs what the model will not see of the data."""
+    config, start = copy.deepcopy(config), starting_point(config, with_weights)
+    network, tokenizer = start.spec.network, start.spec.tokenizer
+    strategies.resolve(config.decode.strategy)  # A typo shows before the wait for the tokens.
+    sample = _spread(data["train"], _FIT_SAMPLE)
+    texts = [text for row in sample for text in (row.source, row.target or "")]
+    if complaint := fit.complaint(tokenizer, texts):
+        _log.warning("%s", complaint)
+
+    positions, keep_end = network.config.positions, start.spec.settings.keeps_source_end
+    corpus = {split: tokenize(rows, tokenizer, positions, keep_end) for split, rows in data.items()}
+    _fill_in_lengths(config.data, corpus["train"], positions)
+    settings = Settings.of(config)
+    learnt = learn_spelling(tokenizer, data["train"], start.spec.spelling)
+    spec = replace(start.spec, settings=settings, spelling=learnt)
+    make_options(spec, config.decode.strategy)
+
+    framed = {split: _frame(texts, spec) for split, texts in corpus.items()}
+    for split, (_, sources, targets) in framed.items():
+        _log.info(
+            f"{TASKS[settings.task].title} {split}: {len(sources)} rows; "
+            f"{sources.cut} sources cut to {settings.max_source_length} tokens, "
+            f"{targets.cut} targets cut to {settings.max_target_length}."
+        )
+    batches = Batches(
+        framed["train"].sources,
+        framed["train"].targets,
+        batch_size=config.train.batch_size,
+        source_limit=settings.max_source_length,
+        slot_count=settings.max_target_length,
+        seed=config.train.seed,
+        block_size=network.slots_per_block(settings.max_target_length),
+        length_step=devices.length_step(devices.platform()),
+        positions=positions,
+    )
+    return Inputs(config, start, spec, framed, batches)
+
+
+def learn_spelling(
+    tokenizer: Tokenizer, rows: Sequence[Example], parent: spelling.Spelling
+) -> spelling.Spelling:
+    if tokenizer.keeps_spelling:
+        return parent
+    sample = _spread(rows, _SPELLING_SAMPLE)
+
+    def pairs() -> Iterator[tuple[list[spelling.Word], list[spelling.Word]]]:
+        # In parts, since the words of all long sources at once would not fit in memory.
+        for part in (sample[start : start + 500] for start in range(0, len(sample), 500)):
+            sources = tokenizer.words([row.source for row in part])
+            yield from zip(sources, tokenizer.words(references(part)), strict=True)
+
+    return spelling.learn(pairs(), parent)
+
+
+def starting_point(config: Config, with_weights: bool) -> Start:
+    model, settings, kind = config.model, Settings.of(config), KINDS[config.model.kind]
+    if config.train.init_from is None:
+        name = kind.usual_backbone if model.name == ModelConfig.name else model.name
+        folder = hub.local_folder(name, with_weights and model.pretrained and kind.is_pretrained)
+        return Start(folder, read_spec(folder, settings, model, spelling.Spelling()), None)
+    parent = find_model(config.train.init_from)
+    was = parent.settings
+    if was.kind != model.kind:
+        raise UserError(
+            f"train.init_from is of the kind {was.kind}. Add --config.model.kind={was.kind}."
+        )
+    if was.layout != settings.layout:
+        _log.warning(
+            f"{config.train.init_from} was trained in the {was.layout} layout, and this run is in "
+            f"the {model.layout} one. To keep it, add --config.model.layout={was.layout}."
+        )
+    spec = read_spec(parent.folder, settings, model, parent.spelling())
+    return Start(parent.folder, spec, parent)
+
+
+def _fill_in_lengths(data: DataConfig, train: Corpus, positions: int) -> None:
+    """Every slot costs time in every example, so T gives up the longest targets.
+
+    The source limit costs nothing where it is not reached, so it leaves room for longer ones.
+    """
+    if data.max_target_length is None:
+        needed = np.percentile(train.targets.lengths, 99.5, method="higher") + 1
+        room = positions - (data.max_source_length or positions // 2)
+        data.max_target_length = max(min(8 * math.ceil(needed / 8), room), 2)
+    if data.max_source_length is None:
+        wanted = max(1.25 * train.sources.lengths.max() + 2, 64)
+        room = positions - data.max_target_length
+        data.max_source_length = max(min(16 * math.ceil(wanted / 16), room), 3)
+
+
+def _frame(corpus: Corpus, spec: ModelSpec) -> Split:
+    settings, tokenizer = spec.settings, spec.tokenizer
+    keep_end, close_cut = settings.keeps_source_end, TASKS[settings.task].close_cut_targets
+    sources = Framed(corpus.sources, tokenizer.as_source, settings.max_source_length, keep_end)
+    targets = Framed(corpus.targets, tokenizer.as_target, settings.max_target_length, close_cut)
+    return Split(corpus, sources, targets)
+
+
+def _spread(rows: Sequence[Example], most: int) -> list[Example]:
+    """Rows from all over the file, without the tails of long texts."""
+    return [
+        Example(row.source[:_SAMPLED_CHARACTERS], (row.target or "")[:_SAMPLED_CHARACTERS])
+        for row in rows[:: math.ceil(len(rows) / most)]
+    ]

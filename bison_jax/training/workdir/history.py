@@ -1,0 +1,73 @@
+"""What a run has logged: metrics.jsonl and TensorBoard events.
+
+The history is saved in every checkpoint, and both logs are written anew from it on resume.
+"""
+
+import json
+import statistics
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+from etils import epath
+from tensorboardX import SummaryWriter
+
+from bison_jax.runtime import storage
+
+Record = dict[str, Any]
+
+
+@dataclass
+class History:
+    records: list[Record] = field(default_factory=list)
+    losses: list[float] = field(default_factory=list)  # of the steps since the last record
+
+    def add(self, record: Record) -> Record:
+        self.records.append({**record, "time": round(time.time(), 3)})
+        return self.records[-1]
+
+    def take_mean_loss(self) -> float:
+        mean, self.losses = statistics.fmean(self.losses), []
+        return mean
+
+    def best(self, score: str) -> Record | None:
+        """The dev record with the highest `score`; of equals, the one trained longest."""
+        return max(self.of("dev"), key=lambda record: (record[score], record["step"]), default=None)
+
+    def scorings_without_gain(self, score: str) -> int:
+        scores = [record[score] for record in self.of("dev")]
+        return len(scores) - 1 - scores.index(max(scores))
+
+    def of(self, split: str) -> list[Record]:
+        return [record for record in self.records if record.get("split") == split]
+
+
+class Logs:
+    """Writes a history's records as they come."""
+
+    def __init__(self, workdir: epath.Path, history: History) -> None:
+        self._path = workdir / "metrics.jsonl"
+        storage.write_text(self._path, "".join(map(_line, history.records)))
+        for stale in workdir.glob("events.out.tfevents.*"):
+            stale.unlink()
+        self._events = SummaryWriter(str(workdir), max_queue=0, flush_secs=5)
+        for record in history.records:
+            self._add_scalars(record)
+
+    def add(self, record: Record) -> None:
+        with self._path.open("a") as file:
+            file.write(_line(record))
+        self._add_scalars(record)
+
+    def close(self) -> None:
+        self._events.close()
+
+    def _add_scalars(self, record: Record) -> None:
+        for name, value in record.items():
+            if name not in ("step", "time") and not isinstance(value, str):
+                tag = f"{record.get('split', 'train')}/{name}"
+                self._events.add_scalar(tag, value, record["step"], walltime=record["time"])
+
+
+def _line(record: Record) -> str:
+    return json.dumps(record) + "\n"

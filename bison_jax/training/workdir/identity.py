@@ -1,0 +1,75 @@
+"""A workdir's config.json, which ties it to one experiment for good."""
+
+import dataclasses
+import importlib.metadata
+from collections.abc import Iterator
+from typing import Any
+
+from etils import epath
+
+from bison_jax.config import FREE_KEYS, Config, flatten
+from bison_jax.errors import UserError
+from bison_jax.runtime import VERSION, devices, storage
+from bison_jax.training.workdir.place import LOCK
+
+FORMAT_VERSION = 2
+_CONFIG = "config.json"
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    config: Config  # as the user gave it
+    data: dict[str, str]  # each split's fingerprint
+
+    def check(self, workdir: epath.Path) -> None:
+        """Refuses a folder that holds anything but this very experiment. Writes nothing."""
+        if not workdir.exists():
+            return
+        if not workdir.is_dir():
+            raise UserError(f"The workdir {workdir} is a file. Give a folder.")
+        if {path.name for path in workdir.iterdir()} <= {LOCK, _CONFIG + storage.PARTIAL}:
+            return
+        saved = storage.read_json(workdir / _CONFIG) if (workdir / _CONFIG).exists() else {}
+        if "format_version" not in saved:
+            raise UserError(f"{workdir} is not empty and is not a workdir. Give another --workdir.")
+        storage.check_version(saved, FORMAT_VERSION, workdir / _CONFIG)
+        if changes := list(self._changes(saved)):
+            raise UserError(
+                f"{workdir} holds another experiment: {'; '.join(changes)}. "
+                "Undo the change to resume it, or give another --workdir."
+            )
+
+    def write(self, workdir: epath.Path, resolved: Config, backbone: str) -> None:
+        """Records the run. The backbone's fingerprint is checked here, once it has been read."""
+        path, name = workdir / _CONFIG, resolved.train.init_from or resolved.model.name
+        if path.exists() and storage.read_json(path).get("backbone_fingerprint") != backbone:
+            raise UserError(
+                f"The config or vocabulary of {name} has changed since the run in {workdir} began. "
+                "Restore them, or give another --workdir."
+            )
+        versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+        given, values = (flatten(dataclasses.asdict(each)) for each in (self.config, resolved))
+        record = {
+            "format_version": FORMAT_VERSION,
+            **dataclasses.asdict(resolved),
+            "from_data": [key for key in given if given[key] != values[key]],
+            "versions": {"bison_jax": VERSION, **versions},
+            "platform": devices.platform(),
+            "device_count": devices.all_device_count(),
+            "data_fingerprint": self.data,
+            "backbone_fingerprint": backbone,
+        }
+        storage.write_json(path, record)
+
+    def _changes(self, saved: dict[str, Any]) -> Iterator[str]:
+        base = dataclasses.asdict(Config())
+        # A key that a later release added counts as having had its default.
+        before = flatten(base) | flatten({section: saved.get(section, {}) for section in base})
+        for key, value in flatten(dataclasses.asdict(self.config)).items():
+            is_from_data = value is None and key in saved.get("from_data", [])
+            if before[key] != value and not (key in FREE_KEYS or is_from_data):
+                yield f"{key} was {before[key]!r} and is now {value!r}"
+        for split in ("train", "dev", "test"):
+            if saved.get("data_fingerprint", {}).get(split) != self.data.get(split):
+                yield f"data.{split} has other examples"

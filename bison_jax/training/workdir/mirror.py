@@ -1,0 +1,152 @@
+"""Workdirs on object storage and on Google Drive.
+
+Neither can be trusted to append, rename or lock. So a run works in a local folder, and whole files
+are copied out in an order that leaves a usable workdir wherever the copying stops.
+"""
+
+import hashlib
+import json
+import logging
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from etils import epath
+
+from bison_jax.config import TrainConfig
+from bison_jax.errors import RunError, UserError, first_line
+from bison_jax.inference import saved_model
+from bison_jax.runtime import storage
+from bison_jax.training.workdir.place import Place
+
+_log = logging.getLogger(__name__)
+# What stands before one of Drive's top folders, or else where Colab mounts it.
+_DRIVE_MOUNT = re.compile(r"/.*?(?=/(MyDrive|Shareddrives)(/|$))|/content/g?drive(?=/|$)")
+
+
+class Mirror(Place):
+    def hold(self, config: TrainConfig) -> None:
+        self.folder = epath.Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bison-")))
+        self._copied: dict[str, tuple[int, int]] = {}  # a file's size and time, when it last was
+        self._step = 0  # of the newest checkpoint there
+
+    def copy_in(self) -> None:
+        """The model, and the newest checkpoint that is whole."""
+        for step in reversed(self._remote_steps()):
+            if self._copy_checkpoint_in(step):
+                self._step = step
+                break
+            _log.warning("Passing over the damaged checkpoint of step %d in %s.", step, self.path)
+            storage.remove(self.folder / "state" / str(step))
+        model = self.path / "model"
+        has_model = (model / saved_model.SETTINGS_FILE).exists()
+        names = [f"model/{file.name}" for file in model.iterdir()] if has_model else []
+        for name in ("config.json", "dev_predictions.jsonl", *names):
+            if (self.path / name).exists():
+                storage.copy(self.path / name, self.folder / name)
+                self._copied[name] = self._stamp(name)
+        if has_model and not saved_model.is_whole(self.folder / "model"):
+            _log.warning("The model in %s is damaged, and will be written again.", self.path)
+            storage.remove(self.folder / "model")
+
+    def copy_out(self, step: int | None = None) -> None:
+        # The config claims the place, and the other two each vouch for the files before them.
+        order = {"config.json": -1, f"model/{saved_model.SETTINGS_FILE}": 1, "results.json": 2}
+        names = [name for name in self._files("") if not name.startswith(("state/", "."))]
+        names.sort(key=lambda name: order.get(name, 0))
+        try:
+            for name in names:
+                if self._copied.get(name) != self._stamp(name):
+                    storage.copy(self.folder / name, self.path / name)
+                    self._copied[name] = self._stamp(name)
+            for events in self.path.glob("events.out.tfevents.*"):
+                if events.name not in names:
+                    events.unlink()
+            if step is not None:
+                self._copy_checkpoint_out(step)
+        except Exception as error:  # Each file system raises its own.
+            raise RunError(
+                f"Cannot copy to {self.path}: {first_line(error)}. Earlier checkpoints there "
+                "are whole. Mend the cause, and run the same command again."
+            ) from error
+
+    def _copy_checkpoint_out(self, step: int) -> None:
+        names = self._files(f"state/{step}")
+        self._remove_checkpoint(step)
+        for name in names:
+            storage.copy(self.folder / name, self.path / name)
+        sums = {name: self._checksum(name) for name in names}
+        (self.path / f"state/{step}.json").write_text(json.dumps(sums))
+        kept, self._step = (self._step, step), step  # two, so that there is one to fall back on
+        for name in {path.stem for path in (self.path / "state").iterdir()}:
+            if name.isdecimal() and int(name) not in kept:
+                self._remove_checkpoint(int(name))
+
+    def _remove_checkpoint(self, step: int) -> None:
+        for name in (f"state/{step}.json", f"state/{step}"):
+            storage.remove(self.path / name)
+
+    def _copy_checkpoint_in(self, step: int) -> bool:
+        """A fault of the connection is raised: it is no reason to give a checkpoint up."""
+        try:
+            sums = json.loads((self.path / f"state/{step}.json").read_bytes())
+        except ValueError:
+            return False
+        for name, checksum in sums.items():
+            is_inside = name.startswith(f"state/{step}/") and ".." not in name.split("/")
+            if not (is_inside and (self.path / name).exists()):
+                return False
+            storage.copy(self.path / name, self.folder / name)
+            if self._checksum(name) != checksum:
+                return False
+        return True
+
+    def _remote_steps(self) -> list[int]:
+        stems = (path.stem for path in (self.path / "state").glob("*.json"))
+        return sorted(int(stem) for stem in stems if stem.isdecimal())
+
+    def _files(self, folder: str) -> list[str]:
+        files = (path for path in Path(self.folder, folder).rglob("*") if path.is_file())
+        return sorted(path.relative_to(self.folder).as_posix() for path in files)
+
+    def _stamp(self, name: str) -> tuple[int, int]:
+        status = os.stat(self.folder / name)
+        return status.st_size, status.st_mtime_ns
+
+    def _checksum(self, name: str) -> str:
+        with open(self.folder / name, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+class Bucket(Mirror):
+    @staticmethod
+    def accepts(name: str) -> bool:
+        return storage.is_remote(name)
+
+    def __init__(self, name: str) -> None:
+        super().__init__(os.fspath(storage.reachable(name)))
+
+
+class Drive(Mirror):
+    @staticmethod
+    def accepts(name: str) -> bool:
+        """Refuses a Drive that is not mounted: the files would go to a disk that is soon wiped."""
+        mount = _DRIVE_MOUNT.match(name)
+        if mount and not os.path.ismount(mount[0]):
+            raise UserError(
+                f"{name} is on Google Drive, which is not mounted at {mount[0]}. "
+                f"In Colab, first run google.colab.drive.mount({mount[0]!r})."
+            )
+        return bool(mount)
+
+    def hold(self, config: TrainConfig) -> None:
+        super().hold(config)
+        self._budget = 1e9 * config.drive_gigabytes  # Deleted files still take room there.
+
+    def is_due(self, step: int, total_steps: int) -> bool:
+        """The copies that the budget pays for are spread evenly over the run."""
+        size = sum(self._stamp(name)[0] for name in self._files(f"state/{step}"))
+        parts = max(2, int(self._budget / (size * 4 / 3)))  # The model is a third of its size.
+        part, last_part = step * parts // total_steps, self._step * parts // total_steps
+        return step < total_steps and part > last_part

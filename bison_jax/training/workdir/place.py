@@ -1,0 +1,57 @@
+"""What a place for a workdir has to supply, and the plain one: a local folder."""
+
+import abc
+import contextlib
+
+import filelock
+from etils import epath
+
+from bison_jax.config import TrainConfig
+from bison_jax.errors import UserError
+
+LOCK = ".lock"
+
+
+class Place(contextlib.ExitStack, abc.ABC):
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.path = epath.Path(name)
+        self.folder = self.path  # the local one in which the run writes
+
+    @staticmethod
+    @abc.abstractmethod
+    def accepts(name: str) -> bool: ...
+
+    @abc.abstractmethod
+    def hold(self, config: TrainConfig) -> None:
+        """Makes `folder` ready, until the place is closed."""
+
+    def copy_in(self) -> None:
+        """Brings into `folder` what a resumed run needs."""
+
+    def copy_out(self, step: int | None = None) -> None:
+        """Takes all that has changed out to `path`, and the checkpoint of `step`."""
+
+    def is_due(self, step: int, total_steps: int) -> bool:
+        """Whether the checkpoint of this step is to be copied out."""
+        return True
+
+
+class Folder(Place):
+    @staticmethod
+    def accepts(name: str) -> bool:
+        return "://" not in name
+
+    def hold(self, config: TrainConfig) -> None:
+        """The lock is the operating system's, so it dies with the process."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(self.path / LOCK, timeout=0))
+        except filelock.Timeout as error:
+            raise UserError(
+                f"Another process is training in {self.path}. Stop it, or give another --workdir."
+            ) from error
+        except OSError as error:
+            raise UserError(
+                f"Cannot write to {self.path}: {error.strerror}. Give another --workdir."
+            ) from error

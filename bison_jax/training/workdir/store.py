@@ -1,0 +1,119 @@
+"""Everything that a run reads from its workdir and writes to it.
+
+Every host makes the same calls. The first does the work, and all get its answer or its error.
+"""
+
+import contextlib
+from typing import Any
+
+import optax
+from etils import epath
+
+from bison_jax.config import Config
+from bison_jax.data import json_files
+from bison_jax.inference import saved_model
+from bison_jax.inference.spec import ModelSpec
+from bison_jax.models.layers import Params
+from bison_jax.runtime import devices, storage
+from bison_jax.runtime.hosts import on_first
+from bison_jax.tasks import TASKS
+from bison_jax.training.step import State
+from bison_jax.training.workdir import checkpoints, spreadsheet
+from bison_jax.training.workdir.history import History, Logs, Record
+from bison_jax.training.workdir.identity import Identity
+from bison_jax.training.workdir.place import Place
+
+
+class Store(contextlib.ExitStack):
+    def __init__(self, place: Place, identity: Identity) -> None:
+        super().__init__()
+        self._place, self._identity = self.enter_context(place), identity
+        self.path, self.history = place.path, History()
+        self._logs: Logs | None = None
+
+    @property
+    def folder(self) -> epath.Path:
+        """Where the files are written: a local one, even if `path` is not."""
+        return self._place.folder
+
+    @on_first
+    def claim(self) -> dict[str, Any] | None:
+        """The results, if the run is finished."""
+        self._identity.check(self.path)
+        self._place.hold(self._identity.config.train)
+        self._identity.check(self.path)  # Another process may have come and gone.
+        if (self.path / "results.json").exists() and (self.path / "model").exists():
+            return storage.read_json(self.path / "results.json")
+        self._place.copy_in()
+        return None
+
+    @on_first
+    def latest_step(self) -> int | None:
+        return checkpoints.latest_step(self.folder / "state")
+
+    def restore(self, step: int, optimizer: optax.GradientTransformation) -> State:
+        state, self.history = on_first(checkpoints.restore)(self.folder / "state", step, optimizer)
+        return state
+
+    @on_first
+    def begin(self, config: Config, spec: ModelSpec) -> None:
+        """Called once the config is known to work; till then it can still be mended."""
+        self._identity.write(self.folder, config, spec.backbone_fingerprint())
+        self._logs = self.enter_context(contextlib.closing(Logs(self.folder, self.history)))
+        self._place.copy_out()  # A place that cannot be written shows now, and not hours later.
+
+    def log(self, record: Record) -> None:
+        """No host waits for another."""
+        record = self.history.add(record)
+        if self._logs:
+            self._logs.add(record)
+
+    @on_first
+    def save(self, step: int, state: State, *, total_steps: int, is_urgent: bool) -> None:
+        checkpoints.save(self.folder / "state", step, state, self.history, keep=self._best_steps())
+        if is_urgent or self._place.is_due(step, total_steps):
+            self._place.copy_out(step)
+
+    @on_first
+    def keep_model(self, spec: ModelSpec, replicated: Params, step: int) -> None:
+        saved_model.save_model(self.folder / "model", spec, devices.first_copy(replicated), step)
+
+    @on_first
+    def has_model_of(self, step: int) -> bool:
+        has_outputs = (self.folder / "dev_predictions.jsonl").exists()
+        return has_outputs and saved_model.saved_step(self.folder / "model") == step
+
+    @on_first
+    def best_weights(
+        self, step: int, spec: ModelSpec, optimizer: optax.GradientTransformation
+    ) -> tuple[int, Params] | None:
+        """Those of `step`. A mirror has them only as its model, which may be a later one."""
+        if (self.folder / "state" / str(step)).exists():
+            return step, checkpoints.restore(self.folder / "state", step, optimizer)[0].params
+        saved = saved_model.saved_step(self.folder / "model")
+        return None if saved is None else (saved, spec.network.load_params(self.folder / "model"))
+
+    @on_first
+    def write_predictions(self, split: str, lines: str) -> None:
+        storage.write_text(self.folder / f"{split}_predictions.jsonl", lines)
+
+    @on_first
+    def outputs(self, split: str) -> list[str]:
+        records = json_files.read_lines(str(self.folder / f"{split}_predictions.jsonl"))
+        return [record["output"] for _, record in records]
+
+    @on_first
+    def finish(self, spec: ModelSpec, results: dict[str, Any]) -> None:
+        # decode.batch_size may have changed since the model was first written.
+        saved_model.save_settings(self.folder / "model", spec)
+        if scored := [split for split in ("dev", "test") if split in results]:
+            spreadsheet.write(self.folder, scored)
+        if self._logs:
+            self._logs.close()
+        checkpoints.prune(self.folder / "state", keep=self._best_steps())
+        storage.write_json(self.folder / "results.json", results)
+        self._place.copy_out()
+
+    def _best_steps(self) -> list[int]:
+        best = self.history.best(TASKS[self._identity.config.data.task].selection)
+        return [best["step"]] if best else []
