@@ -28,7 +28,7 @@ def main() -> None:
     jobs = [Job(source.ids) for source in model._spec.encode_sources(texts)]
 
     def work(decoder: Decoder) -> list[Output]:
-        return [output for _, output in sorted(decoder.decode(jobs))]
+        return [output for _, (output,) in sorted(decoder.decode(jobs))]
 
     print("| strategy | steps per example | ms per example | `bleu_4` |\n|---|---|---|---|")
     for strategy in STRATEGIES:

@@ -66,7 +66,7 @@ def generate(job: Job) -> Measurement:
 
     def work(held: Params = held) -> list[Output]:
         decoder = Decoder(network=network, params=held, options=options, source_limit=limit)
-        return [output for _, output in sorted(decoder.decode(list(map(batching.Job, sources))))]
+        return [output for _, (output,) in sorted(decoder.decode(list(map(batching.Job, sources))))]
 
     one_step_each = held | {"lengths": devices.replicate(np.zeros(len(lengths), int))}
     measurement = measure(work, lambda: work(one_step_each), job.repeats, len(sources))

@@ -88,7 +88,7 @@ def decoded(network, params, sources, options, seeds=None, source_limit=24):
     params = devices.replicate(params)
     decoder = Decoder(network=network, params=params, options=options, source_limit=source_limit)
     jobs = list(map(Job, sources, seeds or [()] * len(sources)))
-    return [output for _, output in sorted(decoder.decode(jobs))]
+    return [output for _, (output,) in sorted(decoder.decode(jobs))]
 
 
 def scripted_drafts(tables, strategy, rows=2, on_step=None, block_size=None, **options):

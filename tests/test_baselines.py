@@ -67,7 +67,7 @@ def test_the_cached_loop_equals_whole_passes_without_padding(kind, backbone, sma
     options = options_of("left_to_right", 6, is_sampling=True, batch_size=2)
     outputs = decoded(network, params, sources, options, [[number, 0] for number in range(6)])
     assert sum(len(output.token_ids) for output in outputs) > 10
-    for number, (tokens, order, log_probs, _) in enumerate(outputs):
+    for number, (tokens, order, log_probs, *_) in enumerate(outputs):
         # What follows a token is filled with noise, which it must not see.
         slot_ids = np.array([*tokens, *random.integers(0, 12, 6)][:6])
         expected = np.asarray(logits(np.array(sources[number]), slot_ids))

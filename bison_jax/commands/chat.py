@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser, required=True)
     parser.add_argument("--show", action="store_true", help="show the placeholders being uncovered")
     flags.add_strategy(parser)
-    flags.add_controls(parser, without=("samples", "template"))
+    flags.add_controls(parser, without=("samples", "best", "template"))
 
 
 def run(arguments: argparse.Namespace) -> None:

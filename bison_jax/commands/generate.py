@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_strategy(parser)
     flags.add_limit(parser)
     add("--batch_size", type=flags.positive, metavar="N", help="examples at work at once")
-    add("--log_probs", action="store_true", help="add each token's log-probability")
+    add("--log_probs", action="store_true", help="add log-probabilities, and their sum")
     flags.add_controls(parser)
 
 
@@ -42,22 +42,26 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output:
         flags.protect_inputs(arguments.output, [arguments.input, str(saved.folder)])
     is_file = arguments.input is not None
-    rows = flags.read_sources(arguments, saved.settings) if is_file else [Example(arguments.text)]
-    rows, ahead = itertools.tee(itertools.islice(rows, arguments.limit))
+    given = flags.read_sources(arguments, saved.settings) if is_file else [Example(arguments.text)]
+    rows, ahead = itertools.tee(itertools.islice(given, arguments.limit))
     controls |= {"strategy": arguments.strategy, "batch_size": arguments.batch_size}
     generations = saved.load().stream((row.source for row in ahead), progress=is_file, **controls)
-    samples, cut, empty = controls.get("samples", 1), 0, 0
-    rows = (row for row in rows for _ in range(samples))
+    samples, best = controls.get("samples", 1), controls.get("best", 1)
+    cut = empty = 0
     with _writing(arguments.output or "-") as output:
-        for generation, row in zip(generations, rows, strict=True):
-            extra: dict[str, Any] = {"sample": generation.sample} if samples > 1 else {}
+        for generation in generations:
+            if generation.sample == 0:
+                row = next(rows)
+                cut, empty = cut + generation.truncated, empty + (not row.source.strip())
+            extra: dict[str, Any] = {"sample": generation.sample} if samples * best > 1 else {}
             if arguments.log_probs:
                 extra["log_probs"] = [round(value, 4) for value in generation.log_probs]
+            if arguments.log_probs or "beams" in controls or best > 1:
+                extra["score"] = round(generation.score, 4)
             output.write(to_line(generation, row.id, **extra))
-            cut, empty = cut + generation.truncated, empty + (not row.source.strip())
-    flags.warn_of_cut_sources(cut // samples)
+    flags.warn_of_cut_sources(cut)
     if empty:
-        _log.warning("%d sources were empty.", empty // samples)
+        _log.warning("%d sources were empty.", empty)
 
 
 @contextlib.contextmanager

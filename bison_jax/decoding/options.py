@@ -36,6 +36,9 @@ class Options:
     seed: int = _control(0, "N", HOST)
     min_length: int = _control(0, "TOKENS")
     no_repeat_ngram: int = _control(0, "N", PROGRAM)  # no run so long occurs twice; 0 allows all
+    beams: int = _control(1, "N", PROGRAM, low=1, high=256)
+    best: int = _control(1, "N", HOST, low=1, high=256)  # outputs per source, of the beams
+    length_penalty: float = _control(1.0, "X", high=10)  # Beams are ranked by score / length ** X.
     template: str = _control("", '"Do you _ _?"', HOST)
 
     strategy: "Strategy" = _option(PROGRAM)
@@ -70,6 +73,12 @@ def checked_controls(given: dict[str, Any]) -> dict[str, Any]:
     if temperature == 0 and has_samples:
         raise UserError("At temperature 0 all samples are the same. Raise it, or ask for one.")
     is_sampling = temperature > 0 and (has_samples or bool(_SAMPLING - unset))
+    best = controls.get("best", 1)
+    beams = controls.setdefault("beams", best)
+    if best > beams:
+        raise UserError(f"best is {best}, but there are only {beams} beams. Raise beams.")
+    if beams > 1 and is_sampling:
+        raise UserError("Beam search does not sample. Drop beams and best, or what samples.")
     return controls | {"temperature": max(temperature, 1e-6), "is_sampling": is_sampling}
 
 

@@ -32,6 +32,7 @@ class Output(NamedTuple):
     order: list[int]
     log_probs: list[float]
     steps: int
+    score: float  # the sum of the log-probabilities, with the closing token's
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,8 @@ class Decoder:
     options: Options
     source_limit: int
 
-    def decode(self, jobs: Sequence[Job]) -> Iterator[tuple[int, Output]]:
-        """Each job's index and output, as they get ready."""
+    def decode(self, jobs: Sequence[Job]) -> Iterator[tuple[int, list[Output]]]:
+        """Each job's index and outputs, the best first, as they get ready."""
         widths, buckets = self._widths(), collections.defaultdict(list)
         for index, job in enumerate(jobs):
             buckets[next(width for width in widths if width >= len(job.source))].append(index)
@@ -54,7 +55,7 @@ class Decoder:
                 drafts = self._run([[jobs[i] for i in share] for share in shares], rows, width)
                 for device, share in enumerate(shares):
                     for place, index in enumerate(share):
-                        yield index, _output(Draft(*(x[device, place] for x in drafts)))
+                        yield index, self._outputs(Draft(*(x[device, place] for x in drafts)))
 
     def warm_up(self, most_sources: int) -> None:
         """Compiles every program that a call with up to so many sources could need."""
@@ -69,6 +70,10 @@ class Decoder:
         with devices.LOCK:
             return jax.device_get(run(self.params, *inputs))
 
+    def _outputs(self, found: Draft) -> list[Output]:
+        drafts = map(Draft, *found) if found.length.ndim else [found]
+        return [_output(draft) for draft in drafts if draft.length >= 0][: self.options.best]
+
     def _widths(self) -> list[int]:
         limit, slot_count = self.source_limit, len(self.options.slot_ids)
         if self.network.cache_config:
@@ -81,7 +86,8 @@ class Decoder:
         """A few sources get fewer rows: a power of two, to keep the number of programs small."""
         examples = math.ceil(source_count / devices.device_count())
         most = math.ceil((self.options.batch_size or 0) / devices.device_count())
-        most = most or default_rows(self.network, examples, devices.platform())
+        usual = default_rows(self.network, examples, devices.platform())
+        most = most or math.ceil(usual / self.options.beams)
         return min(most, 1 << (examples - 1).bit_length())
 
 
@@ -103,7 +109,8 @@ def make_chunk(jobs: list[Job], rows: int, width: int) -> program.Chunk:
 
 def _output(draft: Draft) -> Output:
     token_ids, order, log_probs = (x[: draft.length].tolist() for x in draft[:3])
-    return Output(token_ids, order, log_probs, int(draft.steps))
+    score = float(draft.log_probs[: draft.length + 1].sum())
+    return Output(token_ids, order, log_probs, int(draft.steps), score)
 
 
 @functools.lru_cache(maxsize=64)

@@ -23,7 +23,9 @@ class Generation:
     tokens: list[str] = field(default_factory=list, repr=False)  # as the vocabulary spells them
     # The model's, in that step. Their last digits vary with the batch, so they are not compared.
     log_probs: list[float] = field(default_factory=list, repr=False, compare=False)
-    sample: int = 0  # which of the source's samples this is
+    sample: int = 0  # which of the source's samples, or of its best outputs, this is
+    # The sum of the log-probabilities, with the closing token's.
+    score: float = field(default=0.0, repr=False, compare=False)
 
     def _repr_html_(self) -> str:
         cells = map(_cell, self.tokens, self.order, self.log_probs)

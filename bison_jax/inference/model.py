@@ -40,11 +40,12 @@ class Model:
         progress: bool = False,
         **controls: Any,
     ) -> list[Generation]:
-        """One generation per source, in order; with `samples`, so many of each in a row.
+        """One generation per source, in order; with `samples` or `best`, so many in a row.
 
         `strategy` is a name, "module:function" or a function, and `batch_size` the number of
         examples worked on at once. Both default to the model's own. The controls are temperature,
-        top_k, top_p, samples, seed, min_length, no_repeat_ngram and template (docs/generation.md).
+        top_k, top_p, samples, seed, min_length, no_repeat_ngram, beams, best, length_penalty and
+        template (docs/generation.md).
         """
         decoder = self._decoder(strategy, batch_size, controls)
         return Generations(self._stream(sources, decoder, progress))
@@ -109,14 +110,23 @@ class Model:
         texts, samples = zip(*window, strict=True)
         encoded = self._spec.encode_sources(texts)
         jobs = map(_job, (each.ids for each in encoded), samples, itertools.repeat(options.seed))
-        for index, output in decoder.decode(list(jobs)):
-            outputs[index] = output
+        for index, found in decoder.decode(list(jobs)):
+            outputs[index] = found
             bar.update()
         for index, (source, sample) in enumerate(window):
-            token_ids, order, log_probs, _ = outputs[index]
-            text = tokenizer.decode(token_ids, self._spec.spelling, source, options.typed or {})
-            tokens, was_cut = tokenizer.labels(token_ids), encoded[index].was_cut
-            yield Generation(source, text, token_ids, order, was_cut, tokens, log_probs, sample)
+            for rank, output in enumerate(outputs[index]):
+                ids = output.token_ids
+                yield Generation(
+                    source=source,
+                    text=tokenizer.decode(ids, self._spec.spelling, source, options.typed or {}),
+                    token_ids=ids,
+                    order=output.order,
+                    truncated=encoded[index].was_cut,
+                    tokens=tokenizer.labels(ids),
+                    log_probs=output.log_probs,
+                    sample=sample + rank,  # A call has samples or beams, and never both.
+                    score=output.score,
+                )
 
 
 def _job(source_ids: list[int], sample: int, seed: int) -> Job:

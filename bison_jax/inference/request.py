@@ -34,6 +34,8 @@ def make_options(
         slot_ids=np.full(slot_count, special.mask, np.int32),
         length=slot_count,
     )
+    if options.beams > 1 and options.strategy.only_slot is not strategies.leftmost:
+        raise UserError("Beam search writes from left to right. Add the strategy left_to_right.")
     if options.no_repeat_ngram >= slot_count:
         options = replace(options, no_repeat_ngram=0)
     least = options.min_length

@@ -42,6 +42,10 @@ class Uncover(Search[Draft]):
         live = jnp.where(is_live, draft.slot_ids, options.special.mask)
         tokens = rules.pick(allowed, slots=slots, draft=live, key=key, options=options)
         log_probs = logits[jnp.arange(len(read)), tokens] - jax.nn.logsumexp(logits, axis=1)
+        return self.write(draft, slots, tokens, log_probs)
+
+    def write(self, draft: Draft, slots: Array, tokens: Array, log_probs: Array) -> Draft:
+        """The draft after a step that uncovers these slots. One past T is passed over."""
         slot_ids = draft.slot_ids.at[slots].set(tokens, mode="drop")
         return Draft(
             slot_ids=slot_ids,
