@@ -52,6 +52,7 @@ class ModelConfig(_Settings):
     block_size: int = _setting(8, 1)  # slots in a block, for that layout
     dtype: DType = "auto"
     dropout: float | None = _setting(None, 0, 0.99)  # unset: as the backbone's config says
+    revision: str | None = None  # of a hub model: a branch, tag or commit
 
 
 @dataclass

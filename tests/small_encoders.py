@@ -7,16 +7,20 @@ import numpy as np
 import tokenizers
 import transformers
 from etils import epath
-from support import DESCRIPTION, WORDS, network_of
+from support import DESCRIPTION, VOCABULARY, WORDS, network_of
 
 from bison_jax.models import families, weights
 from bison_jax.text.tokenizer import Tokenizer
 
 FAMILIES = ("roberta", "xlm-roberta", "modernbert")
+NEAR_BERT = ("distilbert", "electra", "camembert")  # which train through the same code as others
 SPECIAL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 _DETAILS = {
     "roberta": {"type_vocab_size": 1},
     "xlm-roberta": {"type_vocab_size": 1},
+    "camembert": {"type_vocab_size": 1},
+    "distilbert": {"dim": 32, "n_layers": 2, "n_heads": 2, "hidden_dim": 48},
+    "electra": {"embedding_size": 12},
     # Two local layers, one of them the last, with a window that a short source outgrows.
     "modernbert": {"num_hidden_layers": 3, "local_attention": 6, "local_rope_theta": 100.0},
 }
@@ -27,7 +31,12 @@ def tokenizer_of(folder, family):
 
 
 def write_encoder(family, folder):
-    tokenizer = _sentence_pieces() if family == "xlm-roberta" else _byte_pairs(family)
+    if family in ("distilbert", "electra"):
+        tokenizer = transformers.BertTokenizer({piece: i for i, piece in enumerate(VOCABULARY)})
+    else:
+        tokenizer = (
+            _sentence_pieces() if family in ("xlm-roberta", "camembert") else _byte_pairs(family)
+        )
     tokenizer.save_pretrained(folder)
     tokenizer_of(folder, family).save(epath.Path(folder))  # for the oracle's transformers
     ids = {f"{name}_token_id": 0 for name in ("bos", "cls")}

@@ -1,4 +1,4 @@
-"""RoBERTa, XLM-R and ModernBERT: against PyTorch, and through training and generation."""
+"""The families beside BERT: against PyTorch, and through training and generation."""
 
 import dataclasses
 import functools
@@ -13,22 +13,29 @@ import pytest
 import transformers
 from etils import epath
 from safetensors.numpy import load_file, save_file
-from small_encoders import FAMILIES, tokenizer_of, write_encoder
+from small_encoders import FAMILIES, NEAR_BERT, tokenizer_of, write_encoder
 from support import DESCRIPTION, ORACLE, ROOT, make_config, need, plain_logits, write_table
 
 import bison_jax
 from bison_jax import UserError
 from bison_jax.models import backbone, hub
 from bison_jax.text import template
+from bison_jax.training.input_pipeline import starting_point
 
 # Real checkpoints are large, so they are compared only on request.
 REAL = os.environ.get("BISON_TEST_ENCODERS", "").split()
-CASES = [*(f"{how} {family}" for how in ("random", "trained") for family in FAMILIES), *REAL]
+SMALL = (*FAMILIES, *NEAR_BERT)
+CASES = [
+    *(f"random {family}" for family in SMALL),
+    *(f"trained {family}" for family in FAMILIES),
+    "trained electra",
+    *REAL,
+]
 
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    return {family: write_encoder(family, tmp_path_factory.mktemp(family)) for family in FAMILIES}
+    return {family: write_encoder(family, tmp_path_factory.mktemp(family)) for family in SMALL}
 
 
 @pytest.fixture(scope="module")
@@ -56,9 +63,10 @@ def references(small, train, tmp_path_factory):
     """For each case, its checkpoint and the oracle's results. Starting the oracle is slow."""
     need(os.path.exists(ORACLE), "needs PyTorch: run `make oracle`")
     folder, names = tmp_path_factory.mktemp("oracle"), {name: name for name in CASES}
-    for family in FAMILIES:
-        names[f"random {family}"] = f"random:{small[family]}"
+    for family in (*FAMILIES, "electra"):
         names[f"trained {family}"] = str(train(family, "full")[0] / "model")
+    for family in SMALL:
+        names[f"random {family}"] = f"random:{small[family]}"
     script = ROOT / "tests/oracles/encoder_logits.py"
     subprocess.run([ORACLE, script, folder, *names.values()], check=True)
     return {case: (names[case], folder / str(number)) for number, case in enumerate(names)}
@@ -148,14 +156,46 @@ def test_the_positions_before_robertas_first_are_not_offered(small, pairs, tmp_p
 )
 def test_another_architecture_is_refused_with_what_works(tmp_path, change):
     (tmp_path / "config.json").write_text(json.dumps(DESCRIPTION | change))
-    with pytest.raises(UserError, match=f"{next(iter(change))}.*RoBERTa, XLM-R and ModernBERT"):
+    with pytest.raises(UserError, match=f"{next(iter(change))}.*DistilBERT.*XLM-R and ModernBERT"):
         backbone.read_description(epath.Path(tmp_path))
 
 
-def test_a_checkpoint_without_a_head_is_refused_with_what_works(small, pairs, tmp_path):
-    folder = shutil.copytree(small["roberta"], tmp_path / "headless")
+@pytest.mark.parametrize("family", SMALL)
+def test_every_form_of_a_checkpoint_gives_the_same_parameters(references, family):
+    folder = epath.Path(references[f"random {family}"][1])
+    config = backbone.encoder_config(backbone.read_description(folder))
+    whole = backbone.load_params(config, folder)
+    body = {part: params for part, params in whole.items() if part != "head"}
+    for form in ("zip", "old", "shards", "bare", "classifier"):
+        expected = body if form in ("bare", "classifier") else whole
+        loaded = backbone.load_params(config, folder / form)
+        jax.tree.map(np.testing.assert_array_equal, loaded, expected)
+
+
+def test_an_encoder_without_a_head_gets_one_and_learns_the_task(small, pairs, tmp_path, caplog):
+    folder = shutil.copytree(small["distilbert"], tmp_path / "headless")
     tensors = load_file(folder / "model.safetensors")
-    body = {n.removeprefix("roberta."): x for n, x in tensors.items() if "lm_head" not in n}
+    body = {n.removeprefix("distilbert."): x for n, x in tensors.items() if "vocab_" not in n}
     save_file(body, folder / "model.safetensors")
-    with pytest.raises(UserError, match=r"lm_head.*ModernBERT, each with its masked-LM head"):
-        bison_jax.train_and_evaluate(make_config(folder, pairs), tmp_path / "run")
+    config = make_config(folder, pairs)
+    config.model.layout, config.model.dropout, config.data.eval_limit = "block", 0.0, 0
+    config.train.steps, config.train.checkpoint_every, config.train.learning_rate = 300, 300, 3e-3
+    caplog.set_level("INFO", "bison_jax")
+    bison_jax.train_and_evaluate(config, tmp_path / "run")
+    assert "no masked-LM head" in caplog.text
+    outputs = bison_jax.load(tmp_path / "run").generate(["b a c", "d a b c a"])
+    assert [generation.text for generation in outputs] == ["b", "d d"]
+
+
+def test_a_revision_reaches_the_hub_and_is_refused_for_a_folder(config, monkeypatch):
+    asked, folder = [], config.model.name
+    monkeypatch.setattr(
+        "huggingface_hub.snapshot_download",
+        lambda name, revision, **_: asked.append((name, revision)) or folder,
+    )
+    config.model.revision = "v2"
+    with pytest.raises(UserError, match="is for a model on the hub"):
+        starting_point(config, with_weights=True)
+    config.model.name = "someone/model"
+    starting_point(config, with_weights=True)
+    assert asked == [("someone/model", "v2")]

@@ -1,7 +1,10 @@
 """The encoder's options, and checkpoints in every supported form."""
 
 import json
+import os
+import pickle
 import shutil
+import zipfile
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +16,7 @@ from safetensors.numpy import load_file, save_file
 from support import ENCODER, random_params
 
 from bison_jax import UserError
-from bison_jax.models import masked_lm, weights
+from bison_jax.models import masked_lm
 from bison_jax.models.backbone import load_params
 from bison_jax.models.dropout import Dropout
 from bison_jax.models.layers import Tokens
@@ -86,7 +89,7 @@ def test_shards_in_bfloat16_load(tensors, tmp_path):
     for shard in set(shard_of.values()):
         names = (name for name in tensors if shard_of[name] == shard)
         save_file({n: tensors[n].astype(ml_dtypes.bfloat16) for n in names}, tmp_path / shard)
-    (tmp_path / weights.SHARD_INDEX).write_text(json.dumps({"weight_map": shard_of}))
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
     assert_loaded(load(tmp_path), atol=0.005)
 
 
@@ -110,5 +113,24 @@ def test_missing_and_damaged_weights_are_reported(backbone, tmp_path):
         load(tmp_path)
     with open(shutil.copy(backbone / "model.safetensors", tmp_path), "r+b") as file:
         file.truncate(5000)
+    with pytest.raises(UserError, match="Cannot read the weights"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_a_pytorch_file_cannot_run_code_and_may_be_damaged(tmp_path, is_zip):
+    class MakesAFolder:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "made"),)
+
+    file = tmp_path / "pytorch_model.bin"
+    file.write_bytes(content := pickle.dumps({"weight": MakesAFolder()}))
+    if is_zip:
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr("model/data.pkl", content)
+    with pytest.raises(UserError, match=r"asks to run '\w+\.mkdir'"):
+        load(tmp_path)
+    assert not (tmp_path / "made").exists()
+    os.truncate(file, 20)
     with pytest.raises(UserError, match="Cannot read the weights"):
         load(tmp_path)

@@ -11,7 +11,7 @@ from etils import epath
 from bison_jax.errors import UserError
 from bison_jax.inference.model import Model
 from bison_jax.inference.spec import CONFIG_KEYS, ModelSpec, Settings, check_setting, read_spec
-from bison_jax.models import hub, weights
+from bison_jax.models import hub, tensor_files, weights
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, storage
 from bison_jax.text.spelling import Spelling
@@ -72,7 +72,7 @@ def save_model(folder: epath.Path, spec: ModelSpec, params: Params, step: int) -
     metadata, network = {"step": str(step)}, spec.network
     if (folder / SETTINGS_FILE).exists():
         # No folder can be swapped in one move; but within a run only the weights need to be.
-        with storage.replacing(folder / weights.SAFETENSORS) as partial:
+        with storage.replacing(folder / tensor_files.SAFETENSORS) as partial:
             weights.save(params, network.naming, partial, metadata)
         return
     if folder.exists():
@@ -84,7 +84,7 @@ def save_model(folder: epath.Path, spec: ModelSpec, params: Params, step: int) -
         storage.write_json(partial / "config.json", description)
         save_settings(partial, spec)
         spec.tokenizer.save(partial)
-        weights.save(params, network.naming, partial / weights.SAFETENSORS, metadata)
+        weights.save(params, network.naming, partial / tensor_files.SAFETENSORS, metadata)
 
 
 def save_settings(folder: epath.Path, spec: ModelSpec) -> None:
@@ -104,6 +104,6 @@ def is_whole(folder: epath.Path) -> bool:
 
 def saved_step(folder: epath.Path) -> int | None:
     """The training step that the weights in a run's model folder come from."""
-    file = folder / weights.SAFETENSORS
-    step = weights.saved_metadata(file).get("step") if file.exists() else None
+    file = folder / tensor_files.SAFETENSORS
+    step = tensor_files.saved_metadata(file).get("step") if file.exists() else None
     return None if step is None else int(step)

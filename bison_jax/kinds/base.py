@@ -52,7 +52,9 @@ class Network(abc.ABC):
 
     def load_params(self, folder: epath.Path) -> Params:
         """Of a model that was saved whole."""
-        return weights.load(self.shapes, self.naming, folder)
+        return weights.as_params(
+            weights.read(self.naming, folder), self.shapes, self.naming, folder
+        )
 
     def fresh_params(self, pretrained: epath.Path | None, seed: int) -> Params:
         """What the backbone in `pretrained` has, and random weights for the rest."""

@@ -1,6 +1,7 @@
 """An encoder's architecture, read from its Hugging Face config.json."""
 
 import dataclasses
+import logging
 from collections.abc import Mapping
 
 import jax
@@ -12,6 +13,8 @@ from bison_jax.models.families import FAMILIES
 from bison_jax.models.families.base import Description
 from bison_jax.models.layers import Params, TransformerConfig
 from bison_jax.runtime.storage import read_json
+
+_log = logging.getLogger(__name__)
 
 
 def read_config(folder: epath.Path) -> Description:
@@ -46,13 +49,20 @@ def encoder_config(description: Description) -> TransformerConfig:
 
 
 def load_params(config: TransformerConfig, folder: epath.Path) -> Params:
+    """Without the "head", if the checkpoint has none for masked tokens."""
     shapes = jax.eval_shape(lambda: masked_lm.init_params(config, jax.random.key(0)))
-    return weights.load(shapes, FAMILIES[config.family].naming, folder, advice=_what_works())
+    naming = FAMILIES[config.family].naming
+    tensors = weights.read(naming, folder)
+    if naming.of("head.bias") not in tensors:
+        _log.info("The encoder has no masked-LM head, so a new one is trained.")
+        tensors = {name: x for name, x in tensors.items() if name.startswith(f"{naming.body}.")}
+        del shapes["head"]
+    return weights.as_params(tensors, shapes, naming, folder)
 
 
 def _what_works() -> str:
     *titles, last = (family.title for family in FAMILIES.values())
     return (
-        f"What works is {', '.join(titles)} and {last}, each with its masked-LM head, as in "
+        f"What works is {', '.join(titles)} and {last}, as in "
         f"{', '.join(family.example for family in FAMILIES.values())}."
     )

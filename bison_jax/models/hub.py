@@ -11,7 +11,7 @@ from etils import epath
 from tqdm.auto import tqdm
 
 from bison_jax.errors import UserError, first_line
-from bison_jax.models.weights import FLAX_MSGPACK, SAFETENSORS, SHARD_INDEX
+from bison_jax.models import tensor_files
 from bison_jax.runtime import storage
 
 _DESCRIPTION = [
@@ -26,8 +26,6 @@ _DESCRIPTION = [
     "special_tokens_map.json",
     "added_tokens.json",
 ]
-# A repository may hold the weights in several formats; the first that is there is fetched.
-_WEIGHT_FORMATS = [[SAFETENSORS], [SHARD_INDEX, "model-*.safetensors"], [FLAX_MSGPACK]]
 
 
 class _NoBar(tqdm):
@@ -36,20 +34,24 @@ class _NoBar(tqdm):
         super().__init__(*args, **kwargs)
 
 
-def local_folder(name: str, with_weights: bool) -> epath.Path:
+def local_folder(name: str, with_weights: bool, revision: str | None = None) -> epath.Path:
     """The folder `name`, or else the hub's cache of the repository `name`."""
+    path = os.path.expanduser(name)
+    if revision and (storage.is_remote(name) or os.path.exists(path)):
+        raise UserError(f"model.revision is for a model on the hub, and not for {name}. Unset it.")
     if storage.is_remote(name):
         return _copy_of(storage.reachable(name), with_weights)
-    path = os.path.expanduser(name)
     if os.path.isdir(path):
         return epath.Path(path)
     if os.path.exists(path):
         raise UserError(f"{name} is a file. Give the folder that holds the model.")
     if not with_weights:
-        return _fetch(name, _DESCRIPTION)
-    for files in _WEIGHT_FORMATS:
-        folder = _fetch(name, files + _DESCRIPTION)
-        if (folder / files[0]).exists():
+        return _fetch(name, _DESCRIPTION, revision)
+    # A repository may hold the weights in several formats; only the first that is there is fetched.
+    for file in tensor_files.READERS:
+        whole_or_shards = [file, f"{file}.index.json", file.replace(".", "-*.")]
+        folder = _fetch(name, whole_or_shards + _DESCRIPTION, revision)
+        if tensor_files.holds(folder, file):
             break
     return folder
 
@@ -62,21 +64,23 @@ def _copy_of(remote: epath.Path, with_weights: bool) -> epath.Path:
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     for file in remote.iterdir():
         if file.name in _DESCRIPTION or (
-            with_weights and file.suffix in (".safetensors", ".json", ".msgpack")
+            with_weights and file.suffix in (".safetensors", ".json", ".msgpack", ".bin")
         ):
             storage.copy(file, folder / file.name)
     return folder
 
 
-def _fetch(name: str, files: list[str]) -> epath.Path:
+def _fetch(name: str, files: list[str], revision: str | None) -> epath.Path:
     try:
         # A progress bar is for a download, not for a look at what is there already.
-        is_cached = isinstance(huggingface_hub.try_to_load_from_cache(name, files[0]), str)
-        bar = _NoBar if is_cached else None
-        folder = huggingface_hub.snapshot_download(name, allow_patterns=files, tqdm_class=bar)
+        cached = huggingface_hub.try_to_load_from_cache(name, files[0], revision=revision)
+        bar = _NoBar if isinstance(cached, str) else None
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=files, tqdm_class=bar
+        )
         return epath.Path(str(folder))
     except Exception as error:  # The HTTP library and its errors change with the hub's version.
         raise UserError(
             f"{name} is not a folder, and the Hugging Face hub did not give it "
-            f"({first_line(error)}). Check the path or name, and the network."
+            f"({first_line(error)}). Check the path, name or revision, and the network."
         ) from error

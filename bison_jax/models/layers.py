@@ -41,6 +41,7 @@ class TransformerConfig:
     attention_dropout: float
     family: str = "bert"  # the checkpoint's model_type
     first_position: int = 0  # in the table, which has so many rows more than `positions`
+    embedding_width: int | None = None  # where it is not `width`
     has_biases: bool = True
     rotary_layers: tuple[RotaryLayer, ...] = ()
     dtype: str = "float32"  # of matrix products; parameters, norms and softmax stay float32
@@ -83,8 +84,8 @@ def checkpointed(layer: type[Module], config: TransformerConfig) -> type[Module]
     return nn.remat(layer) if config.rematerialize else layer
 
 
-def embedding(rows: int, config: TransformerConfig) -> nn.Embed:
-    return nn.Embed(rows, config.width, embedding_init=_NORMAL)
+def embedding(rows: int, width: int) -> nn.Embed:
+    return nn.Embed(rows, width, embedding_init=_NORMAL)
 
 
 def empty_cache(config: TransformerConfig, rows: int, entries: int) -> Cache:
@@ -172,7 +173,8 @@ class Head(nn.Module):
     @nn.compact
     def __call__(self, states: Array, embedding: Array) -> Array:
         config = self.config
-        x = Norm(config, name="norm")(gelu(Dense(config, config.width, name="transform")(states)))
+        transform = Dense(config, embedding.shape[1], name="transform")
+        x = Norm(config, name="norm")(gelu(transform(states)))
         bias = self.param("bias", nn.initializers.zeros, (config.vocab_size,))
         return linear(config, x, embedding) + bias
 

@@ -27,9 +27,9 @@ class Stack(nn.Module):
 
     def setup(self) -> None:
         config = self.config
-        self.words = layers.embedding(config.vocab_size, config)
+        self.words = layers.embedding(config.vocab_size, config.width)
         if self.is_gpt2:
-            self.positions = layers.embedding(config.positions, config)
+            self.positions = layers.embedding(config.positions, config.width)
         layer = layers.checkpointed(_Layer, config)
         self.layer = [layer(config, self.is_gpt2, self.has_encoder) for _ in range(config.layers)]
         self.norm = Norm(config)

@@ -1,6 +1,5 @@
 """Hugging Face checkpoints to parameters and back, by a table of names."""
 
-import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,26 +8,13 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 from etils import epath
-from flax import serialization, traverse_util
+from flax import traverse_util
 
-from bison_jax.errors import UserError, first_line
+from bison_jax.errors import UserError
 from bison_jax.models.layers import Params
-from bison_jax.runtime.storage import read_json
+from bison_jax.models.tensor_files import Tensors, pytorch_leaf, read_tensors
 
-SAFETENSORS = "model.safetensors"
-SHARD_INDEX = "model.safetensors.index.json"
-FLAX_MSGPACK = "flax_model.msgpack"
-
-# Flax's and TensorFlow's names for tensors, and PyTorch's.
-_LEAVES = {
-    "kernel": "weight",
-    "embedding": "weight",
-    "scale": "weight",
-    "gamma": "weight",
-    "beta": "bias",
-}
 PROJECTIONS = ("query", "key", "value")
-Tensors = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -39,6 +25,7 @@ class Naming:
     modules: Mapping[str, str] = field(default_factory=dict)
     # Second names for tied tensors. A checkpoint may hold either name, or both with equal values.
     tied: Mapping[str, str] = field(default_factory=dict)
+    body: str = ""  # the prefix that a checkpoint of the bare encoder leaves out
     unused: str = ""  # a pattern for the tensors that we have no use for
     unpack: Callable[[Tensors], Tensors] = dict  # to one tensor for each of ours, as [out, in]
     pack: Callable[[Tensors], Tensors] = dict
@@ -47,20 +34,25 @@ class Naming:
         module, _, leaf = path.rpartition(".")
         if self.modules:
             module = self.modules[re.sub(r"\d+", "{}", module)].format(*re.findall(r"\d+", module))
-        return _pytorch_leaf(f"{module}.{leaf}")
+        return pytorch_leaf(f"{module}.{leaf}")
 
 
-def load(
-    shapes: Params, naming: Naming, folder: epath.Path, advice: str = "Use a whole model."
-) -> Params:
-    """Float32 parameters. A tensor that is missing, misshapen or unknown is an error."""
-    tensors = _merge_tied(naming.unpack(_read_tensors(folder)), naming, folder)
+def read(naming: Naming, folder: epath.Path) -> Tensors:
+    """One tensor for each of ours, under its name in `naming`, and whatever else there is."""
+    tensors = read_tensors(folder)
+    if naming.body and not any(name.startswith(f"{naming.body}.") for name in tensors):
+        tensors = {f"{naming.body}.{name}": x for name, x in tensors.items()}
+    return _merge_tied(naming.unpack(tensors), naming, folder)
+
+
+def as_params(tensors: Tensors, shapes: Params, naming: Naming, folder: epath.Path) -> Params:
+    """In float32. A tensor that is missing, misshapen or unknown is an error."""
     wanted = traverse_util.flatten_dict(shapes, sep=".")
     names = {path: naming.of(path) for path in wanted}
     if missing := sorted(set(names.values()) - set(tensors)):
         raise UserError(
             f"The checkpoint in {folder} lacks {len(missing)} tensors, such as {missing[0]}. "
-            + advice
+            "Use the config that belongs to these weights, or fetch them again."
         )
     left = set(tensors) - set(names.values())
     if unknown := [name for name in left if not re.fullmatch(naming.unused, name)]:
@@ -70,12 +62,12 @@ def load(
         )
     params = {}
     for path, name in names.items():
-        params[path] = np.ascontiguousarray(tensors.pop(name), np.float32)
-        if params[path].shape != wanted[path].shape:
+        if tensors[name].shape != wanted[path].shape:
             raise UserError(
-                f"{name} in {folder} has the shape {params[path].shape}, but config.json implies "
+                f"{name} in {folder} has the shape {tensors[name].shape}, but config.json implies "
                 f"{wanted[path].shape}. Use the config that belongs to these weights."
             )
+        params[path] = np.ascontiguousarray(tensors.pop(name), np.float32)
     return dict(traverse_util.unflatten_dict(params, sep="."))
 
 
@@ -104,34 +96,6 @@ def join_projections(joint: str, tensors: Tensors) -> Tensors:
     return tensors
 
 
-def saved_metadata(file: epath.Path) -> dict[str, str]:
-    with safetensors.safe_open(os.fspath(file), "numpy") as opened:
-        return opened.metadata() or {}
-
-
-def _read_tensors(folder: epath.Path) -> Tensors:
-    """Every tensor of the checkpoint, in PyTorch's naming and layout."""
-    try:
-        if (folder / SAFETENSORS).exists():
-            files = {SAFETENSORS}
-        elif (folder / SHARD_INDEX).exists():
-            files = set(read_json(folder / SHARD_INDEX)["weight_map"].values())
-        elif (folder / FLAX_MSGPACK).exists():
-            tree = serialization.msgpack_restore((folder / FLAX_MSGPACK).read_bytes())
-            return _from_flax_bert(tree)
-        else:
-            raise UserError(
-                f"{folder} has no {SAFETENSORS}, {SHARD_INDEX} or {FLAX_MSGPACK}. "
-                "Save the model in one of these formats with transformers' save_pretrained."
-            )
-        shards = (safetensors.numpy.load_file(folder / file) for file in files)
-        return {_pytorch_leaf(name): x for shard in shards for name, x in shard.items()}
-    except (OSError, ValueError, KeyError, safetensors.SafetensorError) as error:
-        raise UserError(
-            f"Cannot read the weights in {folder}: {first_line(error)}. Copy or fetch them again."
-        ) from error
-
-
 def _merge_tied(tensors: Tensors, naming: Naming, folder: epath.Path) -> Tensors:
     for alias, name in naming.tied.items():
         if alias in tensors:
@@ -141,14 +105,3 @@ def _merge_tied(tensors: Tensors, naming: Naming, folder: epath.Path) -> Tensors
                     f"{alias} in {folder} differs from {name}. Use a model with a tied head."
                 )
     return tensors
-
-
-def _from_flax_bert(tree: Params) -> Tensors:
-    """FlaxBert's modules have PyTorch's names, but its dense layers are [in, out]."""
-    flat = traverse_util.flatten_dict(tree, sep=".")
-    return {_pytorch_leaf(path): x.T if path.endswith(".kernel") else x for path, x in flat.items()}
-
-
-def _pytorch_leaf(name: str) -> str:
-    module, dot, leaf = name.rpartition(".")
-    return module + dot + _LEAVES.get(leaf, leaf)

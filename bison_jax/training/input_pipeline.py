@@ -121,7 +121,8 @@ def starting_point(config: Config, with_weights: bool) -> Start:
     model, settings, kind = config.model, Settings.of(config), KINDS[config.model.kind]
     if config.train.init_from is None:
         name = kind.usual_backbone if model.name == ModelConfig.name else model.name
-        folder = hub.local_folder(name, with_weights and model.pretrained and kind.is_pretrained)
+        with_weights &= model.pretrained and kind.is_pretrained
+        folder = hub.local_folder(name, with_weights, model.revision)
         return Start(folder, read_spec(folder, settings, model, spelling.Spelling()), None)
     parent = find_model(config.train.init_from)
     was = parent.settings

@@ -3,7 +3,7 @@
 Usage: python encoder_logits.py OUTPUT_FOLDER MODEL...
 
 For model number N it writes N/logits.npz. A MODEL of the form random:FOLDER is built from that
-folder's config.json, and saved in N/.
+folder's config.json, and saved in N/: whole, as a classifier, as a bare encoder, and by torch.save.
 """
 
 import sys
@@ -11,10 +11,30 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForMaskedLM, AutoTokenizer
+from transformers import (
+    AutoConfig,
+    AutoModelForMaskedLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 KEPT_LOGITS = 5000
 TEXT = "a b c. Wo ist der Bahnhof?  It's near Café Rouge, £20-25."
+
+
+def save_other_forms(folder, model):
+    model.base_model.save_pretrained(folder / "bare")
+    AutoModelForSequenceClassification.from_pretrained(folder).save_pretrained(
+        folder / "classifier"
+    )
+    model.save_pretrained(folder / "shards", safe_serialization=False, max_shard_size="40KB")
+    # With transposed storages, and parameters in place of plain tensors.
+    tensors = model.state_dict(keep_vars=True)
+    tensors |= {name: x.t().contiguous().t() for name, x in tensors.items() if "layer" in name}
+    for form in ("zip", "old"):
+        (folder / form).mkdir()
+        file = folder / form / "pytorch_model.bin"
+        torch.save(tensors, file, _use_new_zipfile_serialization=form == "zip")
 
 
 def write(folder, name):
@@ -27,6 +47,7 @@ def write(folder, name):
         for weights in model.parameters():
             weights.data += 0.2 * torch.randn_like(weights)
         model.save_pretrained(folder)
+        save_other_forms(folder, model)
         name = folder
     model, loading = AutoModelForMaskedLM.from_pretrained(name, output_loading_info=True)
     assert not loading["missing_keys"], loading

@@ -1,9 +1,12 @@
 """A module for each family of encoders: its config, its layers and its names for the tensors."""
 
-from bison_jax.models.families import bert, modernbert, roberta
+from bison_jax.models.families import bert, distilbert, electra, modernbert, roberta
 
 FAMILIES = {  # by the model_type of config.json
     "bert": bert.BERT,
+    "distilbert": distilbert.DISTILBERT,
+    "electra": electra.ELECTRA,
+    "camembert": roberta.CAMEMBERT,
     "roberta": roberta.ROBERTA,
     "xlm-roberta": roberta.XLM_ROBERTA,
     "modernbert": modernbert.MODERNBERT,

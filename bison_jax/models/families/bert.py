@@ -18,9 +18,11 @@ class Bert(nn.Module):
 
     def setup(self) -> None:
         config, layer = self.config, layers.checkpointed(_Layer, self.config)
-        self.words = layers.embedding(config.vocab_size, config)
-        self.positions = layers.embedding(config.first_position + config.positions, config)
-        self.segments = layers.embedding(config.segments, config)
+        width = config.embedding_width or config.width
+        self.words = layers.embedding(config.vocab_size, width)
+        self.positions = layers.embedding(config.first_position + config.positions, width)
+        self.segments = layers.embedding(config.segments, width) if config.segments else None
+        self.widen = Dense(config, config.width) if width != config.width else None
         self.norm = Norm(config)
         self.dropout = Dropout(config.dropout)
         self.layer = [layer(config) for _ in range(config.layers)]
@@ -28,8 +30,10 @@ class Bert(nn.Module):
 
     def __call__(self, tokens: Tokens, read: Array | None, past: Past) -> tuple[Array, Cache]:
         x = self.words(tokens.ids) + self.positions(self.config.first_position + tokens.positions)
-        x += self.segments(jnp.minimum(tokens.segments, self.config.segments - 1))  # RoBERTa has 1.
+        if self.segments:  # RoBERTa has only one.
+            x += self.segments(jnp.minimum(tokens.segments, self.config.segments - 1))
         x, cache = self.dropout(self.norm(x)), []
+        x = self.widen(x).astype(x.dtype) if self.widen else x
         for number, layer in enumerate(self.layer):
             wanted = read if layer is self.layer[-1] else None
             x, entries = layer(x, tokens.mask, wanted, past.of_layer(number))
@@ -74,7 +78,8 @@ def _read_config(description: Description) -> TransformerConfig:
     )
 
 
-def naming(*, body: str, head: str, transform: str, norm: str) -> Naming:
+def naming(*, body: str, transform: str, norm: str, bias: str, decoder: str) -> Naming:
+    """Of BERT's body under the prefix `body`, and of a head with these modules."""
     layer = f"{body}.encoder.layer.{{}}"
     return Naming(
         modules={
@@ -82,20 +87,22 @@ def naming(*, body: str, head: str, transform: str, norm: str) -> Naming:
             "positions": f"{body}.embeddings.position_embeddings",
             "segments": f"{body}.embeddings.token_type_embeddings",
             "norm": f"{body}.embeddings.LayerNorm",
+            "widen": f"{body}.embeddings_project",
             **{f"layer_{{}}.attention.{p}": f"{layer}.attention.self.{p}" for p in PROJECTIONS},
             "layer_{}.attention.output": f"{layer}.attention.output.dense",
             "layer_{}.attention_norm": f"{layer}.attention.output.LayerNorm",
             "layer_{}.expand": f"{layer}.intermediate.dense",
             "layer_{}.contract": f"{layer}.output.dense",
             "layer_{}.mlp_norm": f"{layer}.output.LayerNorm",
-            "head.transform": f"{head}.{transform}",
-            "head.norm": f"{head}.{norm}",
-            "head": head,
+            "head.transform": transform,
+            "head.norm": norm,
+            "head": bias,
         },
         tied={
-            f"{head}.decoder.weight": f"{body}.embeddings.word_embeddings.weight",
-            f"{head}.decoder.bias": f"{head}.bias",
+            f"{decoder}.weight": f"{body}.embeddings.word_embeddings.weight",
+            f"{decoder}.bias": f"{bias}.bias",
         },
+        body=body,
         # Next-sentence prediction and index buffers.
         unused=rf"{body}\.pooler\..*|cls\.seq_relationship\..*|{body}\.embeddings\.\w+_ids",
     )
@@ -113,7 +120,11 @@ BERT = Family(
     },
     module=Bert,
     naming=naming(
-        body="bert", head="cls.predictions", transform="transform.dense", norm="transform.LayerNorm"
+        body="bert",
+        transform="cls.predictions.transform.dense",
+        norm="cls.predictions.transform.LayerNorm",
+        bias="cls.predictions",
+        decoder="cls.predictions.decoder",
     ),
     model_class="BertForMaskedLM",
     tokenizer_class="BertTokenizer",

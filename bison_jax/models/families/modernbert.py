@@ -22,7 +22,7 @@ class ModernBert(nn.Module):
 
     def setup(self) -> None:
         config, layer = self.config, layers.checkpointed(_Layer, self.config)
-        self.words = layers.embedding(config.vocab_size, config)
+        self.words = layers.embedding(config.vocab_size, config.width)
         self.norm, self.final_norm = Norm(config), Norm(config)
         self.dropout = Dropout(config.dropout)
         self.layer = [layer(config, is_first=number == 0) for number in range(config.layers)]
@@ -129,6 +129,7 @@ MODERNBERT = Family(
             "head.norm": "head.norm",
             "head": "decoder",
         },
+        body="model",
         tied={"decoder.weight": "model.embeddings.tok_embeddings.weight"},
         unpack=functools.partial(weights.split_projections, "Wqkv"),
         pack=functools.partial(weights.join_projections, "Wqkv"),

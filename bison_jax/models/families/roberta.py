@@ -1,4 +1,4 @@
-"""RoBERTa and XLM-R: BERT, but with positions that begin after the padding token's id."""
+"""RoBERTa, XLM-R and CamemBERT: BERT, with positions that begin after the padding token's id."""
 
 from dataclasses import replace
 
@@ -17,7 +17,13 @@ ROBERTA = replace(
     title="RoBERTa",
     example="FacebookAI/roberta-base",
     read_config=_read_config,
-    naming=bert.naming(body="roberta", head="lm_head", transform="dense", norm="layer_norm"),
+    naming=bert.naming(
+        body="roberta",
+        transform="lm_head.dense",
+        norm="lm_head.layer_norm",
+        bias="lm_head",
+        decoder="lm_head.decoder",
+    ),
     model_class="RobertaForMaskedLM",
     tokenizer_class="RobertaTokenizer",
 )
@@ -27,4 +33,11 @@ XLM_ROBERTA = replace(
     example="FacebookAI/xlm-roberta-base",
     model_class="XLMRobertaForMaskedLM",
     tokenizer_class="XLMRobertaTokenizer",
+)
+CAMEMBERT = replace(
+    ROBERTA,
+    title="CamemBERT",
+    example="almanach/camembert-base",
+    model_class="CamembertForMaskedLM",
+    tokenizer_class="CamembertTokenizer",
 )

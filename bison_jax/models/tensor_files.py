@@ -1,0 +1,74 @@
+"""The file formats of checkpoints, each read as tensors in PyTorch's naming and layout."""
+
+import os
+from collections.abc import Callable
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+from etils import epath
+from flax import serialization, traverse_util
+
+from bison_jax.errors import UserError, first_line
+from bison_jax.models import torch_file
+from bison_jax.runtime.storage import read_json
+
+Tensors = dict[str, np.ndarray]
+SAFETENSORS = "model.safetensors"
+# Flax's and TensorFlow's names for tensors, and PyTorch's.
+_LEAVES = {
+    "kernel": "weight",
+    "embedding": "weight",
+    "scale": "weight",
+    "gamma": "weight",
+    "beta": "bias",
+}
+
+
+def _flax_bert(file: epath.Path) -> Tensors:
+    """FlaxBert's modules have PyTorch's names, but its dense layers are [in, out]."""
+    flat = traverse_util.flatten_dict(serialization.msgpack_restore(file.read_bytes()), sep=".")
+    return {path: x.T if path.endswith(".kernel") else x for path, x in flat.items()}
+
+
+# By file name, in order of preference. An index of shards adds ".index.json" to the name.
+READERS: dict[str, Callable[[epath.Path], Tensors]] = {
+    SAFETENSORS: safetensors.numpy.load_file,
+    "flax_model.msgpack": _flax_bert,
+    "pytorch_model.bin": torch_file.read,
+}
+
+
+def read_tensors(folder: epath.Path) -> Tensors:
+    name = next((name for name in READERS if holds(folder, name)), None)
+    if name is None:
+        raise UserError(
+            f"{folder} has no {', '.join(READERS)} or shards of one. "
+            "Save the model with transformers' save_pretrained."
+        )
+    try:
+        files = {name}
+        if not (folder / name).exists():
+            files = set(read_json(folder / f"{name}.index.json")["weight_map"].values())
+        shards = (READERS[name](folder / file) for file in files)
+        return {pytorch_leaf(path): x for shard in shards for path, x in shard.items()}
+    except (UserError, MemoryError):
+        raise
+    except Exception as error:  # Each format raises its own.
+        raise UserError(
+            f"Cannot read the weights in {folder}: {first_line(error)}. Copy or fetch them again."
+        ) from error
+
+
+def holds(folder: epath.Path, name: str) -> bool:
+    return (folder / name).exists() or (folder / f"{name}.index.json").exists()
+
+
+def saved_metadata(file: epath.Path) -> dict[str, str]:
+    with safetensors.safe_open(os.fspath(file), "numpy") as opened:
+        return opened.metadata() or {}
+
+
+def pytorch_leaf(name: str) -> str:
+    module, dot, leaf = name.rpartition(".")
+    return module + dot + _LEAVES.get(leaf, leaf)
