@@ -60,8 +60,7 @@ def test_sigkill_in_a_step_a_save_and_the_scoring(trained, config, tmp_path):
     for fault, step, checkpoint in faults:
         result = run_with(fault, step, config, tmp_path)
         assert result.returncode == -signal.SIGKILL, (fault, result.stderr)
-        steps = checkpoint_steps(tmp_path) if (tmp_path / "state").exists() else [None]
-        assert steps[-1] == checkpoint
+        assert max(checkpoint_steps(tmp_path), default=None) == checkpoint
     assert len(bison_jax.load(tmp_path).generate(["a b c"])) == 1  # The earlier model is whole.
     assert_resumes_to(trained, config, tmp_path)
 

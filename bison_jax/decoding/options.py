@@ -2,6 +2,7 @@
 
 import dataclasses
 import numbers
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -53,11 +54,20 @@ class Options:
     continuations: Any = _option(DATA, None)  # [V], the tokens that would
     typed: "dict[int, Word] | None" = _option(HOST, None)  # the fixed words, by their first slot
 
+    def flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
+        """For JAX: what is traced, and what the program is compiled for."""
+        data, program = ([getattr(self, name) for name in _names(use)] for use in (DATA, PROGRAM))
+        return data, tuple(program)
+
+    @classmethod
+    def unflatten(cls, program: tuple[Any, ...], data: Iterable[Any]) -> "Options":
+        return cls(**dict(zip(_names(DATA) + _names(PROGRAM), (*data, *program), strict=True)))
+
 
 CONTROLS = {each.name: each for each in dataclasses.fields(Options) if "shown" in each.metadata}
 
 
-def names(use: str) -> list[str]:
+def _names(use: str) -> list[str]:
     return [each.name for each in dataclasses.fields(Options) if each.metadata["use"] == use]
 
 

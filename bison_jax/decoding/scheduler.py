@@ -12,17 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from bison_jax.decoding import options
+from bison_jax.decoding.options import Options
 from bison_jax.decoding.searches.base import Draft, Search
 from bison_jax.method.sequence import Query
 from bison_jax.runtime.shapes import Bool, Float, Int
 
-jax.tree_util.register_dataclass(
-    options.Options,
-    data_fields=options.names(options.DATA),
-    meta_fields=options.names(options.PROGRAM),
-    drop_fields=options.names(options.HOST),
-)
+jax.tree_util.register_pytree_node(Options, Options.flatten, Options.unflatten)
 
 
 class Rows(NamedTuple):

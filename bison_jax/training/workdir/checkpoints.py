@@ -45,7 +45,7 @@ def save(
 
 
 def prune(folder: epath.Path, keep: Collection[int]) -> None:
-    """For a run's end: Orbax prunes as it saves, but the last scoring follows the last save."""
+    """Orbax prunes as it saves, but a scoring after the last save may find a new best."""
     with _checkpointer(folder) as checkpointer:
         for checkpoint in checkpointer.checkpoints[:-1]:
             if checkpoint.step not in keep:
@@ -75,9 +75,14 @@ def restore(
 def _checkpointer(folder: epath.Path, keep: Collection[int] = ()) -> ocp.training.Checkpointer:
     policies = ocp.training.preservation_policies
     policy = policies.AnyPreservationPolicy([policies.LatestN(1), policies.CustomSteps(list(keep))])
-    return ocp.training.Checkpointer(
-        folder, context=_context(), preservation_policy=policy, cleanup_tmp_directories=True
-    )
+    try:
+        return ocp.training.Checkpointer(
+            folder, context=_context(), preservation_policy=policy, cleanup_tmp_directories=True
+        )
+    except NotImplementedError as error:  # An older one cannot leave the other hosts out.
+        raise UserError(
+            "Several hosts need orbax-checkpoint 0.12.13 or later. Upgrade it."
+        ) from error
 
 
 def _context() -> ocp.Context:

@@ -59,6 +59,7 @@ class Store(contextlib.ExitStack):
     def begin(self, config: Config, spec: ModelSpec) -> None:
         """Called once the config is known to work; till then it can still be mended."""
         self._identity.write(self.folder, config, spec.backbone_fingerprint())
+        checkpoints.prune(self.folder / "state", keep=self._best_steps())
         self._logs = self.enter_context(contextlib.closing(Logs(self.folder, self.history)))
         self._place.copy_out()  # A place that cannot be written shows now, and not hours later.
 
