@@ -26,7 +26,7 @@ def _setting(default: Any, low: Any = None, high: float = math.inf, free: bool =
 class _Settings:
     """Refuses unknown keys at the assignment, so that a typo cannot pass as a setting."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         if name not in type(self).__annotations__:
             section = type(self).__name__.removesuffix("Config").lower()
             raise _unknown_key(f"{section}.{name}".lstrip("."))

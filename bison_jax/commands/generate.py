@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 from bison_jax.commands import flags
 from bison_jax.data.examples import Example
@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> None:
             if generation.sample == 0:
                 row = next(rows)
                 cut, empty = cut + generation.truncated, empty + (not row.source.strip())
-            extra: dict[str, Any] = {"sample": generation.sample} if samples * best > 1 else {}
+            extra: dict[str, object] = {"sample": generation.sample} if samples * best > 1 else {}
             if arguments.log_probs:
                 extra["log_probs"] = [round(value, 4) for value in generation.log_probs]
             if arguments.log_probs or "beams" in controls or best > 1:

@@ -9,11 +9,12 @@ from bison_jax.config import Config
 from bison_jax.data import json_files
 from bison_jax.inference.generation import printable, uncovering
 from bison_jax.inference.saved_model import find_model
+from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
 from bison_jax.training.workdir import place_of
 
 
-def closing_lines(config: Config, workdir: str, results: dict[str, Any]) -> str:
+def closing_lines(config: Config, workdir: str, results: dict[str, Scores]) -> str:
     program, lines = sys.argv[0] if sys.argv[0].endswith("bison-jax") else "bison-jax", [""]
     if split := next((split for split in ("test", "dev") if split in results), None):
         scores = results[split]

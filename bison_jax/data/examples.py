@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 class Example(NamedTuple):
     source: str
     target: str | None = None  # None where only sources were asked for
-    id: Any = None  # as the file has it
+    id: object = None  # as the file has it
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,7 @@ def entries(text: str, name: str) -> Iterator[tuple[str, Any, str | None]]:
         raise UserError(f"{name} must hold a JSON list, or an object of objects by id.{found}")
 
 
-def text_field(record: Any, key: str, place: str) -> str:
+def text_field(record: object, key: str, place: str) -> str:
     """The string under `key` in a JSON object."""
     if not isinstance(record, dict):
         raise UserError(f"{place}: expected a JSON object with the key {key!r}.")

@@ -5,7 +5,6 @@ import itertools
 import json
 import logging
 from collections.abc import Iterator
-from typing import Any
 
 from bison_jax.data import columns, files, formats
 from bison_jax.data.examples import Example, Records, Request
@@ -45,7 +44,7 @@ def to_examples(records: Records, name: str, request: Request) -> Iterator[Examp
         _log.warning("%d rows of %s have no %r, which counts as empty.", count, name, column)
 
 
-def _text(value: Any, column: str, place: str) -> str:
+def _text(value: object, column: str, place: str) -> str:
     if isinstance(value, (list, dict)):
         raise UserError(f"{place}: {column!r} holds a list or an object. It must be text.")
     if value is None or value != value:  # NaN is how pandas spells an empty cell.
@@ -55,6 +54,6 @@ def _text(value: Any, column: str, place: str) -> str:
     return files.checked_text(json.dumps(value) if isinstance(value, bool) else str(value), place)
 
 
-def _row_id(value: Any, place: str) -> Any:
+def _row_id(value: object, place: str) -> object:
     """Something that JSON can hold."""
     return value if isinstance(value, (int, list, dict)) else _text(value, "id", place) or None

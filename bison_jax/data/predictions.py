@@ -10,7 +10,7 @@ class Prediction(NamedTuple):
     output: str
     place: str  # where it stands in the file, for errors
     source: str | None = None
-    id: Any = None
+    id: object = None
 
 
 class PredictionFile(NamedTuple):
@@ -41,7 +41,7 @@ def _generated(record: dict[str, Any], place: str, path: str) -> Prediction:
     return Prediction(output, place, record.get("source"), record.get("id"))
 
 
-def _official(entries: Any, path: str) -> list[Prediction]:
+def _official(entries: object, path: str) -> list[Prediction]:
     if not isinstance(entries, list):
         raise UserError(f"{path} must hold a JSON list of objects with utterance_id and answer.")
     predictions = []

@@ -9,7 +9,10 @@ from typing import TYPE_CHECKING, Any
 from bison_jax.errors import UserError, suggest
 
 if TYPE_CHECKING:
+    from jax import Array
+
     from bison_jax.decoding.strategies import Strategy
+    from bison_jax.runtime.shapes import Bool, Int
     from bison_jax.text.spelling import Word
     from bison_jax.text.tokenizer import SpecialTokens
 
@@ -48,10 +51,10 @@ class Options:
     special: "SpecialTokens" = _option(PROGRAM)
     banned: tuple[int, ...] = _option(PROGRAM)  # the tokens that are never written
     # What a template fixes. Without one, these are T placeholders.
-    slot_ids: Any = _option(DATA)  # [T]
+    slot_ids: "Int[Array, 'T']" = _option(DATA)
     length: int = _option(DATA)
-    starts_word: Any = _option(DATA, None)  # [T], the slots that must not go on with a fixed word
-    continuations: Any = _option(DATA, None)  # [V], the tokens that would
+    starts_word: "Bool[Array, 'T'] | None" = _option(DATA, None)  # must not go on with a fixed word
+    continuations: "Bool[Array, 'V'] | None" = _option(DATA, None)  # the tokens that would
     typed: "dict[int, Word] | None" = _option(HOST, None)  # the fixed words, by their first slot
 
     def flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
@@ -99,7 +102,7 @@ def _checked(name: str, value: Any) -> Any:
             raise UserError(f"{name} must be text, not {value!r}.")
         return value
     low, high = CONTROLS[name].metadata["range"]
-    is_number: Any = isinstance(value, numbers.Real if kind is float else numbers.Integral)
+    is_number = isinstance(value, numbers.Real if kind is float else numbers.Integral)
     if not (is_number and not isinstance(value, bool) and low <= value <= high):
         what = "a number" if kind is float else "a whole number"
         raise UserError(f"{name} must be {what} from {low} to {high}, not {value!r}.")

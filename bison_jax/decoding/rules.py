@@ -20,7 +20,7 @@ def allowed(logits: Float[Array, "K V"], slots: Int[Array, "K"], options: Option
     """Without what the user's controls ban from these slots."""
     is_end = jnp.arange(logits.shape[1]) == options.special.sep
     is_banned = (slots < options.min_length)[:, None] & is_end
-    if options.starts_word is not None:
+    if options.starts_word is not None and options.continuations is not None:
         is_banned |= options.starts_word.at[slots].get(mode="clip")[:, None] & options.continuations
     return jnp.where(is_banned, BANNED_LOGIT, logits)
 

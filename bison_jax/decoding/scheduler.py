@@ -6,16 +6,16 @@ next example that waits, so a short output never waits for a long one.
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from bison_jax.decoding.options import Options
-from bison_jax.decoding.searches.base import Draft, Search
+from bison_jax.decoding.searches.base import Draft, Search, State
 from bison_jax.method.sequence import Query
-from bison_jax.runtime.shapes import Bool, Float, Int
+from bison_jax.runtime.shapes import Bool, Float, Int, Tree
 
 jax.tree_util.register_pytree_node(Options, Options.flatten, Options.unflatten)
 
@@ -25,24 +25,24 @@ class Rows(NamedTuple):
     is_new: Bool[Array, "B"]  # it has just taken its example
 
 
-class Answer(NamedTuple):
+class Answer(NamedTuple, Generic[Tree]):
     logits: Float[Array, "B K V"]
     is_ready: Bool[Array, "B"]  # A row that is not is asked again.
-    memory: Any  # whatever the model keeps between steps: arrays [B, ...]
+    memory: Tree  # whatever the model keeps between steps: arrays [B, ...]
 
 
-class _Carry(NamedTuple):
+class _Carry(NamedTuple, Generic[State, Tree]):
     rows: Rows  # A row whose example is `count` or beyond is idle.
-    states: Any  # the search's, for each row
-    memory: Any
+    states: State  # the search's, for each row
+    memory: Tree
     outputs: Draft  # for each example
 
 
 def decode(
     search: Search,
     *,
-    model: Callable[[Rows, Query, Any], Answer],
-    empty_memory: Callable[[int], Any],  # for so many rows
+    model: Callable[[Rows, Query, Tree], Answer[Tree]],
+    empty_memory: Callable[[int], Tree],  # for so many rows
     keys: Array,  # [N], each example's random key
     count: Array,  # only the first so many examples are real
     row_count: int,
@@ -86,9 +86,9 @@ def decode(
     return jax.lax.while_loop(lambda c: (c.rows.examples < count).any(), advance, start).outputs
 
 
-def _where(condition: Bool[Array, "B"], first: Any, second: Any) -> Any:
+def _where(condition: Bool[Array, "B"], first: Tree, second: Tree) -> Tree:
     return jax.tree.map(functools.partial(jax.vmap(jnp.where), condition), first, second)
 
 
-def _copies(tree: Any, count: int) -> Any:
+def _copies(tree: Tree, count: int) -> Tree:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *jnp.shape(x))), tree)

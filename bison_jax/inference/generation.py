@@ -5,7 +5,6 @@ import json
 import math
 import unicodedata
 from dataclasses import dataclass, field
-from typing import Any
 
 from bison_jax.data.examples import Group, references
 
@@ -45,7 +44,7 @@ class Generations(list[Generation]):
         return "".join(generation._repr_html_() for generation in self[:_SHOWN]) + rest
 
 
-def to_line(generation: Generation, row_id: Any = None, **extra: Any) -> str:
+def to_line(generation: Generation, row_id: object = None, **extra: object) -> str:
     """A generation as a line of JSON."""
     record = {} if row_id is None else {"id": row_id}
     record |= {

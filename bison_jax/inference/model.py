@@ -135,7 +135,7 @@ def _job(source_ids: list[int], sample: int, seed: int) -> Job:
     return Job(source_ids, np.frombuffer(digest[:8], "<i4"))
 
 
-def _checked_source(number: int, source: Any) -> str:
+def _checked_source(number: int, source: object) -> str:
     if not isinstance(source, str):
         raise UserError(f"Source {number} must be text, not {type(source).__name__}.")
     return checked_text(source, f"Source {number}")

@@ -1,9 +1,10 @@
 """From the arguments of a call to the options of the compiled loop, for one model."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+from jax import Array
 
 from bison_jax.config import check_value
 from bison_jax.data.files import checked_text
@@ -31,7 +32,7 @@ def make_options(
         batch_size=int(batch_size) if batch_size else spec.settings.batch_size,
         special=special,
         banned=tuple(sorted(banned - {special.sep})),
-        slot_ids=np.full(slot_count, special.mask, np.int32),
+        slot_ids=cast(Array, np.full(slot_count, special.mask, np.int32)),
         length=slot_count,
     )
     if options.beams > 1 and options.strategy.only_slot is not strategies.leftmost:
@@ -72,10 +73,10 @@ def _with_template(options: Options, spec: ModelSpec) -> Options:
     lacking = spec.network.config.vocab_size - tokenizer.size
     return replace(
         options,
-        slot_ids=slot_ids,
+        slot_ids=cast(Array, slot_ids),
         length=len(ids),
         min_length=len(ids),
         starts_word=np.r_[not tokenizer.keeps_spelling, slot_ids[:-1] != tokenizer.special.mask],
-        continuations=np.pad(tokenizer.continuations, (0, lacking)),
+        continuations=cast(Array, np.pad(tokenizer.continuations, (0, lacking))),
         typed=typed,
     )

@@ -29,7 +29,7 @@ _CHOICES: dict[str, Collection[str]] = {
 }
 
 
-def check_setting(key: str, value: Any, name: str | None = None) -> None:
+def check_setting(key: str, value: object, name: str | None = None) -> None:
     """As `check_value`, and that a choice is in its table."""
     check_value(key, value, name)
     if key in _CHOICES:

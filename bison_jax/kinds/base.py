@@ -3,7 +3,7 @@
 import abc
 import functools
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, Unpack
 
 import jax
 from etils import epath
@@ -13,7 +13,7 @@ from bison_jax.config import ModelConfig
 from bison_jax.data.batches import Batch, Padded
 from bison_jax.decoding.scheduler import Answer
 from bison_jax.method.layouts.cached import Memory
-from bison_jax.method.loss import Keys, Loss
+from bison_jax.method.loss import Hiding, Keys, Loss
 from bison_jax.method.sequence import Query
 from bison_jax.models import weights
 from bison_jax.models.families import FAMILIES
@@ -77,8 +77,9 @@ class Network(abc.ABC):
         """Its config.json, from the backbone's."""
 
     @abc.abstractmethod
-    def loss(self, params: Params, batch: Batch[Array], keys: Keys, **hiding: Any) -> Loss:
-        """`hiding` has the `special` tokens, and the config's `placeholders`."""
+    def loss(
+        self, params: Params, batch: Batch[Array], keys: Keys, **hiding: Unpack[Hiding]
+    ) -> Loss: ...
 
     @property
     def slot_copies(self) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self, Unpack
 
 import jax.numpy as jnp
 from etils import epath
@@ -15,7 +15,7 @@ from bison_jax.kinds.base import Network
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.layouts.cached import Cached, Memory
 from bison_jax.method.layouts.full import FullLayout
-from bison_jax.method.loss import Keys, Loss, summed_loss
+from bison_jax.method.loss import Hiding, Keys, Loss, summed_loss
 from bison_jax.method.sequence import Query, source_tokens
 from bison_jax.models import backbone, masked_lm
 from bison_jax.models.families import FAMILIES
@@ -47,7 +47,9 @@ class Bison(Network):
         family = self.config.family
         return description | {"model_type": family, "architectures": [FAMILIES[family].model_class]}
 
-    def loss(self, params: Params, batch: Batch[Array], keys: Keys, **hiding: Any) -> Loss:
+    def loss(
+        self, params: Params, batch: Batch[Array], keys: Keys, **hiding: Unpack[Hiding]
+    ) -> Loss:
         return summed_loss(params, batch, keys, encoder=self.config, layout=self.layout, **hiding)
 
     @property

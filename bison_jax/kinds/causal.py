@@ -5,7 +5,7 @@ Training and generation run the same function on a cache of the source, so they 
 
 import abc
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from bison_jax.decoding.scheduler import Answer
 from bison_jax.kinds.base import Network
 from bison_jax.method.cross_entropy import cross_entropy
 from bison_jax.method.layouts.cached import Memory, RowCache
-from bison_jax.method.loss import Keys, Loss
+from bison_jax.method.loss import Hiding, Keys, Loss
 from bison_jax.method.sequence import Query
 from bison_jax.models.layers import Cache, Params, Past, Tokens, TransformerConfig
 from bison_jax.models.transformer import Stack
@@ -70,7 +70,9 @@ class Causal(Network):
     def logits(self, head: Params, states: Array) -> Array:
         return jnp.asarray(self.decoder.apply({"params": head}, states, method=Stack.logits))
 
-    def loss(self, params: Params, batch: Batch[Array], keys: Keys, **hiding: Any) -> Loss:
+    def loss(
+        self, params: Params, batch: Batch[Array], keys: Keys, **hiding: Unpack[Hiding]
+    ) -> Loss:
         sources, (target_ids, lengths) = batch.sources, batch.targets
         source_key, key = (None, None) if keys.dropout is None else jax.random.split(keys.dropout)
         cache = self.source_cache(params, sources, source_key)

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +13,12 @@ from bison_jax.models.layers import Params
 HEAD_CHUNK = 128  # slots that go through the vocabulary head together
 
 Head = Callable[[Params, Array], Array]
+Gradients = tuple[Params, Array]  # for the head's parameters, and for the states
 
 
 def _cross_entropy_and_gradients(
     head: Head, params: Params, states: Array, labels: Array, carries_loss: Array
-) -> tuple[Array, Any]:
+) -> tuple[Array, Gradients]:
     """Sends only the slots that carry loss through the head, a chunk at a time.
 
     Their number is known only on the device, and JAX cannot differentiate a loop of unknown
@@ -27,7 +27,7 @@ def _cross_entropy_and_gradients(
     count = carries_loss.sum()
     wanted = jnp.nonzero(carries_loss, size=labels.size + -labels.size % HEAD_CHUNK)
 
-    def add_chunk(chunk: Array, sums: Any) -> Any:
+    def add_chunk(chunk: Array, sums: tuple[Array, Gradients]) -> tuple[Array, Gradients]:
         places = chunk * HEAD_CHUNK + jnp.arange(HEAD_CHUNK)
         slots = tuple(indices[places] for indices in wanted)
 
@@ -52,7 +52,7 @@ def cross_entropy(
     return _cross_entropy_and_gradients(head, params, states, labels, carries_loss)[0]
 
 
-def _scale_gradients(head: Head, gradients: Any, cotangent: Array) -> tuple[Any, ...]:
+def _scale_gradients(head: Head, gradients: Gradients, cotangent: Array) -> tuple:
     return (*jax.tree.map(lambda gradient: cotangent * gradient, gradients), None, None)
 
 

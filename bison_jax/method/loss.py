@@ -1,7 +1,7 @@
 """The training loss: cross-entropy at the target's slots, some of them hidden."""
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,13 @@ from bison_jax.text.tokenizer import SpecialTokens
 class Keys(NamedTuple):
     placeholders: Array
     dropout: Array | None
+
+
+class Hiding(TypedDict):
+    """The keyword arguments that say how targets are hidden."""
+
+    special: SpecialTokens
+    placeholders: PlaceholdersConfig
 
 
 class Loss(NamedTuple):

@@ -246,7 +246,7 @@ def _narrow_product(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
 
 
-def _narrow_gradients(subscripts: str, operands: Any, cotangent: Array) -> Any:
+def _narrow_gradients(subscripts: str, operands: tuple[Array, Array], cotangent: Array) -> tuple:
     """By itself, the float32 cotangent would make the backward products float32 too."""
     _, pull_back = jax.vjp(functools.partial(jnp.einsum, subscripts), *operands)
     return pull_back(cotangent.astype(operands[0].dtype))

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bison_jax.runtime import hosts
+from bison_jax.runtime.shapes import Tree
 from bison_jax.runtime.storage import cache_folder
 
 AXIS = "devices"
@@ -71,7 +72,9 @@ def compute_dtype(setting: str) -> str:
 
 
 def map_devices(
-    function: Callable[..., Any], donate: tuple[int, ...] = (), devices: Sequence[Any] | None = None
+    function: Callable[..., Any],
+    donate: tuple[int, ...] = (),
+    devices: Sequence[jax.Device] | None = None,
 ) -> Any:
     """Compiles `function` to run on every device. All arrays gain a leading device axis."""
     own = jax.local_devices() if hosts.count() > 1 else None
@@ -93,7 +96,7 @@ def highest_of_hosts(number: int) -> jax.Array:
     return _highest()(np.full(device_count(), number, np.int32))
 
 
-def replicate(tree: Any, for_use_by: Callable[..., Any] = map_devices) -> Any:
+def replicate(tree: Tree, for_use_by: Callable[..., Any] = map_devices) -> Tree:
     """A copy of the host's arrays on every device."""
     stacked = jax.tree.map(lambda x: np.broadcast_to(x, (device_count(), *np.shape(x))), tree)
     # Placed by a mapped function, the arrays are sharded just as a step's results are.
@@ -101,7 +104,7 @@ def replicate(tree: Any, for_use_by: Callable[..., Any] = map_devices) -> Any:
     return for_use_by(lambda tree: tree)(stacked)
 
 
-def first_copy(tree: Any) -> Any:
+def first_copy(tree: Tree) -> Tree:
     """One device's copy of a replicated tree, on the host."""
     # Copied, because on a CPU a view would keep the buffer from being donated.
     return jax.tree.map(lambda x: np.array(x.addressable_data(0)).reshape(x.shape[1:]), tree)

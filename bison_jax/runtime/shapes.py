@@ -7,5 +7,8 @@ E entries that can be attended to, H width, V vocabulary. An axis marked # may h
 from typing import Annotated as Bool
 from typing import Annotated as Float
 from typing import Annotated as Int
+from typing import TypeVar
 
-__all__ = ["Bool", "Float", "Int"]
+Tree = TypeVar("Tree")  # any nest of arrays
+
+__all__ = ["Bool", "Float", "Int", "Tree"]

@@ -83,7 +83,7 @@ def write_text(path: epath.Path, text: str) -> None:
         partial.write_bytes(text.encode())
 
 
-def write_json(path: epath.Path, value: Any) -> None:
+def write_json(path: epath.Path, value: object) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 

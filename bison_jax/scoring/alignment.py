@@ -62,7 +62,7 @@ def _first_mismatch(predictions: list[Prediction], rows: list[Example]) -> str |
 
 def _by_id(file: PredictionFile, rows: list[Example], scored: list[Example]) -> list[str]:
     known = {row.id for row in rows if isinstance(row.id, str)}
-    answers: dict[str, str] = {}
+    answers: dict[object, str] = {}
     for prediction in file.predictions:
         place = f"{file.path}, {prediction.place}: the id {prediction.id!r}"
         if prediction.id not in known:

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
 
 from bison_jax.scoring.tally import Scores
 
@@ -43,7 +42,7 @@ def as_text(scores: Scores) -> str:
     return "\n".join(lines)
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     if isinstance(value, list):
         return " to ".join(map(_cell, value))
     return "" if value is None else f"{value:.2f}" if isinstance(value, float) else str(value)

@@ -3,7 +3,6 @@
 import functools
 import logging
 import os
-from typing import Any
 
 from bison_jax.config import Config
 from bison_jax.errors import UserError
@@ -27,7 +26,7 @@ _log = logging.getLogger(__name__)
 _FEW_BLEU_PAIRS = 20
 
 
-def run_experiment(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+def run_experiment(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Scores]:
     configs.validate(config)
     hosts.start()  # before our handlers, since JAX installs one for SIGTERM
     place, signals = place_of(workdir), StopSignals()
@@ -62,7 +61,7 @@ class _Experiment:
                 trainer.resume(store.restore(latest, trainer.optimizer), latest)
                 _log.info("Resuming at step %d of %d.", latest, trainer.total_steps)
 
-    def run(self, signals: StopSignals) -> dict[str, Any]:
+    def run(self, signals: StopSignals) -> dict[str, Scores]:
         trainer, store = self._trainer, self._store
         store.begin(self._config, self._spec)
         _log.info(
@@ -97,7 +96,7 @@ class _Experiment:
             self._store.write_predictions("dev", dev_predictions)
         self._store.keep_model(self._spec, self._trainer.state.params, self._trainer.step)
 
-    def _finish(self) -> dict[str, Any]:
+    def _finish(self) -> dict[str, Scores]:
         store, last_step = self._store, self._trainer.step
         best = store.history.best(self._task.selection)
         if best is None:
@@ -115,7 +114,7 @@ class _Experiment:
             _log.info("To judge the outputs yourself, open %s.", store.path / spreadsheet.FILE)
         return results
 
-    def _return_to(self, best: Record) -> dict[str, Any]:
+    def _return_to(self, best: Record) -> dict[str, Scores]:
         """Puts the best weights on the devices, and gives their results on dev."""
         trainer, store, scores = self._trainer, self._store, _scores_of(best)
         if best["step"] != trainer.step and (

@@ -8,6 +8,8 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
+import jax
+
 from bison_jax.errors import Stopped
 from bison_jax.runtime import devices, hosts
 
@@ -59,7 +61,7 @@ class SaveRequests:
 
     def __init__(self, signals: StopSignals, minutes: float) -> None:
         self._signals, self._deadline = signals, time.monotonic() + 60 * minutes
-        self._unread, self._highest = collections.deque[object](), 0
+        self._unread, self._highest = collections.deque[jax.Array](), 0
 
     def poll(self, is_last: bool) -> bool:
         """Called after each step. Answers are read late, so that the devices never run dry."""

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from bison_jax.data.batches import Batch
 from bison_jax.method.loss import Keys, Loss
 from bison_jax.models.layers import Params, TransformerConfig
 from bison_jax.runtime import devices
+from bison_jax.runtime.shapes import Tree
 
 # Tokens x width x layers of one pass on one device, which its memory is proportional to.
 # For bert-base: 2,048 tokens on a CPU and 4,096 on an accelerator.
@@ -69,7 +70,7 @@ def choose_passes(rows: int, length: int, encoder: TransformerConfig, platform: 
     return min(range(fewest, 2 * fewest), key=lambda passes: -rows % passes)
 
 
-def _sum_over_passes(function: Callable[[Batch], Any], batch: Batch) -> Any:
+def _sum_over_passes(function: Callable[[Batch], Tree], batch: Batch) -> Tree:
     first = jax.tree.map(lambda x: x[0], batch)
     if len(batch.rows) == 1:
         return function(first)
@@ -77,7 +78,7 @@ def _sum_over_passes(function: Callable[[Batch], Any], batch: Batch) -> Any:
     function = jax.jit(function)
     zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, first))
 
-    def add(sums: Any, rows: Batch) -> tuple[Any, None]:
+    def add(sums: Tree, rows: Batch) -> tuple[Tree, None]:
         return jax.tree.map(jnp.add, sums, function(rows)), None
 
     return jax.lax.scan(add, zeros, batch)[0]

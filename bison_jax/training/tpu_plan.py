@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.stages import Compiled
 
 from bison_jax.config import Config
 from bison_jax.data.batches import Batch, pad, padded_width
@@ -35,7 +36,7 @@ class Program(NamedTuple):
     arguments: tuple[Any, ...]
     donate: tuple[int, ...] = ()
 
-    def mapped(self, devices: Sequence[Any]) -> tuple[Any, Any]:
+    def mapped(self, devices: Sequence[jax.Device]) -> tuple[Any, Any]:
         """The function and the shapes, for all of `devices`."""
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct((len(devices), *np.shape(x)), jax.numpy.result_type(x)),
@@ -57,7 +58,7 @@ def report(config: Config, accelerator: str) -> Iterator[str]:
         f"{weights / 1e6:.0f} M weights, products in {network.config.dtype}."
     )
 
-    def compile_training(passes: int, rematerialize: bool) -> Any:
+    def compile_training(passes: int, rematerialize: bool) -> Compiled | None:
         config.train.rematerialize = rematerialize
         return _compile(training(config, spec, math.ceil(rows / passes), passes), devices, room)
 
@@ -120,7 +121,7 @@ def _widest(spec: ModelSpec, platform: str) -> int:
     return padded_width(limit, slots, length_step(platform), spec.network.config.positions)
 
 
-def _devices(accelerator: str) -> Sequence[Any]:
+def _devices(accelerator: str) -> Sequence[jax.Device]:
     if importlib.util.find_spec("libtpu") is None:
         raise UserError('plan needs the TPU compiler, on Linux. Run: pip install "jax[tpu]"')
     from jax.experimental import topologies
@@ -130,7 +131,7 @@ def _devices(accelerator: str) -> Sequence[Any]:
     return list(topology.devices)
 
 
-def _compile(program: Program, devices: Sequence[Any], room: int) -> Any:
+def _compile(program: Program, devices: Sequence[jax.Device], room: int) -> Compiled | None:
     """None if it does not fit."""
     try:
         function, shapes = program.mapped(devices)
@@ -148,12 +149,12 @@ def _bytes(compiled: Any) -> int:
     return int(sum(parts) + sizes.generated_code_size_in_bytes - sizes.alias_size_in_bytes)
 
 
-def _facts(compiled: Any, room: int, weights: int) -> Iterator[str]:
+def _facts(compiled: Compiled | None, room: int, weights: int) -> Iterator[str]:
     if compiled is None:
         yield f"  memory      more than {room / _GIB:g} GiB a device: does not fit"
         return
     yield f"  memory      {_bytes(compiled) / _GIB:.2f} GiB a device: fits"
-    text = compiled.as_text()
+    text = compiled.as_text() or ""
     products = re.findall(r" (?:convolution|dot)\((%[\w.\-]+), (%[\w.\-]+)\)", text)
     # At the default precision a TPU rounds float32 operands to bfloat16 as it reads them.
     exact = len(re.findall(r" (?:convolution|dot)\(.*operand_precision=\{high", text))

@@ -24,7 +24,7 @@ class _Places(NamedTuple):
     """Where tokens stand."""
 
     slot: Int[Array, "... L"]
-    is_draft: Bool[Array, "... L"]  # in the copy with placeholders, which only training has
+    is_clean: Bool[Array, "... L"]  # false in the copy with placeholders that training adds
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class BlockLayout(FullLayout, Cached):
 
     def _mask(self, queries: _Places, keys: _Places) -> Bool[Array, "... L E"]:
         own_block, block = queries.slot[..., None] // self.block_size, keys.slot // self.block_size
-        within_own_block = (block == own_block) & (keys.is_draft == queries.is_draft[..., None])
-        finished_before = (block < own_block) & ~keys.is_draft
+        within_own_block = (block == own_block) & (keys.is_clean == queries.is_clean[..., None])
+        finished_before = (block < own_block) & keys.is_clean
         return within_own_block | finished_before
 
     def sequence(self, sources: Padded[Array], slot_ids: Array, visible: Array) -> Tokens:
@@ -56,7 +56,7 @@ class BlockLayout(FullLayout, Cached):
         copied = (slot_count - 1) // self.block_size * self.block_size
         slots, ids = jnp.r_[:copied, :slot_count], jnp.hstack([target_ids[:, :copied], slot_ids])
         tokens = with_slots(sources, slots=slots, slot_ids=ids, visible=jnp.ones_like(ids, bool))
-        places = _after_source(sources, slots, drafts=slot_count)
+        places = _after_source(sources, slots, unclean=slot_count)
         return tokens._replace(mask=tokens.mask & self._mask(places, places))
 
     def suffix_starts(self, slot_count: int, target_length: Array) -> Array:
@@ -73,14 +73,14 @@ class BlockLayout(FullLayout, Cached):
         slots, source = cache.filled[:, None] + jnp.arange(size), source_tokens(sources)
         all_slots = jnp.arange(cache.layers[0].keys.shape[2] - width)  # of whole blocks, past T
         visible = query.visible.at[:, all_slots].get(mode="fill", fill_value=False)
-        places = _Places(slots, is_draft=jnp.zeros_like(slots, bool))
+        is_there = jnp.concatenate([source.mask, visible[:, None]], axis=2)
+        places = _Places(slots, is_clean=jnp.ones_like(slots, bool))
         tokens = Tokens(
             ids=jnp.take_along_axis(query.slot_ids, slots, axis=1, mode="clip"),
             # What fills a short last block is invisible, but must not index past the table.
             positions=sources.lengths[:, None] + jnp.minimum(slots, query.slot_ids.shape[1] - 1),
             segments=jnp.ones_like(slots),
-            mask=self._mask(places, _after_source(sources, all_slots))
-            & jnp.concatenate([source.mask, visible[:, None]], axis=2),
+            mask=self._mask(places, _after_source(sources, all_slots)) & is_there,
         )
         positions = jnp.hstack([source.positions, sources.lengths[:, None] + all_slots])
         past = Past(cache.layers, offsets=width + cache.filled, positions=positions)
@@ -89,7 +89,7 @@ class BlockLayout(FullLayout, Cached):
         return CachedStep(states, is_answer, RowCache(layers, cache.filled + size * ~is_answer))
 
 
-def _after_source(sources: Padded[Array], slots: Array, drafts: int = 0) -> _Places:
-    """The places of a source and then of these slots, of which the last so many are drafts."""
+def _after_source(sources: Padded[Array], slots: Array, unclean: int = 0) -> _Places:
+    """The places of a source and then of these slots, of which the last so many are not clean."""
     slots = jnp.concatenate([jnp.full(sources.ids.shape[1], _SOURCE), slots])
-    return _Places(slots, is_draft=jnp.arange(len(slots)) >= len(slots) - drafts)
+    return _Places(slots, is_clean=jnp.arange(len(slots)) < len(slots) - unclean)

@@ -4,7 +4,6 @@ Every host makes the same calls. The first does the work, and all get its answer
 """
 
 import contextlib
-from typing import Any
 
 import optax
 from etils import epath
@@ -16,6 +15,7 @@ from bison_jax.inference.spec import ModelSpec
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, storage
 from bison_jax.runtime.hosts import on_first
+from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
 from bison_jax.training.step import State
 from bison_jax.training.workdir import checkpoints, spreadsheet
@@ -37,7 +37,7 @@ class Store(contextlib.ExitStack):
         return self._place.folder
 
     @on_first
-    def claim(self) -> dict[str, Any] | None:
+    def claim(self) -> dict[str, Scores] | None:
         """The results, if the run is finished."""
         self._identity.check(self.path)
         self._place.hold(self._identity.config.train)
@@ -104,7 +104,7 @@ class Store(contextlib.ExitStack):
         return [record["output"] for _, record in records]
 
     @on_first
-    def finish(self, spec: ModelSpec, results: dict[str, Any]) -> None:
+    def finish(self, spec: ModelSpec, results: dict[str, Scores]) -> None:
         # decode.batch_size may have changed since the model was first written.
         saved_model.save_settings(self.folder / "model", spec)
         if scored := [split for split in ("dev", "test") if split in results]:
