@@ -12,6 +12,7 @@ from support import ROOT, python, train_arguments, write_table
 
 import bison_jax
 from bison_jax import UserError, commands
+from bison_jax.commands import summary
 
 
 def records(text):
@@ -125,6 +126,11 @@ def test_a_summary_takes_the_place_of_the_json(trained, config, command):
     assert lines[0].startswith("Scores on the 9 test examples")
     assert lines[1].startswith(f"bleu_4 {scores['bleu_4']:.1f} (")
     assert f"bison-jax chat --model {trained} --show" in lines
+
+
+def test_a_summary_needs_no_lookup_among_the_results(config):
+    lines = summary.closing_lines(config, "run", {"dev": {"examples": 2, "bleu_4": 12.34}})
+    assert lines.splitlines()[2].split() == ["bleu_4", "12.3"]
 
 
 @pytest.mark.parametrize(

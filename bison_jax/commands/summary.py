@@ -21,8 +21,9 @@ def closing_lines(config: Config, workdir: str, results: dict[str, Scores]) -> s
         lines += [f"Scores on the {scores['examples']} {split} examples, from 0 to 100:"]
         for name in ("micro_accuracy", TASKS[config.data.task].selection):
             if name in scores:
-                lookup = f"copying the nearest training answer gets {scores['lookup'][name]:.1f}"
-                lines += [f"  {name:<15}{scores[name]:6.1f}  ({lookup})"]
+                lines += [f"  {name:<15}{scores[name]:6.1f}"]
+            if name in (lookup := scores.get("lookup", {})):  # A run of format 1 has none.
+                lines[-1] += f"  (copying the nearest training answer gets {lookup[name]:.1f})"
     lines += [
         f"All scores are in {workdir}/results.json. Next, talk to the model, or try your data:",
         f"  {shlex.join([program, 'chat', '--model', workdir, '--show'])}",
