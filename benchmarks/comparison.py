@@ -1,15 +1,21 @@
-"""On E2E, BiSon against T5 and GPT-2 on PyTorch, each trained for the same time."""
+"""BiSon against T5 and GPT-2 on PyTorch, each trained for the same time."""
 
 import argparse
 import copy
+import hashlib
 import json
 import statistics
 import tempfile
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+from sacrebleu.tokenizers.tokenizer_13a import Tokenizer13a
 
 import bison_jax
-from benchmarks import isolation
+from benchmarks import e2e_values, isolation
 from benchmarks.workload import Contest, Entry
 from bison_jax.commands import flags
 from bison_jax.config import override
@@ -17,30 +23,64 @@ from bison_jax.data.examples import Group, Request, references
 from bison_jax.scoring import bleu, tally
 from bison_jax.tasks import TASKS
 
-# Our best configuration for half an hour on two cores, as changes to `pairs`.
-_OURS = {
-    "model.name": "google/bert_uncased_L-2_H-128_A-2",
-    "data.max_target_length": "50",
-    "train.learning_rate": "1e-3",
+Row = dict[str, str]  # by column
+
+
+class DataSet(NamedTuple):
+    train: str
+    dev: str
+    source: str
+    target: str
+    flags: tuple[str, ...]  # ours, beside `--config pairs`
+    peers: tuple[str, ...]
+    tally: Callable[[Sequence[str], tally.References], tally.Tally]  # its bleu_4 is compared
+
+
+def _sacrebleu_tally(outputs: Sequence[str], golds: tally.References) -> tally.Tally:
+    split = Tokenizer13a()
+    counts = bleu.ngram_counts([*map(split, outputs)], [[*map(split, each)] for each in golds])
+    return tally.Tally(counts, bleu.cumulative)
+
+
+_DATA_SETS = {
+    "e2e": DataSet(
+        train="trainset.csv",
+        dev="devset.csv",
+        source="mr",
+        target="ref",
+        flags=("--config.model.name=google/bert_uncased_L-2_H-128_A-2",),
+        peers=("t5-small", "gpt2"),
+        tally=bleu.token_tally,
+    ),
+    "vilexnorm": DataSet(
+        train="train.csv",
+        dev="dev.csv",
+        source="original",
+        target="normalized",
+        flags=("--config.model.name=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",),
+        peers=("gpt2",),  # T5's vocabulary lacks most Vietnamese letters.
+        tally=_sacrebleu_tally,
+    ),
 }
-_PILOT_STEPS = 80
-_PEERS = {"t5-small": "fine_tuning.t5", "gpt2": "fine_tuning.gpt2"}
-_HEADER = """\
-| | minutes | examples seen | `bleu_4` | minus ours | length ratio | `sacrebleu` | outputs/s |
-|---|---|---|---|---|---|---|---|"""
+_CONTENDERS = ("bison_jax", "t5-small", "gpt2")
+_PILOT_STEPS, _PILOT_DEV_PAIRS = 80, 128
 
 
-def ours(contest: Contest, config: bison_jax.Config, workdir: Path) -> Entry:
-    config.train.steps = _steps_within(contest.seconds, config)
-    start = time.perf_counter()
-    bison_jax.train_and_evaluate(config, workdir)
-    training = time.perf_counter() - start
-    model = bison_jax.load(workdir)
-    model.generate(contest.sources)  # compiles
-    start = time.perf_counter()
-    outputs = [generation.text for generation in model.generate(contest.sources)]
-    seen = config.train.steps * config.train.batch_size
-    return Entry(outputs, seen, training, time.perf_counter() - start)
+def ours(contest: Contest, config: bison_jax.Config, seconds: float) -> Entry:
+    """The time includes reading the data, compiling and saving."""
+    with tempfile.TemporaryDirectory() as folder:
+        jax.config.update("jax_compilation_cache_dir", f"{folder}/compiled")
+        config.train.steps = _steps_within(seconds, config)
+        start = time.perf_counter()
+        bison_jax.train_and_evaluate(config, f"{folder}/run")
+        training = time.perf_counter() - start
+        rate = json.loads(Path(folder, "run/config.json").read_text())["train"]["learning_rate"]
+        model = bison_jax.load(f"{folder}/run")
+        model.warm_up(len(contest.sources), beams=contest.beams)
+        start = time.perf_counter()
+        outputs = [each.text for each in model.generate(contest.sources, beams=contest.beams)]
+        seen = config.train.steps * config.train.batch_size
+        return Entry(outputs, seen, training, time.perf_counter() - start, rate)
 
 
 def _steps_within(seconds: float, config: bison_jax.Config) -> int:
@@ -59,66 +99,98 @@ def _steps_within(seconds: float, config: bison_jax.Config) -> int:
     return max(1, int((seconds - overhead) / per_step))
 
 
-def row(name: str, entry: Entry, first: Entry, dev: list[Group]) -> str:
+def row(name: str, entry: Entry, first: Entry, dev: list[Group], data_set: DataSet) -> Row:
     gold = [references(group) for group in dev]
-    scores, counted = bleu.pairs_scores(entry.outputs, gold), bleu.token_tally(entry.outputs, gold)
-    lead = tally.difference(counted, bleu.token_tally(first.outputs, gold))
+    counted = data_set.tally(entry.outputs, gold)
+    lead = tally.difference(counted, data_set.tally(first.outputs, gold))
     *_, length, gold_length = counted.counts.sum(axis=0)
-    cells = (
-        name,
-        f"{entry.training_seconds / 60:.1f}",
-        f"{entry.examples_seen:,}",
-        f"{scores['bleu_4']:.1f} {_interval(tally.intervals(counted))}",
-        "" if entry is first else f"{lead['bleu_4']:+.1f} {_interval(lead['intervals'])}",
-        f"{length / gold_length:.2f}",
-        f"{scores['sacrebleu']:.1f}",
-        f"{len(dev) / entry.generation_seconds:.1f}",
-    )
-    return f"| {' | '.join(cells)} |"
+    return {
+        "": name,
+        "minutes": f"{entry.training_seconds / 60:.1f}",
+        "rate": f"{entry.learning_rate:g}",
+        "examples seen": f"{entry.examples_seen:,}",
+        "BLEU": f"{counted.scores()['bleu_4']:.1f} {_interval(tally.intervals(counted))}",
+        "minus the first": ""
+        if entry is first
+        else f"{lead['bleu_4']:+.1f} {_interval(lead['intervals'])}",
+        "length ratio": f"{length / gold_length:.2f}",
+        "outputs/s": f"{len(dev) / entry.generation_seconds:.1f}",
+    }
+
+
+def _values(entry: Entry, contest: Contest) -> Row:
+    """Nothing, unless the sources are E2E's."""
+    if not (known := e2e_values.known_values(source for source, _ in contest.train)):
+        return {}
+    stated, made_up = e2e_values.count(entry.outputs, contest.sources, known)
+    return {"values stated": f"{stated:.1f}%", "made up, in 100 outputs": f"{made_up:.1f}"}
 
 
 def _interval(intervals: tally.Scores) -> str:
     return "({:.1f} to {:.1f})".format(*intervals["bleu_4"])
 
 
+def _read(data_set: DataSet, folder: Path, beams: int) -> tuple[Contest, list[Group]]:
+    task = TASKS["pairs"]
+    train, dev_rows = (
+        list(task.read(str(folder / name), Request(split, data_set.source, data_set.target)))
+        for split, name in (("train", data_set.train), ("dev", data_set.dev))
+    )
+    train_pairs, dev_pairs = (
+        list(zip([example.source for example in rows], references(rows), strict=True))
+        for rows in (train, dev_rows)
+    )
+    dev, few = task.group(dev_rows), dev_pairs[:: max(1, len(dev_pairs) // _PILOT_DEV_PAIRS)]
+    return Contest(train_pairs, few, [group[0].source for group in dev], beams), dev
+
+
+def _kept(path: Path, function: str, *arguments: Any) -> Any:
+    """What the function gives, from the file if an earlier command measured it."""
+    if not path.exists():
+        path.write_text(json.dumps(isolation.run(function, *arguments)))
+    return json.loads(path.read_text())
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.comparison", description=__doc__)
     parser.epilog = "--config.KEY=VALUE changes BiSon's settings."
     add = parser.add_argument
-    add("folder", type=Path, help="holds trainset.csv and devset.csv")
-    add("workdir", type=Path, help="a new folder, for BiSon's run and everyone's outputs")
+    add("data_set", choices=_DATA_SETS)
+    add("folder", type=Path, help="holds its train and dev files")
+    add("workdir", type=Path, help="keeps every result; what it has is not measured again")
     add("--minutes", type=float, default=30, help="of training, for each; default: 30")
-    add("--peers", nargs="*", choices=_PEERS, default=list(_PEERS), help="default: both")
-    add("--limit", type=int, help="of the dev sources; default: all")
+    add("--contenders", nargs="+", choices=_CONTENDERS, help="default: all that suit the data")
+    add("--beams", type=int, default=1, help="for each; default: 1")
+    add("--rate", type=float, help="the peers' learning rate; default: the best of three pilots")
     arguments, rest = parser.parse_known_args()
-    workdir = arguments.workdir
-    if workdir.exists():  # A run that was resumed would not be timed whole.
-        parser.error(f"{workdir} exists already")
+    data_set, seconds = _DATA_SETS[arguments.data_set], 60 * arguments.minutes
+    contest, dev = _read(data_set, arguments.folder, arguments.beams)
+    folder = arguments.workdir / arguments.data_set
+    folder.mkdir(parents=True, exist_ok=True)
 
     config = bison_jax.get_config("pairs")
-    config.data.train, config.data.eval_limit = arguments.folder / "trainset.csv", 0
-    config.data.source, config.data.target = "mr", "ref"
-    for key, value in _OURS.items():
-        override(config, key, value)
-    for flag, value in flags.settings(rest):
+    config.data.train, config.data.eval_limit = arguments.folder / data_set.train, 0
+    config.data.source, config.data.target = data_set.source, data_set.target
+    for flag, value in flags.settings([*data_set.flags, *rest]):
         override(config, flag.removeprefix("config."), value)
-    task = TASKS["pairs"]
-    train, dev_rows = (
-        list(task.read(f"{arguments.folder}/{split}set.csv", Request(split, "mr", "ref")))
-        for split in ("train", "dev")
-    )
-    dev = task.group(dev_rows)[: arguments.limit]
-    pairs = list(zip([example.source for example in train], references(train), strict=True))
-    contest = Contest(pairs, [group[0].source for group in dev], 60 * arguments.minutes)
 
-    entries = {"bison_jax": isolation.run("comparison.ours", contest, config, workdir / "run")}
-    print(_HEADER)
-    for name in ("bison_jax", *arguments.peers):
-        if name in _PEERS:
-            entries[name] = isolation.run(_PEERS[name], contest)
-        lines = (" ".join(output.split()) + "\n" for output in entries[name].outputs)
-        (workdir / f"{name}.txt").write_text("".join(lines), encoding="utf-8")
-        print(row(name, entries[name], entries["bison_jax"], dev), flush=True)
+    entries: list[Entry] = []
+    for name in arguments.contenders or ("bison_jax", *data_set.peers):
+        path = folder / f"{name}-{arguments.minutes:g}-minutes-{arguments.beams}-beams.json"
+        if name == "bison_jax":
+            settings = hashlib.sha256(repr(config).encode()).hexdigest()[:8]
+            path = path.with_stem(f"{path.stem}-{settings}")
+            fields = _kept(path, "comparison.ours", contest, config, seconds)
+        else:
+            pilots = folder / f"{name}-rate.json"
+            rate = arguments.rate or _kept(pilots, "fine_tuning.best_rate", name, contest)
+            path = path.with_stem(f"{path.stem}-{rate:g}")
+            fields = _kept(path, "fine_tuning.compete", name, contest, rate, seconds)
+        entries.append(Entry(*fields))
+        cells = row(name, entries[-1], entries[0], dev, data_set) | _values(entries[-1], contest)
+        if len(entries) == 1:
+            print(f"| {' | '.join(cells)} |\n{len(cells) * '|---'}|")
+        print(f"| {' | '.join(cells.values())} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""T5 and GPT-2, fine-tuned on PyTorch until the time is up, and decoded greedily."""
+"""T5 and GPT-2, fine-tuned on PyTorch until the time is up."""
 
+import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,89 +15,118 @@ from benchmarks.workload import Contest, Entry
 
 _Pairs = list[tuple[str, str]]
 _POOL = 50  # batches that are sorted by length together, so that little is padding
-_GENERATION_BATCH, _MOST_TOKENS = 32, 80
+_GENERATION_BATCH = 32
+_PILOT_SECONDS = 60
 _NO_LOSS = -100
 
 
-def t5(contest: Contest) -> Entry:
-    name = "google-t5/t5-small"
-    model: Any = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).to(DEVICE)
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+class _T5:
+    batch_size, rates = 16, (3e-4, 1e-3, 3e-3)
 
-    def encode(texts: list[str]) -> Any:
-        return tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
+    def __init__(self) -> None:
+        name = "google-t5/t5-small"
+        self.model: Any = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).to(DEVICE)
+        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
 
-    def loss(pairs: _Pairs) -> torch.Tensor:
-        sources, targets = (encode(list(texts)) for texts in zip(*pairs, strict=True))
+    def _encode(self, texts: list[str]) -> Any:
+        return self.tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
+
+    def loss(self, pairs: _Pairs) -> torch.Tensor:
+        sources, targets = (self._encode(list(texts)) for texts in zip(*pairs, strict=True))
         labels = targets.input_ids.masked_fill(targets.attention_mask == 0, _NO_LOSS)
-        return model(**sources, labels=labels).loss
+        return self.model(**sources, labels=labels).loss
 
-    def generate(sources: list[str]) -> list[str]:
-        ids = model.generate(**encode(sources), max_new_tokens=_MOST_TOKENS, do_sample=False)
-        return tokenizer.batch_decode(ids, skip_special_tokens=True)
-
-    return _compete(contest, model, loss, generate, batch_size=16, rate=1e-3)
+    def generate(self, sources: list[str], **controls: Any) -> list[str]:
+        ids = self.model.generate(**self._encode(sources), **controls)
+        return self.tokenizer.batch_decode(ids, skip_special_tokens=True)
 
 
-def gpt2(contest: Contest) -> Entry:
-    name = "openai-community/gpt2"
-    model: Any = transformers.AutoModelForCausalLM.from_pretrained(name).to(DEVICE)
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-    tokenizer.pad_token = end = tokenizer.eos_token
+class _Gpt2:
+    batch_size, rates = 8, (7e-5, 2e-4, 6e-4)
 
-    def encode(texts: list[str], side: str) -> Any:
-        return tokenizer(texts, padding=True, padding_side=side, return_tensors="pt").to(DEVICE)
+    def __init__(self) -> None:
+        name = "openai-community/gpt2"
+        self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(name).to(DEVICE)
+        self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
+        self.tokenizer.pad_token = self.end = self.tokenizer.eos_token
 
-    def loss(pairs: _Pairs) -> torch.Tensor:
+    def _encode(self, texts: list[str], side: str) -> Any:
+        inputs = self.tokenizer(texts, padding=True, padding_side=side, return_tensors="pt")
+        return inputs.to(DEVICE)
+
+    def loss(self, pairs: _Pairs) -> torch.Tensor:
         """The vocabulary head runs on the target alone."""
-        inputs = encode([f"{source}{end} {target}{end}" for source, target in pairs], "right")
+        texts = [f"{source}{self.end} {target}{self.end}" for source, target in pairs]
+        inputs = self._encode(texts, "right")
         ids, is_real = inputs.input_ids, inputs.attention_mask > 0
-        predicts_target = ((ids == tokenizer.eos_token_id).cumsum(1) > 0)[:, :-1] & is_real[:, 1:]
-        states = model.transformer(**inputs, use_cache=False).last_hidden_state[:, :-1]
-        return cross_entropy(model.lm_head(states[predicts_target]), ids[:, 1:][predicts_target])
+        is_past_source = (ids == self.tokenizer.eos_token_id).cumsum(1) > 0
+        predicts_target = is_past_source[:, :-1] & is_real[:, 1:]
+        states = self.model.transformer(**inputs, use_cache=False).last_hidden_state[:, :-1]
+        logits = self.model.lm_head(states[predicts_target])
+        return cross_entropy(logits, ids[:, 1:][predicts_target])
 
-    def generate(sources: list[str]) -> list[str]:
-        inputs = encode([source + end for source in sources], "left")
-        ids = model.generate(
-            **inputs,
-            max_new_tokens=_MOST_TOKENS,
-            do_sample=False,
-            pad_token_id=tokenizer.eos_token_id,
-        )
-        return tokenizer.batch_decode(ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True)
-
-    return _compete(contest, model, loss, generate, batch_size=8, rate=2e-4)
+    def generate(self, sources: list[str], **controls: Any) -> list[str]:
+        inputs = self._encode([source + self.end for source in sources], "left")
+        ids = self.model.generate(**inputs, **controls, pad_token_id=self.tokenizer.eos_token_id)
+        written = ids[:, inputs.input_ids.shape[1] :]
+        return self.tokenizer.batch_decode(written, skip_special_tokens=True)
 
 
-def _compete(
-    contest: Contest,
-    model: Any,
-    loss: Callable[[_Pairs], torch.Tensor],
-    generate: Callable[[list[str]], list[str]],
-    batch_size: int,
-    rate: float,
-) -> Entry:
-    """AdamW under BiSon's schedule, by the clock: up for a tenth of the time, then down to zero."""
-    torch.manual_seed(0)
-    optimizer = torch.optim.AdamW(model.train().parameters(), rate, weight_decay=0.01, fused=True)
-    batches, seen, start = _batches(contest.train, batch_size), 0, time.perf_counter()
-    while (spent := (time.perf_counter() - start) / contest.seconds) < 1:
-        optimizer.param_groups[0]["lr"] = rate * min(spent / 0.1, (1 - spent) / 0.9)
-        loss(pairs := next(batches)).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        seen += len(pairs)
+_Peer = _T5 | _Gpt2
+_PEERS: dict[str, type[_Peer]] = {"t5-small": _T5, "gpt2": _Gpt2}
+
+
+def best_rate(name: str, contest: Contest) -> float:
+    """The learning rate with the lowest dev loss after a short run, which is thrown away."""
+
+    def dev_loss(rate: float) -> float:
+        peer = _PEERS[name]()
+        _train(peer, contest.train, rate, _PILOT_SECONDS)
+        size = peer.batch_size
+        with torch.no_grad():
+            batches = (contest.dev[i : i + size] for i in range(0, len(contest.dev), size))
+            loss = statistics.mean(peer.loss(pairs).item() for pairs in batches)
+        print(f"{name} at a rate of {rate:g}: dev loss {loss:.3f}", flush=True)
+        return loss
+
+    return min(_PEERS[name].rates, key=dev_loss)
+
+
+def compete(name: str, contest: Contest, rate: float, seconds: float) -> Entry:
+    peer = _PEERS[name]()
+    start = time.perf_counter()
+    seen = _train(peer, contest.train, rate, seconds)
     training = time.perf_counter() - start
 
-    model.eval()
+    longest = max(map(len, peer.tokenizer([target for _, target in contest.train]).input_ids))
+    controls = {"max_new_tokens": longest + 1, "num_beams": contest.beams, "do_sample": False}
     by_length, start = sorted(contest.sources, key=len), time.perf_counter()
     outputs: dict[str, str] = {}
     for first in range(0, len(by_length), _GENERATION_BATCH):
         sources = by_length[first : first + _GENERATION_BATCH]
-        outputs.update(zip(sources, generate(sources), strict=True))
+        outputs.update(zip(sources, peer.generate(sources, **controls), strict=True))
     texts = [outputs[source].strip() for source in contest.sources]
-    return Entry(texts, seen, training, time.perf_counter() - start)
+    return Entry(texts, seen, training, time.perf_counter() - start, rate)
+
+
+def _train(peer: _Peer, train: _Pairs, rate: float, seconds: float) -> int:
+    """AdamW under BiSon's schedule, by the clock: up for a tenth of the time, then down to zero.
+
+    Gives the number of examples seen.
+    """
+    torch.manual_seed(0)
+    model = peer.model.train()
+    optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=0.01, fused=True)
+    batches, seen, start = _batches(train, peer.batch_size), 0, time.perf_counter()
+    while (spent := (time.perf_counter() - start) / seconds) < 1:
+        optimizer.param_groups[0]["lr"] = rate * min(spent / 0.1, (1 - spent) / 0.9)
+        peer.loss(pairs := next(batches)).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        seen += len(pairs)
+    model.eval()
+    return seen
 
 
 def _batches(pairs: _Pairs, size: int) -> Iterator[_Pairs]:

@@ -42,8 +42,9 @@ class Measurement:
 
 class Contest(NamedTuple):
     train: list[tuple[str, str]]
+    dev: list[tuple[str, str]]  # a few, whose loss picks a learning rate
     sources: list[str]  # to generate for
-    seconds: float  # of training
+    beams: int
 
 
 class Entry(NamedTuple):
@@ -51,6 +52,7 @@ class Entry(NamedTuple):
     examples_seen: int
     training_seconds: float
     generation_seconds: float
+    learning_rate: float
 
 
 def limits(config: bison_jax.Config) -> tuple[int, int]:

@@ -26,13 +26,19 @@ def _setting(default: Any, low: Any = None, high: float = math.inf, free: bool =
 class _Settings:
     """Refuses unknown keys at the assignment, so that a typo cannot pass as a setting."""
 
+    __slots__ = ("_shipped",)  # the keys that are still as a shipped config left them
+
     def __setattr__(self, name: str, value: object) -> None:
+        if name == "_shipped":
+            super().__setattr__(name, value)
+            return
         if name not in type(self).__annotations__:
             section = type(self).__name__.removesuffix("Config").lower()
             raise _unknown_key(f"{section}.{name}".lstrip("."))
         if name == "source" and isinstance(value, (list, tuple)):
             value = ",".join(map(str, value))
         super().__setattr__(name, _plain(value))
+        self._shipped: frozenset[str] = getattr(self, "_shipped", frozenset()) - {name}
 
 
 def _plain(value: object) -> object:
@@ -47,12 +53,14 @@ class ModelConfig(_Settings):
     name: str = "google-bert/bert-base-uncased"  # hub name or local folder
     pretrained: bool = True
     kind: str = "bison"
-    layers: int | None = _setting(None, 1)  # of the two encoder-decoder baselines; unset: 6
+    layers: int | None = _setting(None, 1)  # the encoder's first so many; or a baseline's own
     layout: str = "full"
     block_size: int = _setting(8, 1)  # slots in a block, for that layout
     dtype: DType = "auto"
     dropout: float | None = _setting(None, 0, 0.99)  # unset: as the backbone's config says
     revision: str | None = None  # of a hub model: a branch, tag or commit
+    pointer: bool = False  # lets a slot copy from the source
+    vocabulary: Literal["all", "targets"] = "all"  # the tokens that the head covers
 
 
 @dataclass
@@ -86,7 +94,7 @@ class TrainConfig(_Settings):
     epochs: int = _setting(10, 1)
     steps: int | None = _setting(None, 1)  # wins over `epochs`
     batch_size: int = _setting(32, 1)  # over all devices
-    learning_rate: float = _setting(1e-4, 0)
+    learning_rate: float | None = _setting(1e-4, 0)  # unset: by the encoder's size
     schedule: Literal["linear", "inverse_sqrt"] = "linear"
     seed: int = _setting(0, 0, 2**31 - 1)
     accumulation: int | None = _setting(None, 1, free=True)  # passes a step; unset: by size
@@ -99,6 +107,7 @@ class TrainConfig(_Settings):
     checkpoint_minutes: float = _setting(15.0, 0, free=True)
     drive_gigabytes: float = _setting(8.0, 0, free=True)  # that a run may write to Google Drive
     profile_steps: int = _setting(0, 0, free=True)
+    select: str | None = None  # the dev score that picks the best model; unset: the task's
 
 
 @dataclass
@@ -131,6 +140,22 @@ _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", 
 def flatten(sections: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """{"train": {"seed": 0}} as {"train.seed": 0}."""
     return {f"{part}.{name}": x for part, values in sections.items() for name, x in values.items()}
+
+
+def mark_as_shipped(config: Config) -> None:
+    for section in vars(config).values():
+        section._shipped = frozenset(vars(section))
+
+
+def is_as_shipped(config: Config, key: str) -> bool:
+    """Whether the value comes from a shipped config, and the user has not set it since."""
+    section, name = key.split(".")
+    return name in getattr(config, section)._shipped
+
+
+def assign(config: Config, key: str, value: object) -> None:
+    section, name = key.split(".")
+    setattr(getattr(config, section), name, value)
 
 
 def check_value(key: str, value: Any, name: str | None = None) -> None:
@@ -166,8 +191,7 @@ def override(config: Config, key: str, text: str) -> None:
         except ValueError:
             value = text  # refused below, in the same words as a value from a file
     check_value(key, value)
-    section, name = key.split(".")
-    setattr(getattr(config, section), name, value)
+    assign(config, key, value)
 
 
 def _type_of(key: str) -> tuple[Any, bool]:

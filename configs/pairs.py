@@ -7,6 +7,12 @@ def get_config() -> Config:
     config = Config()
     config.data.task = "pairs"
     config.model.layout = "block"
+    config.model.block_size = 1
+    config.model.pointer = True
+    config.model.vocabulary = "targets"
+    config.train.learning_rate = None
+    config.placeholders.strategy = "auto"
+    # These two matter only with larger blocks, or in the full layout.
     config.placeholders.suffix = 0.5
     config.placeholders.loss_on = "hidden"
     return config

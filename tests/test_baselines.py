@@ -13,7 +13,7 @@ import bison_jax
 from bison_jax import UserError
 from bison_jax.config import TrainConfig
 from bison_jax.data.batches import Padded
-from bison_jax.models.backbone import load_params
+from bison_jax.models.backbone import encoder_config, load_params
 from bison_jax.runtime import devices
 from bison_jax.training.optimizer import make_schedule
 
@@ -76,7 +76,7 @@ def test_the_cached_loop_equals_whole_passes_without_padding(kind, backbone, sma
 
 def test_the_transformers_schedule_rises_and_then_falls_with_the_square_root():
     train = TrainConfig(learning_rate=0.1, schedule="inverse_sqrt")
-    rates = make_schedule(train, 100_000, 768)(np.array([4000, 8000, 32_000]) - 1)
+    rates = make_schedule(train, 100_000, encoder_config({}))(np.array([4000, 8000, 32_000]) - 1)
     np.testing.assert_allclose(
         rates, 0.1 / (768 * 8000) ** 0.5 * np.array([0.5, 1, 0.5]), rtol=1e-5
     )

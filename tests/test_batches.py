@@ -2,7 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bison_jax.data.batches import BUCKET_COUNT, Batches
+from bison_jax.data.batches import Batches
+from bison_jax.data.shapes import BUCKET_COUNT
 
 
 def make(lengths, batch_size=15, seed=0):

@@ -7,7 +7,7 @@ import pytest
 from support import SPECIAL
 
 import bison_jax
-from benchmarks import arithmetic, comparison, confidence, ours, workload
+from benchmarks import arithmetic, comparison, confidence, e2e_values, ours, workload
 from bison_jax.data.examples import Example
 from bison_jax.models import backbone
 
@@ -44,16 +44,23 @@ def test_outputs_are_held_to_the_gold_lengths(config):
 def test_a_row_of_the_comparison_scores_its_entry_against_ours():
     gold = ["a b c d e f g h", "i j k l m n o p"]
     dev = [[Example(str(index), text)] for index, text in enumerate(gold)]
-    whole = workload.Entry(gold, examples_seen=3200, training_seconds=90, generation_seconds=4)
+    whole = workload.Entry(gold, 3200, training_seconds=90, generation_seconds=4, learning_rate=0.1)
     halved = whole._replace(outputs=["a b c d", "i j k l"])
 
-    assert comparison.row("ours", whole, whole, dev) == (
-        "| ours | 1.5 | 3,200 | 100.0 (100.0 to 100.0) |  | 1.00 | 100.0 | 0.5 |"
-    )
-    # Every n-gram is right, which leaves the brevity penalty of 1/e.
-    assert comparison.row("peer", halved, whole, dev) == (
-        "| peer | 1.5 | 3,200 | 36.8 (36.8 to 36.8) | -63.2 (-63.2 to -63.2) | 0.50 | 36.8 | 0.5 |"
-    )
+    for data_set in comparison._DATA_SETS.values():
+        assert "|".join(comparison.row("ours", whole, whole, dev, data_set).values()) == (
+            "ours|1.5|0.1|3,200|100.0 (100.0 to 100.0)||1.00|0.5"
+        )
+        # Every n-gram is right, which leaves the brevity penalty of 1/e.
+        assert "|".join(comparison.row("peer", halved, whole, dev, data_set).values()) == (
+            "peer|1.5|0.1|3,200|36.8 (36.8 to 36.8)|-63.2 (-63.2 to -63.2)|0.50|0.5"
+        )
+
+
+def test_values_are_counted_as_stated_or_made_up():
+    sources = ["name[Thai House], eatType[pub], priceRange[low]", "food[Thai], eatType[restaurant]"]
+    outputs = ["Thai house is a public restaurant.", "A Thai pub. A pub!"]
+    assert e2e_values.count(outputs, sources, e2e_values.known_values(sources)) == (200 / 3, 50)
 
 
 def test_each_row_of_the_confidence_table_scores_its_strategy(

@@ -192,7 +192,9 @@ def test_bfloat16_stays_near_float32_and_gives_float32_gradients():
 
 
 def test_the_rate_warms_up_over_a_tenth_and_falls_to_zero():
-    rates = make_schedule(TrainConfig(learning_rate=2.0), 100, 32)(jnp.array([0, 5, 10, 55, 100]))
+    rates = make_schedule(TrainConfig(learning_rate=2.0), 100, ENCODER)(
+        jnp.array([0, 5, 10, 55, 100])
+    )
     np.testing.assert_allclose(rates, [0, 1, 2, 1, 0], atol=1e-6)
 
 

@@ -41,3 +41,15 @@ def test_a_users_script_runs_unchanged():
     assert run.returncode == 0, run.stderr
     public = ["Config", "Generation", "Model", "UserError", "get_config", "load"]
     assert bison_jax.__all__ == [*public, "train_and_evaluate"]
+
+
+def test_the_command_that_began_a_run_with_the_earlier_pairs_resumes_it(command):
+    flags = [f"--config.{key}={value}" for key, value in record.EARLIER_PAIRS.items()]
+    words = ["train", "--config", "pairs", "--workdir", "format_2_pairs/stopped", *flags]
+    status, _, error = command(*words, "--config.model.pointer=true")
+    assert status and "model.pointer was False and is now True" in error
+    for message in (f"Resuming at step {record.STOPPED_AT} ", "is finished"):
+        status, _, error = command(*words)
+        assert status == 0 and message in error
+    wanted = expected("format_2_pairs")["losses"]
+    np.testing.assert_allclose(record.losses("format_2_pairs/stopped"), wanted, rtol=5e-3)

@@ -14,7 +14,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import bison_jax
 from bison_jax import UserError
-from bison_jax.inference import saved_model
+from bison_jax.models.tensor_files import saved_step
 
 
 def losses(workdir):
@@ -66,7 +66,7 @@ def test_the_best_model_is_kept_and_tested_and_can_be_written_again(
     results = bison_jax.train_and_evaluate(config, tmp_path)
     assert results["dev"]["bleu_4"] == 9
     assert checkpoint_steps(tmp_path) == [8, 12]
-    assert saved_model.saved_step(epath.Path(tmp_path / "model")) == 8
+    assert saved_step(epath.Path(tmp_path / "model")) == 8
     tested = list(map(json.loads, (tmp_path / "test_predictions.jsonl").read_text().splitlines()))
     model = bison_jax.load(tmp_path)
     again = model.generate([row["source"] for row in tested])

@@ -11,6 +11,7 @@ from bison_jax.inference.generation import printable, uncovering
 from bison_jax.inference.saved_model import find_model
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
+from bison_jax.training import selection
 from bison_jax.training.workdir import place_of
 
 
@@ -22,8 +23,13 @@ def closing_lines(config: Config, workdir: str, results: dict[str, Scores]) -> s
         for name in ("micro_accuracy", TASKS[config.data.task].selection):
             if name in scores:
                 lines += [f"  {name:<15}{scores[name]:6.1f}"]
-            if name in (lookup := scores.get("lookup", {})):  # A run of format 1 has none.
-                lines[-1] += f"  (copying the nearest training answer gets {lookup[name]:.1f})"
+            baselines = [
+                f"{baseline} gets {scores[key][name]:.1f}"
+                for key, baseline in selection.BASELINES.items()
+                if name in scores.get(key, {})
+            ]
+            if baselines:
+                lines[-1] += "  ({})".format(f";\n{26 * ' '}".join(baselines))
     lines += [
         f"All scores are in {workdir}/results.json. Next, talk to the model, or try your data:",
         f"  {shlex.join([program, 'chat', '--model', workdir, '--show'])}",

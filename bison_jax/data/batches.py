@@ -7,10 +7,8 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from bison_jax.data.shapes import bucket_shapes, bucket_widths, first_that_fits
 from bison_jax.runtime.shapes import Int
-
-BUCKET_COUNT = 4  # each costs one compilation of the train step
-_WIDTH_STEP = 8
 
 TokenIds = Sequence[int] | np.ndarray
 A = TypeVar("A")  # NumPy's arrays on the host, and JAX's on a device
@@ -44,15 +42,20 @@ class Batches:
         block_size: int | None = None,
         length_step: int = 1,  # what suits the device; it changes the padding, not the examples
         positions: int = 2**31,
+        by_target: bool = False,  # whether the targets' lengths choose the bucket too
     ) -> None:
         self._sources, self._targets = sources, targets
         self._batch_size, self._seed = batch_size, seed
-        self._slot_counts = _slot_counts(slot_count, block_size or slot_count)
-        lengths = np.array([len(source) for source in sources])
-        widths = bucket_widths(lengths, source_limit)
-        self._widths = widths[np.searchsorted(widths, lengths)]  # of each example
-        self._source_lengths, self._length_step, self._positions = lengths, length_step, positions
-        self._target_lengths = np.array([len(target) for target in targets])
+        self._length_step, self._positions = length_step, positions
+        self._lengths = np.array([list(map(len, sources)), list(map(len, targets))]).T
+        if by_target:
+            self._shapes = bucket_shapes(self._lengths, (source_limit, slot_count))
+            self._buckets = first_that_fits(self._shapes, self._lengths)  # of each example
+        else:
+            widths = bucket_widths(self._lengths[:, 0], source_limit)
+            slot_counts = _slot_counts(slot_count, block_size or slot_count)
+            self._shapes = np.array([(width, slots) for width in widths for slots in slot_counts])
+            self._buckets = np.searchsorted(widths, self._lengths[:, 0])
         # Two, since the batch being built and the one being logged may lie in different epochs.
         self._epoch = functools.lru_cache(maxsize=2)(self._draw_epoch)
         self.steps_per_epoch = math.ceil(len(sources) / batch_size)
@@ -65,16 +68,19 @@ class Batches:
     def sizes_at(self, step: int) -> tuple[int, int, int]:
         """The numbers of examples, of source tokens and of target tokens."""
         examples = self.examples_at(step)
-        sources, targets = self._source_lengths[examples], self._target_lengths[examples]
-        return len(examples), int(sources.sum()), int(targets.sum())
+        sources, targets = self._lengths[examples].sum(axis=0).tolist()
+        return len(examples), sources, targets
 
     def width_at(self, step: int) -> int:
-        width = int(self._widths[self.examples_at(step)].max())
-        return padded_width(width, self.slots_at(step), self._length_step, self._positions)
+        return padded_width(*self._shape_at(step), self._length_step, self._positions)
 
     def slots_at(self, step: int) -> int:
-        longest = self._target_lengths[self.examples_at(step)].max()
-        return next(count for count in self._slot_counts if count >= longest)
+        return self._shape_at(step)[1]
+
+    def _shape_at(self, step: int) -> tuple[int, int]:
+        longest = self._lengths[self.examples_at(step)].max(axis=0)
+        width, slots = self._shapes[first_that_fits(self._shapes, longest)].tolist()
+        return width, slots
 
     def batch_at(self, step: int, *, devices: int, passes: int) -> Batch[np.ndarray]:
         """Arrays of [devices, passes, rows, ...], filled up with rows that carry no loss."""
@@ -93,7 +99,7 @@ class Batches:
         random = np.random.default_rng([self._seed, epoch])
         shuffled = random.permutation(len(self._sources))
         # Sorted by bucket alone, so the order within a bucket stays random.
-        by_bucket = shuffled[np.argsort(self._widths[shuffled], kind="stable")]
+        by_bucket = shuffled[np.argsort(self._buckets[shuffled], kind="stable")]
         starts = self._batch_size * random.permutation(self.steps_per_epoch)
         return [by_bucket[start : start + self._batch_size] for start in starts]
 
@@ -101,23 +107,6 @@ class Batches:
 def padded_width(width: int, slot_count: int, length_step: int, positions: int) -> int:
     """A source width that makes the whole sequence a multiple of `length_step`."""
     return min(width + -(width + slot_count) % length_step, positions)
-
-
-def bucket_widths(lengths: np.ndarray, limit: int) -> np.ndarray:
-    """Up to BUCKET_COUNT widths, each in turn the one that saves the most padding."""
-    rounded = np.minimum(lengths + -lengths % _WIDTH_STEP, limit)
-    candidates, counts = np.unique(rounded, return_counts=True)
-
-    def padded_size(widths: np.ndarray) -> int:
-        return int(counts @ widths[np.searchsorted(widths, candidates)])
-
-    widths = candidates[-1:]
-    for _ in range(BUCKET_COUNT - 1):
-        best = min((np.union1d(widths, [width]) for width in candidates), key=padded_size)
-        if padded_size(best) > 0.95 * padded_size(widths):
-            break  # Too little is saved to pay for another compilation.
-        widths = best
-    return widths
 
 
 def _slot_counts(slot_count: int, block_size: int) -> list[int]:

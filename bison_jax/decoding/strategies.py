@@ -8,9 +8,6 @@ slot, as `argmax` has it. In the block layout these are the k slots of the curre
 import contextlib
 import copy
 import math
-import os
-import pkgutil
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -19,6 +16,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bison_jax.errors import UserError, first_line, suggest
+from bison_jax.runtime.imports import import_function
 from bison_jax.runtime.shapes import Bool, Float
 
 Choose = Callable[[Float[Array, "T V"], Bool[Array, "T"]], Bool[Array, "T"]]
@@ -83,7 +81,7 @@ def resolve(strategy: Given) -> Strategy:
     if str(strategy).startswith("confidence@"):
         return Strategy(Confidence(_threshold(strategy)))
     if ":" in str(strategy):
-        return Strategy(_hashable(_import_function(strategy)))
+        return Strategy(_hashable(import_function(strategy, "the strategy")))
     raise UserError(
         f"Unknown strategy {strategy!r}. {suggest(str(strategy), STRATEGIES)} "
         "Your own goes by module:function."
@@ -141,16 +139,3 @@ def _threshold(strategy: str) -> float:
         if 0 < (threshold := float(strategy.partition("@")[2])) <= 1:
             return threshold
     raise UserError(f"{strategy} needs a threshold above 0 and up to 1, as in confidence@0.7.")
-
-
-def _import_function(path: str) -> Choose:
-    # `python -m` looks in the current folder; the `bison-jax` script should too.
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        return pkgutil.resolve_name(path)
-    except Exception as error:
-        raise UserError(
-            f"Cannot import the strategy {path}: {first_line(error)}. Give module:function, "
-            "with the module in the current folder or on PYTHONPATH."
-        ) from error

@@ -83,12 +83,16 @@ class Decoder:
         return sorted({limit, *(padded_width(w, slot_count, step, limit) for w in program.BUCKETS)})
 
     def _rows_per_device(self, source_count: int) -> int:
-        """A few sources get fewer rows: a power of two, to keep the number of programs small."""
-        examples = math.ceil(source_count / devices.device_count())
-        most = math.ceil((self.options.batch_size or 0) / devices.device_count())
-        usual = default_rows(self.network, examples, devices.platform())
-        most = most or math.ceil(usual / self.options.beams)
-        return min(most, 1 << (examples - 1).bit_length())
+        return rows_per_device(self.network, self.options, source_count)
+
+
+def rows_per_device(network: Network, options: Options, source_count: int) -> int:
+    """A few sources get fewer rows: a power of two, to keep the number of programs small."""
+    examples = math.ceil(source_count / devices.device_count())
+    most = math.ceil((options.batch_size or 0) / devices.device_count())
+    usual = default_rows(network, examples, devices.platform())
+    most = most or math.ceil(usual / options.beams)
+    return min(most, 1 << (examples - 1).bit_length())
 
 
 def default_rows(network: Network, examples: int, platform: str) -> int:

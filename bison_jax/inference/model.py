@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -14,13 +15,15 @@ from bison_jax.decoding.strategies import Given
 from bison_jax.errors import UserError
 from bison_jax.inference.batching import Decoder, Job
 from bison_jax.inference.generation import Generation, Generations
-from bison_jax.inference.request import make_options
+from bison_jax.inference.likelihood import Likelihood, of_pairs
+from bison_jax.inference.request import make_options, unhonoured
 from bison_jax.inference.spec import ModelSpec
 from bison_jax.models.layers import Params
 
 if TYPE_CHECKING:
     from bison_jax.inference.analysis.analysis import Analysis
 
+_log = logging.getLogger(__name__)
 _WINDOW = 8192  # outputs in memory at a time; within a window they are sorted into buckets
 
 
@@ -30,6 +33,7 @@ class Model:
     def __init__(self, spec: ModelSpec, params: Params) -> None:
         self._spec = spec
         self._params = params  # replicated over the devices
+        self._warned: set[str] = set()
 
     def generate(
         self,
@@ -62,6 +66,15 @@ class Model:
         """As `generate`, but lazily, so that memory does not grow with the number of sources."""
         return self._stream(sources, self._decoder(strategy, batch_size, controls), progress)
 
+    def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[Likelihood]:
+        """How probable each target is after its source, token by token from left to right."""
+        sources, targets = list(_checked("Source", sources)), list(_checked("Target", targets))
+        if len(sources) != len(targets):
+            raise UserError(
+                f"There are {len(sources)} sources and {len(targets)} targets. Give one for each."
+            )
+        return of_pairs(self._spec, self._params, sources, targets) if sources else []
+
     def warm_up(
         self,
         most_sources: int = 1,
@@ -83,15 +96,16 @@ class Model:
 
     def _decoder(self, strategy: Given | None, batch_size: int | None, controls: dict) -> Decoder:
         options = make_options(self._spec, strategy, batch_size, **controls)
+        for warning in sorted(set(unhonoured(self._spec, options)) - self._warned):
+            self._warned.add(warning)
+            _log.warning("%s", warning)
         limit = self._spec.settings.max_source_length
         return Decoder(self._spec.network, self._params, options, source_limit=limit)
 
     def _stream(
         self, sources: Iterable[str], decoder: Decoder, progress: bool
     ) -> Iterator[Generation]:
-        if isinstance(sources, str):
-            raise UserError("sources must be a list of texts. Write [text] for a single one.")
-        texts = map(_checked_source, itertools.count(1), sources)
+        texts = _checked("Source", sources)
         requests = ((text, sample) for text in texts for sample in range(decoder.options.samples))
 
         def in_windows() -> Iterator[Generation]:
@@ -118,7 +132,7 @@ class Model:
                 ids = output.token_ids
                 yield Generation(
                     source=source,
-                    text=tokenizer.decode(ids, self._spec.spelling, source, options.typed or {}),
+                    text=self._spec.decode(ids, source, options.typed or {}),
                     token_ids=ids,
                     order=output.order,
                     truncated=encoded[index].was_cut,
@@ -135,7 +149,13 @@ def _job(source_ids: list[int], sample: int, seed: int) -> Job:
     return Job(source_ids, np.frombuffer(digest[:8], "<i4"))
 
 
-def _checked_source(number: int, source: object) -> str:
-    if not isinstance(source, str):
-        raise UserError(f"Source {number} must be text, not {type(source).__name__}.")
-    return checked_text(source, f"Source {number}")
+def _checked(what: str, texts: Iterable[str]) -> Iterator[str]:
+    if isinstance(texts, str):
+        raise UserError(f"{what.lower()}s must be a list of texts. Write [text] for a single one.")
+
+    def check(number: int, text: object) -> str:
+        if not isinstance(text, str):
+            raise UserError(f"{what} {number} must be text, not {type(text).__name__}.")
+        return checked_text(text, f"{what} {number}")
+
+    return map(check, itertools.count(1), texts)

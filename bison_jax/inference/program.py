@@ -1,7 +1,6 @@
 """One device's program: the scheduler's loop around a network and its cache."""
 
 import functools
-import math
 from typing import Generic, NamedTuple
 
 import jax
@@ -16,7 +15,7 @@ from bison_jax.decoding.searches.base import Draft
 from bison_jax.kinds.base import Network
 from bison_jax.method.layouts.cached import Memory, RowCache
 from bison_jax.method.sequence import Query
-from bison_jax.models.layers import Cache, Params, empty_cache
+from bison_jax.models.layers import Params, empty_cache
 from bison_jax.runtime.shapes import Int
 
 # What sources are padded to. Each bucket is one compiled program.
@@ -41,36 +40,39 @@ class Chunk(NamedTuple, Generic[A]):
 def decode_chunk(
     params: Params, chunk: Chunk[Array], options: Options, *, network: Network, row_count: int
 ) -> Draft:
-    slot_count = len(options.slot_ids)
-    block_size = network.slots_per_block(slot_count)
-    entries = chunk.sources.ids.shape[1] + math.ceil(slot_count / block_size) * block_size
-
-    def empty_memory(rows: int) -> Memory:
-        if (config := network.cache_config) is None:
-            return None
-        return RowCache(empty_cache(config, rows, entries), jnp.zeros(rows, jnp.int32))
+    slot_count, width = len(options.slot_ids), chunk.sources.ids.shape[1]
 
     def model(rows: scheduler.Rows, query: Query, cache: Memory) -> scheduler.Answer:
         sources = jax.tree.map(lambda x: x[rows.examples], chunk.sources)
         if cache:
-            layers = _with_new_sources(network, params, sources, rows.is_new, cache.layers)
-            cache = RowCache(layers, filled=jnp.where(rows.is_new, 0, cache.filled))
+            cache = with_new_sources(network, params, sources, rows.is_new, cache)
         return network.answer(params, sources, query, cache)
 
     search = next(search for search in SEARCHES if search.suits(options))
     return scheduler.decode(
-        search(options, block_size),
+        search(options, network.slots_per_block(slot_count)),
         model=model,
-        empty_memory=empty_memory,
+        empty_memory=lambda rows: empty_memory(network, params, rows, width, slot_count),
         keys=jax.random.wrap_key_data(chunk.seeds, impl="threefry2x32"),
         count=chunk.real_count,
         row_count=row_count,
     )
 
 
-def _with_new_sources(
-    network: Network, params: Params, sources: Padded[Array], is_new: Array, cache: Cache
-) -> Cache:
+def empty_memory(
+    network: Network, params: Params, rows: int, width: int, slot_count: int
+) -> Memory:
+    if (config := network.cache_config) is None:
+        return None
+    sources = Padded(jnp.zeros((rows, width), jnp.int32), jnp.zeros(rows, jnp.int32))
+    shapes = jax.eval_shape(network.first_cache, params, sources)
+    entries = width + slot_count + -slot_count % network.slots_per_block(slot_count)
+    return jax.tree.map(jnp.zeros_like, shapes)._replace(layers=empty_cache(config, rows, entries))
+
+
+def with_new_sources(
+    network: Network, params: Params, sources: Padded[Array], is_new: Array, cache: RowCache
+) -> RowCache:
     """Encodes the sources of the rows that have just taken an example, a few at a time.
 
     Done here and not before the loop, the cache needs room for the rows, not the chunk.
@@ -82,12 +84,15 @@ def _with_new_sources(
     floor = max((width for width in CACHED_BUCKETS if width < bucket), default=0)
     widths = [*(width for width in BUCKETS if floor < width < bucket), bucket]
 
-    def encode(width: int, some: Padded[Array]) -> Cache:
-        encoded = network.source_cache(params, Padded(some.ids[:, :width], some.lengths))
-        padding = ((0, 0), (0, 0), (0, bucket - width), (0, 0))
-        return jax.tree.map(lambda x: jnp.pad(x, padding), encoded)
+    def as_wide_as(old: Array, new: Array) -> Array:
+        lacking = (wide - narrow for wide, narrow in zip(old.shape[1:], new.shape[1:], strict=True))
+        return jnp.pad(new, [(0, count) for count in (0, *lacking)])
 
-    def encode_some(turn: Array, cache: Cache) -> Cache:
+    def encode(width: int, some: Padded[Array]) -> RowCache:
+        encoded = network.first_cache(params, Padded(some.ids[:, :width], some.lengths))
+        return jax.tree.map(as_wide_as, cache, encoded)
+
+    def encode_some(turn: Array, cache: RowCache) -> RowCache:
         rows = jax.lax.dynamic_slice_in_dim(new_rows, turn * at_once, at_once)
         ids, lengths = (x.at[rows].get(mode="clip") for x in sources)
         # This `where` also ties a lone row to the turn. Else XLA would lift the encoder out of
@@ -96,8 +101,6 @@ def _with_new_sources(
         some = Padded(jnp.where(is_real[:, None], ids, 0), jnp.where(is_real, lengths, 1))
         branches = [functools.partial(encode, width) for width in widths]
         encoded = jax.lax.switch((jnp.array(widths) < some.lengths.max()).sum(), branches, some)
-        return jax.tree.map(
-            lambda old, new: old.at[rows, :, :bucket].set(new, mode="drop"), cache, encoded
-        )
+        return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), cache, encoded)
 
     return jax.lax.fori_loop(0, (is_new.sum() + at_once - 1) // at_once, encode_some, cache)

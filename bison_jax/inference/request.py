@@ -1,5 +1,6 @@
 """From the arguments of a call to the options of the compiled loop, for one model."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, cast
 
@@ -24,8 +25,11 @@ def make_options(
     check_value("decode.batch_size", batch_size, name="batch_size")
     controls, special = checked_controls(given), spec.tokenizer.special
     slot_count, banned = spec.settings.max_target_length, {special.mask, special.pad, special.cls}
-    if not TASKS[spec.settings.task].writes_unknown and spec.tokenizer.unknown is not None:
-        banned.add(spec.tokenizer.unknown)
+    unknown = spec.tokenizer.unknown
+    # Where it can only have been copied, it is written as the source has it.
+    is_only_copied = spec.settings.pointer and spec.vocabulary and unknown not in spec.vocabulary
+    if not (TASKS[spec.settings.task].writes_unknown or unknown is None or is_only_copied):
+        banned.add(unknown)
     options = Options(
         **controls,
         strategy=_strategy(spec, strategy),
@@ -48,6 +52,19 @@ def make_options(
             "Lower it."
         )
     return options
+
+
+def unhonoured(spec: ModelSpec, options: Options) -> Iterator[str]:
+    """What of a request the model runs but cannot live up to, and how to train one that can."""
+    size = spec.network.slots_per_block(len(options.slot_ids))
+    cure = "For a model that can, train BiSon with --config.model.layout=full."
+    if size == 1 and options.strategy.only_slot is not strategies.leftmost:
+        yield f"This model writes from left to right, and cannot follow another strategy. {cure}"
+    is_blank = np.asarray(options.slot_ids)[: options.length] == options.special.mask
+    blocks = np.arange(options.length) // size
+    if is_blank.any() and (blocks[~is_blank] > blocks[is_blank][0]).any():
+        unseen = "the words after it" if size == 1 else f"the words after its block of {size}"
+        yield f"This model cannot look ahead from a template's blank to {unseen}. {cure}"
 
 
 def _strategy(spec: ModelSpec, given: Given | None) -> strategies.Strategy:

@@ -1,4 +1,4 @@
-"""A model on disk: a Hugging Face folder, plus bison.json and spelling.json."""
+"""A model on disk: a Hugging Face folder, plus the files that BiSon adds."""
 
 import dataclasses
 import json
@@ -11,15 +11,17 @@ from etils import epath
 from bison_jax.errors import UserError
 from bison_jax.inference.model import Model
 from bison_jax.inference.spec import CONFIG_KEYS, ModelSpec, Settings, check_setting, read_spec
-from bison_jax.models import hub, tensor_files, weights
+from bison_jax.models import added_weights, hub, tensor_files
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, storage
 from bison_jax.text.spelling import Spelling
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 SETTINGS_FILE = "bison.json"
 _SPELLING_FILE = "spelling.json"
+_VOCABULARY_FILE = "vocabulary.json"
 _ADDED_IN_VERSION_2 = {"kind": "bison", "keep_source": "auto"}  # and spelling.json
+_ADDED_IN_VERSION_3 = {"pointer": False, "vocabulary": "all"}
 
 
 class SavedModel(NamedTuple):
@@ -36,12 +38,23 @@ class SavedModel(NamedTuple):
             raise UserError(f"{path} is damaged. Restore the file.") from error
 
     def spec(self) -> ModelSpec:
-        return read_spec(self.folder, self.settings, self.settings.model, self.spelling())
+        spec = read_spec(self.folder, self.settings, self.settings.model, self.spelling())
+        if self.settings.vocabulary == "all":
+            return spec
+        path, size = self.folder / _VOCABULARY_FILE, spec.network.config.vocab_size
+        ids = storage.read_json(path).get("ids")
+        if not (isinstance(ids, list) and ids and all(_is_id(each, size) for each in ids)):
+            raise UserError(f"{path} is damaged. Restore the file.")
+        return spec.with_vocabulary(tuple(sorted(set(ids))))
 
     def load(self) -> Model:
         devices.enable_compilation_cache()
         spec = self.spec()
         return Model(spec, devices.replicate(spec.network.load_params(self.folder)))
+
+
+def _is_id(value: object, vocab_size: int) -> bool:
+    return isinstance(value, int) and 0 <= value < vocab_size
 
 
 def find_model(name: str | os.PathLike[str]) -> SavedModel:
@@ -57,7 +70,7 @@ def find_model(name: str | os.PathLike[str]) -> SavedModel:
             f"{name} has no {SETTINGS_FILE} or model/{SETTINGS_FILE}, so it is not a trained BiSon "
             "model. Run `bison-jax train`, or let it finish, and give its workdir."
         )
-    saved = _ADDED_IN_VERSION_2 | storage.read_json(path)
+    saved = _ADDED_IN_VERSION_2 | _ADDED_IN_VERSION_3 | storage.read_json(path)
     storage.check_version(saved, FORMAT_VERSION, path)
     values: dict[str, Any] = {field: saved.get(field) for field in CONFIG_KEYS}
     for field, key in CONFIG_KEYS.items():
@@ -69,11 +82,10 @@ def find_model(name: str | os.PathLike[str]) -> SavedModel:
 
 def save_model(folder: epath.Path, spec: ModelSpec, params: Params, step: int) -> None:
     """Writes a run's model. A reader sees the old one or the new one, never a mixture."""
-    metadata, network = {"step": str(step)}, spec.network
+    network = spec.network
     if (folder / SETTINGS_FILE).exists():
         # No folder can be swapped in one move; but within a run only the weights need to be.
-        with storage.replacing(folder / tensor_files.SAFETENSORS) as partial:
-            weights.save(params, network.naming, partial, metadata)
+        network.save_params(params, folder, step)
         return
     if folder.exists():
         folder.rmtree()
@@ -84,11 +96,14 @@ def save_model(folder: epath.Path, spec: ModelSpec, params: Params, step: int) -
         storage.write_json(partial / "config.json", description)
         save_settings(partial, spec)
         spec.tokenizer.save(partial)
-        weights.save(params, network.naming, partial / tensor_files.SAFETENSORS, metadata)
+        network.save_params(params, partial, step)
 
 
 def save_settings(folder: epath.Path, spec: ModelSpec) -> None:
     storage.write_text(folder / _SPELLING_FILE, json.dumps(vars(spec.spelling)))
+    if spec.settings.vocabulary != "all":
+        ids = spec.vocabulary or range(spec.network.config.vocab_size)
+        storage.write_text(folder / _VOCABULARY_FILE, json.dumps({"ids": list(ids)}))
     saved = {"format_version": FORMAT_VERSION, **dataclasses.asdict(spec.settings)}
     storage.write_json(folder / SETTINGS_FILE, saved)
 
@@ -96,14 +111,10 @@ def save_settings(folder: epath.Path, spec: ModelSpec) -> None:
 def is_whole(folder: epath.Path) -> bool:
     """Whether no file of a run's model is missing or cut short."""
     try:
-        find_model(folder).spec()
-        return saved_step(folder) is not None
+        if find_model(folder).spec().settings.pointer:
+            with tensor_files.reading(folder):
+                if not tensor_files.read_if_there(added_weights.file_of(folder, "pointer")):
+                    return False
+        return tensor_files.saved_step(folder) is not None
     except (UserError, safetensors.SafetensorError):
         return False
-
-
-def saved_step(folder: epath.Path) -> int | None:
-    """The training step that the weights in a run's model folder come from."""
-    file = folder / tensor_files.SAFETENSORS
-    step = tensor_files.saved_metadata(file).get("step") if file.exists() else None
-    return None if step is None else int(step)

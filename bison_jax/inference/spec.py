@@ -2,8 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from etils import epath
@@ -15,10 +15,12 @@ from bison_jax.kinds.base import Network
 from bison_jax.kinds.bison import Bison
 from bison_jax.method import placeholders
 from bison_jax.method.layouts import LAYOUTS
+from bison_jax.method.pointer import Pointer
+from bison_jax.method.vocabulary import Vocabulary
 from bison_jax.models.families.base import Description
 from bison_jax.runtime import devices
 from bison_jax.tasks import TASKS
-from bison_jax.text.spelling import Spelling
+from bison_jax.text.spelling import Spelling, Word
 from bison_jax.text.tokenizer import Encoded, Tokenizer
 
 _CHOICES: dict[str, Collection[str]] = {
@@ -53,6 +55,8 @@ class Settings:
     keep_source: str = _from("data.keep_source")
     layout: str = _from("model.layout")
     block_size: int = _from("model.block_size")
+    pointer: bool = _from("model.pointer")
+    vocabulary: str = _from("model.vocabulary")
     dtype: DType = _from("model.dtype")
     strategy: str = _from("decode.strategy")
     batch_size: int | None = _from("decode.batch_size")
@@ -63,7 +67,8 @@ class Settings:
         for key, value in values.items():
             check_setting(key, value)
         if not issubclass(KINDS[config.model.kind], Bison):
-            values["model.layout"] = ModelConfig.layout  # A baseline has none.
+            for name in ("layout", "pointer", "vocabulary"):  # A baseline has none of these.
+                values[f"model.{name}"] = getattr(ModelConfig, name)
         return cls(**{name: values[key] for name, key in CONFIG_KEYS.items()})
 
     @property
@@ -100,10 +105,30 @@ class ModelSpec:
                 "Lower one of them."
             )
 
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.network.vocabulary if isinstance(self.network, Bison) else None
+
+    def with_vocabulary(self, vocabulary: Vocabulary) -> "ModelSpec":
+        network = self.network
+        if not isinstance(network, Bison) or len(vocabulary or ()) == network.config.vocab_size:
+            return self
+        return replace(self, network=replace(network, vocabulary=vocabulary))
+
+    def unwritable_count(self, source_ids: list[int], target_ids: list[int]) -> int:
+        """How many of the target's tokens are neither in the head nor there to be copied."""
+        if self.vocabulary is None:
+            return 0
+        lacking = set(target_ids).difference(source_ids * self.settings.pointer, self.vocabulary)
+        return sum(token in lacking for token in target_ids)
+
     def encode_sources(self, texts: Sequence[str]) -> list[Encoded]:
         limit, keep_end = self.settings.max_source_length, self.settings.keeps_source_end
         encoded = self.tokenizer.encode(texts)
         return [self.tokenizer.as_source(ids, limit, keep_end) for ids in encoded]
+
+    def decode(self, token_ids: Sequence[int], source: str, typed: Mapping[int, Word] = {}) -> str:
+        return self.tokenizer.decode(token_ids, self.spelling, source, typed, self.settings.pointer)
 
     def backbone_fingerprint(self) -> str:
         """Changes with the backbone's config and vocabulary."""
@@ -125,4 +150,6 @@ def read_spec(
             f"The tokeniser in {folder} has {tokenizer.size} tokens, but the model only "
             f"{network.config.vocab_size}. Use the tokeniser that belongs to the model."
         )
+    if settings.pointer and isinstance(network, Bison):
+        network = replace(network, pointer=Pointer(tokenizer.special.mask))
     return ModelSpec(description, network, tokenizer, settings, spelling)

@@ -6,19 +6,21 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self, Unpack
 
 import jax
+import jax.numpy as jnp
 from etils import epath
 from jax import Array
 
 from bison_jax.config import ModelConfig
 from bison_jax.data.batches import Batch, Padded
 from bison_jax.decoding.scheduler import Answer
-from bison_jax.method.layouts.cached import Memory
+from bison_jax.method.layouts.cached import Memory, RowCache
 from bison_jax.method.loss import Hiding, Keys, Loss
 from bison_jax.method.sequence import Query
-from bison_jax.models import weights
+from bison_jax.models import tensor_files, weights
 from bison_jax.models.families import FAMILIES
 from bison_jax.models.families.base import Description
 from bison_jax.models.layers import Cache, Params, TransformerConfig
+from bison_jax.runtime import storage
 from bison_jax.text.tokenizer import Tokenizer
 
 
@@ -56,12 +58,26 @@ class Network(abc.ABC):
             weights.read(self.naming, folder), self.shapes, self.naming, folder
         )
 
+    def save_params(self, params: Params, folder: epath.Path, step: int) -> None:
+        """A reader of the folder sees the old ones or the new ones, never a mixture."""
+        with storage.replacing(folder / tensor_files.SAFETENSORS) as partial:
+            weights.save(params, self.naming, partial, {"step": str(step)})
+
     def fresh_params(self, pretrained: epath.Path | None, seed: int) -> Params:
         """What the backbone in `pretrained` has, and random weights for the rest."""
         params = self.pretrained_params(pretrained) if pretrained and self.is_pretrained else {}
-        if params.keys() == self.shapes.keys():
-            return params
-        return dict(jax.device_get(jax.jit(self.init_params)(jax.random.key(seed)))) | params
+        return self.completed(params, seed)
+
+    def completed(self, params: Params, seed: int) -> Params:
+        """The parts of `params` that this network has a use for, and random ones for the rest."""
+        kept = {part: x for part, x in params.items() if part in self.shapes}
+        if kept.keys() == self.shapes.keys():
+            return kept
+
+        def lacking(key: Array) -> Params:
+            return {part: x for part, x in self.init_params(key).items() if part not in kept}
+
+        return dict(jax.device_get(jax.jit(lacking)(jax.random.key(seed)))) | kept
 
     @functools.cached_property
     def shapes(self) -> Params:
@@ -86,6 +102,11 @@ class Network(abc.ABC):
         """How often a training sequence holds each slot, at most."""
         return 1
 
+    @property
+    def head_size(self) -> int:
+        """How many tokens the vocabulary head covers."""
+        return self.config.vocab_size
+
     def parts_met(self) -> tuple[list[str], list[str]]:
         """The parts of the parameters that a source's tokens go through, and those for a slot."""
         return list(self.shapes), list(self.shapes)
@@ -102,6 +123,10 @@ class Network(abc.ABC):
     @abc.abstractmethod
     def source_cache(self, params: Params, sources: Padded[Array]) -> Cache:
         """The keys and values of the sources, where there is a cache."""
+
+    def first_cache(self, params: Params, sources: Padded[Array]) -> RowCache:
+        """What generation keeps of the sources, before any slot has an entry."""
+        return RowCache(self.source_cache(params, sources), jnp.zeros_like(sources.lengths))
 
     @abc.abstractmethod
     def answer(self, params: Params, sources: Padded, query: Query, cache: Memory) -> Answer:

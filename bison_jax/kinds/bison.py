@@ -1,9 +1,10 @@
 """BiSon: a masked-LM encoder that writes by uncovering placeholders."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Self, Unpack
 
+import jax
 import jax.numpy as jnp
 from etils import epath
 from jax import Array
@@ -12,32 +13,57 @@ from bison_jax.config import ModelConfig
 from bison_jax.data.batches import Batch, Padded
 from bison_jax.decoding.scheduler import Answer
 from bison_jax.kinds.base import Network
+from bison_jax.method import cursor
+from bison_jax.method import pointer as pointing
+from bison_jax.method.cursor import Cursor
 from bison_jax.method.layouts import LAYOUTS
-from bison_jax.method.layouts.cached import Cached, Memory
+from bison_jax.method.layouts.cached import Cached, CachedStep, Memory, RowCache
 from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.loss import Hiding, Keys, Loss, summed_loss
 from bison_jax.method.sequence import Query, source_tokens
-from bison_jax.models import backbone, masked_lm
+from bison_jax.method.vocabulary import Vocabulary, log_probs
+from bison_jax.models import added_weights, backbone, masked_lm
 from bison_jax.models.families import FAMILIES
 from bison_jax.models.families.base import Description
-from bison_jax.models.layers import Cache, Params, TransformerConfig
+from bison_jax.models.layers import Cache, Params, Tokens, TransformerConfig
 from bison_jax.models.weights import Naming
 
 
 @dataclass(frozen=True)
 class Bison(Network):
     layout: FullLayout
+    pointer: pointing.Pointer | None = field(default=None, kw_only=True)
+    vocabulary: Vocabulary = field(default=None, kw_only=True)
+    has_own_layers = True
 
     @classmethod
     def read(cls, folder: epath.Path, model: ModelConfig) -> tuple[Description, Self]:
         description, layout = backbone.read_description(folder), LAYOUTS[model.layout]
+        if model.layers:
+            description = backbone.with_first_layers(description, model.layers)
         return description, cls(backbone.encoder_config(description), layout(model.block_size))
 
     def init_params(self, key: Array) -> Params:
-        return masked_lm.init_params(self.config, key)
+        params = masked_lm.init_params(self.config, key)
+        if self.pointer:
+            params["pointer"] = pointing.init_params(self.config, jax.random.fold_in(key, 1))
+        return params
 
     def pretrained_params(self, folder: epath.Path) -> Params:
-        return backbone.load_params(self.config, folder)
+        """With all of the backbone's layers, even those past model.layers."""
+        whole = backbone.encoder_config(backbone.read_description(folder))
+        return backbone.load_params(whole, folder)
+
+    def load_params(self, folder: epath.Path) -> Params:
+        if self.pointer is None:
+            return super().load_params(folder)
+        encoder = replace(self, pointer=None)
+        return added_weights.load(folder, "pointer", self.shapes, encoder.load_params)
+
+    def save_params(self, params: Params, folder: epath.Path, step: int) -> None:
+        encoder = {part: x for part, x in params.items() if part != "pointer"}
+        with added_weights.saving(folder, "pointer", params, step):
+            super().save_params(encoder, folder, step)
 
     @property
     def naming(self) -> Naming:
@@ -50,7 +76,20 @@ class Bison(Network):
     def loss(
         self, params: Params, batch: Batch[Array], keys: Keys, **hiding: Unpack[Hiding]
     ) -> Loss:
-        return summed_loss(params, batch, keys, encoder=self.config, layout=self.layout, **hiding)
+        return summed_loss(
+            params,
+            batch,
+            keys,
+            encoder=self.config,
+            layout=self.layout,
+            pointer=self.pointer,
+            vocabulary=self.vocabulary,
+            **hiding,
+        )
+
+    @property
+    def head_size(self) -> int:
+        return len(self.vocabulary) if self.vocabulary else self.config.vocab_size
 
     @property
     def slot_copies(self) -> int:
@@ -66,13 +105,66 @@ class Bison(Network):
     def source_cache(self, params: Params, sources: Padded[Array]) -> Cache:
         return masked_lm.encode(self.config, params, source_tokens(sources))[1]
 
+    def first_cache(self, params: Params, sources: Padded[Array]) -> RowCache:
+        if self.pointer is None:
+            return super().first_cache(params, sources)
+        states, layers = masked_lm.encode(self.config, params, source_tokens(sources))
+        keys, first = pointing.source_keys(self.config, params, states), jax.vmap(cursor.start)
+        return RowCache(layers, jnp.zeros_like(sources.lengths), keys, first(sources))
+
+    def sequence(
+        self, params: Params, sources: Padded[Array], slot_ids: Array, visible: Array
+    ) -> tuple[Tokens, Cursor | None]:
+        """What a step without a cache shows the encoder, and the slots' cursors."""
+        tokens = self.layout.sequence(sources, slot_ids, visible)
+        if self.pointer is None:
+            return tokens, None
+        cursors = self.pointer.cursors(sources, slot_ids, slot_ids, slot_ids.shape[1])
+        return self.pointer.shown(self.config, params, sources, cursors, tokens), cursors
+
     def answer(self, params: Params, sources: Padded, query: Query, cache: Memory) -> Answer:
-        encode = functools.partial(masked_lm.encode, self.config, params)
-        if cache and isinstance(self.layout, Cached):
-            states, is_ready, cache = self.layout.step(encode, sources, query, cache)
+        if cache:
+            (states, is_ready, cache), points = self._cached_pass(params, sources, query, cache)
         else:
-            tokens = self.layout.sequence(sources, query.slot_ids, query.visible)
-            read = jnp.minimum(sources.ids.shape[1] + query.read, tokens.ids.shape[1] - 1)
-            states, _ = encode(tokens, read=read)
+            states, points = self._whole_pass(params, sources, query)
             is_ready = jnp.ones(len(states), bool)
-        return Answer(masked_lm.logits(self.config, params, states), is_ready, cache)
+        if self.pointer is None and self.vocabulary is None:
+            return Answer(masked_lm.logits(self.config, params, states), is_ready, cache)
+        logits = log_probs(self.config, params, self.vocabulary, states)
+        if points is not None:
+            logits = jax.vmap(pointing.mixed)(logits, points, sources)
+        return Answer(logits, is_ready, cache)
+
+    def _whole_pass(
+        self, params: Params, sources: Padded[Array], query: Query
+    ) -> tuple[Array, Array | None]:
+        """The states of the slots that are read, and the pointer's scores."""
+        encode = functools.partial(masked_lm.encode, self.config, params)
+        tokens, cursors = self.sequence(params, sources, query.slot_ids, query.visible)
+        slots = jnp.minimum(query.read, query.slot_ids.shape[1] - 1)
+        read = sources.ids.shape[1] + slots
+        if cursors is None:
+            return encode(tokens, read=read)[0], None
+        cursors = cursor.at(cursors, slots)
+        return pointing.encode(self.config, params, encode, sources, cursors, tokens, read)
+
+    def _cached_pass(
+        self, params: Params, sources: Padded[Array], query: Query, cache: RowCache
+    ) -> tuple[CachedStep, Array | None]:
+        assert isinstance(self.layout, Cached)
+        encode = functools.partial(masked_lm.encode, self.config, params)
+        if self.pointer is None or cache.cursor is None or cache.pointer_keys is None:
+            return self.layout.step(encode, sources, query, cache), None
+        size = self.slots_per_block(query.slot_ids.shape[1])
+        slots = cache.filled[:, None] + jnp.arange(size)
+        block = jnp.take_along_axis(query.slot_ids, slots, axis=1, mode="clip")
+        after_block, cursors = self.pointer.cursors_from(cache.cursor, sources, block)
+        shown = functools.partial(self.pointer.shown, self.config, params, sources, cursors)
+        step = self.layout.step(lambda x, **rest: encode(shown(x), **rest), sources, query, cache)
+        cursors, keys = cursor.at(cursors, query.read % size), cache.pointer_keys
+        points = pointing.scores(
+            self.config, params, step.states, keys=keys, cursors=cursors, sources=sources
+        )
+        choose = functools.partial(jax.vmap(jnp.where), step.is_answer)
+        moved = step.cache._replace(cursor=jax.tree.map(choose, cache.cursor, after_block))
+        return step._replace(cache=moved), points

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +13,27 @@ from bison_jax.models.layers import Params
 
 HEAD_CHUNK = 128  # slots that go through the vocabulary head together
 
-Head = Callable[[Params, Array], Array]
-Gradients = tuple[Params, Array]  # for the head's parameters, and for the states
+# From the head's parameters, some slots' inputs and their labels, to a loss for each.
+# Inputs and labels are trees of arrays, and only the inputs have gradients.
+Losses = Callable[[Params, Any, Any], Array]
+Gradients = tuple[Params, Any]  # for the head's parameters, and for the inputs
 
 
-def _cross_entropy_and_gradients(
-    head: Head, params: Params, states: Array, labels: Array, carries_loss: Array
+def cross_entropy(
+    head: Callable[[Params, Array], Array],
+    params: Params,
+    states: Array,
+    labels: Array,
+    carries_loss: Array,
+) -> Array:
+    def losses(params: Params, states: Array, labels: Array) -> Array:
+        return optax.softmax_cross_entropy_with_integer_labels(head(params, states), labels)
+
+    return sum_over_slots(losses, params, states, labels, carries_loss)
+
+
+def _sum_and_gradients(
+    losses: Losses, params: Params, inputs: Any, labels: Any, carries_loss: Array
 ) -> tuple[Array, Gradients]:
     """Sends only the slots that carry loss through the head, a chunk at a time.
 
@@ -25,35 +41,34 @@ def _cross_entropy_and_gradients(
     length. So each chunk is differentiated by itself, and the gradients are summed on the way.
     """
     count = carries_loss.sum()
-    wanted = jnp.nonzero(carries_loss, size=labels.size + -labels.size % HEAD_CHUNK)
+    wanted = jnp.nonzero(carries_loss, size=carries_loss.size + -carries_loss.size % HEAD_CHUNK)
 
     def add_chunk(chunk: Array, sums: tuple[Array, Gradients]) -> tuple[Array, Gradients]:
         places = chunk * HEAD_CHUNK + jnp.arange(HEAD_CHUNK)
         slots = tuple(indices[places] for indices in wanted)
+        some_inputs, some_labels = jax.tree.map(lambda x: x[slots], (inputs, labels))
 
-        def chunk_loss(params: Params, chunk_states: Array) -> Array:
-            logits = head(params, chunk_states)
-            losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels[slots])
-            return jnp.where(places < count, losses, 0).sum()
+        def chunk_loss(params: Params, some_inputs: Any) -> Array:
+            return jnp.where(places < count, losses(params, some_inputs, some_labels), 0).sum()
 
-        loss, (d_params, d_states) = jax.value_and_grad(chunk_loss, (0, 1))(params, states[slots])
-        total, (params_sum, states_sum) = sums
-        params_sum = jax.tree.map(jnp.add, params_sum, d_params)
-        return total + loss, (params_sum, states_sum.at[slots].add(d_states))
+        loss, (d_params, d_inputs) = jax.value_and_grad(chunk_loss, (0, 1))(params, some_inputs)
+        total, (params_sum, inputs_sum) = sums
+        inputs_sum = jax.tree.map(lambda x, d: x.at[slots].add(d), inputs_sum, d_inputs)
+        return total + loss, (jax.tree.map(jnp.add, params_sum, d_params), inputs_sum)
 
-    zeros = (jnp.float32(0), jax.tree.map(jnp.zeros_like, (params, states)))
+    zeros = (jnp.float32(0), jax.tree.map(jnp.zeros_like, (params, inputs)))
     return jax.lax.fori_loop(0, (count + HEAD_CHUNK - 1) // HEAD_CHUNK, add_chunk, zeros)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def cross_entropy(
-    head: Head, params: Params, states: Array, labels: Array, carries_loss: Array
+def sum_over_slots(
+    losses: Losses, params: Params, inputs: Any, labels: Any, carries_loss: Array
 ) -> Array:
-    return _cross_entropy_and_gradients(head, params, states, labels, carries_loss)[0]
+    return _sum_and_gradients(losses, params, inputs, labels, carries_loss)[0]
 
 
-def _scale_gradients(head: Head, gradients: Gradients, cotangent: Array) -> tuple:
+def _scale_gradients(losses: Losses, gradients: Gradients, cotangent: Array) -> tuple:
     return (*jax.tree.map(lambda gradient: cotangent * gradient, gradients), None, None)
 
 
-cross_entropy.defvjp(_cross_entropy_and_gradients, _scale_gradients)
+sum_over_slots.defvjp(_sum_and_gradients, _scale_gradients)

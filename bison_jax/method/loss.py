@@ -5,13 +5,16 @@ from typing import NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from bison_jax.config import PlaceholdersConfig
 from bison_jax.data.batches import Batch
-from bison_jax.method.cross_entropy import cross_entropy
+from bison_jax.method import pointer as pointing
+from bison_jax.method.cross_entropy import cross_entropy, sum_over_slots
 from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.placeholders import draw
+from bison_jax.method.vocabulary import Vocabulary, cut_head, entries
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params, TransformerConfig
 from bison_jax.text.tokenizer import SpecialTokens
@@ -45,8 +48,11 @@ def summed_loss(
     layout: FullLayout,
     special: SpecialTokens,
     placeholders: PlaceholdersConfig,
+    pointer: pointing.Pointer | None = None,
+    vocabulary: Vocabulary = None,
 ) -> Loss:
-    target_ids, lengths = batch.targets
+    """A token that the model has no way to write carries none."""
+    sources, (target_ids, lengths) = batch.sources, batch.targets
     slots = jnp.broadcast_to(jnp.arange(target_ids.shape[1]), target_ids.shape)
     is_token = (slots < lengths[:, None]) & (target_ids != special.sep)
 
@@ -55,9 +61,30 @@ def summed_loss(
     hidden, carries_loss = draw_rows(row_keys, is_token=is_token, length=lengths)
     slot_ids = jnp.where(hidden, special.mask, target_ids)
 
-    tokens = layout.training_sequence(batch.sources, slot_ids, target_ids)
+    tokens = layout.training_sequence(sources, slot_ids, target_ids)
     read = tokens.ids.shape[1] - slots.shape[1] + slots
-    states, _ = masked_lm.encode(encoder, params, tokens, read=read, dropout_key=keys.dropout)
-    head = functools.partial(masked_lm.logits, encoder)
-    total = cross_entropy(head, masked_lm.head_params(params), states, target_ids, carries_loss)
+    encode = functools.partial(masked_lm.encode, encoder, params, dropout_key=keys.dropout)
+    head_config, head_params = cut_head(encoder, params, vocabulary)
+    head = functools.partial(masked_lm.logits, head_config)
+    labels, is_in_head = entries(vocabulary, target_ids)
+    if pointer is None:
+        states, _ = encode(tokens, read=read)
+        carries_loss &= is_in_head
+        total = cross_entropy(head, head_params, states, labels, carries_loss)
+        return Loss(total, carries_loss.sum())
+
+    cursors = pointer.cursors(sources, slot_ids, target_ids, layout.slots_per_block(slots.shape[1]))
+    tokens = pointer.shown(encoder, params, sources, cursors, tokens)
+    states, points = pointing.encode(encoder, params, encode, sources, cursors, tokens, read)
+    copied = pointing.copied(points, sources.ids, target_ids)
+    carries_loss &= is_in_head | (copied > pointing.IMPOSSIBLE / 2)
+
+    def losses(params: Params, inputs: tuple[Array, ...], labels: tuple[Array, Array]) -> Array:
+        (states, copied, log_total), (label, is_in_head) = inputs, labels
+        written = -optax.softmax_cross_entropy_with_integer_labels(head(params, states), label)
+        written = jnp.where(is_in_head, written, pointing.IMPOSSIBLE)
+        return log_total - jnp.logaddexp(written, copied)
+
+    inputs = (states, copied, pointing.log_total(points))
+    total = sum_over_slots(losses, head_params, inputs, (labels, is_in_head), carries_loss)
     return Loss(total, carries_loss.sum())

@@ -33,7 +33,12 @@ def hide_all(key: Array, is_token: Array, settings: PlaceholdersConfig) -> Array
     return is_token
 
 
-STRATEGIES = {"gaussian": gaussian, "bernoulli": bernoulli, "all": hide_all}
+STRATEGIES = {"gaussian": gaussian, "bernoulli": bernoulli, "all": hide_all, "auto": gaussian}
+
+
+def teaches_every_token(settings: PlaceholdersConfig, block_size: int) -> bool:
+    """In blocks of one, `auto` hides all: each token then trains just as it is generated."""
+    return settings.strategy == "auto" and block_size == 1
 
 
 def draw_hidden(key: Array, is_token: Array, settings: PlaceholdersConfig) -> Array:
@@ -59,6 +64,8 @@ def draw(
 ) -> Draw:
     """One example's placeholders and loss: by the strategy, or for a share of them a suffix."""
     hidden, taught = draw_hidden(key, is_token, settings), jnp.arange(len(is_token)) < length
+    if teaches_every_token(settings, layout.slots_per_block(len(is_token))):
+        return Draw(jnp.ones_like(hidden), taught)
     if settings.suffix:
         choice_key, cut_key = jax.random.split(jax.random.fold_in(key, 2))
         is_suffix = jax.random.bernoulli(choice_key, float(settings.suffix))

@@ -48,6 +48,14 @@ def encoder_config(description: Description) -> TransformerConfig:
     return dataclasses.replace(FAMILIES[family].read_config(description), family=family)
 
 
+def with_first_layers(description: Description, count: int) -> Description:
+    config = encoder_config(description)
+    if count > config.layers:
+        raise UserError(f"model.layers is {count}, but the encoder has {config.layers}. Lower it.")
+    types = {key: x[:count] for key, x in description.items() if key == "layer_types" and x}
+    return description | types | {FAMILIES[config.family].layers_key: count}
+
+
 def load_params(config: TransformerConfig, folder: epath.Path) -> Params:
     """Without the "head", if the checkpoint has none for masked tokens."""
     shapes = jax.eval_shape(lambda: masked_lm.init_params(config, jax.random.key(0)))

@@ -11,13 +11,14 @@ from etils import epath
 from tqdm.auto import tqdm
 
 from bison_jax.errors import UserError, first_line
-from bison_jax.models import tensor_files
+from bison_jax.models import added_weights, tensor_files
 from bison_jax.runtime import storage
 
 _DESCRIPTION = [
     "config.json",
     "bison.json",
     "spelling.json",
+    "vocabulary.json",
     "vocab.txt",
     "vocab.json",
     "merges.txt",
@@ -50,7 +51,7 @@ def local_folder(name: str, with_weights: bool, revision: str | None = None) -> 
     # A repository may hold the weights in several formats; only the first that is there is fetched.
     for file in tensor_files.READERS:
         whole_or_shards = [file, f"{file}.index.json", file.replace(".", "-*.")]
-        folder = _fetch(name, whole_or_shards + _DESCRIPTION, revision)
+        folder = _fetch(name, [*whole_or_shards, added_weights.PATTERN, *_DESCRIPTION], revision)
         if tensor_files.holds(folder, file):
             break
     return folder

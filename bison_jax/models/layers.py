@@ -56,6 +56,7 @@ class Tokens(NamedTuple):
     positions: Int[Array, "B L"]  # from 0
     segments: Int[Array, "B L"]
     mask: Bool[Array, "B #L E"]  # true where a token may attend to an entry
+    hints: Float[Array, "B L embedding_width"] | None = None  # added to the words' embeddings
 
 
 class LayerCache(NamedTuple):
@@ -138,10 +139,10 @@ class Attention(nn.Module):
         if self._may_fuse(query.shape, entries.keys.shape, mask.shape):
             mixed = fused.attend(config.fused_attention, query, *entries, mask)
             return self.output(mixed.swapaxes(1, 2).reshape(x.shape))
-        scores = _product(config, "bhqd,bhkd->bhqk", query, entries.keys)
+        scores = product(config, "bhqd,bhkd->bhqk", query, entries.keys)
         weights = jax.nn.softmax(scores + jnp.where(mask[:, None], 0, _UNSEEN))
         self.sow("intermediates", "weights", weights)  # kept only where a caller asks
-        mixed = _product(config, "bhqk,bhkd->bhqd", self.dropout(weights), entries.values)
+        mixed = product(config, "bhqk,bhkd->bhqd", self.dropout(weights), entries.values)
         return self.output(mixed.swapaxes(1, 2).reshape(x.shape))
 
     def _may_fuse(self, *shapes: tuple[int, ...]) -> bool:
@@ -218,12 +219,12 @@ def linear(config: TransformerConfig, x: Array, weight: Array) -> Array:
     """x [..., in] times weight [out, in]."""
 
     def weight_on_the_right() -> Array:
-        return _product(config, "...i,oi->...o", x, weight)
+        return product(config, "...i,oi->...o", x, weight)
 
     def weight_on_the_left() -> Array:
         # The barriers keep XLA from swapping the two back.
         columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
-        y = jax.lax.optimization_barrier(_product(config, "oi,it->ot", weight, columns))
+        y = jax.lax.optimization_barrier(product(config, "oi,it->ot", weight, columns))
         return y.T.reshape(*x.shape[:-1], -1)
 
     if math.prod(x.shape[:-1]) > _FEW_TOKENS:
@@ -232,7 +233,7 @@ def linear(config: TransformerConfig, x: Array, weight: Array) -> Array:
     return jax.lax.platform_dependent(cpu=weight_on_the_left, default=weight_on_the_right)
 
 
-def _product(config: TransformerConfig, subscripts: str, a: Array, b: Array) -> Array:
+def product(config: TransformerConfig, subscripts: str, a: Array, b: Array) -> Array:
     """A matrix product in the compute type, with a float32 result."""
     a, b = a.astype(config.dtype), b.astype(config.dtype)
     if config.dtype == "float32":

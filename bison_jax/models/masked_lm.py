@@ -1,5 +1,6 @@
 """Any of the encoders, with its masked-LM head, as functions of the parameters."""
 
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
@@ -45,6 +46,21 @@ def logits(config: TransformerConfig, params: Params, states: Array) -> Float[Ar
 
 def head_params(params: Params) -> Params:
     return {"head": params["head"], "words": params["words"]}
+
+
+def with_token_rows(params: Params, change: Callable[..., Any], *others: Params) -> Params:
+    """With `change` applied to the two arrays that have a row for each token, and the others'."""
+    embedding = change(*(each["words"]["embedding"] for each in (params, *others)))
+    bias = change(*(each["head"]["bias"] for each in (params, *others)))
+    return params | {"words": {"embedding": embedding}, "head": params["head"] | {"bias": bias}}
+
+
+def embedded(config: TransformerConfig, params: Params, ids: Array, positions: Array) -> Array:
+    """The words' embeddings, and the positions' if the family has a table of them."""
+    words = jnp.asarray(params["words"]["embedding"])[ids]
+    if "positions" not in params:
+        return words
+    return words + jnp.asarray(params["positions"]["embedding"])[config.first_position + positions]
 
 
 def init_params(config: TransformerConfig, key: Array) -> Params:

@@ -1,7 +1,8 @@
 """The file formats of checkpoints, each read as tensors in PyTorch's naming and layout."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import safetensors
@@ -46,12 +47,24 @@ def read_tensors(folder: epath.Path) -> Tensors:
             f"{folder} has no {', '.join(READERS)} or shards of one. "
             "Save the model with transformers' save_pretrained."
         )
-    try:
+    with reading(folder):
         files = {name}
         if not (folder / name).exists():
             files = set(read_json(folder / f"{name}.index.json")["weight_map"].values())
         shards = (READERS[name](folder / file) for file in files)
         return {pytorch_leaf(path): x for shard in shards for path, x in shard.items()}
+
+
+def read_if_there(file: epath.Path) -> Tensors | None:
+    with contextlib.suppress(FileNotFoundError):
+        return safetensors.numpy.load_file(file)
+    return None
+
+
+@contextlib.contextmanager
+def reading(folder: epath.Path) -> Iterator[None]:
+    try:
+        yield
     except (UserError, MemoryError):
         raise
     except Exception as error:  # Each format raises its own.
@@ -64,9 +77,13 @@ def holds(folder: epath.Path, name: str) -> bool:
     return (folder / name).exists() or (folder / f"{name}.index.json").exists()
 
 
-def saved_metadata(file: epath.Path) -> dict[str, str]:
-    with safetensors.safe_open(os.fspath(file), "numpy") as opened:
-        return opened.metadata() or {}
+def saved_step(folder: epath.Path) -> int | None:
+    """The training step that the weights in a run's model folder come from."""
+    if not (folder / SAFETENSORS).exists():
+        return None
+    with safetensors.safe_open(os.fspath(folder / SAFETENSORS), "numpy") as opened:
+        step = (opened.metadata() or {}).get("step")
+    return None if step is None else int(step)
 
 
 def pytorch_leaf(name: str) -> str:

@@ -23,6 +23,7 @@ _IS_ALONE = contextvars.ContextVar("is_alone", default=False)  # in work that th
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 def start() -> None:
@@ -62,7 +63,7 @@ def on_first(function: Callable[P, T]) -> Callable[P, T]:
     return run
 
 
-def shared_out(function: Callable[[Sequence[str]], Sequence[T]], items: Sequence[str]) -> list[T]:
+def shared_out(function: Callable[[Sequence[Item]], Sequence[T]], items: Sequence[Item]) -> list[T]:
     """A result for each item, on all hosts. Each item is worked on by exactly one."""
     if count() == 1:
         return list(function(items))

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
 
-from bison_jax.scoring.tally import References, Scores, Tally
+from bison_jax.scoring import overlap
+from bison_jax.scoring.tally import References, Scores, Tally, joined
 from bison_jax.text.tokenizer import basic_tokens
 
 ORDERS = (1, 2, 3, 4)
@@ -25,9 +26,13 @@ def token_tally(outputs: Sequence[str], references: References) -> Tally:
     return Tally(ngram_counts(basic_tokens(outputs), tokenized), _with_precisions)
 
 
+def pairs_tally(outputs: Sequence[str], references: References) -> Tally:
+    return joined(token_tally(outputs, references), overlap.tally(outputs, references))
+
+
 def pairs_scores(outputs: Sequence[str], references: References) -> Scores:
-    """`token_scores`, and sacreBLEU and chrF at their defaults on the text as it stands."""
-    scores = token_scores(outputs, references)
+    """Those of `pairs_tally`, and sacreBLEU and chrF at their defaults on the text as it stands."""
+    scores = {"examples": len(outputs), **pairs_tally(outputs, references).scores()}
     # sacrebleu's layout: every first reference, every second, ..., None where there is none.
     streams = list(itertools.zip_longest(*references))
     for name, metric in (("sacrebleu", BLEU(force=True)), ("chrf", CHRF())):
@@ -46,7 +51,7 @@ def ngram_counts(outputs: Sequence[str], references: References) -> np.ndarray:
 
 def cumulative(sums: np.ndarray) -> dict[str, float]:
     """BLEU-1 to BLEU-4, with the brevity penalty."""
-    *ngrams, length, gold_length = sums.tolist()
+    *ngrams, length, gold_length = sums.astype(int).tolist()
     bleu = functools.partial(BLEU.compute_bleu, ngrams[:4], ngrams[4:], length, gold_length)
     return {f"bleu_{n}": bleu(max_ngram_order=n).score for n in ORDERS}
 

@@ -24,6 +24,7 @@ def as_text(scores: Scores) -> str:
         "novel part": scores.get("novel"),
         "lookup": scores.get("lookup"),
         "its novel part": scores.get("lookup", {}).get("novel"),
+        "copy": scores.get("copy"),
         "less the other": difference,
         "its interval": difference.get("intervals"),
     }

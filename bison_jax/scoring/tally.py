@@ -20,6 +20,15 @@ class Tally(NamedTuple):
         return _rounded(self.scores_of(self.counts.sum(axis=0)))
 
 
+def joined(first: Tally, second: Tally) -> Tally:
+    width = first.counts.shape[1]
+
+    def scores_of(sums: np.ndarray) -> dict[str, float]:
+        return first.scores_of(sums[:width]) | second.scores_of(sums[width:])
+
+    return Tally(np.hstack([first.counts, second.counts]), scores_of)
+
+
 def intervals(tally: Tally) -> Scores:
     """The 95% bootstrap interval of each score."""
     return {name: _interval(values) for name, values in _resampled(tally).items()}

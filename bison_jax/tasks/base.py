@@ -23,6 +23,7 @@ class Task:
     tally: Callable[[Sequence[str], References], Tally] = bleu.token_tally  # for intervals
     details: Callable[[Tally], Scores] = lambda counted: {}
     selection: str = "bleu_4"  # the dev score that picks the best model
+    scores_copy: bool = False  # whether returning the source unchanged is a baseline
     keep_source_end: bool = False  # of a source that is too long
     close_cut_targets: bool = True  # whether a target that is cut still ends in [SEP]
     several_references: bool = False  # whether rows with the same source are one example

@@ -16,9 +16,12 @@ def context(
 ) -> Scores:
     counted = task.tally(outputs, list(map(references, groups)))
     scores = {**variety(outputs), **task.details(counted), "intervals": tally.intervals(counted)}
+    sources = [group[0].source for group in groups]
+    if task.scores_copy:
+        scores["copy"] = task.score(sources, groups)
     if train is None:
         return scores
-    replies, cosines = lookup.nearest(train, [group[0].source for group in groups])
+    replies, cosines = lookup.nearest(train, sources)
     novel = [i for i, cosine in enumerate(cosines) if cosine <= NOVEL_COSINE]
 
     def on_novel(texts: Sequence[str]) -> Scores:

@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 
 from bison_jax.errors import UserError, first_line
-from bison_jax.text import spelling
+from bison_jax.text import spelling, unknown
 from bison_jax.text.spelling import Spelling, Word
 
 _CONTINUATION = "##"  # WordPiece marks the pieces within a word,
@@ -112,14 +112,32 @@ class Tokenizer:
         learnt: Spelling,
         source: str = "",
         typed: Mapping[int, Word] = {},  # a template's words, by their first slot
+        copies: bool = False,  # whether an unknown token was copied from the source
     ) -> str:
         """Readable text."""
+        copied = self._copied_unknowns(token_ids, source) if copies else {}
         if self.keeps_spelling:
-            return str(self._backend.decode(list(token_ids), skip_special_tokens=False)).strip()
+            text = str(self._backend.decode(list(token_ids), skip_special_tokens=False)).strip()
+            for word in copied.values():
+                text = text.replace(word.key, word.text, 1)
+            return text
+        typed = {**copied, **typed}
         starts = self.word_starts(token_ids)
         typed = {number: typed[start] for number, start in enumerate(starts) if start in typed}
         keys = _keys(self.pieces(token_ids), starts)
         return spelling.restore(learnt, keys, self.words([source])[0], typed)
+
+    def _copied_unknowns(self, token_ids: Sequence[int], source: str) -> dict[int, Word]:
+        if self.unknown not in token_ids:
+            return {}
+        encoding = self._backend.encode(source, add_special_tokens=False)
+        (key,) = self.pieces([self.unknown])
+        places = unknown.sources_of(token_ids, encoding.ids, self.unknown)
+        spans = {own: encoding.offsets[place] for own, place in places.items()}
+        return {
+            own: Word(key, source[start:end].strip(), start == 0 or source[start - 1].isspace())
+            for own, (start, end) in spans.items()
+        }
 
     def word_starts(self, token_ids: Sequence[int]) -> list[int]:
         continues = self.continuations

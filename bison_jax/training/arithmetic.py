@@ -19,7 +19,7 @@ def work(network: Network, *, examples: int, sources: float, targets: float, slo
     """`sources` and `targets` count the tokens of all examples, and `slots` those of one."""
     slot_tokens = examples * network.slot_copies * slots if isinstance(network, Bison) else targets
     per_source_token, per_slot_token = _operations_per_token(network)
-    head = 6 * network.config.width * network.config.vocab_size
+    head = 6 * network.config.width * network.head_size
     operations = per_source_token * sources + per_slot_token * slot_tokens + head * targets
     return Work(examples, sources + slot_tokens, operations)
 

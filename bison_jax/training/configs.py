@@ -4,7 +4,7 @@ import runpy
 import traceback
 from pathlib import Path
 
-from bison_jax.config import Config
+from bison_jax.config import Config, mark_as_shipped
 from bison_jax.errors import UserError, first_line, suggest
 
 
@@ -22,6 +22,8 @@ def read(name: str) -> Config:
         raise UserError(f"{place}: {first_line(error)}") from error
     if not isinstance(config, Config):
         raise UserError(f"{path} must define get_config(), which returns a bison_jax.Config.")
+    if path.resolve() in map(Path.resolve, shipped.values()):
+        mark_as_shipped(config)
     return config
 
 

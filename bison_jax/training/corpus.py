@@ -37,6 +37,9 @@ class Column:
         """Of the whole texts, without special tokens."""
         return np.asarray(self._lengths)
 
+    def distinct(self) -> np.ndarray:
+        return np.flatnonzero(np.bincount(np.asarray(self._ids)))
+
     def ids(self, index: int) -> list[int]:
         return self._ids[self._ends[index] : self._ends[index + 1]].tolist()
 

@@ -81,7 +81,7 @@ def _example(inputs: Inputs, row: Example) -> Iterator[str]:
         ("source", " ".join(tokenizer.labels(sources[0]))),
         ("slots", _typical_slots(inputs, targets[0])),
         ("to learn", " ".join(tokenizer.labels(targets[0]))),
-        ("reads as", tokenizer.decode(tokens, spec.spelling, row.source)),
+        ("reads as", spec.decode(tokens, row.source)),
     ):
         indents = {"initial_indent": f"  {name:<10}", "subsequent_indent": 12 * " "}
         yield from textwrap.wrap(printable(text), 80, **indents)  # type: ignore[arg-type]
@@ -89,7 +89,7 @@ def _example(inputs: Inputs, row: Example) -> Iterator[str]:
 
 def _time(inputs: Inputs) -> Iterator[str]:
     """Times the batch of median length, and scales by the mean length."""
-    trainer = Trainer(inputs.config, inputs.spec, inputs.batches)
+    trainer = Trainer(inputs.config, inputs.spec, inputs.batches, inputs.used)
     trainer.start(inputs.start.params(inputs.config))
     steps = range(min(trainer.total_steps, inputs.batches.steps_per_epoch, 1000))
     typical = sorted(steps, key=trainer.length_at)[len(steps) // 2]

@@ -1,25 +1,23 @@
 """A whole experiment: read the data, train or resume, keep the best model, score it."""
 
-import functools
 import logging
 import os
 
 from bison_jax.config import Config
 from bison_jax.errors import UserError
-from bison_jax.inference.generation import with_references
-from bison_jax.inference.model import Model
-from bison_jax.inference.spec import ModelSpec
+from bison_jax.inference.saved_model import SavedModel
 from bison_jax.runtime import devices, hosts, log, storage
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS, load_splits, splits
 from bison_jax.tasks.context import context
-from bison_jax.training import configs, input_pipeline, memory
+from bison_jax.training import configs, input_pipeline, memory, selection
 from bison_jax.training.loop import Loop
+from bison_jax.training.scorer import Scorer
 from bison_jax.training.signals import StopSignals
 from bison_jax.training.trainer import Trainer
 from bison_jax.training.workdir import place_of, spreadsheet
-from bison_jax.training.workdir.history import Record
-from bison_jax.training.workdir.identity import Identity
+from bison_jax.training.workdir.history import Record, as_record, merit, scores_of
+from bison_jax.training.workdir.identity import Identity, earlier_defaults, with_defaults
 from bison_jax.training.workdir.store import Store
 
 _log = logging.getLogger(__name__)
@@ -32,6 +30,7 @@ def run_experiment(config: Config, workdir: str | os.PathLike[str]) -> dict[str,
     place, signals = place_of(workdir), StopSignals()
     with log.to_standard_error(), signals.installed(), log.silenced(hosts.index() > 0):
         data = load_splits(config.data)
+        config = with_defaults(config, hosts.on_first(earlier_defaults)(place.path))
         with Store(place, Identity(config, splits.fingerprint(data))) as store:
             if (results := store.claim()) is not None:
                 _log.info("The run in %s is finished.", place.path)
@@ -46,18 +45,22 @@ def run_experiment(config: Config, workdir: str | os.PathLike[str]) -> dict[str,
 class _Experiment:
     def __init__(self, config: Config, store: Store, data: splits.Splits) -> None:
         self._store, self._task, latest = store, TASKS[config.data.task], store.latest_step()
-        inputs = input_pipeline.prepare(config, data, with_weights=latest is None)
+        needs_first_weights = latest is None or config.model.vocabulary == "targets"
+        inputs = input_pipeline.prepare(config, data, with_weights=needs_first_weights)
         self._config, self._spec, self._parent = inputs.config, inputs.spec, inputs.start.parent
         self._train_rows, limit = data["train"], config.data.eval_limit
         scored = [split for split in data if split != "train" and limit != 0]
         self._held_out = {split: self._task.group(data[split])[:limit] for split in scored}
         if config.train.patience and "dev" not in self._held_out:
             raise UserError("train.patience needs a dev set to score. Give data.dev, or unset it.")
-        self._trainer = trainer = Trainer(self._config, self._spec, inputs.batches)
+        selection.check(config, self._held_out.get("dev"))
+        self._select = selection.name_of(config)
+        self._scorer = Scorer(self._config, self._spec, self._held_out)
+        self._trainer = trainer = Trainer(self._config, self._spec, inputs.batches, inputs.used)
         with memory.explained(memory.STATE_ADVICE):
-            if latest is None:
+            if latest is None or inputs.used:
                 trainer.start(inputs.start.params(config))
-            else:
+            if latest is not None:
                 trainer.resume(store.restore(latest, trainer.optimizer), latest)
                 _log.info("Resuming at step %d of %d.", latest, trainer.total_steps)
 
@@ -65,15 +68,15 @@ class _Experiment:
         trainer, store = self._trainer, self._store
         store.begin(self._config, self._spec)
         _log.info(
-            f"Training {trainer.total_steps} steps in {self._spec.network.config.dtype} on "
+            f"Training {trainer.total_steps} steps in {self._spec.network.config.dtype}, at a rate "
+            f"of {self._config.train.learning_rate:g}, on "
             f"{devices.all_device_count()} {devices.platform()} device(s), into {store.path}."
         )
         score = self._score_dev if "dev" in self._held_out else None
         if score is None:
             _log.info("No dev set is scored, so the last model is the one kept.")
         elif self._parent and trainer.step == 0:
-            # As it generates by itself: with its own lengths, layout and spelling.
-            store.log({"step": 0, "split": "parent", **self._score("dev", self._parent.spec())[0]})
+            self._score_parent(self._parent)
         Loop(trainer, config=self._config.train, store=store, signals=signals, score=score).run()
         return self._finish()
 
@@ -81,12 +84,12 @@ class _Experiment:
         """Whether training should go on."""
         history, step = self._store.history, self._trainer.step
         scores, lines = self._score("dev")
-        self._store.log({"step": step, "split": "dev", **scores})
-        best = history.best(self._task.selection)
+        self._store.log(as_record(step, "dev", scores))
+        best = history.best(self._select)
         if best and best["step"] == step:
             self._keep_model(lines)
         patience = self._config.train.patience
-        if patience and history.scorings_without_gain(self._task.selection) >= patience:
+        if patience and history.scorings_without_gain(self._select) >= patience:
             _log.info("Stopping early: dev has not gained in %d scorings.", patience)
             return False
         return True
@@ -94,29 +97,31 @@ class _Experiment:
     def _keep_model(self, dev_predictions: str | None) -> None:
         if dev_predictions is not None:
             self._store.write_predictions("dev", dev_predictions)
-        self._store.keep_model(self._spec, self._trainer.state.params, self._trainer.step)
+        self._store.keep_model(self._spec, self._trainer.params, self._trainer.step)
 
     def _finish(self) -> dict[str, Scores]:
         store, last_step = self._store, self._trainer.step
-        best = store.history.best(self._task.selection)
+        best = store.history.best(self._select)
         if best is None:
             self._keep_model(None)
         results = {} if best is None else self._return_to(best)
         if "test" in self._held_out:
             results["test"], lines = self._score("test")
             store.write_predictions("test", lines)
-            store.log({"step": last_step, "split": "test", **results["test"]})
+            store.log(as_record(last_step, "test", results["test"]))
         for split, groups in self._held_out.items():
             outputs = store.outputs(split)
             results[split] |= context(self._task, outputs, groups, lambda: self._train_rows)
         store.finish(self._spec, results)
         if self._held_out:
             _log.info("To judge the outputs yourself, open %s.", store.path / spreadsheet.FILE)
+        for warning in selection.defeats(self._config, results.get("dev", {})):
+            _log.warning("%s", warning)
         return results
 
     def _return_to(self, best: Record) -> dict[str, Scores]:
         """Puts the best weights on the devices, and gives their results on dev."""
-        trainer, store, scores = self._trainer, self._store, _scores_of(best)
+        trainer, store, scores = self._trainer, self._store, scores_of(best)
         if best["step"] != trainer.step and (
             found := store.best_weights(best["step"], self._spec, trainer.optimizer)
         ):
@@ -125,10 +130,10 @@ class _Experiment:
             scores, lines = self._score("dev")  # The model was moved, replaced or damaged.
             self._keep_model(lines)
         _log.info("The model kept is that of step %d.", trainer.step)
-        results, name = {"dev": scores}, self._task.selection
-        for parent in store.history.of("parent"):
-            results["parent_dev"] = _scores_of(parent)
-            level = logging.WARNING if scores[name] < parent[name] else logging.INFO
+        results, name = {"dev": scores}, self._select
+        for parent in map(scores_of, store.history.of("parent")):
+            results["parent_dev"] = parent
+            level = logging.WARNING if merit(scores, name) < merit(parent, name) else logging.INFO
             _log.log(level, f"Its dev {name} is {scores[name]}, and its parent's {parent[name]}.")
         if (pairs := scores.get("bleu_pairs", _FEW_BLEU_PAIRS)) < _FEW_BLEU_PAIRS:
             _log.warning(
@@ -136,18 +141,12 @@ class _Experiment:
             )
         return results
 
-    def _score(self, split: str, parent: ModelSpec | None = None) -> tuple[Scores, str]:
-        """The current weights' scores, and their predictions as JSON Lines."""
-        groups, strategy = self._held_out[split], self._config.decode.strategy
-        model = Model(parent or self._spec, self._trainer.state.params)
-        generate = functools.partial(model.generate, strategy=strategy, progress=True)
-        with memory.explained(memory.DECODING_ADVICE):
-            generations = hosts.shared_out(generate, [group[0].source for group in groups])
-        scores = self._task.score([generation.text for generation in generations], groups)
-        shown = ", ".join(f"{k} {v}" for k, v in scores.items() if not isinstance(v, str))
-        _log.info("Step %d, %s %s: %s", self._trainer.step, self._task.title, split, shown)
-        return scores, with_references(generations, groups)
+    def _score(self, split: str) -> tuple[Scores, str]:
+        return self._scorer(split, self._trainer.params, self._trainer.step)
 
-
-def _scores_of(record: Record) -> Scores:
-    return {name: value for name, value in record.items() if name not in ("step", "split", "time")}
+    def _score_parent(self, parent: SavedModel) -> None:
+        """As it generates by itself: with its own lengths, layout, head and spelling."""
+        spec = parent.spec()
+        params = devices.replicate(spec.network.load_params(parent.folder))
+        scores, _ = Scorer(self._config, spec, self._held_out)("dev", params, 0)
+        self._store.log(as_record(0, "parent", scores))

@@ -15,10 +15,12 @@ from bison_jax.data.batches import Batches
 from bison_jax.data.examples import Example, references
 from bison_jax.decoding import strategies
 from bison_jax.errors import UserError
-from bison_jax.inference.request import make_options
+from bison_jax.inference.request import make_options, unhonoured
 from bison_jax.inference.saved_model import SavedModel, find_model
 from bison_jax.inference.spec import ModelSpec, Settings, read_spec
 from bison_jax.kinds import KINDS
+from bison_jax.method.placeholders import teaches_every_token
+from bison_jax.method.vocabulary import Vocabulary
 from bison_jax.models import hub
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices
@@ -26,7 +28,9 @@ from bison_jax.tasks import TASKS
 from bison_jax.tasks.splits import Splits
 from bison_jax.text import fit, spelling
 from bison_jax.text.tokenizer import Tokenizer
+from bison_jax.training import optimizer
 from bison_jax.training.corpus import Corpus, Framed, tokenize
+from bison_jax.training.used_rows import UsedRows
 
 _log = logging.getLogger(__name__)
 _SPELLING_SAMPLE = 20_000  # pairs
@@ -49,7 +53,8 @@ class Start(NamedTuple):
 
     def params(self, config: Config) -> Params:
         if self.parent:
-            return self.spec.network.load_params(self.folder)
+            params = self.parent.spec().network.load_params(self.folder)
+            return self.spec.network.completed(params, config.train.seed)
         pretrained = self.folder if config.model.pretrained else None
         return self.spec.network.fresh_params(pretrained, config.train.seed)
 
@@ -60,6 +65,7 @@ class Inputs(NamedTuple):
     spec: ModelSpec  # with those lengths, and the spelling of the targets
     splits: dict[str, Split]
     batches: Batches
+    used: UsedRows | None  # where the vocabulary is cut
 
 
 def prepare(config: Config, data: Splits, with_weights: bool) -> Inputs:
@@ -75,10 +81,12 @@ def prepare(config: Config, data: Splits, with_weights: bool) -> Inputs:
     positions, keep_end = network.config.positions, start.spec.settings.keeps_source_end
     corpus = {split: tokenize(rows, tokenizer, positions, keep_end) for split, rows in data.items()}
     _fill_in_lengths(config.data, corpus["train"], positions)
+    config.train.learning_rate = optimizer.learning_rate(config.train, network.config)
     settings = Settings.of(config)
     learnt = learn_spelling(tokenizer, data["train"], start.spec.spelling)
     spec = replace(start.spec, settings=settings, spelling=learnt)
-    make_options(spec, config.decode.strategy)
+    for warning in unhonoured(spec, make_options(spec, config.decode.strategy)):
+        _log.warning("%s", warning)
 
     framed = {split: _frame(texts, spec) for split, texts in corpus.items()}
     for split, (_, sources, targets) in framed.items():
@@ -87,6 +95,9 @@ def prepare(config: Config, data: Splits, with_weights: bool) -> Inputs:
             f"{sources.cut} sources cut to {settings.max_source_length} tokens, "
             f"{targets.cut} targets cut to {settings.max_target_length}."
         )
+    if settings.vocabulary == "targets":
+        spec = spec.with_vocabulary(_needed_tokens(spec, framed["train"], start.parent))
+    block_size = network.slots_per_block(settings.max_target_length)
     batches = Batches(
         framed["train"].sources,
         framed["train"].targets,
@@ -94,11 +105,33 @@ def prepare(config: Config, data: Splits, with_weights: bool) -> Inputs:
         source_limit=settings.max_source_length,
         slot_count=settings.max_target_length,
         seed=config.train.seed,
-        block_size=network.slots_per_block(settings.max_target_length),
+        block_size=block_size,
         length_step=devices.length_step(devices.platform()),
         positions=positions,
+        by_target=teaches_every_token(config.placeholders, block_size),
     )
-    return Inputs(config, start, spec, framed, batches)
+    return Inputs(config, start, spec, framed, batches, _used_rows(spec, corpus["train"]))
+
+
+def _needed_tokens(spec: ModelSpec, train: Split, parent: SavedModel | None) -> Vocabulary:
+    """Those of the targets that cannot be copied, and all that the parent could write."""
+    inherited, needed = parent.spec().vocabulary if parent else (), {spec.tokenizer.special.sep}
+    if inherited is None:
+        return None
+    for source, target in zip(train.sources, train.targets, strict=True):
+        needed |= set(target).difference(source * spec.settings.pointer)
+    if not TASKS[spec.settings.task].writes_unknown:
+        needed.discard(spec.tokenizer.unknown)
+    return tuple(sorted(needed.union(inherited)))
+
+
+def _used_rows(spec: ModelSpec, train: Corpus) -> UsedRows | None:
+    if spec.vocabulary is None:
+        return None
+    parts = [spec.vocabulary, spec.tokenizer.special, *(column.distinct() for column in train)]
+    used, size = np.unique(np.concatenate(parts)), spec.network.config.vocab_size
+    _log.info(f"Of {size} tokens, the head has {len(spec.vocabulary)} and {len(used)} are trained.")
+    return UsedRows(used)
 
 
 def learn_spelling(
@@ -134,6 +167,11 @@ def starting_point(config: Config, with_weights: bool) -> Start:
         _log.warning(
             f"{config.train.init_from} was trained in the {was.layout} layout, and this run is in "
             f"the {model.layout} one. To keep it, add --config.model.layout={was.layout}."
+        )
+    elif was.layout == "block" and was.block_size != settings.block_size:
+        _log.warning(
+            f"{config.train.init_from} was trained in blocks of {was.block_size}. To keep them, "
+            f"add --config.model.block_size={was.block_size}."
         )
     spec = read_spec(parent.folder, settings, model, parent.spelling())
     return Start(parent.folder, spec, parent)

@@ -5,12 +5,22 @@ import jax.numpy as jnp
 import optax
 
 from bison_jax.config import TrainConfig
+from bison_jax.models.layers import TransformerConfig
 
 _MOST_WARM_UP = 8000  # steps of the inverse-square-root schedule
 
 
-def make_schedule(train: TrainConfig, total_steps: int, width: int) -> optax.Schedule:
-    rate, warm_up = train.learning_rate, total_steps // 10
+def learning_rate(train: TrainConfig, encoder: TransformerConfig) -> float:
+    """Unset, it is the paper's 1e-4 for bert-base, and more for a narrower or shallower encoder."""
+    if train.learning_rate is not None:
+        return train.learning_rate
+    return float(f"{1e-4 * 768 / encoder.width * (12 / encoder.layers) ** 0.5:.2g}")
+
+
+def make_schedule(
+    train: TrainConfig, total_steps: int, encoder: TransformerConfig
+) -> optax.Schedule:
+    rate, warm_up, width = learning_rate(train, encoder), total_steps // 10, encoder.width
     if train.schedule == "linear":
         rise = optax.linear_schedule(0.0, rate, warm_up)
         fall = optax.linear_schedule(rate, 0.0, total_steps - warm_up)

@@ -12,21 +12,25 @@ import optax
 from bison_jax.config import Config
 from bison_jax.data.batches import Batch, Batches
 from bison_jax.inference.spec import ModelSpec
+from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, hosts
 from bison_jax.training import arithmetic, memory
 from bison_jax.training.optimizer import make_optimizer, make_schedule
 from bison_jax.training.step import State, StepMetrics, choose_passes, train_step
+from bison_jax.training.used_rows import UsedRows
 
 
 def make_step(
-    config: Config, spec: ModelSpec, total_steps: int
+    config: Config, spec: ModelSpec, total_steps: int, used: UsedRows | None = None
 ) -> tuple[Callable[..., tuple[State, StepMetrics]], optax.GradientTransformation]:
     """One device's step, and its optimiser."""
     network = spec.network.with_config(rematerialize=config.train.rematerialize)
-    schedule = make_schedule(config.train, total_steps, network.config.width)
+    schedule = make_schedule(config.train, total_steps, network.config)
     optimizer = make_optimizer(schedule, network.frozen)
     special, placeholders = spec.tokenizer.special, config.placeholders
+    if used:
+        network, special = used.network(network), used.special(special)
     step = functools.partial(
         train_step,
         loss=functools.partial(network.loss, special=special, placeholders=placeholders),
@@ -41,23 +45,37 @@ def make_step(
 class Trainer:
     state: State  # replicated; set by `start` or `resume`
 
-    def __init__(self, config: Config, spec: ModelSpec, batches: Batches) -> None:
-        self._config, self.network, self.batches = config, spec.network, batches
+    def __init__(
+        self, config: Config, spec: ModelSpec, batches: Batches, used: UsedRows | None = None
+    ) -> None:
+        self._config, self.network, self.batches, self._used = config, spec.network, batches, used
         self.step = 0  # steps taken
         self.total_steps = config.train.steps or config.train.epochs * batches.steps_per_epoch
-        step, self.optimizer = make_step(config, spec, self.total_steps)
+        step, self.optimizer = make_step(config, spec, self.total_steps, used)
         self._compiled_step = devices.map_all_devices(step, donate=(0,))
         self._rows = math.ceil(config.train.batch_size / devices.all_device_count())
         self._builder = ThreadPoolExecutor(1, "batches")
         self._prefetched: dict[int, Future[Batch]] = {}
 
     def start(self, params: Params) -> None:
+        """With `used` rows a resumed run needs this first, for the rows that no checkpoint has."""
+        if self._used:
+            self._first, params = masked_lm.head_params(params), self._used.cut(params)
         shapes = jax.eval_shape(self.optimizer.init, params)
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         self.resume(State(params, zeros), 0)
 
     def resume(self, state: State, step: int) -> None:
         self.state, self.step = devices.replicate(state, devices.map_all_devices), step
+
+    @property
+    def params(self) -> Params:
+        """Of the whole network, replicated."""
+        params = self.state.params
+        if not self._used or params["head"]["bias"].shape[1] == self.network.config.vocab_size:
+            return params
+        rows = self._used.whole(devices.first_copy(masked_lm.head_params(params)), self._first)
+        return params | devices.replicate(rows, devices.map_all_devices)
 
     def end_with(self, step: int, params: Params) -> None:
         """Takes other weights to generate with. No step can follow."""
@@ -101,5 +119,6 @@ class Trainer:
         """This host's slice of the one global batch."""
         passes = self._passes_at(step)
         batch = self.batches.batch_at(step, devices=devices.all_device_count(), passes=passes)
+        batch = self._used.batch(batch) if self._used else batch
         first = hosts.index() * devices.device_count()
         return jax.tree.map(lambda x: x[first : first + devices.device_count()], batch)

@@ -28,16 +28,25 @@ _COMMON = {
     "train.log_every": 10,
 }
 _BLOCKS = {"model.layout": "block", "model.block_size": 2, "placeholders.suffix": 0.5}
+_POINTER = {
+    "model.block_size": 1,
+    "model.pointer": True,
+    "model.vocabulary": "targets",
+    "placeholders.strategy": "auto",
+}
 RUNS = {
     "format_1": _COMMON | {"model.dropout": 0.0},  # That release drew its dropout otherwise.
     "format_2": _COMMON | _BLOCKS | {"placeholders.loss_on": "hidden"},
     "format_2_baseline": _COMMON | {"model.kind": "bert_decoder", "model.layers": 1},
+    "format_3": _COMMON | _BLOCKS | _POINTER,
 }
+# The flags of `--config pairs` in the run "format_2_pairs".
+EARLIER_PAIRS = {key: value for key, value in _COMMON.items() if key != "train.learning_rate"}
 
 
 def config_of(run):
-    config = bison_jax.Config()
-    for key, value in RUNS[run].items():
+    config = bison_jax.Config() if run in RUNS else bison_jax.get_config("pairs")
+    for key, value in RUNS.get(run, EARLIER_PAIRS).items():
         section, name = key.split(".")
         setattr(getattr(config, section), name, value)
     return config

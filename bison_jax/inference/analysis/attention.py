@@ -57,7 +57,7 @@ def _compiled(network: Bison, mask_id: int, layer: int) -> Callable[..., Array]:
     def at_steps(params: Params, source: Padded[Array], output: Array, steps: Array) -> Array:
         slot_ids = jnp.where(jnp.arange(len(output)) < steps[:, None], output, mask_id)
         sources, width = jax.tree.map(lambda x: x.repeat(len(steps), 0), source), source.ids.size
-        tokens = network.layout.sequence(sources, slot_ids, jnp.ones_like(slot_ids, bool))
+        tokens, _ = network.sequence(params, sources, slot_ids, jnp.ones_like(slot_ids, bool))
         read, config = width + steps[:, None], network.config
         weights = masked_lm.attention_weights(config, params, tokens, read=read, layer=layer)
         on_source = weights[:, :, 0, :width].sum(axis=2, keepdims=True)

@@ -86,7 +86,8 @@ class BlockLayout(FullLayout, Cached):
         past = Past(cache.layers, offsets=width + cache.filled, positions=positions)
         states, layers = encode(tokens, read=query.read % size, past=past)
         is_answer = query.read[:, 0] < cache.filled + size
-        return CachedStep(states, is_answer, RowCache(layers, cache.filled + size * ~is_answer))
+        cache = cache._replace(layers=layers, filled=cache.filled + size * ~is_answer)
+        return CachedStep(states, is_answer, cache)
 
 
 def _after_source(sources: Padded[Array], slots: Array, unclean: int = 0) -> _Places:

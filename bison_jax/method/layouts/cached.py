@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jax import Array
 
 from bison_jax.data.batches import Padded
+from bison_jax.method.cursor import Cursor
 from bison_jax.method.sequence import Query
 from bison_jax.models.layers import Cache
 from bison_jax.runtime.shapes import Bool, Float, Int
@@ -15,6 +16,9 @@ from bison_jax.runtime.shapes import Bool, Float, Int
 class RowCache(NamedTuple):
     layers: Cache  # S entries for the source, then one for each slot of each block
     filled: Int[Array, "B"]  # how many slots have their final entries
+    # With a pointer: its keys for the source, and the cursor of the first slot that is not final.
+    pointer_keys: Float[Array, "B S H"] | None = None
+    cursor: Cursor | None = None
 
 
 Memory = RowCache | None  # what a model keeps between the steps of generation

@@ -22,3 +22,4 @@ class Family:
     naming: Naming
     model_class: str  # transformers'
     tokenizer_class: str  # for a checkpoint that names none
+    layers_key: str = "num_hidden_layers"  # in config.json

@@ -30,6 +30,8 @@ class Bert(nn.Module):
 
     def __call__(self, tokens: Tokens, read: Array | None, past: Past) -> tuple[Array, Cache]:
         x = self.words(tokens.ids) + self.positions(self.config.first_position + tokens.positions)
+        if tokens.hints is not None:
+            x += tokens.hints
         if self.segments:  # RoBERTa has only one.
             x += self.segments(jnp.minimum(tokens.segments, self.config.segments - 1))
         x, cache = self.dropout(self.norm(x)), []

@@ -50,4 +50,5 @@ DISTILBERT = replace(
     ),
     model_class="DistilBertForMaskedLM",
     tokenizer_class="DistilBertTokenizer",
+    layers_key="n_layers",
 )

@@ -34,7 +34,8 @@ class ModernBert(nn.Module):
         key_positions = positions if past.positions is None else past.positions
         distances = jnp.abs(positions[:, :, None] - key_positions[:, None, :])
         exponents = np.linspace(0, 1, config.width // config.heads // 2, endpoint=False)
-        x, cache = self.dropout(self.norm(self.words(tokens.ids))), []
+        x = self.words(tokens.ids) + (0 if tokens.hints is None else tokens.hints)
+        x, cache = self.dropout(self.norm(x)), []
         for number, layer in enumerate(self.layer):
             base, reach = config.rotary_layers[number]
             angles = positions[:, :, None] * np.float32(base**-exponents)

@@ -15,6 +15,22 @@ from tensorboardX import SummaryWriter
 from bison_jax.runtime import storage
 
 Record = dict[str, Any]
+# In a record, "loss" is the training loss and nothing else.
+_RENAMED = {"loss": "dev_loss"}
+
+
+def as_record(step: int, split: str, scores: dict[str, Any]) -> Record:
+    return {"step": step, "split": split} | {_RENAMED.get(k, k): x for k, x in scores.items()}
+
+
+def scores_of(record: Record) -> dict[str, Any]:
+    names = {renamed: name for name, renamed in _RENAMED.items()}
+    return {names.get(k, k): x for k, x in record.items() if k not in ("step", "split", "time")}
+
+
+def merit(scores: dict[str, Any], name: str) -> float:
+    """The score, signed so that more is better."""
+    return -scores[name] if name == "loss" else scores[name]
 
 
 @dataclass
@@ -31,11 +47,12 @@ class History:
         return mean
 
     def best(self, score: str) -> Record | None:
-        """The dev record with the highest `score`; of equals, the one trained longest."""
-        return max(self.of("dev"), key=lambda record: (record[score], record["step"]), default=None)
+        """The dev record with the best `score`; of equals, the one trained longest."""
+        latest_first = reversed(self.of("dev"))
+        return max(latest_first, key=lambda record: merit(scores_of(record), score), default=None)
 
     def scorings_without_gain(self, score: str) -> int:
-        scores = [record[score] for record in self.of("dev")]
+        scores = [merit(scores_of(record), score) for record in self.of("dev")]
         return len(scores) - 1 - scores.index(max(scores))
 
     def of(self, split: str) -> list[Record]:

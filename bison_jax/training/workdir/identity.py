@@ -1,5 +1,6 @@
 """A workdir's config.json, which ties it to one experiment for good."""
 
+import copy
 import dataclasses
 import importlib.metadata
 from collections.abc import Iterator
@@ -7,14 +8,45 @@ from typing import Any
 
 from etils import epath
 
-from bison_jax.config import FREE_KEYS, Config, flatten
+from bison_jax.config import FREE_KEYS, Config, assign, flatten, is_as_shipped
 from bison_jax.errors import UserError
 from bison_jax.runtime import VERSION, devices, storage
 from bison_jax.training.workdir.place import LOCK
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _CONFIG = "config.json"
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
+# What `pairs` had before format 3, where it has something else now.
+_EARLIER_DEFAULTS = {
+    "model.block_size": 8,
+    "model.pointer": False,
+    "model.vocabulary": "all",
+    "placeholders.strategy": "gaussian",
+    "train.learning_rate": 1e-4,
+}
+
+
+def earlier_defaults(workdir: epath.Path) -> dict[str, Any]:
+    """Those that the run in a workdir began with, if an earlier release began it."""
+    saved = storage.read_json(workdir / _CONFIG) if (workdir / _CONFIG).exists() else {}
+    if not (saved.get("format_version") in (1, 2) or saved.get("has_earlier_defaults")):
+        return {}
+    return {key: x for key, x in _EARLIER_DEFAULTS.items() if _saved_values(saved)[key] == x}
+
+
+def _saved_values(saved: dict[str, Any]) -> dict[str, Any]:
+    """A key that a later release added counts as having had its default."""
+    base = dataclasses.asdict(Config())
+    return flatten(base) | flatten({section: saved.get(section, {}) for section in base})
+
+
+def with_defaults(config: Config, defaults: dict[str, Any]) -> Config:
+    """The command that began a run resumes it, whatever a shipped config says by now."""
+    config = copy.deepcopy(config)
+    for key, value in defaults.items():
+        if is_as_shipped(config, key):
+            assign(config, key, value)
+    return config
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +86,7 @@ class Identity:
             "format_version": FORMAT_VERSION,
             **dataclasses.asdict(resolved),
             "from_data": [key for key in given if given[key] != values[key]],
+            "has_earlier_defaults": bool(earlier_defaults(workdir)),
             "versions": {"bison_jax": VERSION, **versions},
             "platform": devices.platform(),
             "device_count": devices.all_device_count(),
@@ -63,9 +96,7 @@ class Identity:
         storage.write_json(path, record)
 
     def _changes(self, saved: dict[str, Any]) -> Iterator[str]:
-        base = dataclasses.asdict(Config())
-        # A key that a later release added counts as having had its default.
-        before = flatten(base) | flatten({section: saved.get(section, {}) for section in base})
+        before = _saved_values(saved)
         for key, value in flatten(dataclasses.asdict(self.config)).items():
             is_from_data = value is None and key in saved.get("from_data", [])
             if before[key] != value and not (key in FREE_KEYS or is_from_data):

@@ -17,6 +17,8 @@ from etils import epath
 from bison_jax.config import TrainConfig
 from bison_jax.errors import RunError, UserError, first_line
 from bison_jax.inference import saved_model
+from bison_jax.models import added_weights
+from bison_jax.models.tensor_files import SAFETENSORS
 from bison_jax.runtime import storage
 from bison_jax.training.workdir.place import Place
 
@@ -51,8 +53,9 @@ class Mirror(Place):
             storage.remove(self.folder / "model")
 
     def copy_out(self, step: int | None = None) -> None:
-        # The config claims the place, and the other two each vouch for the files before them.
-        order = {"config.json": -1, f"model/{saved_model.SETTINGS_FILE}": 1, "results.json": 2}
+        # The config claims the place, and the others each vouch for the files before them.
+        vouching = (f"model/{SAFETENSORS}", f"model/{saved_model.SETTINGS_FILE}", "results.json")
+        order = {"config.json": -1} | {name: 1 + i for i, name in enumerate(vouching)}
         names = [name for name in self._files("") if not name.startswith(("state/", "."))]
         names.sort(key=lambda name: order.get(name, 0))
         try:
@@ -63,6 +66,9 @@ class Mirror(Place):
             for events in self.path.glob("events.out.tfevents.*"):
                 if events.name not in names:
                     events.unlink()
+            for added in self.path.glob(f"model/{added_weights.PATTERN}"):
+                if f"model/{added.name}" not in names:
+                    added.unlink()
             if step is not None:
                 self._copy_checkpoint_out(step)
         except Exception as error:  # Each file system raises its own.

@@ -13,10 +13,11 @@ from bison_jax.data import json_files
 from bison_jax.inference import saved_model
 from bison_jax.inference.spec import ModelSpec
 from bison_jax.models.layers import Params
+from bison_jax.models.tensor_files import saved_step
 from bison_jax.runtime import devices, storage
 from bison_jax.runtime.hosts import on_first
 from bison_jax.scoring.tally import Scores
-from bison_jax.tasks import TASKS
+from bison_jax.training import selection
 from bison_jax.training.step import State
 from bison_jax.training.workdir import checkpoints, spreadsheet
 from bison_jax.training.workdir.history import History, Logs, Record
@@ -82,7 +83,7 @@ class Store(contextlib.ExitStack):
     @on_first
     def has_model_of(self, step: int) -> bool:
         has_outputs = (self.folder / "dev_predictions.jsonl").exists()
-        return has_outputs and saved_model.saved_step(self.folder / "model") == step
+        return has_outputs and saved_step(self.folder / "model") == step
 
     @on_first
     def best_weights(
@@ -91,7 +92,7 @@ class Store(contextlib.ExitStack):
         """Those of `step`. A mirror has them only as its model, which may be a later one."""
         if (self.folder / "state" / str(step)).exists():
             return step, checkpoints.restore(self.folder / "state", step, optimizer)[0].params
-        saved = saved_model.saved_step(self.folder / "model")
+        saved = saved_step(self.folder / "model")
         return None if saved is None else (saved, spec.network.load_params(self.folder / "model"))
 
     @on_first
@@ -116,5 +117,5 @@ class Store(contextlib.ExitStack):
         self._place.copy_out()
 
     def _best_steps(self) -> list[int]:
-        best = self.history.best(TASKS[self._identity.config.data.task].selection)
+        best = self.history.best(selection.name_of(self._identity.config))
         return [best["step"]] if best else []

@@ -1,0 +1,60 @@
+"""The few shapes that training pads its batches to. Each costs one compilation of the step."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+BUCKET_COUNT = 4
+_WIDTH_STEP, _SLOT_STEP = 8, 4
+
+
+def bucket_widths(lengths: np.ndarray, limit: int) -> np.ndarray:
+    """Of the sources, ascending."""
+    rounded = np.minimum(lengths + -lengths % _WIDTH_STEP, limit)
+    candidates, counts = np.unique(rounded, return_counts=True)
+
+    def padded_size(widths: np.ndarray) -> int:
+        widths = np.sort(widths)
+        return int(counts @ widths[np.searchsorted(widths, candidates)])
+
+    return np.sort(_most_saving(candidates[-1], candidates, padded_size))
+
+
+def bucket_shapes(lengths: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
+    """(source width, slots) for lengths [examples, 2], the cheapest first."""
+    rounded = np.minimum(lengths + -lengths % (_WIDTH_STEP, _SLOT_STEP), limits)
+    needed, counts = np.unique(rounded, axis=0, return_counts=True)
+    # Percentiles keep the candidates few where lengths vary widely.
+    sides = np.percentile(rounded, range(0, 101, 4), axis=0, method="higher").T
+    candidates = [(w, t) for w in np.unique(sides[0]) for t in np.unique(sides[1])]
+
+    def padded_size(shapes: np.ndarray) -> int:
+        shapes = _cheapest_first(shapes)
+        return int(counts @ _tokens(shapes)[first_that_fits(shapes, needed)])
+
+    return _cheapest_first(_most_saving(candidates[-1], candidates, padded_size))
+
+
+def first_that_fits(shapes: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return (lengths[..., None, :] <= shapes).all(axis=-1).argmax(axis=-1)
+
+
+def _tokens(shapes: np.ndarray) -> np.ndarray:
+    return shapes @ (1, 2)  # A slot stands in the sequence twice.
+
+
+def _cheapest_first(shapes: np.ndarray) -> np.ndarray:
+    return shapes[np.argsort(_tokens(shapes), kind="stable")]
+
+
+def _most_saving(
+    largest: object, candidates: Iterable[object], padded_size: Callable[[np.ndarray], int]
+) -> np.ndarray:
+    """Up to BUCKET_COUNT, each in turn the one that saves the most padding."""
+    chosen = np.array([largest])
+    for _ in range(BUCKET_COUNT - 1):
+        best = min((np.array([*chosen, each]) for each in candidates), key=padded_size)
+        if padded_size(best) > 0.95 * padded_size(chosen):
+            break  # Too little is saved to pay for another compilation.
+        chosen = best
+    return chosen

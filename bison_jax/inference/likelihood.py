@@ -1,0 +1,116 @@
+"""How probable a model finds given targets: the steps of generation, with their tokens forced."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bison_jax.data.batches import Padded, pad
+from bison_jax.decoding import rules
+from bison_jax.decoding.options import Options
+from bison_jax.errors import UserError
+from bison_jax.inference import batching, program
+from bison_jax.inference.request import make_options
+from bison_jax.inference.spec import ModelSpec
+from bison_jax.kinds.base import Network
+from bison_jax.method.layouts.cached import Memory
+from bison_jax.method.sequence import Query
+from bison_jax.models.layers import Params
+from bison_jax.runtime import devices
+from bison_jax.runtime.shapes import Float
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    source: str
+    target: str
+    score: float  # the sum of the log-probabilities, with the closing token's
+    tokens: list[str]  # without the closing one, as in a `Generation`
+    log_probs: list[float]  # -inf for a token that the model cannot write
+    truncated: bool  # the source was cut
+
+
+def of_pairs(
+    spec: ModelSpec, params: Params, sources: Sequence[str], targets: Sequence[str]
+) -> list[Likelihood]:
+    tokenizer, slot_count = spec.tokenizer, spec.settings.max_target_length
+    encoded, target_ids = spec.encode_sources(sources), tokenizer.encode(targets)
+    for number, ids in enumerate(target_ids, 1):
+        if len(ids) > slot_count:
+            raise UserError(
+                f"Target {number} has {len(ids)} tokens, and this model writes at most "
+                f"{slot_count}. Shorten it."
+            )
+    closed = [tokenizer.as_target(ids, slot_count, close_cut=False).ids for ids in target_ids]
+    found = _log_probs(spec, params, [each.ids for each in encoded], closed)
+    return [
+        Likelihood(
+            source=sources[i],
+            target=targets[i],
+            score=sum(found[i]),
+            tokens=tokenizer.labels(ids),
+            log_probs=found[i][: len(ids)],
+            truncated=encoded[i].was_cut,
+        )
+        for i, ids in enumerate(target_ids)
+    ]
+
+
+def _log_probs(
+    spec: ModelSpec, params: Params, sources: list[list[int]], targets: list[list[int]]
+) -> dict[int, list[float]]:
+    options, count = make_options(spec, "left_to_right"), devices.device_count()
+    limit, found = spec.settings.max_source_length, {}
+    size = count * batching.rows_per_device(spec.network, options, len(sources))
+    widths = np.array([*(width for width in program.CACHED_BUCKETS if width < limit), limit])
+    own_widths = widths[np.searchsorted(widths, list(map(len, sources)))]
+    # A batch waits for its longest target, so those of like length go together.
+    order = np.lexsort((list(map(len, targets)), own_widths)).tolist()
+    for first in range(0, len(order), size):
+        members = order[first : first + size]
+        batch = (
+            pad([sources[i] for i in members], size, own_widths[members].max()),
+            pad([targets[i] for i in members], size, len(options.slot_ids)),
+        )
+        inputs = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
+        stacked = jax.tree.map(lambda x: np.stack([x] * count), options)
+        with devices.LOCK:
+            rows = np.asarray(_compiled(spec.network)(params, *inputs, stacked)).reshape(size, -1)
+        rows = np.where(rows < rules.BANNED_LOGIT / 2, -math.inf, rows)
+        found |= {i: row[: len(targets[i])].tolist() for i, row in zip(members, rows, strict=False)}
+    return found
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(network: Network) -> Callable[..., Array]:
+    return devices.map_devices(functools.partial(_forced, network))
+
+
+def _forced(
+    network: Network, params: Params, sources: Padded, targets: Padded, options: Options
+) -> Float[Array, "B T"]:
+    (count, width), slots = sources.ids.shape, jnp.arange(len(options.slot_ids))
+    rows, memory = (
+        jnp.arange(count),
+        program.empty_memory(network, params, count, width, len(slots)),
+    )
+    if memory:
+        memory = program.with_new_sources(network, params, sources, jnp.ones(count, bool), memory)
+
+    def step(carry: tuple[Array, Memory, Array]) -> tuple[Array, Memory, Array]:
+        # All rows stand at one slot, so their caches keep pace.
+        slot, memory, log_probs = carry
+        slot_ids = jnp.where(slots < slot, targets.ids, options.special.mask)
+        query = Query(slot_ids, jnp.ones_like(slot_ids, bool), read=jnp.full((count, 1), slot))
+        answer = network.answer(params, sources, query, memory)
+        of_all = jax.nn.log_softmax(rules.writable(answer.logits[:, 0], options))
+        log_probs = log_probs.at[:, slot].set(of_all[rows, targets.ids[:, slot]])
+        return slot + answer.is_ready.all(), answer.memory, log_probs
+
+    start = (jnp.int32(0), memory, jnp.zeros(targets.ids.shape))
+    return jax.lax.while_loop(lambda carry: carry[0] < targets.lengths.max(), step, start)[2]

@@ -1,0 +1,42 @@
+"""Exact match and ROUGE-L: means over the examples, each against its closest reference."""
+
+import itertools
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+from rapidfuzz.distance import Indel
+
+from bison_jax.scoring.tally import References, Tally
+
+
+def tally(outputs: Sequence[str], references: References) -> Tally:
+    rows = [
+        (1, output.strip() in map(str.strip, golds), _rouge_l(output, golds))
+        for output, golds in zip(outputs, references, strict=True)
+    ]
+    return Tally(np.array(rows, float).reshape(-1, 3), _means)
+
+
+def _means(sums: np.ndarray) -> dict[str, float]:
+    count, exact, rouge = sums
+    return {"exact_match": 100 * exact / max(count, 1), "rouge_l": 100 * rouge / max(count, 1)}
+
+
+def _rouge_l(output: str, golds: Sequence[str]) -> float:
+    """Its F-score is twice the longest common subsequence over both lengths, as Indel's is."""
+    words = _words(output)
+    return max(Indel.normalized_similarity(words, _words(gold)) for gold in golds) if words else 0
+
+
+def _words(text: str) -> list[str]:
+    """As ROUGE has them in English, but with the letters of every script. An ideograph is one."""
+
+    def kind(letter: str) -> str:
+        if unicodedata.category(letter)[0] not in "LNM":
+            return "gap"
+        return "ideograph" if "\u2e80" <= letter <= "\u9fff" else "letter"
+
+    runs = itertools.groupby(unicodedata.normalize("NFC", text.lower()), kind)
+    parts = (["".join(run)] if key == "letter" else run for key, run in runs if key != "gap")
+    return list(itertools.chain.from_iterable(parts))

@@ -1,0 +1,195 @@
+"""The cursor, the pointer and the cut vocabulary, against their definitions and each other."""
+
+import functools
+
+import jax
+import numpy as np
+import optax
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import DESCRIPTION, ENCODER, SPECIAL, decoded, options_of, random_params
+
+from bison_jax.config import PlaceholdersConfig
+from bison_jax.data.batches import Batch, Padded, pad
+from bison_jax.inference import program
+from bison_jax.kinds.bison import Bison
+from bison_jax.method import cursor, pointer
+from bison_jax.method import loss as loss_module
+from bison_jax.method.layouts.block import BlockLayout
+from bison_jax.method.layouts.full import FullLayout
+from bison_jax.method.loss import Keys
+from bison_jax.method.placeholders import Draw
+from bison_jax.method.sequence import Query
+from bison_jax.models import backbone
+from bison_jax.text import unknown
+from bison_jax.training.used_rows import UsedRows
+
+CLS, SEP, MASK, PAD = SPECIAL
+T, HEAD = 7, (1, 2, 9, SEP)
+SOURCES = [[CLS, 3, 4, 5, 3, 6, SEP], [CLS, 0, 1, SEP]]
+TARGETS = [[3, 4, 9, 3, 6, 2, SEP], [1, 9, 0, 0, SEP]]
+BATCH = Batch(pad(SOURCES, 2, 9), pad(TARGETS, 2, T), np.arange(2))
+MODERN = {"model_type": "modernbert", "num_hidden_layers": 2, "local_attention": 8}
+
+
+def network_and_params(layout, vocabulary=HEAD, encoder=ENCODER):
+    network = Bison(encoder, layout, pointer=pointer.Pointer(MASK), vocabulary=vocabulary)
+    random = np.random.default_rng(1)
+    own = jax.tree.map(lambda x: np.float32(random.normal(0, 0.2, x.shape)), network.shapes)
+    return network, random_params(0.3, encoder) | {"pointer": own["pointer"]}
+
+
+@jax.jit
+def _cursors(source, written):
+    return cursor.along(cursor.start(source), written, source, MASK)[1]
+
+
+def cursors(source, written):
+    """Before each of the written tokens, and after the last."""
+    ids, lengths = pad([[CLS, *source, SEP]], 1, 14)
+    found = _cursors(Padded(ids[0], lengths[0]), pad([written], 1, 10).ids[0])
+    return jax.tree.map(lambda x: np.asarray(x)[: len(written) + 1].tolist(), found)
+
+
+def test_the_cursor_waits_at_a_replaced_word_and_then_finds_its_place_again():
+    found = cursors([1, 2, 3, 4, 1, 5], [1, 9, 9, 3, 4, 1, 5])
+    assert found.position == [1, 2, 2, 2, 4, 5, 6, 7]
+    assert found.idle == [0, 0, 1, 2, 0, 0, 0, 0]
+
+
+def test_covered_slots_get_the_cursor_of_the_first_and_their_distance_from_it():
+    found = cursors([1, 2, 3, 4], [1, MASK, MASK, 4])
+    assert (found.position, found.covered) == ([1, 2, 2, 2, 5], [0, 0, 1, 2, 0])
+    assert not any(found.matches[2]) and not any(found.idle)
+
+
+@given(*(st.lists(st.integers(0, 3), max_size=size) for size in (12, 9)))
+def test_the_cursor_is_that_of_the_method(source, written):
+    def match(before, end):
+        lengths = (n for n in (1, 2, 3) if n <= min(end, len(before)))
+        return max((n for n in lengths if text[end - n : end] == before[-n:]), default=0)
+
+    text, position, found = [CLS, *source], 1, cursors(source, written)
+    for count in range(len(written) + 1):
+        matches = [match([CLS, *written[:count]], end) for end in range(len(text) + 1)]
+        scores = [
+            10 * length - min(max(2 * (j - position), 4 * (position - j)), 15)
+            for j, length in enumerate(matches[1:])
+        ]
+        if count and max(scores) > 0:
+            position = scores.index(max(scores)) + 1
+        assert found.position[count] == position
+        assert found.matches[count][: len(matches)] == matches
+
+
+def test_a_tokens_probability_is_the_sum_over_its_entries_of_one_softmax():
+    head, points = np.log([[0.5, 0.2, 0.2, 0.1]]), np.log([[9.0, 2, 3, 4, 9]])
+    source = Padded(np.array([0, 2, 1, 2, 3]), np.array(4))  # [CLS] first, and padding last
+    probabilities = jax.nn.softmax(pointer.mixed(*jax.device_put((head, points, source))))
+    np.testing.assert_allclose(probabilities, [[0.05, 0.32, 0.62, 0.01]], rtol=1e-5)
+
+
+def answers(network, params, hidden):
+    """The log-probabilities [B, T, V] that generation gets, block by block."""
+    sources, size = jax.device_put(BATCH.sources), network.slots_per_block(T)
+
+    @jax.jit
+    def first():
+        memory = program.empty_memory(network, params, 2, 9, T)
+        is_new = jax.numpy.ones(2, bool)
+        return memory and program.with_new_sources(network, params, sources, is_new, memory)
+
+    memory, found, step = first(), [], jax.jit(functools.partial(network.answer, params, sources))
+    for start in range(0, T, size):
+        slot_ids = np.where(hidden & (np.arange(T) >= start), MASK, BATCH.targets.ids)
+        query = Query(slot_ids, np.ones((2, T), bool), np.tile(start + np.arange(size), (2, 1)))
+        logits, is_ready, memory = step(query, memory)
+        if not is_ready.all():
+            logits, _, memory = step(query, memory)
+        found.append(jax.nn.log_softmax(logits))
+    return np.hstack(found)[:, :T]
+
+
+def loss_of(network, params, batch=BATCH, special=SPECIAL):
+    hiding = {"special": special, "placeholders": PlaceholdersConfig("auto")}
+    return network.loss(params, jax.device_put(batch), Keys(jax.random.key(0), None), **hiding)
+
+
+@pytest.mark.parametrize(
+    ("layout", "vocabulary", "family"),
+    [
+        (BlockLayout(1), HEAD, {}),
+        (BlockLayout(3), None, {}),
+        (FullLayout(1), HEAD, {}),
+        (BlockLayout(2), HEAD, MODERN),
+    ],
+)
+def test_the_loss_is_that_of_the_probabilities_in_generation(
+    layout, vocabulary, family, monkeypatch
+):
+    encoder = backbone.encoder_config(DESCRIPTION | family)
+    network, params = network_and_params(layout, vocabulary, encoder)
+    hidden = np.array([0, 1, 0, 1, 1, 0, 1], bool)
+
+    def draw(key, length, **rest):
+        return Draw(jax.numpy.array(hidden), np.arange(T) < length)
+
+    monkeypatch.setattr(loss_module, "draw", draw)
+    total, tokens = jax.jit(loss_of, static_argnums=0)(network, params)
+    log_probs = answers(network, params, hidden)
+    wanted = [log_probs[row, slot, x] for row in (0, 1) for slot, x in enumerate(TARGETS[row])]
+    assert tokens == len(wanted)
+    np.testing.assert_allclose(total, -sum(wanted), rtol=1e-4)
+    if vocabulary:
+        assert np.flatnonzero(log_probs[1, 0] > -1e8).tolist() == [0, *HEAD]
+
+
+def test_the_gradient_is_the_slope_of_the_loss():
+    network, params = network_and_params(BlockLayout(1))
+    both = jax.jit(jax.value_and_grad(lambda params: loss_of(network, params).total))
+    gradient = both(params)[1]
+    for part in ("pointer", "head", "words"):
+        norm = optax.tree.norm(gradient[part])
+
+        def moved(step, part=part, norm=norm):
+            changed = jax.tree.map(lambda x, d: x + step * d / norm, params[part], gradient[part])
+            return both(params | {part: changed})[0]
+
+        np.testing.assert_allclose((moved(0.005) - moved(-0.005)) / 0.01, norm, rtol=0.02)
+
+
+def test_renumbering_the_used_rows_changes_no_loss_and_unwritable_tokens_carry_none():
+    network, params = network_and_params(BlockLayout(1))
+    batch = BATCH._replace(targets=pad([TARGETS[0], [1, 4, 4, SEP]], 2, T))
+    used = UsedRows(np.array([0, 1, 2, 3, 4, 5, 6, 9, *sorted(SPECIAL)]))
+    loss = jax.jit(loss_of, static_argnums=(0, 3))
+    whole = loss(network, params, batch, SPECIAL)
+    cut = loss(used.network(network), used.cut(params), used.batch(batch), used.special(SPECIAL))
+    np.testing.assert_allclose(cut, whole, rtol=1e-5)
+    assert whole.tokens == len(TARGETS[0]) + 2 and whole.total < 1000
+
+
+@pytest.mark.parametrize(
+    ("layout", "strategy", "controls"),
+    [
+        (BlockLayout(3), "lowest_entropy", {"no_repeat_ngram": 2}),
+        (FullLayout(1), "right_to_left", {"is_sampling": True}),
+    ],
+)
+def test_every_row_writes_only_from_the_head_and_its_own_source(layout, strategy, controls):
+    network, params = network_and_params(layout)
+    sources = [[CLS, *[token] * (token - 2), SEP] for token in (3, 4, 5, 6, 7, 8)]
+    options = options_of(strategy, T, min_length=T, batch_size=2, **controls)
+    outputs = decoded(network, params, sources, options)
+    for source, output in zip(sources, outputs, strict=True):
+        assert set(output.token_ids) <= {source[1], *HEAD}
+    assert any(source[1] in each.token_ids for source, each in zip(sources, outputs, strict=True))
+    # A row that took its example from another has nothing left of that one's cursor.
+    assert decoded(network, params, sources[::-1], options)[0].token_ids == outputs[-1].token_ids
+
+
+def test_a_copied_unknown_token_is_traced_by_its_neighbours_and_else_by_its_order():
+    assert unknown.sources_of([2, 0, 9, 1, 0], [1, 0, 5, 5, 2, 0], unknown=0) == {1: 5, 4: 1}
+    assert unknown.sources_of([0, 9, 9, 0], [1, 0, 2, 2, 0], unknown=0) == {0: 1, 3: 4}
+    assert unknown.sources_of([0], [1], unknown=0) == {}
