@@ -34,6 +34,7 @@ class DataSet(NamedTuple):
     flags: tuple[str, ...]  # ours, beside `--config pairs`
     peers: tuple[str, ...]
     tally: Callable[[Sequence[str], tally.References], tally.Tally]  # its bleu_4 is compared
+    peers_write: int | None = None  # only the first so many dev sources
 
 
 def _sacrebleu_tally(outputs: Sequence[str], golds: tally.References) -> tally.Tally:
@@ -57,9 +58,13 @@ _DATA_SETS = {
         dev="dev.csv",
         source="original",
         target="normalized",
-        flags=("--config.model.name=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",),
+        flags=(
+            "--config.model.name=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+            "--config.model.layers=2",
+        ),
         peers=("gpt2",),  # T5's vocabulary lacks most Vietnamese letters.
         tally=_sacrebleu_tally,
+        peers_write=300,  # GPT-2 spells Vietnamese in bytes, and needs most of an hour for all.
     ),
 }
 _CONTENDERS = ("bison_jax", "t5-small", "gpt2")
@@ -100,9 +105,12 @@ def _steps_within(seconds: float, config: bison_jax.Config) -> int:
 
 
 def row(name: str, entry: Entry, first: Entry, dev: list[Group], data_set: DataSet) -> Row:
+    """The difference is on the sources that both have written."""
     gold = [references(group) for group in dev]
-    counted = data_set.tally(entry.outputs, gold)
-    lead = tally.difference(counted, data_set.tally(first.outputs, gold))
+    count, shared = len(entry.outputs), min(len(entry.outputs), len(first.outputs))
+    counted = data_set.tally(entry.outputs, gold[:count])
+    both = (data_set.tally(each.outputs[:shared], gold[:shared]) for each in (entry, first))
+    lead = tally.difference(*both)
     *_, length, gold_length = counted.counts.sum(axis=0)
     return {
         "": name,
@@ -114,7 +122,7 @@ def row(name: str, entry: Entry, first: Entry, dev: list[Group], data_set: DataS
         if entry is first
         else f"{lead['bleu_4']:+.1f} {_interval(lead['intervals'])}",
         "length ratio": f"{length / gold_length:.2f}",
-        "outputs/s": f"{len(dev) / entry.generation_seconds:.1f}",
+        "outputs/s": f"{count / entry.generation_seconds:.1f}",
     }
 
 
@@ -185,7 +193,8 @@ def main() -> None:
             pilots = folder / f"{name}-rate.json"
             rate = arguments.rate or _kept(pilots, "fine_tuning.best_rate", name, contest)
             path = path.with_stem(f"{path.stem}-{rate:g}")
-            fields = _kept(path, "fine_tuning.compete", name, contest, rate, seconds)
+            part = contest._replace(sources=contest.sources[: data_set.peers_write])
+            fields = _kept(path, "fine_tuning.compete", name, part, rate, seconds)
         entries.append(Entry(*fields))
         cells = row(name, entries[-1], entries[0], dev, data_set) | _values(entries[-1], contest)
         if len(entries) == 1:

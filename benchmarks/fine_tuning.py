@@ -98,13 +98,19 @@ def compete(name: str, contest: Contest, rate: float, seconds: float) -> Entry:
     seen = _train(peer, contest.train, rate, seconds)
     training = time.perf_counter() - start
 
-    longest = max(map(len, peer.tokenizer([target for _, target in contest.train]).input_ids))
-    controls = {"max_new_tokens": longest + 1, "num_beams": contest.beams, "do_sample": False}
+    source_lengths = np.array([len(source) for source, _ in contest.train])
+    target_lengths = np.array([len(peer.tokenizer.encode(target)) for _, target in contest.train])
+    controls = {"num_beams": contest.beams, "do_sample": False}
     by_length, start = sorted(contest.sources, key=len), time.perf_counter()
     outputs: dict[str, str] = {}
     for first in range(0, len(by_length), _GENERATION_BATCH):
         sources = by_length[first : first + _GENERATION_BATCH]
-        outputs.update(zip(sources, peer.generate(sources, **controls), strict=True))
+        # One output that loops holds up its batch, so none may outgrow all comparable targets.
+        longest = target_lengths[
+            source_lengths <= max(len(sources[-1]), source_lengths.min())
+        ].max()
+        texts = peer.generate(sources, max_new_tokens=int(longest) + 1, **controls)
+        outputs.update(zip(sources, texts, strict=True))
     texts = [outputs[source].strip() for source in contest.sources]
     return Entry(texts, seen, training, time.perf_counter() - start, rate)
 

@@ -169,6 +169,17 @@ def make_config(backbone, pairs):
     return config
 
 
+def use_the_pairs_recipe(config):
+    config.model.layout, config.model.block_size, config.model.pointer = "block", 1, True
+    config.model.vocabulary, config.placeholders.strategy = "targets", "auto"
+
+
+def assert_same_results(ours, theirs):
+    """The dev loss is a sum, which another split over devices rounds otherwise."""
+    assert ours["dev"].pop("loss") == pytest.approx(theirs["dev"].pop("loss"), abs=1e-3)
+    assert ours == theirs
+
+
 def train_arguments(config, workdir):
     settings = flatten(dataclasses.asdict(config))
     flags = [f"--config.{key}={value}" for key, value in settings.items()]

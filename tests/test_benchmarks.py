@@ -55,6 +55,10 @@ def test_a_row_of_the_comparison_scores_its_entry_against_ours():
         assert "|".join(comparison.row("peer", halved, whole, dev, data_set).values()) == (
             "peer|1.5|0.1|3,200|36.8 (36.8 to 36.8)|-63.2 (-63.2 to -63.2)|0.50|0.5"
         )
+        # One who wrote only the first output is not charged with our second.
+        ours = whole._replace(outputs=[gold[0], "x"])
+        part = comparison.row("peer", whole._replace(outputs=gold[:1]), ours, dev, data_set)
+        assert (part["BLEU"][:5], part["minus the first"]) == ("100.0", "+0.0 (0.0 to 0.0)")
 
 
 def test_values_are_counted_as_stated_or_made_up():

@@ -10,7 +10,15 @@ import sys
 import jax
 import numpy as np
 import pytest
-from support import ROOT, checkpoint_steps, logged, python, train_arguments
+from support import (
+    ROOT,
+    assert_same_results,
+    checkpoint_steps,
+    logged,
+    python,
+    train_arguments,
+    use_the_pairs_recipe,
+)
 
 import bison_jax
 from bison_jax.errors import RunError, UserError
@@ -66,11 +74,13 @@ def assert_same_run(workdir, other):
     )
     assert len(ours) == 12
     np.testing.assert_allclose(ours, theirs, rtol=2e-4)
-    for name in ("results.json", "test_predictions.jsonl"):
-        assert (workdir / name).read_text() == (other / name).read_text()
+    runs = (workdir, other)
+    assert_same_results(*(json.loads((run / "results.json").read_text()) for run in runs))
+    assert len({(run / "test_predictions.jsonl").read_text() for run in runs}) == 1
 
 
 def test_two_hosts_survive_a_preemption_and_a_kill_and_equal_one(config, tmp_path):
+    use_the_pairs_recipe(config)
     bison_jax.train_and_evaluate(config, tmp_path / "one")
     two = tmp_path / "two"
     statuses, streams = finish(start_hosts(config, two, ["none 0", "term 1"]))

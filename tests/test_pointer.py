@@ -104,10 +104,11 @@ def answers(network, params, hidden):
     for start in range(0, T, size):
         slot_ids = np.where(hidden & (np.arange(T) >= start), MASK, BATCH.targets.ids)
         query = Query(slot_ids, np.ones((2, T), bool), np.tile(start + np.arange(size), (2, 1)))
-        logits, is_ready, memory = step(query, memory)
-        if not is_ready.all():
-            logits, _, memory = step(query, memory)
-        found.append(jax.nn.log_softmax(logits))
+        answer = step(query, memory)
+        if not answer.is_ready.all():
+            answer = step(query, answer.memory)
+        memory = answer.memory
+        found.append(jax.nn.log_softmax(answer.for_all_tokens(network.config.vocab_size).logits))
     return np.hstack(found)[:, :T]
 
 
@@ -187,6 +188,22 @@ def test_every_row_writes_only_from_the_head_and_its_own_source(layout, strategy
     assert any(source[1] in each.token_ids for source, each in zip(sources, outputs, strict=True))
     # A row that took its example from another has nothing left of that one's cursor.
     assert decoded(network, params, sources[::-1], options)[0].token_ids == outputs[-1].token_ids
+
+
+def leftmost_if_given_all_tokens(log_probs, covered):
+    assert log_probs.shape[1] == ENCODER.vocab_size
+    return jax.numpy.arange(len(covered)) == covered.argmax()
+
+
+def test_a_users_strategy_sees_all_tokens_and_gets_what_the_few_writable_ones_give():
+    network, params = network_and_params(BlockLayout(3))
+    ours, own = (
+        decoded(network, params, SOURCES, options_of(strategy, T, min_length=5, no_repeat_ngram=1))
+        for strategy in ("left_to_right", leftmost_if_given_all_tokens)
+    )
+    assert [each.token_ids for each in ours] == [each.token_ids for each in own]
+    np.testing.assert_allclose(ours[0].log_probs, own[0].log_probs, atol=1e-4)
+    assert set(ours[0].token_ids) - set(HEAD)
 
 
 def test_a_copied_unknown_token_is_traced_by_its_neighbours_and_else_by_its_order():

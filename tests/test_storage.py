@@ -6,7 +6,7 @@ import os
 import pytest
 from etils.epath import backend
 from object_store import ObjectStore
-from support import logged, train_arguments
+from support import logged, train_arguments, use_the_pairs_recipe
 
 import bison_jax
 from bison_jax import UserError
@@ -61,6 +61,26 @@ def test_a_run_on_object_storage_survives_its_machine_wherever_copying_stops(
     config.train.learning_rate = 0.5
     with pytest.raises(UserError, match="holds another experiment"):
         bison_jax.train_and_evaluate(config, RUN)
+
+
+def test_a_bucket_always_holds_the_pointer_that_belongs_to_its_encoder(
+    config, store, script_scores
+):
+    use_the_pairs_recipe(config)
+    script_scores(1, 2, 2, 3, 0)
+
+    def fail_between_the_two_files(name):
+        if "pointer-step-8" in name:
+            raise ConnectionError("The machine is gone.")
+
+    store.after_write = fail_between_the_two_files
+    with pytest.raises(RunError, match="The machine is gone"):
+        bison_jax.train_and_evaluate(config, RUN)
+    assert bison_jax.load(RUN).generate(["a b"])
+    store.after_write = lambda name: None
+    bison_jax.train_and_evaluate(config, RUN)
+    pointers = [name for name in store.objects if "pointer" in name and "/model/" in name]
+    assert pointers == ["bucket/run/model/pointer-step-12.safetensors"]
 
 
 def test_a_command_fetches_a_remote_model_once(

@@ -9,7 +9,14 @@ import filelock
 import numpy as np
 import pytest
 from etils import epath
-from support import checkpoint_steps, logged, python, train_arguments, write_table
+from support import (
+    assert_same_results,
+    checkpoint_steps,
+    logged,
+    python,
+    train_arguments,
+    write_table,
+)
 from tensorboardX.proto.event_pb2 import Event
 
 import bison_jax
@@ -90,7 +97,7 @@ def test_devices_and_accumulation_change_neither_losses_nor_outputs(config, tmp_
     assert json.loads((tmp_path / "four/config.json").read_text())["device_count"] == 4
     assert len(losses(tmp_path / "one")) == 12
     np.testing.assert_allclose(losses(tmp_path / "four"), losses(tmp_path / "one"), rtol=1e-4)
-    assert json.loads(run.stdout) == results
+    assert_same_results(json.loads(run.stdout), results)
 
 
 def test_a_finished_run_accepts_what_does_not_change_the_experiment(trained, config, tmp_path):

@@ -1,4 +1,7 @@
-"""Which token a slot gets: the bans, then the most probable one or a sample."""
+"""Which token a slot gets: the bans, then the most probable one or a sample.
+
+A slot has C logits, and `tokens` [C] says which token each is for.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -10,32 +13,32 @@ from bison_jax.runtime.shapes import Float, Int
 BANNED_LOGIT = -1e9  # finite, so that p · log p is 0 and not NaN
 
 
-def writable(logits: Float[Array, "K V"], options: Options) -> Float[Array, "K V"]:
+def writable(logits: Float[Array, "... C"], tokens: Array, options: Options) -> Array:
     """Without the tokens that are never written."""
-    is_banned = jnp.isin(jnp.arange(logits.shape[1]), jnp.array(options.banned))
-    return jnp.where(is_banned, BANNED_LOGIT, logits)
+    return jnp.where(jnp.isin(tokens, jnp.array(options.banned)), BANNED_LOGIT, logits)
 
 
-def allowed(logits: Float[Array, "K V"], slots: Int[Array, "K"], options: Options) -> Array:
+def allowed(logits: Float[Array, "K C"], tokens: Array, slots: Array, options: Options) -> Array:
     """Without what the user's controls ban from these slots."""
-    is_end = jnp.arange(logits.shape[1]) == options.special.sep
-    is_banned = (slots < options.min_length)[:, None] & is_end
+    is_banned = (slots < options.min_length)[:, None] & (tokens == options.special.sep)
     if options.starts_word is not None and options.continuations is not None:
-        is_banned |= options.starts_word.at[slots].get(mode="clip")[:, None] & options.continuations
+        starts_word = options.starts_word.at[slots].get(mode="clip")
+        is_banned |= starts_word[:, None] & options.continuations[tokens]
     return jnp.where(is_banned, BANNED_LOGIT, logits)
 
 
 def without_repeats(
-    logits: Float[Array, "V"], draft: Array, slot: Array, options: Options
+    logits: Float[Array, "C"], tokens: Array, draft: Array, slot: Array, options: Options
 ) -> Array:
     """Without the tokens that, written at `slot` of the draft, would repeat an n-gram."""
     repeats = _would_repeat(draft, slot, options.no_repeat_ngram, options.special.mask)
-    banned = jnp.where(repeats & (draft != options.special.sep), draft, len(logits))
-    return logits.at[banned].set(BANNED_LOGIT, mode="drop")
+    banned = jnp.where(repeats & (draft != options.special.sep), draft, -1)
+    return jnp.where(jnp.isin(tokens, banned), BANNED_LOGIT, logits)
 
 
 def pick(
-    logits: Float[Array, "K V"],
+    logits: Float[Array, "K C"],
+    tokens: Int[Array, "C"],
     *,
     slots: Int[Array, "K"],  # T where the slot stays covered
     draft: Int[Array, "T"],  # with a placeholder in each slot that was dropped
@@ -47,7 +50,7 @@ def pick(
     def pick_one(logits: Array, slot: Array) -> Array:
         if options.is_sampling:
             logits = _with_noise(logits, jax.random.fold_in(key, slot), options)
-        token = logits.argmax().astype(jnp.int32)
+        token = tokens[logits.argmax()]
         # With NaN logits, argmax could name the placeholder and the loop would never end.
         return jnp.where(jnp.isin(token, jnp.array(options.banned)), options.special.sep, token)
 
@@ -57,14 +60,19 @@ def pick(
     # In turn, since two tokens of the same step could make a repeat between them.
     def pick_and_write(draft: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         logits, slot = inputs
-        token = pick_one(without_repeats(logits, draft, slot, options), slot)
+        token = pick_one(without_repeats(logits, tokens, draft, slot, options), slot)
         return draft.at[slot].set(token, mode="drop"), token
 
     return jax.lax.scan(pick_and_write, draft, (logits, slots))[1]
 
 
+def log_prob(logits: Float[Array, "C"], tokens: Int[Array, "C"], token: Array) -> Array:
+    """Hugely negative for a token that has no logit."""
+    return jnp.where(tokens == token, logits, BANNED_LOGIT).max() - jax.nn.logsumexp(logits)
+
+
 def _with_noise(logits: Array, key: Array, options: Options) -> Array:
-    """Scores [V] whose argmax is a sample, by the Gumbel trick."""
+    """Scores [C] whose argmax is a sample, by the Gumbel trick."""
     logits = logits - logits.max()
     kept = logits >= _cutoff(logits, jnp.ones_like(logits), options.top_k)
     scaled = jnp.where(kept, logits / options.temperature, -jnp.inf)
@@ -73,7 +81,7 @@ def _with_noise(logits: Array, key: Array, options: Options) -> Array:
 
 
 def _cutoff(logits: Array, weights: Array, wanted: float) -> Array:
-    """The highest logit from which up the weights sum to `wanted`. Quicker than sorting V."""
+    """The highest logit from which up the weights sum to `wanted`. Quicker than sorting."""
 
     def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from bison_jax.decoding.options import Options
+from bison_jax.decoding.rules import BANNED_LOGIT
 from bison_jax.decoding.searches.base import Draft, Search, State
 from bison_jax.method.sequence import Query
 from bison_jax.runtime.shapes import Bool, Float, Int, Tree
@@ -26,9 +27,25 @@ class Rows(NamedTuple):
 
 
 class Answer(NamedTuple, Generic[Tree]):
-    logits: Float[Array, "B K V"]
+    logits: Float[Array, "B K C"]
     is_ready: Bool[Array, "B"]  # A row that is not is asked again.
     memory: Tree  # whatever the model keeps between steps: arrays [B, ...]
+    # The token of each logit, where a row can write only a few. None is all tokens, in order.
+    # A token may stand here twice, and then has only one logit that is not hugely negative.
+    tokens: Int[Array, "B C"] | None = None
+
+    @property
+    def logit_tokens(self) -> Int[Array, "B C"]:
+        rows, _, count = self.logits.shape
+        return jnp.tile(jnp.arange(count), (rows, 1)) if self.tokens is None else self.tokens
+
+    def for_all_tokens(self, vocab_size: int) -> "Answer[Tree]":
+        def spread(logits: Array, tokens: Array) -> Array:
+            return jnp.full((len(logits), vocab_size), BANNED_LOGIT).at[:, tokens].max(logits)
+
+        if self.tokens is None:
+            return self
+        return self._replace(logits=jax.vmap(spread)(self.logits, self.tokens), tokens=None)
 
 
 class _Carry(NamedTuple, Generic[State, Tree]):
@@ -61,8 +78,8 @@ def decode(
         answer = model(jax.tree.map(for_each_hypothesis, rows), flat_query, carry.memory)
 
         logits = answer.logits.reshape(*query.read.shape, -1)
-        is_ready = answer.is_ready[::hypotheses]
-        stepped = jax.vmap(search.step)(carry.states, logits, keys[rows.examples])
+        is_ready, tokens = answer.is_ready[::hypotheses], answer.logit_tokens[::hypotheses]
+        stepped = jax.vmap(search.step)(carry.states, logits, tokens, keys[rows.examples])
         states, memory = _where(is_ready, stepped, carry.states), answer.memory
         if (parents := jax.vmap(search.parents)(states)) is not None:
             parents = jnp.where(is_ready[:, None], parents, jnp.arange(hypotheses))

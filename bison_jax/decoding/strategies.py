@@ -59,6 +59,8 @@ class Strategy:
     # Names the one slot to look at before the encoder runs, so that only it needs the head.
     only_slot: Callable[[Array], Array] | None = None
     look_ahead: bool = True  # false makes the slots after `only_slot` invisible
+    # A user's function may index by token id. Ours get only the tokens that can be written.
+    needs_all_tokens: bool = False
 
 
 STRATEGIES = {
@@ -75,13 +77,13 @@ STRATEGIES = {
 def resolve(strategy: Given) -> Strategy:
     """A strategy from its name, from `module:function`, or from the function itself."""
     if callable(strategy):
-        return Strategy(_hashable(strategy))
+        return Strategy(_hashable(strategy), needs_all_tokens=True)
     if strategy in STRATEGIES:
         return STRATEGIES[strategy]
     if str(strategy).startswith("confidence@"):
         return Strategy(Confidence(_threshold(strategy)))
     if ":" in str(strategy):
-        return Strategy(_hashable(import_function(strategy, "the strategy")))
+        return Strategy(_hashable(import_function(strategy, "the strategy")), needs_all_tokens=True)
     raise UserError(
         f"Unknown strategy {strategy!r}. {suggest(str(strategy), STRATEGIES)} "
         "Your own goes by module:function."

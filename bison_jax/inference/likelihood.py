@@ -95,10 +95,7 @@ def _forced(
     network: Network, params: Params, sources: Padded, targets: Padded, options: Options
 ) -> Float[Array, "B T"]:
     (count, width), slots = sources.ids.shape, jnp.arange(len(options.slot_ids))
-    rows, memory = (
-        jnp.arange(count),
-        program.empty_memory(network, params, count, width, len(slots)),
-    )
+    memory = program.empty_memory(network, params, count, width, len(slots))
     if memory:
         memory = program.with_new_sources(network, params, sources, jnp.ones(count, bool), memory)
 
@@ -108,9 +105,9 @@ def _forced(
         slot_ids = jnp.where(slots < slot, targets.ids, options.special.mask)
         query = Query(slot_ids, jnp.ones_like(slot_ids, bool), read=jnp.full((count, 1), slot))
         answer = network.answer(params, sources, query, memory)
-        of_all = jax.nn.log_softmax(rules.writable(answer.logits[:, 0], options))
-        log_probs = log_probs.at[:, slot].set(of_all[rows, targets.ids[:, slot]])
-        return slot + answer.is_ready.all(), answer.memory, log_probs
+        logits = rules.writable(answer.logits[:, 0], answer.logit_tokens, options)
+        found = jax.vmap(rules.log_prob)(logits, answer.logit_tokens, targets.ids[:, slot])
+        return slot + answer.is_ready.all(), answer.memory, log_probs.at[:, slot].set(found)
 
     start = (jnp.int32(0), memory, jnp.zeros(targets.ids.shape))
     return jax.lax.while_loop(lambda carry: carry[0] < targets.lengths.max(), step, start)[2]

@@ -46,7 +46,10 @@ def decode_chunk(
         sources = jax.tree.map(lambda x: x[rows.examples], chunk.sources)
         if cache:
             cache = with_new_sources(network, params, sources, rows.is_new, cache)
-        return network.answer(params, sources, query, cache)
+        answer = network.answer(params, sources, query, cache)
+        if options.strategy.needs_all_tokens:
+            return answer.for_all_tokens(network.config.vocab_size)
+        return answer
 
     search = next(search for search in SEARCHES if search.suits(options))
     return scheduler.decode(

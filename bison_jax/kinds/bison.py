@@ -21,7 +21,7 @@ from bison_jax.method.layouts.cached import Cached, CachedStep, Memory, RowCache
 from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.loss import Hiding, Keys, Loss, summed_loss
 from bison_jax.method.sequence import Query, source_tokens
-from bison_jax.method.vocabulary import Vocabulary, log_probs
+from bison_jax.method.vocabulary import Vocabulary, cut_head, with_copies
 from bison_jax.models import added_weights, backbone, masked_lm
 from bison_jax.models.families import FAMILIES
 from bison_jax.models.families.base import Description
@@ -128,12 +128,13 @@ class Bison(Network):
         else:
             states, points = self._whole_pass(params, sources, query)
             is_ready = jnp.ones(len(states), bool)
-        if self.pointer is None and self.vocabulary is None:
-            return Answer(masked_lm.logits(self.config, params, states), is_ready, cache)
-        logits = log_probs(self.config, params, self.vocabulary, states)
+        logits = masked_lm.logits(*cut_head(self.config, params, self.vocabulary), states)
+        tokens = jnp.tile(jnp.array(self.vocabulary), (len(states), 1)) if self.vocabulary else None
         if points is not None:
-            logits = jax.vmap(pointing.mixed)(logits, points, sources)
-        return Answer(logits, is_ready, cache)
+            mix = functools.partial(with_copies, vocabulary=self.vocabulary)
+            logits = jax.vmap(mix)(jax.nn.log_softmax(logits), points, sources)
+            tokens = None if tokens is None else jnp.hstack([tokens, sources.ids])
+        return Answer(logits, is_ready, cache, tokens)
 
     def _whole_pass(
         self, params: Params, sources: Padded[Array], query: Query

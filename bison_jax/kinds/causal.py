@@ -85,7 +85,7 @@ class Causal(Network):
     def answer(self, params: Params, sources: Padded, query: Query, cache: Memory) -> Answer:
         """A template's tokens pass through the cache one by one, and give no answer."""
         assert cache
-        layers, slot = cache
+        layers, slot = cache.layers, cache.filled
         states, layers = self.states(params, sources, query.slot_ids, cache=layers, slot=slot)
         logits, is_ready = self.logits(params["decoder"], states), query.read[:, 0] <= slot
         return Answer(logits, is_ready, RowCache(layers, slot + 1))

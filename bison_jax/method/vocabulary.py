@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from bison_jax.method.pointer import IMPOSSIBLE
+from bison_jax.data.batches import Padded
+from bison_jax.method.pointer import IMPOSSIBLE, mixed
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params, TransformerConfig
 from bison_jax.runtime.shapes import Float
@@ -35,13 +35,20 @@ def entries(vocabulary: Vocabulary, token_ids: Array) -> tuple[Array, Array]:
     return places, known[places] == token_ids
 
 
-def log_probs(
-    config: TransformerConfig, params: Params, vocabulary: Vocabulary, states: Array
-) -> Float[Array, "B K V"]:
-    """Over all of the tokeniser's ids, so that strategies and rules need not know of the cut."""
-    cut = jax.nn.log_softmax(masked_lm.logits(*cut_head(config, params, vocabulary), states))
+def with_copies(
+    log_probs: Float[Array, "K C"],
+    points: Float[Array, "K S"],
+    source: Padded[Array],
+    vocabulary: Vocabulary,
+) -> Float[Array, "K C+S"]:
+    """One example's logits: the head's tokens, then one for each source position.
+
+    A copied token counts at its place in the head, or else at its first position.
+    """
     if vocabulary is None:
-        return cut
-    places = np.full(config.vocab_size, len(vocabulary), np.int32)
-    places[list(vocabulary)] = np.arange(len(vocabulary))
-    return jnp.take(cut, places, axis=2, mode="fill", fill_value=IMPOSSIBLE)
+        return mixed(log_probs, points, source)
+    places, is_in_head = entries(vocabulary, source.ids)
+    firsts = (source.ids[:, None] == source.ids).argmax(axis=1)
+    columns = jnp.where(is_in_head, places, len(vocabulary) + firsts)
+    widened = jnp.pad(log_probs, ((0, 0), (0, len(source.ids))), constant_values=IMPOSSIBLE)
+    return mixed(widened, points, Padded(columns, source.lengths))

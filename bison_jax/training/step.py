@@ -20,6 +20,9 @@ from bison_jax.runtime.shapes import Tree
 # For bert-base: 2,048 tokens on a CPU and 4,096 on an accelerator.
 _CPU_PASS_SIZE = 2048 * 768 * 12
 _ACCELERATOR_PASS_SIZE = 4096 * 768 * 12
+# A CPU is faster with few tokens at once, which stay in its cache. That pays only where the
+# vocabulary is cut, since each pass adds up a gradient for every embedding row.
+_CACHED_TOKENS = 768
 
 
 class State(NamedTuple):
@@ -62,11 +65,15 @@ def train_step(
     return State(optax.apply_updates(state.params, updates), optimizer_state), metrics
 
 
-def choose_passes(rows: int, length: int, encoder: TransformerConfig, platform: str) -> int:
+def choose_passes(
+    rows: int, length: int, encoder: TransformerConfig, platform: str, is_cut: bool = False
+) -> int:
     """How many passes a device needs for `rows` sequences of `length`, with few filler rows."""
     budget = _CPU_PASS_SIZE if platform == "cpu" else _ACCELERATOR_PASS_SIZE
-    rows_that_fit = max(1, budget // (length * encoder.width * encoder.layers))
-    fewest = math.ceil(rows / rows_that_fit)
+    tokens = budget // (encoder.width * encoder.layers)
+    if is_cut and platform == "cpu":
+        tokens = min(tokens, _CACHED_TOKENS)
+    fewest = math.ceil(rows / max(1, tokens // length))
     return min(range(fewest, 2 * fewest), key=lambda passes: -rows % passes)
 
 

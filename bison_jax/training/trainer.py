@@ -111,8 +111,8 @@ class Trainer:
         return metrics
 
     def _passes_at(self, step: int) -> int:
-        length = self.length_at(step)
-        chosen = choose_passes(self._rows, length, self.network.config, devices.platform())
+        length, encoder = self.length_at(step), self.network.config
+        chosen = choose_passes(self._rows, length, encoder, devices.platform(), bool(self._used))
         return min(self._rows, self._config.train.accumulation or chosen)
 
     def _own_batch(self, step: int) -> Batch:

@@ -40,7 +40,8 @@ class Search(abc.ABC, Generic[State]):
         """Without the axis B. A search with several hypotheses has one for those in its place."""
 
     @abc.abstractmethod
-    def step(self, state: State, logits: Float[Array, "... K V"], key: Array) -> State: ...
+    def step(self, state: State, logits: Array, tokens: Int[Array, "C"], key: Array) -> State:
+        """`logits` [..., K, C] answer the query, with one for each of `tokens`."""
 
     @abc.abstractmethod
     def done(self, state: State) -> Array: ...

@@ -45,9 +45,10 @@ class BeamSearch(Search[Beams]):
         slot = query.read[self._is_open(beams).argmax()]
         return query._replace(read=jnp.broadcast_to(slot, query.read.shape))
 
-    def step(self, beams: Beams, logits: Float[Array, "W 1 V"], key: Array) -> Beams:
+    def step(self, beams: Beams, logits: Float[Array, "W 1 C"], tokens: Array, key: Array) -> Beams:
         slot, is_open = self.query(beams).read[0, 0], self._is_open(beams)
-        log_probs = jax.vmap(functools.partial(self._log_probs, slot=slot))(beams.drafts, logits)
+        of_one = functools.partial(self._log_probs, tokens=tokens, slot=slot)
+        log_probs = jax.vmap(of_one)(beams.drafts, logits)
         # A finished hypothesis has one continuation: itself, unchanged.
         unchanged = jnp.where(jnp.arange(logits.shape[2]) == 0, 0, -jnp.inf)
         scores = beams.scores[:, None] + jnp.where(is_open[:, None], log_probs, unchanged)
@@ -55,14 +56,14 @@ class BeamSearch(Search[Beams]):
         _, best = jax.lax.top_k(
             (scores / lengths**self.options.length_penalty).ravel(), len(scores)
         )
-        parents, tokens = jnp.divmod(best, logits.shape[2])
+        parents, columns = jnp.divmod(best, logits.shape[2])
 
-        def go_on(parent: Array, token: Array) -> Draft:
+        def go_on(parent: Array, column: Array) -> Draft:
             draft = jax.tree.map(lambda x: x[parent], beams.drafts)
-            longer = self._greedy.write(draft, slot, token, log_probs[parent, token])
+            longer = self._greedy.write(draft, slot, tokens[column], log_probs[parent, column])
             return jax.tree.map(functools.partial(jnp.where, is_open[parent]), longer, draft)
 
-        return Beams(jax.vmap(go_on)(parents, tokens), scores[parents, tokens], parents)
+        return Beams(jax.vmap(go_on)(parents, columns), scores[parents, columns], parents)
 
     def parents(self, beams: Beams) -> Array:
         return beams.parents
@@ -78,12 +79,12 @@ class BeamSearch(Search[Beams]):
     def _is_open(self, beams: Beams) -> Bool[Array, "W"]:
         return ~jax.vmap(self._greedy.done)(beams.drafts) & (beams.scores > -jnp.inf)
 
-    def _log_probs(self, draft: Draft, logits: Array, slot: Array) -> Float[Array, "V"]:
+    def _log_probs(self, draft: Draft, logits: Array, tokens: Array, slot: Array) -> Array:
         """The model's own, or -inf for a token that is banned."""
-        logits = rules.writable(logits, self.options)
-        (allowed,) = rules.allowed(logits, slot[None], self.options)
+        logits = rules.writable(logits, tokens, self.options)
+        (allowed,) = rules.allowed(logits, tokens, slot[None], self.options)
         if self.options.no_repeat_ngram:
-            allowed = rules.without_repeats(allowed, draft.slot_ids, slot, self.options)
+            allowed = rules.without_repeats(allowed, tokens, draft.slot_ids, slot, self.options)
         log_probs = jax.nn.log_softmax(logits[0])
         return jnp.where(
             (allowed > rules.BANNED_LOGIT) & ~jnp.isnan(log_probs), log_probs, -jnp.inf

@@ -33,16 +33,16 @@ class Uncover(Search[Draft]):
             visible &= (slots <= read) | (draft.slot_ids != self.options.special.mask)
         return Query(draft.slot_ids, visible, read)
 
-    def step(self, draft: Draft, logits: Float[Array, "K V"], key: Array) -> Draft:
+    def step(self, draft: Draft, logits: Float[Array, "K C"], tokens: Array, key: Array) -> Draft:
         options, read, slot_count = self.options, self.query(draft).read, len(draft.slot_ids)
-        logits = rules.writable(logits, options)
-        allowed = rules.allowed(logits, read, options)
+        logits = rules.writable(logits, tokens, options)
+        allowed = rules.allowed(logits, tokens, read, options)
         slots = jnp.where(self._choose(allowed, self._covered(draft, read)), read, slot_count)
         is_live = jnp.arange(slot_count) < draft.length
         live = jnp.where(is_live, draft.slot_ids, options.special.mask)
-        tokens = rules.pick(allowed, slots=slots, draft=live, key=key, options=options)
-        log_probs = logits[jnp.arange(len(read)), tokens] - jax.nn.logsumexp(logits, axis=1)
-        return self.write(draft, slots, tokens, log_probs)
+        picked = rules.pick(allowed, tokens, slots=slots, draft=live, key=key, options=options)
+        log_probs = jax.vmap(rules.log_prob, (0, None, 0))(logits, tokens, picked)
+        return self.write(draft, slots, picked, log_probs)
 
     def write(self, draft: Draft, slots: Array, tokens: Array, log_probs: Array) -> Draft:
         """The draft after a step that uncovers these slots. One past T is passed over."""
@@ -61,7 +61,7 @@ class Uncover(Search[Draft]):
     def output(self, draft: Draft) -> Draft:
         return draft
 
-    def _choose(self, logits: Float[Array, "K V"], covered: Bool[Array, "K"]) -> Bool[Array, "K"]:
+    def _choose(self, logits: Float[Array, "K C"], covered: Bool[Array, "K"]) -> Bool[Array, "K"]:
         chosen = self.options.strategy.choose(jax.nn.log_softmax(logits), covered) & covered
         # A step always uncovers something: the leftmost placeholder, if the strategy chose none.
         leftmost = covered & (jnp.arange(len(covered)) == covered.argmax())
