@@ -75,7 +75,7 @@ def ours(contest: Contest, config: bison_jax.Config, seconds: float) -> Entry:
     """The time includes reading the data, compiling and saving."""
     with tempfile.TemporaryDirectory() as folder:
         jax.config.update("jax_compilation_cache_dir", f"{folder}/compiled")
-        config.train.steps = _steps_within(seconds, config)
+        config.train.steps = config.train.steps or _steps_within(seconds, config)
         start = time.perf_counter()
         bison_jax.train_and_evaluate(config, f"{folder}/run")
         training = time.perf_counter() - start

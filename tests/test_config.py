@@ -20,7 +20,8 @@ def test_the_papers_configs_have_the_papers_values(name, expected):
     assert operator.attrgetter(*keys.split())(config) == expected
     assert dataclasses.astuple(config.placeholders) == ("gaussian", 0.5, 0.6, "all", 0)
     assert config == get_config(name)
-    config.model.layout, config.placeholders = "block", get_config("pairs").placeholders
+    config.model.layout, config.placeholders.suffix = "block", 0.5
+    config.placeholders.loss_on = "hidden"
     assert config == get_config(f"{name}_fast")
 
 

@@ -204,6 +204,7 @@ def test_a_users_strategy_sees_all_tokens_and_gets_what_the_few_writable_ones_gi
     assert [each.token_ids for each in ours] == [each.token_ids for each in own]
     np.testing.assert_allclose(ours[0].log_probs, own[0].log_probs, atol=1e-4)
     assert set(ours[0].token_ids) - set(HEAD)
+    assert sorted(ours[1].token_ids) == [0, 1, 2, 9]  # All that it can write, and then it ends.
 
 
 def test_a_copied_unknown_token_is_traced_by_its_neighbours_and_else_by_its_order():

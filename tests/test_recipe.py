@@ -164,7 +164,7 @@ def test_a_child_keeps_its_parents_head_and_is_picked_by_the_users_function(
 ):
     caplog.set_level("INFO", "bison_jax")
     config = copying_config(backbone, tmp_path)
-    write_table(config.data.train, [("source", "target"), *((f"b c {x}", "j") for x in SEEN)])
+    write_table(config.data.train, [("source", "target"), *((f"c b {x} e", "j") for x in SEEN)])
     write_table(config.data.dev, [("source", "target"), ("c b d e", "c b d e k")])
     config.train.init_from, config.train.select = run[1], "test_recipe:shortest"
     config.train.steps, config.train.eval_every, config.model.layers = 40, 20, 1
@@ -177,7 +177,7 @@ def test_a_child_keeps_its_parents_head_and_is_picked_by_the_users_function(
     saved = tmp_path / "run/model"
     assert json.loads((saved / "vocabulary.json").read_text())["ids"] == [8, 9, 12]
     assert json.loads((saved / "config.json").read_text())["num_hidden_layers"] == 1
-    assert bison_jax.load(saved).generate(["c b"])[0].text == "j"
+    assert bison_jax.load(saved).generate(["c b d e"])[0].text == "j"
 
 
 def test_the_lowest_loss_is_the_best(config, tmp_path, script_scores, monkeypatch):

@@ -50,6 +50,6 @@ def test_the_command_that_began_a_run_with_the_earlier_pairs_resumes_it(command)
     assert status and "model.pointer was False and is now True" in error
     for message in (f"Resuming at step {record.STOPPED_AT} ", "is finished"):
         status, _, error = command(*words)
-        assert status == 0 and message in error
+        assert status == 0 and message in error and "keeps model.block_size=8" in error
     wanted = expected("format_2_pairs")["losses"]
     np.testing.assert_allclose(record.losses("format_2_pairs/stopped"), wanted, rtol=5e-3)

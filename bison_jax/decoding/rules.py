@@ -48,11 +48,14 @@ def pick(
     """The tokens of one example's step."""
 
     def pick_one(logits: Array, slot: Array) -> Array:
+        # Else the output ends: the bans have left no token, or the logits are NaN.
+        has_choice = logits.max() > BANNED_LOGIT / 2
         if options.is_sampling:
             logits = _with_noise(logits, jax.random.fold_in(key, slot), options)
         token = tokens[logits.argmax()]
-        # With NaN logits, argmax could name the placeholder and the loop would never end.
-        return jnp.where(jnp.isin(token, jnp.array(options.banned)), options.special.sep, token)
+        # Writing a placeholder would keep the loop from ever ending.
+        has_choice &= ~jnp.isin(token, jnp.array(options.banned))
+        return jnp.where(has_choice, token, options.special.sep)
 
     if not options.no_repeat_ngram:
         return jax.vmap(pick_one)(logits, slots)

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import importlib.metadata
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from bison_jax.errors import UserError
 from bison_jax.runtime import VERSION, devices, storage
 from bison_jax.training.workdir.place import LOCK
 
+_log = logging.getLogger(__name__)
 FORMAT_VERSION = 3
 _CONFIG = "config.json"
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
@@ -24,14 +26,20 @@ _EARLIER_DEFAULTS = {
     "placeholders.strategy": "gaussian",
     "train.learning_rate": 1e-4,
 }
+_LATER_VALUES = {
+    "model.pointer": True,
+    "model.vocabulary": "targets",
+    "placeholders.strategy": "auto",
+}
 
 
 def earlier_defaults(workdir: epath.Path) -> dict[str, Any]:
-    """Those that the run in a workdir began with, if an earlier release began it."""
+    """Those that the run in a workdir has, if it uses nothing that came with format 3."""
     saved = storage.read_json(workdir / _CONFIG) if (workdir / _CONFIG).exists() else {}
-    if not (saved.get("format_version") in (1, 2) or saved.get("has_earlier_defaults")):
+    values = _saved_values(saved) if "format_version" in saved else _LATER_VALUES
+    if any(values[key] == x for key, x in _LATER_VALUES.items()):
         return {}
-    return {key: x for key, x in _EARLIER_DEFAULTS.items() if _saved_values(saved)[key] == x}
+    return {key: x for key, x in _EARLIER_DEFAULTS.items() if values[key] == x}
 
 
 def _saved_values(saved: dict[str, Any]) -> dict[str, Any]:
@@ -42,10 +50,13 @@ def _saved_values(saved: dict[str, Any]) -> dict[str, Any]:
 
 def with_defaults(config: Config, defaults: dict[str, Any]) -> Config:
     """The command that began a run resumes it, whatever a shipped config says by now."""
-    config = copy.deepcopy(config)
-    for key, value in defaults.items():
-        if is_as_shipped(config, key):
-            assign(config, key, value)
+    config, given = copy.deepcopy(config), flatten(dataclasses.asdict(config))
+    kept = {key: x for key, x in defaults.items() if is_as_shipped(config, key) and given[key] != x}
+    for key, value in kept.items():
+        assign(config, key, value)
+    if kept:
+        listed = ", ".join(f"{key}={value}" for key, value in kept.items())
+        _log.warning("This run keeps %s. For today's defaults, give another --workdir.", listed)
     return config
 
 
@@ -86,7 +97,6 @@ class Identity:
             "format_version": FORMAT_VERSION,
             **dataclasses.asdict(resolved),
             "from_data": [key for key in given if given[key] != values[key]],
-            "has_earlier_defaults": bool(earlier_defaults(workdir)),
             "versions": {"bison_jax": VERSION, **versions},
             "platform": devices.platform(),
             "device_count": devices.all_device_count(),
