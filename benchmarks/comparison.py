@@ -4,6 +4,7 @@ import argparse
 import copy
 import hashlib
 import json
+import shutil
 import statistics
 import tempfile
 import time
@@ -71,7 +72,7 @@ _CONTENDERS = ("bison_jax", "t5-small", "gpt2")
 _PILOT_STEPS, _PILOT_DEV_PAIRS = 80, 128
 
 
-def ours(contest: Contest, config: bison_jax.Config, seconds: float) -> Entry:
+def ours(contest: Contest, config: bison_jax.Config, seconds: float, keep: Path) -> Entry:
     """The time includes reading the data, compiling and saving."""
     with tempfile.TemporaryDirectory() as folder:
         jax.config.update("jax_compilation_cache_dir", f"{folder}/compiled")
@@ -80,7 +81,7 @@ def ours(contest: Contest, config: bison_jax.Config, seconds: float) -> Entry:
         bison_jax.train_and_evaluate(config, f"{folder}/run")
         training = time.perf_counter() - start
         rate = json.loads(Path(folder, "run/config.json").read_text())["train"]["learning_rate"]
-        model = bison_jax.load(f"{folder}/run")
+        model = bison_jax.load(shutil.copytree(f"{folder}/run/model", keep, dirs_exist_ok=True))
         model.warm_up(len(contest.sources), beams=contest.beams)
         start = time.perf_counter()
         outputs = [each.text for each in model.generate(contest.sources, beams=contest.beams)]
@@ -165,7 +166,7 @@ def main() -> None:
     add = parser.add_argument
     add("data_set", choices=_DATA_SETS)
     add("folder", type=Path, help="holds its train and dev files")
-    add("workdir", type=Path, help="keeps every result; what it has is not measured again")
+    add("workdir", type=Path, help="keeps results and models; what it has is not measured again")
     add("--minutes", type=float, default=30, help="of training, for each; default: 30")
     add("--contenders", nargs="+", choices=_CONTENDERS, help="default: all that suit the data")
     add("--beams", type=int, default=1, help="for each; default: 1")
@@ -188,13 +189,13 @@ def main() -> None:
         if name == "bison_jax":
             settings = hashlib.sha256(repr(config).encode()).hexdigest()[:8]
             path = path.with_stem(f"{path.stem}-{settings}")
-            fields = _kept(path, "comparison.ours", contest, config, seconds)
+            fields = _kept(path, "comparison.ours", contest, config, seconds, path.with_suffix(""))
         else:
             pilots = folder / f"{name}-rate.json"
             rate = arguments.rate or _kept(pilots, "fine_tuning.best_rate", name, contest)
             path = path.with_stem(f"{path.stem}-{rate:g}")
             part = contest._replace(sources=contest.sources[: data_set.peers_write])
-            fields = _kept(path, "fine_tuning.compete", name, part, rate, seconds)
+            fields = _kept(path, "fine_tuning.compete", name, part, rate, seconds, path.with_suffix(""))
         entries.append(Entry(*fields))
         cells = row(name, entries[-1], entries[0], dev, data_set) | _values(entries[-1], contest)
         if len(entries) == 1:

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -92,11 +93,13 @@ def best_rate(name: str, contest: Contest) -> float:
     return min(_PEERS[name].rates, key=dev_loss)
 
 
-def compete(name: str, contest: Contest, rate: float, seconds: float) -> Entry:
+def compete(name: str, contest: Contest, rate: float, seconds: float, keep: Path) -> Entry:
     peer = _PEERS[name]()
     start = time.perf_counter()
     seen = _train(peer, contest.train, rate, seconds)
     training = time.perf_counter() - start
+    peer.model.save_pretrained(keep)
+    peer.tokenizer.save_pretrained(keep)
 
     source_lengths = np.array([len(source) for source, _ in contest.train])
     target_lengths = np.array([len(peer.tokenizer.encode(target)) for _, target in contest.train])
