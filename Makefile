@@ -19,7 +19,7 @@ lint: $(VENV)/.lint
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.benchmark
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
 
 # PyTorch and FlaxBert, for the parity tests. FlaxBert needs transformers 4, so they live apart.
 oracle: $(ORACLE)/.ready

@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 from importlib.metadata import version
+from pathlib import Path
 
 from benchmarks import parts
 
@@ -16,6 +17,7 @@ PARTS = {
     "training": parts.training,
     "scaling": parts.scaling,
     "start": parts.start,
+    "trained": parts.trained_models,
 }
 
 
@@ -26,13 +28,16 @@ def main() -> None:
     add("--backbone", default="google-bert/bert-base-uncased", help="hub name or folder")
     add("--scale", type=float, default=1, help="multiplies the sample sizes; try 16 on a GPU")
     add("--repeats", type=int, default=1, help="of each measurement; the fastest counts")
+    add("--trained", type=Path, metavar="WORKDIR", help="of benchmarks.comparison, for its models")
     arguments = parser.parse_args()
     if arguments.scale <= 0 or arguments.repeats < 1:
         parser.error("--scale must be above 0, and --repeats at least 1")
 
     libraries = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "transformers"))
     print(f"{arguments.backbone}; {os.cpu_count()} {platform.machine()} cores; {libraries}")
-    session = parts.Session(arguments.backbone, arguments.scale, arguments.repeats)
+    session = parts.Session(
+        arguments.backbone, arguments.scale, arguments.repeats, arguments.trained
+    )
     for name in arguments.parts:
         for line in PARTS[name](session):
             print(line, flush=True)

@@ -44,7 +44,7 @@ def _sacrebleu_tally(outputs: Sequence[str], golds: tally.References) -> tally.T
     return tally.Tally(counts, bleu.cumulative)
 
 
-_DATA_SETS = {
+DATA_SETS = {
     "e2e": DataSet(
         train="trainset.csv",
         dev="devset.csv",
@@ -68,6 +68,7 @@ _DATA_SETS = {
         peers_write=300,  # GPT-2 spells Vietnamese in bytes, and needs most of an hour for all.
     ),
 }
+DEV_FILE = "dev.json"  # in the workdir: each source and its references
 _CONTENDERS = ("bison_jax", "t5-small", "gpt2")
 _PILOT_STEPS, _PILOT_DEV_PAIRS = 80, 128
 
@@ -98,9 +99,9 @@ def _steps_within(seconds: float, config: bison_jax.Config) -> int:
         bison_jax.train_and_evaluate(pilot, folder)
         elapsed = time.perf_counter() - start
         lines = Path(folder, "metrics.jsonl").read_text().splitlines()
-    speeds = sorted(json.loads(line)["examples_per_second"] for line in lines)
-    # The slowest tenth holds the steps that compile.
-    per_step = config.train.batch_size / statistics.harmonic_mean(speeds[len(speeds) // 10 :])
+    times = [config.train.batch_size / json.loads(line)["examples_per_second"] for line in lines]
+    # The far slower steps are those that compile.
+    per_step = statistics.mean(x for x in times if x < 8 * statistics.median(times))
     overhead = elapsed - _PILOT_STEPS * per_step
     return max(1, int((seconds - overhead) / per_step))
 
@@ -164,7 +165,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.comparison", description=__doc__)
     parser.epilog = "--config.KEY=VALUE changes BiSon's settings."
     add = parser.add_argument
-    add("data_set", choices=_DATA_SETS)
+    add("data_set", choices=DATA_SETS)
     add("folder", type=Path, help="holds its train and dev files")
     add("workdir", type=Path, help="keeps results and models; what it has is not measured again")
     add("--minutes", type=float, default=30, help="of training, for each; default: 30")
@@ -172,10 +173,12 @@ def main() -> None:
     add("--beams", type=int, default=1, help="for each; default: 1")
     add("--rate", type=float, help="the peers' learning rate; default: the best of three pilots")
     arguments, rest = parser.parse_known_args()
-    data_set, seconds = _DATA_SETS[arguments.data_set], 60 * arguments.minutes
+    data_set, seconds = DATA_SETS[arguments.data_set], 60 * arguments.minutes
     contest, dev = _read(data_set, arguments.folder, arguments.beams)
     folder = arguments.workdir / arguments.data_set
     folder.mkdir(parents=True, exist_ok=True)
+    golds = [(group[0].source, references(group)) for group in dev]
+    (folder / DEV_FILE).write_text(json.dumps(golds))
 
     config = bison_jax.get_config("pairs")
     config.data.train, config.data.eval_limit = arguments.folder / data_set.train, 0
@@ -195,7 +198,9 @@ def main() -> None:
             rate = arguments.rate or _kept(pilots, "fine_tuning.best_rate", name, contest)
             path = path.with_stem(f"{path.stem}-{rate:g}")
             part = contest._replace(sources=contest.sources[: data_set.peers_write])
-            fields = _kept(path, "fine_tuning.compete", name, part, rate, seconds, path.with_suffix(""))
+            fields = _kept(
+                path, "fine_tuning.compete", name, part, rate, seconds, path.with_suffix("")
+            )
         entries.append(Entry(*fields))
         cells = row(name, entries[-1], entries[0], dev, data_set) | _values(entries[-1], contest)
         if len(entries) == 1:

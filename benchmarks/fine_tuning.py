@@ -1,5 +1,6 @@
 """T5 and GPT-2, fine-tuned on PyTorch until the time is up."""
 
+import functools
 import statistics
 import time
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from benchmarks.peers import DEVICE
-from benchmarks.workload import Contest, Entry
+from benchmarks.workload import Contest, Entry, Writing, Written, timed_writing
 
 _Pairs = list[tuple[str, str]]
 _POOL = 50  # batches that are sorted by length together, so that little is padding
@@ -24,8 +25,7 @@ _NO_LOSS = -100
 class _T5:
     batch_size, rates = 16, (3e-4, 1e-3, 3e-3)
 
-    def __init__(self) -> None:
-        name = "google-t5/t5-small"
+    def __init__(self, name: str | Path = "google-t5/t5-small") -> None:
         self.model: Any = transformers.AutoModelForSeq2SeqLM.from_pretrained(name).to(DEVICE)
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
 
@@ -45,8 +45,7 @@ class _T5:
 class _Gpt2:
     batch_size, rates = 8, (7e-5, 2e-4, 6e-4)
 
-    def __init__(self) -> None:
-        name = "openai-community/gpt2"
+    def __init__(self, name: str | Path = "openai-community/gpt2") -> None:
         self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(name).to(DEVICE)
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
         self.tokenizer.pad_token = self.end = self.tokenizer.eos_token
@@ -116,6 +115,14 @@ def compete(name: str, contest: Contest, rate: float, seconds: float, keep: Path
         outputs.update(zip(sources, texts, strict=True))
     texts = [outputs[source].strip() for source in contest.sources]
     return Entry(texts, seen, training, time.perf_counter() - start, rate)
+
+
+def write(job: Writing) -> Written:
+    is_t5 = transformers.AutoConfig.from_pretrained(job.folder).is_encoder_decoder
+    peer = (_T5 if is_t5 else _Gpt2)(job.folder)
+    work = functools.partial(peer.generate, max_new_tokens=job.longest, do_sample=False)
+    work(job.sources[:1])
+    return timed_writing(work, job)
 
 
 def _train(peer: _Peer, train: _Pairs, rate: float, seconds: float) -> int:

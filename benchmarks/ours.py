@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from benchmarks.workload import Job, Measurement, epoch_of, fastest
+from benchmarks.workload import Job, Measurement, Writing, Written, epoch_of, fastest, timed_writing
 from bison_jax.data.batches import Padded, pad
 from bison_jax.decoding.scheduler import Answer
 from bison_jax.inference import batching, saved_model
@@ -72,6 +72,16 @@ def generate(job: Job) -> Measurement:
     measurement = measure(work, lambda: work(one_step_each), job.repeats, len(sources))
     assert list(map(len, measurement.outputs)) == lengths
     return measurement
+
+
+def write(job: Writing, drafts: int | None) -> Written:
+    model = saved_model.find_model(job.folder).load()
+
+    def work(sources: list[str]) -> list[str]:
+        return [generation.text for generation in model.generate(sources, drafts=drafts)]
+
+    timed_writing(work, job._replace(repeats=1))  # compiles
+    return timed_writing(work, job)
 
 
 def train(job: Job) -> Measurement:

@@ -7,11 +7,12 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
 import bison_jax
-from benchmarks import arithmetic, isolation
+from benchmarks import arithmetic, isolation, trained
 from benchmarks.workload import (
     Job,
     Measurement,
@@ -37,8 +38,11 @@ _GPT2_BATCH = 16
 class Session:
     """The samples, and the measurements that several tables share."""
 
-    def __init__(self, backbone_name: str, scale: float, repeats: int) -> None:
+    def __init__(
+        self, backbone_name: str, scale: float, repeats: int, workdir: Path | None
+    ) -> None:
         self.backbone, self.scale, self.repeats = backbone_name, scale, repeats
+        self.workdir = workdir  # with trained models
         description = backbone.read_description(hub.local_folder(backbone_name, False))
         self.encoder = backbone.encoder_config(description)
         self._samples: dict[str, dict[str, list[Pair]]] = {}
@@ -186,6 +190,13 @@ def start(session: Session) -> Iterator[str]:
         run()  # fills the compilation cache
         seconds, _ = fastest(run, session.repeats)
     yield f"\n`generate --text`, second start, {steps} steps: {seconds:.1f} s from start to exit."
+
+
+def trained_models(session: Session) -> Iterator[str]:
+    if session.workdir is None:
+        yield "\nTo time trained models, run benchmarks.comparison, and pass --trained WORKDIR."
+    else:
+        yield from trained.table(session.workdir, session.scale, session.repeats)
 
 
 def _plain(session: Session, data: str) -> float:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -53,6 +54,27 @@ class Entry(NamedTuple):
     training_seconds: float
     generation_seconds: float
     learning_rate: float
+
+
+class Writing(NamedTuple):
+    """A job for a trained model."""
+
+    folder: Path
+    sources: list[str]
+    batch_size: int | None  # 1 is a call for each source, and None the contender's own choice
+    longest: int  # a peer's output, in its tokens
+    repeats: int
+
+
+class Written(NamedTuple):
+    outputs: list[str]
+    per_second: float
+
+
+def timed_writing(work: Callable[[list[str]], list[str]], job: Writing) -> Written:
+    calls = [[source] for source in job.sources] if job.batch_size == 1 else [job.sources]
+    seconds, outputs = fastest(lambda: [x for call in calls for x in work(call)], job.repeats)
+    return Written(outputs, len(outputs) / seconds)
 
 
 def limits(config: bison_jax.Config) -> tuple[int, int]:

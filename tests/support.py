@@ -17,6 +17,7 @@ from etils import epath
 
 import bison_jax
 from bison_jax.config import ModelConfig, flatten
+from bison_jax.data.batches import pad
 from bison_jax.decoding import scheduler, strategies
 from bison_jax.decoding.options import Options
 from bison_jax.decoding.searches.uncover import Uncover
@@ -107,6 +108,7 @@ def scripted_drafts(tables, strategy, rows=2, on_step=None, block_size=None, **o
             Uncover(options, block_size or slot_count),
             model=model,
             empty_memory=lambda rows: None,
+            sources=jax.device_put(pad([], len(tables) + 2, 1)),
             keys=jax.random.split(jax.random.key(0), len(tables) + 2),  # two more than count
             count=len(tables),
             row_count=rows,

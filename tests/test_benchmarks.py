@@ -47,7 +47,7 @@ def test_a_row_of_the_comparison_scores_its_entry_against_ours():
     whole = workload.Entry(gold, 3200, training_seconds=90, generation_seconds=4, learning_rate=0.1)
     halved = whole._replace(outputs=["a b c d", "i j k l"])
 
-    for data_set in comparison._DATA_SETS.values():
+    for data_set in comparison.DATA_SETS.values():
         assert "|".join(comparison.row("ours", whole, whole, dev, data_set).values()) == (
             "ours|1.5|0.1|3,200|100.0 (100.0 to 100.0)||1.00|0.5"
         )

@@ -10,6 +10,7 @@ from support import DESCRIPTION, ENCODER, SPECIAL, random_params
 from bison_jax.config import PlaceholdersConfig
 from bison_jax.data.batches import Batches, pad
 from bison_jax.kinds.bison import Bison
+from bison_jax.method.layouts import block
 from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.method.layouts.cached import RowCache
 from bison_jax.method.layouts.full import FullLayout
@@ -72,19 +73,22 @@ def test_a_hidden_token_is_seen_only_by_later_blocks(slot):
 
 
 @pytest.mark.parametrize("encoder", [ENCODER, MODERN], ids=["bert", "modernbert"])
-def test_training_sees_what_the_cached_decoder_sees(encoder):
+@pytest.mark.parametrize("is_folded", [False, True])
+def test_training_sees_what_the_cached_decoder_sees(encoder, is_folded, monkeypatch):
+    monkeypatch.setattr(block, "_FREE_TOKENS", 100 * is_folded)
     network, params = Bison(encoder, BlockLayout(K)), random_params(0.3, encoder)
     step = jax.jit(functools.partial(network.answer, params, SOURCES))
-    source_cache, room = jax.jit(network.source_cache)(params, SOURCES), empty_cache(encoder, 2, 9)
+    source_cache = jax.jit(network.source_cache)(params, SOURCES)
+    room = empty_cache(encoder, 2, network.slot_entries(T, drafts=0))
     layers = jax.tree.map(lambda *parts: np.concatenate(parts, axis=2), source_cache, room)
     cache, logits = RowCache(layers, np.zeros(2, np.int32)), []
     for start in range(0, T, K):
         slot_ids = np.where(HIDDEN & (np.arange(T) >= start), MASK, TARGET)
         query = Query(slot_ids, np.ones((2, T), bool), np.tile(start + np.arange(K), (2, 1)))
-        if start:  # The block before is run once more, with its final tokens.
-            _, is_ready, cache = step(query, cache)
+        if start and not is_folded:  # The block before is run once more, with its final tokens.
+            _, is_ready, cache, _ = step(query, cache)
             assert not is_ready.any()
-        result, is_ready, cache = step(query, cache)
+        result, is_ready, cache, _ = step(query, cache)
         assert is_ready.all()
         logits.append(result)
     expected = training_logits(TARGET, encoder)

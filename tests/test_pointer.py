@@ -96,7 +96,7 @@ def answers(network, params, hidden):
 
     @jax.jit
     def first():
-        memory = program.empty_memory(network, params, 2, 9, T)
+        memory = program.empty_memory(network, params, 2, 9, options_of("left_to_right", T))
         is_new = jax.numpy.ones(2, bool)
         return memory and program.with_new_sources(network, params, sources, is_new, memory)
 

@@ -43,11 +43,14 @@ class Options:
     beams: int = _control(1, "N", PROGRAM, low=1, high=256)
     best: int = _control(1, "N", HOST, low=1, high=256)  # outputs per source, of the beams
     length_penalty: float = _control(1.0, "X", high=10)  # Beams are ranked by score / length ** X.
+    drafts: int = _control(0, "N", PROGRAM, high=64)  # the tokens to guess in a pass
     template: str = _control("", '"Do you _ _?"', HOST)
 
     strategy: "Strategy" = _option(PROGRAM)
     is_sampling: bool = _option(PROGRAM, False)
     batch_size: int | None = _option(HOST, None)
+    chooses_drafts: bool = _option(HOST, False)  # by the number of rows, since the user has not
+    guide: "Int[Array, 'size 3'] | None" = _option(DATA, None)  # for the guesses
     special: "SpecialTokens" = _option(PROGRAM)
     banned: tuple[int, ...] = _option(PROGRAM)  # the tokens that are never written
     # What a template fixes. Without one, these are T placeholders.
@@ -78,7 +81,7 @@ def checked_controls(given: dict[str, Any]) -> dict[str, Any]:
     """A user's keyword arguments as fields of `Options`."""
     for name in given.keys() - CONTROLS:
         raise UserError(f"Unknown argument {name}. {suggest(name, CONTROLS)}")
-    unset = {name for name in (*_SAMPLING, "template") if given.get(name) is None}
+    unset = {name for name in (*_SAMPLING, "template", "drafts") if given.get(name) is None}
     controls = {name: _checked(name, value) for name, value in given.items() if name not in unset}
     temperature, has_samples = controls.get("temperature", 1.0), controls.get("samples", 1) > 1
     if controls.get("top_p") == 0:

@@ -5,6 +5,7 @@ next example that waits, so a short output never waits for a long one.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Generic, NamedTuple
 
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bison_jax.data.batches import Padded
 from bison_jax.decoding.options import Options
 from bison_jax.decoding.rules import BANNED_LOGIT
 from bison_jax.decoding.searches.base import Draft, Search, State
@@ -60,13 +62,19 @@ def decode(
     *,
     model: Callable[[Rows, Query, Tree], Answer[Tree]],
     empty_memory: Callable[[int], Tree],  # for so many rows
+    sources: Padded[Array],  # [N, S]
     keys: Array,  # [N], each example's random key
     count: Array,  # only the first so many examples are real
     row_count: int,
 ) -> Draft:
-    blank = search.init()
+    blanks = jax.vmap(search.init)(sources)
+
+    def blanks_of(examples: Array) -> State:
+        return jax.tree.map(lambda x: x[jnp.minimum(examples, count - 1)], blanks)
+
     # To the model, each of a search's hypotheses is a row of its own.
-    hypotheses = search.query(blank).slot_ids[..., 0].size
+    axes = jax.eval_shape(jax.vmap(search.query), blanks).slot_ids.shape[1:-1]
+    hypotheses = math.prod(axes)
     for_each_hypothesis = functools.partial(jnp.repeat, repeats=hypotheses)
 
     def advance(carry: _Carry) -> _Carry:
@@ -92,20 +100,16 @@ def decode(
         outputs = jax.tree.map(lambda x, y: x.at[places].set(y, mode="drop"), carry.outputs, drafts)
         # Examples are handed out in order, so the first that waits follows the highest at work.
         rows = Rows(jnp.where(is_done, examples.max() + jnp.cumsum(is_done), examples), is_done)
-        return _Carry(rows, _where(is_done, _copies(blank, row_count), states), memory, outputs)
+        return _Carry(rows, _where(is_done, blanks_of(rows.examples), states), memory, outputs)
 
     start = _Carry(
         rows=Rows(jnp.arange(row_count), is_new=jnp.ones(row_count, bool)),
-        states=_copies(blank, row_count),
+        states=blanks_of(jnp.arange(row_count)),
         memory=empty_memory(row_count * hypotheses),
-        outputs=_copies(search.output(blank), len(keys)),
+        outputs=jax.vmap(search.output)(blanks),
     )
     return jax.lax.while_loop(lambda c: (c.rows.examples < count).any(), advance, start).outputs
 
 
 def _where(condition: Bool[Array, "B"], first: Tree, second: Tree) -> Tree:
     return jax.tree.map(functools.partial(jax.vmap(jnp.where), condition), first, second)
-
-
-def _copies(tree: Tree, count: int) -> Tree:
-    return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *jnp.shape(x))), tree)

@@ -4,7 +4,7 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -20,6 +20,8 @@ from bison_jax.runtime import devices
 
 # Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
 _EXAMPLES_PER_ROW = 32
+_CPU_PASS_TOKENS, _ACCELERATOR_PASS_TOKENS = 16, 256
+_MOST_DRAFTS = 7
 
 
 class Job(NamedTuple):
@@ -65,8 +67,9 @@ class Decoder:
 
     def _run(self, shares: list[list[Job]], rows: int, width: int) -> Draft:
         chunks = (make_chunk(share, rows, width) for share in shares)
-        inputs = jax.tree.map(lambda *x: np.stack(x), *((chunk, self.options) for chunk in chunks))
-        run = _compiled(self.network, rows, jax.tree.structure(self.options))
+        options = with_drafts(self.options, self.network, rows, devices.platform())
+        inputs = jax.tree.map(lambda *x: np.stack(x), *((chunk, options) for chunk in chunks))
+        run = _compiled(self.network, rows, jax.tree.structure(options))
         with devices.LOCK:
             return jax.device_get(run(self.params, *inputs))
 
@@ -102,6 +105,15 @@ def default_rows(network: Network, examples: int, platform: str) -> int:
     # A CPU pays in full for a row that idles. From a cache, rows share each reading of the weights.
     rows = min(8, round(examples**0.5 / 1.5)) if network.cache_config else min(4, examples // 16)
     return 1 << int(math.log2(rows or 1))
+
+
+def with_drafts(options: Options, network: Network, rows: int, platform: str) -> Options:
+    """Unless the user has chosen: as many guesses as fit a pass that costs little more for them."""
+    drafts = options.drafts
+    if options.chooses_drafts:
+        tokens = _CPU_PASS_TOKENS if platform == "cpu" else _ACCELERATOR_PASS_TOKENS
+        drafts = int(np.clip(tokens // (2 * rows) - 1, 0, _MOST_DRAFTS))
+    return replace(options, drafts=drafts, guide=options.guide if drafts else None)
 
 
 def make_chunk(jobs: list[Job], rows: int, width: int) -> program.Chunk:

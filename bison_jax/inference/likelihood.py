@@ -64,7 +64,7 @@ def of_pairs(
 def _log_probs(
     spec: ModelSpec, params: Params, sources: list[list[int]], targets: list[list[int]]
 ) -> dict[int, list[float]]:
-    options, count = make_options(spec, "left_to_right"), devices.device_count()
+    options, count = make_options(spec, "left_to_right", drafts=0), devices.device_count()
     limit, found = spec.settings.max_source_length, {}
     size = count * batching.rows_per_device(spec.network, options, len(sources))
     widths = np.array([*(width for width in program.CACHED_BUCKETS if width < limit), limit])
@@ -95,7 +95,7 @@ def _forced(
     network: Network, params: Params, sources: Padded, targets: Padded, options: Options
 ) -> Float[Array, "B T"]:
     (count, width), slots = sources.ids.shape, jnp.arange(len(options.slot_ids))
-    memory = program.empty_memory(network, params, count, width, len(slots))
+    memory = program.empty_memory(network, params, count, width, options)
     if memory:
         memory = program.with_new_sources(network, params, sources, jnp.ones(count, bool), memory)
 

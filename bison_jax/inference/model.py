@@ -48,8 +48,8 @@ class Model:
 
         `strategy` is a name, "module:function" or a function, and `batch_size` the number of
         examples worked on at once. Both default to the model's own. The controls are temperature,
-        top_k, top_p, samples, seed, min_length, no_repeat_ngram, beams, best, length_penalty and
-        template (docs/generation.md).
+        top_k, top_p, samples, seed, min_length, no_repeat_ngram, beams, best, length_penalty,
+        drafts and template (docs/generation.md).
         """
         decoder = self._decoder(strategy, batch_size, controls)
         return Generations(self._stream(sources, decoder, progress))

@@ -55,7 +55,8 @@ def decode_chunk(
     return scheduler.decode(
         search(options, network.slots_per_block(slot_count)),
         model=model,
-        empty_memory=lambda rows: empty_memory(network, params, rows, width, slot_count),
+        empty_memory=lambda rows: empty_memory(network, params, rows, width, options),
+        sources=chunk.sources,
         keys=jax.random.wrap_key_data(chunk.seeds, impl="threefry2x32"),
         count=chunk.real_count,
         row_count=row_count,
@@ -63,14 +64,19 @@ def decode_chunk(
 
 
 def empty_memory(
-    network: Network, params: Params, rows: int, width: int, slot_count: int
+    network: Network, params: Params, rows: int, width: int, options: Options
 ) -> Memory:
     if (config := network.cache_config) is None:
         return None
     sources = Padded(jnp.zeros((rows, width), jnp.int32), jnp.zeros(rows, jnp.int32))
     shapes = jax.eval_shape(network.first_cache, params, sources)
-    entries = width + slot_count + -slot_count % network.slots_per_block(slot_count)
-    return jax.tree.map(jnp.zeros_like, shapes)._replace(layers=empty_cache(config, rows, entries))
+    entries = network.slot_entries(len(options.slot_ids), options.drafts)
+    return jax.tree.map(jnp.zeros_like, shapes)._replace(
+        layers=empty_cache(config, rows, width + entries),
+        cursors=jax.tree.map(
+            lambda x: jnp.zeros((rows, entries + 1, *x.shape[2:]), x.dtype), shapes.cursors
+        ),
+    )
 
 
 def with_new_sources(

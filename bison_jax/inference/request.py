@@ -51,7 +51,15 @@ def make_options(
             f"min_length is {least}, but an output has at most {options.length} tokens here. "
             "Lower it."
         )
-    return options
+    if not _can_draft(spec, options) or "template" in controls:
+        return replace(options, drafts=0)
+    guide = cast(Array, spec.guide_table)
+    return replace(options, guide=guide, chooses_drafts="drafts" not in controls)
+
+
+def _can_draft(spec: ModelSpec, options: Options) -> bool:
+    is_plain = options.beams == 1 and not options.strategy.needs_all_tokens
+    return is_plain and spec.network.verifies_drafts
 
 
 def unhonoured(spec: ModelSpec, options: Options) -> Iterator[str]:

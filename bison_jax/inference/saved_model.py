@@ -1,13 +1,16 @@
 """A model on disk: a Hugging Face folder, plus the files that BiSon adds."""
 
+import contextlib
 import dataclasses
 import json
 import os
 from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors
 from etils import epath
 
+from bison_jax.decoding import guessing
 from bison_jax.errors import UserError
 from bison_jax.inference.model import Model
 from bison_jax.inference.spec import CONFIG_KEYS, ModelSpec, Settings, check_setting, read_spec
@@ -20,6 +23,7 @@ FORMAT_VERSION = 3
 SETTINGS_FILE = "bison.json"
 _SPELLING_FILE = "spelling.json"
 _VOCABULARY_FILE = "vocabulary.json"
+_GUIDE_FILE = "guide.json"
 _ADDED_IN_VERSION_2 = {"kind": "bison", "keep_source": "auto"}  # and spelling.json
 _ADDED_IN_VERSION_3 = {"pointer": False, "vocabulary": "all"}
 
@@ -39,6 +43,7 @@ class SavedModel(NamedTuple):
 
     def spec(self) -> ModelSpec:
         spec = read_spec(self.folder, self.settings, self.settings.model, self.spelling())
+        spec = dataclasses.replace(spec, guide=self._guide(spec.network.config.vocab_size))
         if self.settings.vocabulary == "all":
             return spec
         path, size = self.folder / _VOCABULARY_FILE, spec.network.config.vocab_size
@@ -46,6 +51,17 @@ class SavedModel(NamedTuple):
         if not (isinstance(ids, list) and ids and all(_is_id(each, size) for each in ids)):
             raise UserError(f"{path} is damaged. Restore the file.")
         return spec.with_vocabulary(tuple(sorted(set(ids))))
+
+    def _guide(self, vocab_size: int) -> guessing.Entries:
+        """A model writes the same without one, only more slowly."""
+        path = self.folder / _GUIDE_FILE
+        if not path.exists():
+            return guessing.NO_ENTRIES
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            entries = np.array(storage.read_json(path).get("entries"), np.int32).reshape(-1, 3)
+            if ((entries[:, 1] >= guessing.SKIP) & (entries[:, 1] < vocab_size)).all():
+                return entries
+        raise UserError(f"{path} is damaged. Restore the file, or delete it.")
 
     def load(self) -> Model:
         devices.enable_compilation_cache()
@@ -104,6 +120,8 @@ def save_settings(folder: epath.Path, spec: ModelSpec) -> None:
     if spec.settings.vocabulary != "all":
         ids = spec.vocabulary or range(spec.network.config.vocab_size)
         storage.write_text(folder / _VOCABULARY_FILE, json.dumps({"ids": list(ids)}))
+    if len(spec.guide):
+        storage.write_text(folder / _GUIDE_FILE, json.dumps({"entries": spec.guide.tolist()}))
     saved = {"format_version": FORMAT_VERSION, **dataclasses.asdict(spec.settings)}
     storage.write_json(folder / SETTINGS_FILE, saved)
 

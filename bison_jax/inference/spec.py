@@ -1,14 +1,17 @@
 """All of a model but its weights: the backbone, and what training adds to it."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
+import numpy as np
 from etils import epath
 
 from bison_jax.config import Config, DType, ModelConfig, check_value, flatten
+from bison_jax.decoding import guessing
 from bison_jax.errors import UserError, check_choice
 from bison_jax.kinds import KINDS
 from bison_jax.kinds.base import Network
@@ -94,6 +97,7 @@ class ModelSpec:
     tokenizer: Tokenizer
     settings: Settings
     spelling: Spelling
+    guide: guessing.Entries = field(default_factory=guessing.NO_ENTRIES.copy, compare=False)
 
     def __post_init__(self) -> None:
         # JAX would not complain of an index outside the table. A config may leave a length unset.
@@ -108,6 +112,10 @@ class ModelSpec:
     @property
     def vocabulary(self) -> Vocabulary:
         return self.network.vocabulary if isinstance(self.network, Bison) else None
+
+    @functools.cached_property
+    def guide_table(self) -> np.ndarray:
+        return guessing.as_table(self.guide)
 
     def with_vocabulary(self, vocabulary: Vocabulary) -> "ModelSpec":
         network = self.network

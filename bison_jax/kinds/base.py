@@ -116,6 +116,15 @@ class Network(abc.ABC):
         return 1
 
     @property
+    def verifies_drafts(self) -> bool:
+        """Whether a query may read several slots, each as if the tokens before it were final."""
+        return False
+
+    def slot_entries(self, slot_count: int, drafts: int) -> int:
+        """The room that a cache needs beside the source."""
+        return slot_count
+
+    @property
     def cache_config(self) -> TransformerConfig | None:
         """Of the layers whose keys and values generation keeps; None if it keeps none."""
         return self.config

@@ -99,6 +99,14 @@ class Bison(Network):
         return self.layout.slots_per_block(slot_count)
 
     @property
+    def verifies_drafts(self) -> bool:
+        return isinstance(self.layout, Cached) and self.layout.block_size == 1
+
+    def slot_entries(self, slot_count: int, drafts: int) -> int:
+        assert isinstance(self.layout, Cached)
+        return self.layout.slot_entries(slot_count, drafts)
+
+    @property
     def cache_config(self) -> TransformerConfig | None:
         return self.config if isinstance(self.layout, Cached) else None
 
@@ -109,8 +117,9 @@ class Bison(Network):
         if self.pointer is None:
             return super().first_cache(params, sources)
         states, layers = masked_lm.encode(self.config, params, source_tokens(sources))
-        keys, first = pointing.source_keys(self.config, params, states), jax.vmap(cursor.start)
-        return RowCache(layers, jnp.zeros_like(sources.lengths), keys, first(sources))
+        keys = pointing.source_keys(self.config, params, states)
+        cursors = jax.tree.map(lambda x: x[:, None], jax.vmap(cursor.start)(sources))
+        return RowCache(layers, jnp.zeros_like(sources.lengths), keys, cursors)
 
     def sequence(
         self, params: Params, sources: Padded[Array], slot_ids: Array, visible: Array
@@ -154,18 +163,17 @@ class Bison(Network):
     ) -> tuple[CachedStep, Array | None]:
         assert isinstance(self.layout, Cached)
         encode = functools.partial(masked_lm.encode, self.config, params)
-        if self.pointer is None or cache.cursor is None or cache.pointer_keys is None:
+        if self.pointer is None or cache.cursors is None or cache.pointer_keys is None:
             return self.layout.step(encode, sources, query, cache), None
-        size = self.slots_per_block(query.slot_ids.shape[1])
-        slots = cache.filled[:, None] + jnp.arange(size)
-        block = jnp.take_along_axis(query.slot_ids, slots, axis=1, mode="clip")
-        after_block, cursors = self.pointer.cursors_from(cache.cursor, sources, block)
-        shown = functools.partial(self.pointer.shown, self.config, params, sources, cursors)
+        window, keys = self.layout.window(query, cache), cache.pointer_keys
+        # From the first cursor that is known to be right, up to that of the last open slot.
+        count = window.open.shape[1] + self.slots_per_block(query.slot_ids.shape[1]) - 1
+        walk = functools.partial(cursor.renewed, count=count, placeholder=self.pointer.placeholder)
+        cursors = jax.vmap(walk)(cache.cursors, window.first.clip(0), query.slot_ids, sources)
+        of_open, of_read = cursor.at(cursors, window.open), cursor.at(cursors, query.read)
+        shown = functools.partial(self.pointer.shown, self.config, params, sources, of_open)
+        cache = cache._replace(cursors=cursors)
         step = self.layout.step(lambda x, **rest: encode(shown(x), **rest), sources, query, cache)
-        cursors, keys = cursor.at(cursors, query.read % size), cache.pointer_keys
-        points = pointing.scores(
-            self.config, params, step.states, keys=keys, cursors=cursors, sources=sources
+        return step, pointing.scores(
+            self.config, params, step.states, keys=keys, cursors=of_read, sources=sources
         )
-        choose = functools.partial(jax.vmap(jnp.where), step.is_answer)
-        moved = step.cache._replace(cursor=jax.tree.map(choose, cache.cursor, after_block))
-        return step._replace(cache=moved), points

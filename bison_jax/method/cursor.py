@@ -58,6 +58,27 @@ def along(
     return jax.lax.scan(step, first, slot_ids)
 
 
+def renewed(
+    cursors: Cursor,  # of each slot
+    first: Array,
+    slot_ids: Int[Array, "T"],
+    source: Padded[Array],
+    *,
+    count: int,
+    placeholder: int,
+) -> Cursor:
+    """With those of the `count` slots after `first` worked out again."""
+
+    def step(cursor: Cursor, token: Array) -> tuple[Cursor, Cursor]:
+        moved = after(cursor, token, source, placeholder)
+        return moved, moved
+
+    slots = first + jnp.arange(count)
+    start = jax.tree.map(lambda x: x[first], cursors)
+    _, later = jax.lax.scan(step, start, slot_ids.at[slots].get(mode="clip"))
+    return jax.tree.map(lambda old, new: old.at[slots + 1].set(new, mode="drop"), cursors, later)
+
+
 def in_blocks(
     slot_ids: Int[Array, "T"],
     finished_ids: Int[Array, "T"],  # what a slot sees of the blocks before its own

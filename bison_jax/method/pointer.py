@@ -39,13 +39,6 @@ class Pointer:
         )
         return jax.vmap(walk)(slot_ids, finished_ids, sources)
 
-    def cursors_from(
-        self, first: Cursor, sources: Padded[Array], slot_ids: Array
-    ) -> tuple[Cursor, Cursor]:
-        """After these slots [B], and of each [B, K]."""
-        walk = functools.partial(cursor.along, placeholder=self.placeholder)
-        return jax.vmap(walk)(first, slot_ids, sources)
-
     def shown(
         self,
         config: TransformerConfig,

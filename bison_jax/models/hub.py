@@ -19,6 +19,7 @@ _DESCRIPTION = [
     "bison.json",
     "spelling.json",
     "vocabulary.json",
+    "guide.json",
     "vocab.txt",
     "vocab.json",
     "merges.txt",

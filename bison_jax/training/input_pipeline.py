@@ -11,9 +11,9 @@ import numpy as np
 from etils import epath
 
 from bison_jax.config import Config, DataConfig, ModelConfig
-from bison_jax.data.batches import Batches
+from bison_jax.data.batches import Batches, Padded, pad
 from bison_jax.data.examples import Example, references
-from bison_jax.decoding import strategies
+from bison_jax.decoding import guessing, strategies
 from bison_jax.errors import UserError
 from bison_jax.inference.request import make_options, unhonoured
 from bison_jax.inference.saved_model import SavedModel, find_model
@@ -34,6 +34,7 @@ from bison_jax.training.used_rows import UsedRows
 
 _log = logging.getLogger(__name__)
 _SPELLING_SAMPLE = 20_000  # pairs
+_GUIDE_AREA = 30_000_000  # pairs x source tokens x target tokens
 _FIT_SAMPLE = 1000
 _SAMPLED_CHARACTERS = 3000  # of each text
 
@@ -97,6 +98,8 @@ def prepare(config: Config, data: Splits, with_weights: bool) -> Inputs:
         )
     if settings.vocabulary == "targets":
         spec = spec.with_vocabulary(_needed_tokens(spec, framed["train"], start.parent))
+    if network.verifies_drafts:
+        spec = replace(spec, guide=learn_guide(framed["train"].sources, framed["train"].targets))
     block_size = network.slots_per_block(settings.max_target_length)
     batches = Batches(
         framed["train"].sources,
@@ -132,6 +135,18 @@ def _used_rows(spec: ModelSpec, train: Corpus) -> UsedRows | None:
     used, size = np.unique(np.concatenate(parts)), spec.network.config.vocab_size
     _log.info(f"Of {size} tokens, the head has {len(spec.vocabulary)} and {len(used)} are trained.")
     return UsedRows(used)
+
+
+def learn_guide(sources: Sequence[list[int]], targets: Sequence[list[int]]) -> guessing.Entries:
+    """From pairs all over the file. Long ones take more time, so fewer of them are read."""
+
+    def sample(most: int) -> list[Padded[np.ndarray]]:
+        rows = range(0, len(sources), math.ceil(len(sources) / most))
+        columns = [[column[row] for row in rows] for column in (sources, targets)]
+        return [pad(column, len(rows), max(map(len, column))) for column in columns]
+
+    area = math.prod(column.ids.shape[1] for column in sample(100))
+    return guessing.learn(*sample(min(max(_GUIDE_AREA // area, 100), _SPELLING_SAMPLE)))
 
 
 def learn_spelling(

@@ -113,6 +113,7 @@ def decoding(spec: ModelSpec, rows: int) -> Program:
     chunk = batching.make_chunk([], rows, spec.settings.max_source_length)
     function = functools.partial(decode_chunk, network=spec.network, row_count=rows)
     options = make_options(spec, spec.settings.strategy)
+    options = batching.with_drafts(options, spec.network, rows, "tpu")
     return Program(function, (spec.network.shapes, chunk, options))
 
 

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from jax import Array
 
+from bison_jax.data.batches import Padded
 from bison_jax.decoding.options import Options
 from bison_jax.method.sequence import Query
 from bison_jax.runtime.shapes import Float, Int
@@ -33,7 +34,7 @@ class Search(abc.ABC, Generic[State]):
         return True
 
     @abc.abstractmethod
-    def init(self) -> State: ...
+    def init(self, source: Padded[Array]) -> State: ...
 
     @abc.abstractmethod
     def query(self, state: State) -> Query:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bison_jax.data.batches import Padded
 from bison_jax.decoding import rules
 from bison_jax.decoding.options import Options
 from bison_jax.decoding.searches.base import Draft, Search
@@ -34,9 +35,9 @@ class BeamSearch(Search[Beams]):
     def _greedy(self) -> Uncover:
         return Uncover(self.options, self.block_size)
 
-    def init(self) -> Beams:
+    def init(self, source: Padded[Array]) -> Beams:
         numbers = jnp.arange(self.options.beams)
-        drafts = jax.vmap(lambda _: self._greedy.init())(numbers)
+        drafts = jax.vmap(lambda _: self._greedy.init(source))(numbers)
         return Beams(drafts, scores=jnp.where(numbers == 0, 0, -jnp.inf), parents=numbers)
 
     def query(self, beams: Beams) -> Query:

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bison_jax.data.batches import Padded
 from bison_jax.decoding import rules
 from bison_jax.decoding.searches.base import Draft, Search
 from bison_jax.method.sequence import Query
@@ -11,7 +12,7 @@ from bison_jax.runtime.shapes import Bool, Float, Int
 
 
 class Uncover(Search[Draft]):
-    def init(self) -> Draft:
+    def init(self, source: Padded[Array]) -> Draft:
         slot_ids = self.options.slot_ids
         return Draft(
             slot_ids=slot_ids,
@@ -34,15 +35,22 @@ class Uncover(Search[Draft]):
         return Query(draft.slot_ids, visible, read)
 
     def step(self, draft: Draft, logits: Float[Array, "K C"], tokens: Array, key: Array) -> Draft:
-        options, read, slot_count = self.options, self.query(draft).read, len(draft.slot_ids)
+        options, read = self.options, self.query(draft).read
+        allowed = rules.allowed(rules.writable(logits, tokens, options), tokens, read, options)
+        is_chosen = self._choose(allowed, self._covered(draft, read))
+        slots = jnp.where(is_chosen, read, len(draft.slot_ids))
+        return self.write(draft, slots, *self.pick(draft, logits, tokens, slots=slots, key=key))
+
+    def pick(
+        self, draft: Draft, logits: Float[Array, "K C"], tokens: Array, *, slots: Array, key: Array
+    ) -> tuple[Int[Array, "K"], Float[Array, "K"]]:
+        """The tokens for these slots, and their log-probabilities."""
+        options, is_live = self.options, jnp.arange(len(draft.slot_ids)) < draft.length
         logits = rules.writable(logits, tokens, options)
-        allowed = rules.allowed(logits, tokens, read, options)
-        slots = jnp.where(self._choose(allowed, self._covered(draft, read)), read, slot_count)
-        is_live = jnp.arange(slot_count) < draft.length
+        allowed = rules.allowed(logits, tokens, slots, options)
         live = jnp.where(is_live, draft.slot_ids, options.special.mask)
         picked = rules.pick(allowed, tokens, slots=slots, draft=live, key=key, options=options)
-        log_probs = jax.vmap(rules.log_prob, (0, None, 0))(logits, tokens, picked)
-        return self.write(draft, slots, picked, log_probs)
+        return picked, jax.vmap(rules.log_prob, (0, None, 0))(logits, tokens, picked)
 
     def write(self, draft: Draft, slots: Array, tokens: Array, log_probs: Array) -> Draft:
         """The draft after a step that uncovers these slots. One past T is passed over."""

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from bison_jax.data.batches import Padded
-from bison_jax.method.layouts.cached import Cached, CachedStep, Encode, RowCache
+from bison_jax.method.layouts.cached import Cached, CachedStep, Encode, RowCache, Window
 from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.sequence import Query, source_tokens, with_slots
 from bison_jax.models.layers import Past, Tokens
 from bison_jax.runtime.shapes import Bool, Int
 
 _SOURCE = -1  # as a slot, which puts the source in a block before all others
+_FREE_TOKENS = 16  # Reading the weights takes longer than computing with so many.
 
 
 class _Places(NamedTuple):
@@ -64,30 +65,60 @@ class BlockLayout(FullLayout, Cached):
         block_starts = jnp.arange(slot_count) // self.block_size * self.block_size
         return jnp.minimum(self.block_size, slot_count - block_starts)
 
-    def step(self, encode: Encode, sources: Padded, query: Query, cache: RowCache) -> CachedStep:
-        """Runs the first block that is not cached.
+    def slot_entries(self, slot_count: int, drafts: int) -> int:
+        size = self.slots_per_block(slot_count)
+        return slot_count + -slot_count % size + size + 2 * drafts
 
-        That may be a finished one: at its last step, one of its slots was still a placeholder.
+    def window(self, query: Query, cache: RowCache) -> Window:
+        """A finished block must be run again: at its last step, a slot was still a placeholder.
+
+        That is done beside the next block, unless doubling every pass costs more than it saves.
+        In blocks of 1, each guess is one more finished slot, with one more open slot after it.
         """
-        width, size = sources.ids.shape[1], self.slots_per_block(query.slot_ids.shape[1])
-        slots, source = cache.filled[:, None] + jnp.arange(size), source_tokens(sources)
-        all_slots = jnp.arange(cache.layers[0].keys.shape[2] - width)  # of whole blocks, past T
-        visible = query.visible.at[:, all_slots].get(mode="fill", fill_value=False)
-        is_there = jnp.concatenate([source.mask, visible[:, None]], axis=2)
-        places = _Places(slots, is_clean=jnp.ones_like(slots, bool))
+        (rows, read_count), size = query.read.shape, self.slots_per_block(query.slot_ids.shape[1])
+        lead = size if size == 1 or 2 * size * rows <= _FREE_TOKENS else 0
+        first = jnp.minimum(cache.filled, query.read[:, 0] // size * size - lead)
+        slots = first[:, None] + jnp.arange(max(size, read_count))
+        return Window(first, finished=slots if lead else slots[:, :0], open=slots + lead)
+
+    def step(self, encode: Encode, sources: Padded, query: Query, cache: RowCache) -> CachedStep:
+        """Under the mask of training, with the finished slots as its clean copy."""
+        width, slot_count = sources.ids.shape[1], query.slot_ids.shape[1]
+        size, window = self.slots_per_block(slot_count), self.window(query, cache)
+        carried, first_open = window.finished.shape[1], window.open[:, :1]
+        lead = size if carried else 0
+
+        # The pass writes its entries in one piece, so the open slots' stand later than their own.
+        numbers = jnp.arange(cache.layers[0].keys.shape[2] - width) - lead
+        is_clean = numbers < window.first[:, None] + carried
+        entry_slots = jnp.where(is_clean, numbers, numbers - carried + lead)
+        is_there = (entry_slots >= 0) & _at(query.visible, entry_slots) & (entry_slots < slot_count)
+        slots = jnp.hstack([window.finished, window.open])
+        places = _Places(slots, is_clean=jnp.arange(slots.shape[1]) < carried)
+        sees = self._mask(places, _Places(entry_slots[:, None], is_clean[:, None]))
+        source = source_tokens(sources)
+        sees_source = jnp.broadcast_to(source.mask, (*slots.shape, width))
+
+        # In blocks of 1 all open slots are covered, as the last that is read is.
+        open_slots = window.open if size > 1 else query.read[:, -1:].repeat(carried, axis=1)
         tokens = Tokens(
-            ids=jnp.take_along_axis(query.slot_ids, slots, axis=1, mode="clip"),
-            # What fills a short last block is invisible, but must not index past the table.
-            positions=sources.lengths[:, None] + jnp.minimum(slots, query.slot_ids.shape[1] - 1),
+            ids=_at(query.slot_ids, jnp.hstack([window.finished, open_slots])),
+            # A slot past either end is invisible, but must not index past the table.
+            positions=sources.lengths[:, None] + jnp.clip(slots, 0, slot_count - 1),
             segments=jnp.ones_like(slots),
-            mask=self._mask(places, _after_source(sources, all_slots)) & is_there,
+            mask=jnp.concatenate([sees_source, sees & is_there[:, None]], axis=2),
         )
-        positions = jnp.hstack([source.positions, sources.lengths[:, None] + all_slots])
-        past = Past(cache.layers, offsets=width + cache.filled, positions=positions)
-        states, layers = encode(tokens, read=query.read % size, past=past)
-        is_answer = query.read[:, 0] < cache.filled + size
-        cache = cache._replace(layers=layers, filled=cache.filled + size * ~is_answer)
-        return CachedStep(states, is_answer, cache)
+        positions = jnp.hstack([source.positions, sources.lengths[:, None] + entry_slots])
+        past = Past(cache.layers, offsets=width + lead + window.first, positions=positions)
+        read = carried + jnp.minimum(query.read - first_open, window.open.shape[1] - 1)
+        states, layers = encode(tokens, read=read, past=past)
+        is_answer = query.read[:, 0] < first_open[:, 0] + size
+        filled = window.first + (carried or size * ~is_answer)
+        return CachedStep(states, is_answer, cache._replace(layers=layers, filled=filled))
+
+
+def _at(values: Array, slots: Int[Array, "B K"]) -> Array:
+    return jnp.take_along_axis(values, jnp.maximum(slots, 0), axis=1, mode="clip")
 
 
 def _after_source(sources: Padded[Array], slots: Array, unclean: int = 0) -> _Places:

@@ -1,0 +1,97 @@
+"""Speed and BLEU of the models that `benchmarks.comparison` has trained, from texts to texts."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import matplotlib.figure
+import transformers
+
+from benchmarks import comparison, isolation
+from benchmarks.workload import Writing, Written
+
+_BATCHED, _SINGLE = 192, 12  # sources at scale 1
+
+
+class Row(NamedTuple):
+    model: str
+    runtime: str
+    bleu: float | None  # of the batched outputs
+    batched: float | None  # outputs a second
+    single: float
+
+
+def table(workdir: Path, scale: float, repeats: int) -> Iterator[str]:
+    measured: dict[str, list[Row]] = {}
+    for name, data_set in comparison.DATA_SETS.items():
+        if not (file := workdir / name / comparison.DEV_FILE).exists():
+            continue
+        dev = _spread(json.loads(file.read_text()), round(_BATCHED * scale))
+        sources, golds = map(list, zip(*dev, strict=True))
+        few = _spread(sorted(sources, key=len), round(_SINGLE * scale))
+        speeds = f"outputs/s, {len(sources)} batched | outputs/s, {len(few)} one by one"
+        yield f"\n| {name} | run by | BLEU | {speeds} |\n|---|---|---|---|---|"
+        for model, folder in _longest_trained(workdir / name).items():
+            longest = _longest_output(folder, golds)
+            for runtime, (function, *how) in _runtimes(folder).items():
+                job = Writing(folder, few, 1, longest, repeats)
+                single: Written = isolation.run(function, job, *how)
+                row = Row(model, runtime, None, None, single.per_second)
+                if runtime != "PyTorch":  # `comparison` has timed that one.
+                    job = job._replace(sources=sources, batch_size=None)
+                    outputs, speed = isolation.run(function, job, *how)
+                    bleu = data_set.tally(outputs, golds).scores()["bleu_4"]
+                    row = row._replace(bleu=bleu, batched=speed)
+                measured.setdefault(name, []).append(row)
+                figures = ("" if x is None else f"{x:.1f}" for x in row[2:])
+                yield f"| {' | '.join([model, runtime, *figures])} |"
+    chart(measured).savefig(workdir / "quality_and_speed.png", dpi=110)
+    yield f"\nThe chart is in {workdir / 'quality_and_speed.png'}."
+
+
+def chart(measured: dict[str, list[Row]]) -> matplotlib.figure.Figure:
+    figure = matplotlib.figure.Figure((4.8 * len(measured), 3.6), layout="constrained")
+    for number, (name, rows) in enumerate(measured.items(), 1):
+        axes = figure.add_subplot(1, len(measured), number, title=name, xscale="log")
+        for row in rows:
+            if row.runtime in ("bison_jax", "CTranslate2 int8") and row.bleu and row.batched:
+                label = row.model if row.runtime == "bison_jax" else f"{row.model}, {row.runtime}"
+                (line,) = axes.plot([row.single, row.batched], 2 * [row.bleu], "-o", label=label)
+                axes.plot(row.single, row.bleu, "o", color=line.get_color(), markerfacecolor="w")
+        axes.set(xlabel="outputs a second: ○ at batch 1, ● batched", ylabel="dev BLEU")
+        axes.margins(0.1, 0.6)
+        axes.legend(fontsize="small")
+    return figure
+
+
+def _spread(rows: list[Any], count: int) -> list[Any]:
+    count = min(max(count, 1), len(rows))
+    return [rows[len(rows) * (2 * i + 1) // (2 * count)] for i in range(count)]
+
+
+def _longest_trained(folder: Path) -> dict[str, Path]:
+    """For each peer, and for each size of ours."""
+    models = [file.parent for file in folder.glob("*-minutes-*/config.json")]
+    models.sort(key=lambda model: float(model.name.split("-minutes")[0].rpartition("-")[2]))
+    return dict(sorted((_title(model), model) for model in models))
+
+
+def _title(model: Path) -> str:
+    config = json.loads((model / "config.json").read_text())
+    if not (model / "bison.json").exists():
+        return {"t5": "T5-small", "gpt2": "GPT-2"}[config["model_type"]]
+    return f"BiSon, {config['num_hidden_layers']} layers of {config['hidden_size']}"
+
+
+def _longest_output(model: Path, golds: list[list[str]]) -> int:
+    """Room for any right output, so that a peer's looping one costs it little."""
+    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model)
+    return 1 + max(map(len, tokenizer([text for each in golds for text in each]).input_ids))
+
+
+def _runtimes(model: Path) -> dict[str, tuple[Any, ...]]:
+    if (model / "bison.json").exists():
+        return {"bison_jax": ("ours.write", None), "bison_jax, no drafts": ("ours.write", 0)}
+    converted = {f"CTranslate2 {kind}": ("ctranslate.write", kind) for kind in ("float32", "int8")}
+    return {"PyTorch": ("fine_tuning.write",), **converted}

@@ -1,0 +1,99 @@
+"""Guesses at the next tokens that cost no pass of the model. Not in the paper.
+
+A guess goes on copying the source, unless the guide knows better. The guide is a hash table of what
+the training targets most often did in a context. A wrong guess costs only time.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from bison_jax.data.batches import Padded
+from bison_jax.method import cursor as cursors
+from bison_jax.method.cursor import Cursor
+from bison_jax.runtime.shapes import Int
+
+Entries = Int[np.ndarray, "N 3"]  # a context's key, its guess, and how often that was right, in %
+NO_ENTRIES = np.zeros((0, 3), np.int32)
+COPY, SKIP = -1, -2  # Beside tokens, a guess may be the source's at the cursor, or the next one.
+_TABLE_SIZE = 2**15
+_NO_TOKEN = -1
+# What each kind of context holds: the last three tokens, the one at the cursor, and its idle count.
+_CONTEXTS = np.array(
+    [[1, 1, 1, 0, 0], [0, 1, 1, 0, 0], [0, 0, 1, 0, 0], [0, 0, 1, 1, 0], [0, 0, 0, 1, 1]]
+)
+_FACTORS = np.uint32([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F, 0x165667B1])
+
+
+class Context(NamedTuple):
+    """All that a guess knows of the tokens before its slot."""
+
+    recent: Int[Array, "3"]
+    cursor: Cursor
+
+
+def start(source: Padded[Array]) -> Context:
+    return Context(jnp.full(3, _NO_TOKEN), cursors.start(source))
+
+
+def after(context: Context, token: Array, source: Padded[Array]) -> Context:
+    moved = cursors.after(context.cursor, token, source, placeholder=_NO_TOKEN)
+    return Context(jnp.append(context.recent[1:], token), moved)
+
+
+def guess(context: Context, source: Padded[Array], guide: Array) -> Array:
+    keys = _keys(context, source)
+    stored, guesses, chances = guide[keys % _TABLE_SIZE].T
+    chances = jnp.where(stored == keys, chances, 0)
+    best = jnp.where(chances.any(), guesses[chances.argmax()], COPY)
+    return jnp.where(best < 0, _ahead(context, source)[COPY - best], best)
+
+
+def as_table(entries: Entries) -> Int[np.ndarray, "size 3"]:
+    table = np.zeros((_TABLE_SIZE, 3), np.int32)
+    table[entries[:, 0] % _TABLE_SIZE] = entries
+    return table
+
+
+def learn(sources: Padded[np.ndarray], targets: Padded[np.ndarray]) -> Entries:
+    """The guide's entries. What only one place in the targets did is left out."""
+    is_real = np.arange(targets.ids.shape[1]) < targets.lengths[:, None]
+    keys, ahead = (np.asarray(x)[is_real] for x in _keys_and_copies(sources, targets.ids))
+    tokens = targets.ids[is_real]
+    # A token may have been right as itself and as a copy. The copy says more, and wins a tie.
+    right = [(keys, tokens[:, None] - SKIP)]
+    right += [(keys[ahead[:, COPY - guess] == tokens], guess - SKIP) for guess in (COPY, SKIP)]
+    packed = np.concatenate([(np.int64(key) << 32 | guess).ravel() for key, guess in right])
+    pairs, counts = np.unique(packed, return_counts=True)
+    pairs, counts = pairs[counts > 1], counts[counts > 1]
+    distinct, totals = np.unique(keys, return_counts=True)
+    chances = 100 * counts // (totals[np.searchsorted(distinct, pairs >> 32)] + 1)
+    entries = np.stack([pairs >> 32, pairs % 2**32 + SKIP, chances], axis=1).astype(np.int32)
+    # Each place in the table goes to the entry that was right most often.
+    entries = entries[np.argsort(-counts, kind="stable")]
+    return entries[np.unique(entries[:, 0] % _TABLE_SIZE, return_index=True)[1]]
+
+
+@jax.jit
+@jax.vmap
+def _keys_and_copies(source: Padded[Array], target_ids: Array) -> tuple[Array, Array]:
+    def step(context: Context, token: Array) -> tuple[Context, tuple[Array, Array]]:
+        return after(context, token, source), (_keys(context, source), _ahead(context, source))
+
+    return jax.lax.scan(step, start(source), target_ids)[1]
+
+
+def _ahead(context: Context, source: Padded[Array]) -> Int[Array, "2"]:
+    """The tokens that COPY and SKIP stand for."""
+    return source.ids[jnp.minimum(context.cursor.position + jnp.arange(2), source.lengths - 1)]
+
+
+def _keys(context: Context, source: Padded[Array]) -> Int[Array, "kinds"]:
+    """A hash of each kind of context. Saved guides depend on it."""
+    facts = jnp.hstack([context.recent, _ahead(context, source)[0], context.cursor.idle])
+    # From 1 up, so that a fact that is left out differs from every one that is held.
+    sums = (jnp.uint32(_CONTEXTS * (facts + 2)) * _FACTORS).sum(axis=1)
+    return jnp.int32((sums ^ sums >> 15) >> 1)

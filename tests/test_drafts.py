@@ -1,0 +1,151 @@
+"""Draft and verify writes what the plain search writes, in fewer passes."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DESCRIPTION, SPECIAL, decoded, make_config, options_of, use_the_pairs_recipe
+from support import random_params as encoder_params
+
+import bison_jax
+from bison_jax.data.batches import pad
+from bison_jax.decoding import guessing
+from bison_jax.inference import batching
+from bison_jax.kinds.bison import Bison
+from bison_jax.method import pointer
+from bison_jax.method.layouts.block import BlockLayout
+from bison_jax.models import backbone
+from bison_jax.training.input_pipeline import learn_guide
+
+CLS, SEP, MASK, PAD = SPECIAL
+T = 9
+MODERN = {"model_type": "modernbert", "local_attention": 8}
+NO_GUIDE = guessing.as_table(guessing.NO_ENTRIES)
+
+
+def model_of(family, has_pointer):
+    """With a fresh pointer, which copies more often than not."""
+    encoder = backbone.encoder_config(DESCRIPTION | family)
+    params = encoder_params(0.3, encoder)
+    if not has_pointer:
+        return Bison(encoder, BlockLayout(1)), params
+    own = {"pointer": pointer.init_params(encoder, jax.random.key(0))}
+    head = {"pointer": pointer.Pointer(MASK), "vocabulary": (1, 2, 9, SEP)}
+    return Bison(encoder, BlockLayout(1), **head), params | own
+
+
+@pytest.mark.parametrize(
+    ("family", "has_pointer", "drafts", "controls"),
+    [
+        ({}, True, 3, {"batch_size": 1}),
+        ({}, True, 12, {"batch_size": 2, "no_repeat_ngram": 2}),
+        (MODERN, True, 2, {"batch_size": 4, "is_sampling": True, "temperature": 0.7}),
+        ({}, False, 1, {"batch_size": 2}),
+    ],
+)
+def test_drafts_change_no_output(family, has_pointer, drafts, controls):
+    (network, params), saved = model_of(family, has_pointer), []
+
+    @settings(max_examples=15)
+    @given(
+        st.lists(st.lists(st.integers(0, 7), max_size=22), min_size=5, max_size=9),
+        st.integers(0, T),
+        st.booleans(),
+    )
+    def check(texts, min_length, is_guided):
+        sources, seeds = [[CLS, *text, SEP] for text in texts], [(i, 7) for i in range(len(texts))]
+
+        def run(**more):
+            options = options_of("left_to_right", T, min_length=min_length, **controls, **more)
+            return decoded(network, params, sources, options, seeds)
+
+        plain, guide = run(), NO_GUIDE
+        if is_guided:  # by half of these very outputs, so that long runs of guesses are right
+            targets = [[*each.token_ids, SEP][:T] for each in plain[:4]]
+            guide = guessing.as_table(
+                guessing.learn(pad(2 * sources[:4], 8, 24), pad(2 * targets, 8, T))
+            )
+        for ours, theirs in zip(run(drafts=drafts, guide=guide), plain, strict=True):
+            assert (ours.token_ids, ours.order) == (theirs.token_ids, theirs.order)
+            np.testing.assert_allclose(ours.log_probs, theirs.log_probs, atol=1e-3)
+            assert ours.score == pytest.approx(theirs.score, abs=1e-2)
+            saved.append(theirs.steps - ours.steps)
+
+    check()
+    assert min(saved) >= 0 and max(saved) >= min(drafts, 4)
+
+
+def test_each_token_takes_one_pass_without_drafts(monkeypatch):
+    passes, answer = [], Bison.answer
+
+    def counted(*arguments):
+        jax.debug.callback(lambda: passes.append(1))
+        return answer(*arguments)
+
+    monkeypatch.setattr(Bison, "answer", counted)
+    options = options_of("left_to_right", 5, min_length=5)
+    decoded(*model_of({}, has_pointer=True), [[CLS, 3, SEP]], options)
+    jax.effects_barrier()
+    assert len(passes) == 5
+
+
+def guesses(source, guide, count):
+    source = jax.tree.map(lambda x: jax.numpy.asarray(x[0]), pad([[CLS, *source, SEP]], 1, 8))
+    context, found = guessing.start(source), []
+    for _ in range(count):
+        found.append(int(jax.jit(guessing.guess)(context, source, guide)))
+        context = jax.jit(guessing.after)(context, found[-1], source)
+    return found
+
+
+def test_guesses_follow_the_source_and_make_the_edits_of_the_training_targets():
+    assert guesses([3, 7, 4], NO_GUIDE, 4) == [3, 7, 4, SEP]
+    # 7 is always replaced by 8 9, and 6 is always dropped.
+    edits = {7: [8, 9], 6: []}
+    texts = [[a, edited, b] for a in range(3) for b in range(3) for edited in edits if a != b]
+    targets = [[*(x for token in text for x in edits.get(token, [token])), SEP] for text in texts]
+    guide = guessing.as_table(learn_guide([[CLS, *text, SEP] for text in texts], targets))
+    assert guesses([3, 7, 4], guide, 5) == [3, 8, 9, 4, SEP]
+    assert guesses([5, 6, 4], guide, 3) == [5, 4, SEP]
+
+
+@pytest.fixture(scope="module")
+def workdir(backbone, pairs, tmp_path_factory):
+    config, folder = make_config(backbone, pairs), tmp_path_factory.mktemp("drafts")
+    use_the_pairs_recipe(config)
+    config.data.eval_limit = 0
+    bison_jax.train_and_evaluate(config, folder)
+    return folder
+
+
+def test_drafts_are_on_for_few_rows_unless_the_user_or_the_search_says_otherwise(workdir, trained):
+    def drafts(folder, rows, **controls):
+        decoder = bison_jax.load(folder)._decoder(None, None, controls)
+        return batching.with_drafts(decoder.options, decoder.network, rows, "tpu").drafts
+
+    assert [drafts(workdir, rows) for rows in (1, 64, 256)] == [7, 1, 0]
+    assert [drafts(workdir, 256, drafts=count) for count in (0, 5)] == [0, 5]
+    assert drafts(workdir, 1, beams=2) == drafts(workdir, 1, template="_ a", drafts=3) == 0
+    assert drafts(trained, 1, drafts=3) == 0
+
+
+def test_the_guide_is_saved_and_a_model_writes_the_same_without_it(workdir, tmp_path, command):
+    folder = shutil.copytree(workdir / "model", tmp_path / "model")
+    entries = json.loads((folder / "guide.json").read_text())["entries"]
+    assert entries and bison_jax.load(folder)._spec.guide.tolist() == entries
+
+    def generate(drafts):
+        return command("generate", "--model", folder, "--text", "a b c d a", "--drafts", drafts)
+
+    plain = generate(0)
+    assert plain[0] == 0 and generate(2) == plain
+    for damage in ([[1, 99999, 50]], [[1, 2]], None):
+        (folder / "guide.json").write_text(json.dumps({"entries": damage}))
+        status, _, error = generate(2)
+        assert status == 2 and "guide.json is damaged" in error
+    (folder / "guide.json").unlink()
+    assert generate(2) == plain
