@@ -18,7 +18,7 @@ def main() -> None:
     parser.add_argument("gold", help="a file with the model's columns")
     arguments = parser.parse_args()
     model = bison_jax.load(arguments.model)
-    settings, tokenizer = model._spec.settings, model._spec.tokenizer
+    settings = model._spec.settings
     task, request = (
         TASKS[settings.task],
         Request("dev", settings.source_column, settings.target_column),
@@ -34,7 +34,7 @@ def main() -> None:
     for strategy in STRATEGIES:
         run = functools.partial(work, model._decoder(strategy, None, {}))
         result = measure(run, run, 1, len(texts))
-        outputs = [tokenizer.decode(ids, model._spec.spelling) for ids in result.outputs]
+        outputs = list(map(model._spec.decode, result.outputs, texts))
         cells = (result.steps, 1000 * result.seconds, task.score(outputs, groups)["bleu_4"])
         print("| `{}` | {:.1f} | {:.1f} | {:.2f} |".format(strategy, *cells), flush=True)
 

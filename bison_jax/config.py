@@ -78,6 +78,7 @@ class DataConfig(_Settings):
     every_turn: bool = False  # DailyDialog: train on each turn, not only the last
     eval_limit: int | None = _setting(None, 0)  # unset scores all, 0 skips scoring
     seed: int = _setting(0, 0, 2**31 - 1)  # draws ShARC's dev rules and the demo's data
+    exact_text: bool = False  # adds tokens for what the tokeniser would lose of the targets
 
 
 @dataclass

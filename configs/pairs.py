@@ -6,11 +6,13 @@ from bison_jax import Config
 def get_config() -> Config:
     config = Config()
     config.data.task = "pairs"
+    config.data.exact_text = True
     config.model.layout = "block"
     config.model.block_size = 1
     config.model.pointer = True
     config.model.vocabulary = "targets"
     config.train.learning_rate = None
+    config.train.select = "chrf"  # It sees case and accents, in any script.
     config.placeholders.strategy = "auto"
     # These two matter only with larger blocks, or in the full layout.
     config.placeholders.suffix = 0.5

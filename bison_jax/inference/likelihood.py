@@ -39,7 +39,7 @@ def of_pairs(
     spec: ModelSpec, params: Params, sources: Sequence[str], targets: Sequence[str]
 ) -> list[Likelihood]:
     tokenizer, slot_count = spec.tokenizer, spec.settings.max_target_length
-    encoded, target_ids = spec.encode_sources(sources), tokenizer.encode(targets)
+    encoded, target_ids = spec.encode_sources(sources), spec.encode_targets(sources, targets)
     for number, ids in enumerate(target_ids, 1):
         if len(ids) > slot_count:
             raise UserError(

@@ -101,6 +101,8 @@ def _with_template(options: Options, spec: ModelSpec) -> Options:
         slot_ids=cast(Array, slot_ids),
         length=len(ids),
         min_length=len(ids),
+        # A blank is for a word, so it is not spent on a mark.
+        banned=(*options.banned, *range(tokenizer.first_mark, spec.network.config.vocab_size)),
         starts_word=np.r_[not tokenizer.keeps_spelling, slot_ids[:-1] != tokenizer.special.mask],
         continuations=cast(Array, np.pad(tokenizer.continuations, (0, lacking))),
         typed=typed,

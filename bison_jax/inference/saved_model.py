@@ -25,7 +25,7 @@ _SPELLING_FILE = "spelling.json"
 _VOCABULARY_FILE = "vocabulary.json"
 _GUIDE_FILE = "guide.json"
 _ADDED_IN_VERSION_2 = {"kind": "bison", "keep_source": "auto"}  # and spelling.json
-_ADDED_IN_VERSION_3 = {"pointer": False, "vocabulary": "all"}
+_ADDED_IN_VERSION_3 = {"pointer": False, "vocabulary": "all", "exact_text": False}
 
 
 class SavedModel(NamedTuple):
@@ -36,10 +36,10 @@ class SavedModel(NamedTuple):
         if storage.read_json(self.folder / SETTINGS_FILE)["format_version"] == 1:
             return Spelling()
         path = self.folder / _SPELLING_FILE
-        try:
-            return Spelling(**storage.read_json(path))
-        except TypeError as error:
-            raise UserError(f"{path} is damaged. Restore the file.") from error
+        with contextlib.suppress(TypeError):
+            if (spelling := Spelling(**storage.read_json(path))).is_well_formed():
+                return spelling
+        raise UserError(f"{path} is damaged. Restore the file.")
 
     def spec(self) -> ModelSpec:
         spec = read_spec(self.folder, self.settings, self.settings.model, self.spelling())

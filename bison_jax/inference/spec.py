@@ -23,9 +23,11 @@ from bison_jax.method.vocabulary import Vocabulary
 from bison_jax.models.families.base import Description
 from bison_jax.runtime import devices
 from bison_jax.tasks import TASKS
+from bison_jax.text import exact, marks
 from bison_jax.text.spelling import Spelling, Word
 from bison_jax.text.tokenizer import Encoded, Tokenizer
 
+_FIRST_MARK = "bison_first_mark"  # in the config.json of a model whose tables have rows for marks
 _CHOICES: dict[str, Collection[str]] = {
     "model.kind": KINDS,
     "model.layout": LAYOUTS,
@@ -56,6 +58,7 @@ class Settings:
     max_source_length: int = _from("data.max_source_length")
     max_target_length: int = _from("data.max_target_length")
     keep_source: str = _from("data.keep_source")
+    exact_text: bool = _from("data.exact_text")
     layout: str = _from("model.layout")
     block_size: int = _from("model.block_size")
     pointer: bool = _from("model.pointer")
@@ -72,6 +75,7 @@ class Settings:
         if not issubclass(KINDS[config.model.kind], Bison):
             for name in ("layout", "pointer", "vocabulary"):  # A baseline has none of these.
                 values[f"model.{name}"] = getattr(ModelConfig, name)
+            values["data.exact_text"] = False
         return cls(**{name: values[key] for name, key in CONFIG_KEYS.items()})
 
     @property
@@ -132,10 +136,34 @@ class ModelSpec:
 
     def encode_sources(self, texts: Sequence[str]) -> list[Encoded]:
         limit, keep_end = self.settings.max_source_length, self.settings.keeps_source_end
-        encoded = self.tokenizer.encode(texts)
+        encoded = self.tokenizer.encode(list(map(self.clipped_source, texts)))
         return [self.tokenizer.as_source(ids, limit, keep_end) for ids in encoded]
 
+    def clipped_source(self, text: str) -> str:
+        positions = self.network.config.positions
+        return self.tokenizer.clipped(text, positions, self.settings.keeps_source_end)
+
+    def encode_targets(self, sources: Sequence[str], targets: Sequence[str]) -> list[list[int]]:
+        """Whole, and without [SEP]."""
+        if not self.settings.exact_text:
+            return self.tokenizer.encode(targets)
+        settings, positions = self.settings, self.network.config.positions
+        # While the limits are not set, the lowest that the data could lead to.
+        slots = settings.max_target_length or positions // 2
+        room = (settings.max_source_length or positions - slots) - 2
+        sources = list(map(self.clipped_source, sources))
+        distinct = list(set(sources)) if self.copies_unknown else []
+        seen = zip(distinct, self.tokenizer.encode(distinct), strict=True)
+        whole = {source for source, ids in seen if len(ids) <= room}
+        pairs = list(map(exact.Pair, sources, targets, map(whole.__contains__, sources)))
+        return exact.encode(self.tokenizer, self.spelling, pairs)
+
+    @property
+    def copies_unknown(self) -> bool:
+        return self.settings.pointer and self.settings.vocabulary == "targets"
+
     def decode(self, token_ids: Sequence[int], source: str, typed: Mapping[int, Word] = {}) -> str:
+        source = self.clipped_source(source)
         return self.tokenizer.decode(token_ids, self.spelling, source, typed, self.settings.pointer)
 
     def backbone_fingerprint(self) -> str:
@@ -158,6 +186,12 @@ def read_spec(
             f"The tokeniser in {folder} has {tokenizer.size} tokens, but the model only "
             f"{network.config.vocab_size}. Use the tokeniser that belongs to the model."
         )
+    if settings.exact_text and _FIRST_MARK not in description:
+        size = network.config.vocab_size
+        description = description | {_FIRST_MARK: size, "vocab_size": size + marks.COUNT}
+        network = network.with_config(vocab_size=size + marks.COUNT)
+    if _FIRST_MARK in description and isinstance(network, Bison):
+        tokenizer = tokenizer.with_marks(network.config.vocab_size - marks.COUNT)
     if settings.pointer and isinstance(network, Bison):
         network = replace(network, pointer=Pointer(tokenizer.special.mask))
     return ModelSpec(description, network, tokenizer, settings, spelling)

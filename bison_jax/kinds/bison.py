@@ -6,6 +6,7 @@ from typing import Self, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from etils import epath
 from jax import Array
 
@@ -53,6 +54,19 @@ class Bison(Network):
         """With all of the backbone's layers, even those past model.layers."""
         whole = backbone.encoder_config(backbone.read_description(folder))
         return backbone.load_params(whole, folder)
+
+    def completed(self, params: Params, seed: int) -> Params:
+        """Tokens that the backbone lacks get rows like those of its own."""
+        random, size = np.random.default_rng(seed), self.config.vocab_size
+
+        def grown(rows: np.ndarray) -> np.ndarray:
+            if len(rows) == size:
+                return rows
+            some, shape = rows[:: 1 + len(rows) // 2000], (size - len(rows), *rows.shape[1:])
+            added = random.normal(some.mean(axis=0), some.std(axis=0), shape)
+            return np.concatenate([rows, added], dtype=rows.dtype)
+
+        return masked_lm.with_token_rows(super().completed(params, seed), grown)
 
     def load_params(self, folder: epath.Path) -> Params:
         if self.pointer is None:

@@ -5,6 +5,7 @@ targets showed in the same context.
 """
 
 import collections
+import functools
 import itertools
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
@@ -37,6 +38,20 @@ class Spelling:
     copies_forms: bool = True
     copies_spaces: bool = True
 
+    def is_well_formed(self) -> bool:
+        def holds(table: object, kind: type) -> bool:
+            return isinstance(table, dict) and all(
+                isinstance(row, (list, tuple))
+                and list(map(type, row)) == [kind, int, int]
+                and row[0] != ""
+                and 0 <= row[1] <= row[2] < 2**63
+                for row in table.values()
+            )
+
+        flags = isinstance(self.copies_forms, bool) and isinstance(self.copies_spaces, bool)
+        tables = ((self.forms, str), (self.spaces, bool), (self.capitals, bool))
+        return flags and all(itertools.starmap(holds, tables))
+
 
 def learn(pairs: Iterable[tuple[list[Word], list[Word]]], parent: Spelling) -> Spelling:
     """From the words of sources and their targets. What they do not show stays as in `parent`."""
@@ -67,41 +82,43 @@ def learn(pairs: Iterable[tuple[list[Word], list[Word]]], parent: Spelling) -> S
     )
 
 
-def restore(
-    spelling: Spelling, keys: list[str], source: list[Word], typed: Mapping[int, Word] = {}
-) -> str:
-    """The text of the words `keys`. Those in `typed`, by their index, stay as they were typed."""
-    copied = _table(collections.Counter(_forms_seen(source, _worth_copying(spelling, source))))
-    gaps = _gaps(source) if spelling.copies_spaces else {}
-    shapes, words = _shapes(keys), list[Word]()
-    for i, key in enumerate(keys):
-        if i == 0:
-            spaced = False
-        elif not _may_touch(shapes[i - 1], shapes[i]):
-            spaced = True
-        elif i in typed:
-            spaced = typed[i].spaced
-        elif (keys[i - 1], key) in gaps:
-            spaced = gaps[keys[i - 1], key]
-        else:
-            usual = _usual_space(keys, shapes, i)
-            spaced = _surest(spelling.spaces, _space_contexts(keys, shapes, i), usual)
-        text = typed[i].text if i in typed else _form(spelling, copied, keys, i)
-        words.append(Word(key, text, spaced))
-        if i not in typed and _surest(spelling.capitals, _capital_contexts(words, i), False):
-            words[i] = words[i]._replace(text=_capitalised(words[i].text))
-    return "".join(" " * word.spaced + word.text for word in words)
+class Speller:
+    """Spells the outputs for one source."""
 
+    def __init__(self, spelling: Spelling, source: list[Word]) -> None:
+        seen = _forms_seen(source, _worth_copying(spelling, source))
+        self._spelling, self._copied = spelling, _table(collections.Counter(seen))
+        self._gaps = _gaps(source) if spelling.copies_spaces else {}
 
-def _form(spelling: Spelling, copied: Table, keys: list[str], i: int) -> str:
-    alone, *with_neighbour = _form_contexts(keys, i)
-    is_common = spelling.forms.get(alone, ("", 0, 0))[2] >= _COMMON
-    return str(
-        _surest(copied, with_neighbour)
-        or _surest(spelling.forms, with_neighbour)
-        or (not is_common and _surest(copied, [alone]))
-        or _surest(spelling.forms, [alone], keys[i])
-    )
+    def words(self, keys: list[str], typed: Mapping[int, Word]) -> list[Word]:
+        """Those in `typed`, by their index, stay as they were typed."""
+        spelling, shapes, words = self._spelling, _shapes(keys), list[Word]()
+        for i, key in enumerate(keys):
+            if i == 0:
+                spaced = False
+            elif not _may_touch(shapes[i - 1], shapes[i]):
+                spaced = True
+            elif i in typed:
+                spaced = typed[i].spaced
+            elif (keys[i - 1], key) in self._gaps:
+                spaced = self._gaps[keys[i - 1], key]
+            else:
+                usual = _usual_space(keys, shapes, i)
+                spaced = _surest(spelling.spaces, _space_contexts(keys, shapes, i), usual)
+            words.append(Word(key, typed[i].text if i in typed else self._form(keys, i), spaced))
+            if i not in typed and _surest(spelling.capitals, _capital_contexts(words, i), False):
+                words[i] = words[i]._replace(text=_capitalised(words[i].text))
+        return words
+
+    def _form(self, keys: list[str], i: int) -> str:
+        forms, (alone, *with_neighbour) = self._spelling.forms, _form_contexts(keys, i)
+        usual, _, seen = forms.get(alone, (keys[i], 0, 0))
+        return str(
+            _surest(self._copied, with_neighbour)
+            or _surest(forms, with_neighbour)
+            or (seen < _COMMON and _surest(self._copied, [alone]))
+            or usual
+        )
 
 
 def _worth_copying(spelling: Spelling, source: list[Word]) -> list[int]:
@@ -146,12 +163,12 @@ def _capitals_seen(words: list[Word]) -> Iterator[tuple[str, bool]]:
 
 
 def _form_contexts(keys: list[str], i: int) -> list[str]:
-    before, after = keys[max(i - 1, 0) : i], keys[i + 1 : i + 2]
-    return [
-        f"= {keys[i]}",
-        *(f"< {keys[i]} {key}" for key in before),
-        *(f"> {keys[i]} {key}" for key in after),
-    ]
+    contexts = [f"= {keys[i]}"]
+    if i > 0:
+        contexts.append(f"< {keys[i]} {keys[i - 1]}")
+    if i + 1 < len(keys):
+        contexts.append(f"> {keys[i]} {keys[i + 1]}")
+    return contexts
 
 
 def _space_contexts(keys: list[str], shapes: list[str], i: int) -> list[str]:
@@ -186,20 +203,20 @@ def _gaps(words: list[Word]) -> dict[tuple[str, str], bool]:
 def _shapes(keys: list[str]) -> list[str]:
     """Word, number, ideograph, or the mark itself; a straight quote as opening or closing."""
     quotes = itertools.cycle("\u201c\u201d")
+    return [next(quotes) if key == '"' else _shape(key) for key in keys]
 
-    def shape(key: str) -> str:
-        if len(key) > 1 or key.isalnum():
-            is_ideograph = len(key) == 1 and unicodedata.name(key, "").startswith("CJK")
-            return "ideograph" if is_ideograph else "number" if key[-1].isdigit() else "word"
-        # BERT splits off punctuation and ASCII's symbols, but not a sign such as £.
-        is_mark = key.isascii() or unicodedata.category(key).startswith("P")
-        return next(quotes) if key == '"' else key if is_mark else "word"
 
-    return list(map(shape, keys))
+@functools.lru_cache(maxsize=2**16)
+def _shape(key: str) -> str:
+    if len(key) > 1 or key.isalnum():
+        is_ideograph = len(key) == 1 and unicodedata.name(key, "").startswith("CJK")
+        return "ideograph" if is_ideograph else "number" if key[-1].isdigit() else "word"
+    # BERT splits off punctuation and ASCII's symbols, but not a sign such as £.
+    return key if key.isascii() or unicodedata.category(key).startswith("P") else "word"
 
 
 def _may_touch(left: str, right: str) -> bool:
-    return not {left, right} <= {"word", "number"}
+    return left not in ("word", "number") or right not in ("word", "number")
 
 
 def _usual_space(keys: list[str], shapes: list[str], i: int) -> bool:
@@ -230,5 +247,8 @@ def _table(seen: collections.Counter[tuple[str, Any]]) -> Table:
 
 
 def _surest(table: Table, contexts: list[str], default: Any = None) -> Any:
-    rows = [table[context] for context in contexts if context in table]
-    return max(rows, key=lambda row: row[1] / (row[2] + 1))[0] if rows else default
+    best, highest = default, -1.0
+    for context in contexts:
+        if (row := table.get(context)) and (sureness := row[1] / (row[2] + 1)) > highest:
+            best, highest = row[0], sureness
+    return best

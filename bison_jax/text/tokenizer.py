@@ -1,5 +1,8 @@
 """A backbone's tokeniser, and the cutting of sources and targets to their limits."""
 
+import bisect
+import collections
+import copy
 import functools
 import itertools
 import json
@@ -13,9 +16,11 @@ import numpy as np
 from etils import epath
 
 from bison_jax.errors import UserError, first_line
-from bison_jax.text import spelling, unknown
-from bison_jax.text.spelling import Spelling, Word
+from bison_jax.text import marks, unknown
+from bison_jax.text.spelling import Speller, Spelling, Word
 
+NO_MARKS = 2**31  # as the id of the first
+_CHARACTERS_A_TOKEN, _SPARE_TOKENS = 8, 128  # The word at a cut may get other tokens.
 _CONTINUATION = "##"  # WordPiece marks the pieces within a word,
 _SPACES = ("\u0120", "\u2581")  # and the others those after a space.
 _WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+|\S")
@@ -52,7 +57,7 @@ class Tokenizer:
             raise UserError(
                 f"Cannot read the tokeniser in {folder}: {first_line(error)}. Copy it again."
             ) from error
-        self.size = len(self._tokenizer)
+        self.size, self.first_mark = len(self._tokenizer), NO_MARKS
         ids = [getattr(self._tokenizer, f"{name}_token_id") for name in SpecialTokens._fields]
         self.unknown: int = self._tokenizer.unk_token_id
         if has_only_eos:
@@ -75,6 +80,11 @@ class Tokenizer:
             if model == "Unigram"
         }
 
+    def with_marks(self, first_mark: int) -> "Tokenizer":
+        marked = copy.copy(self)
+        marked.first_mark = first_mark
+        return marked
+
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Whole, and without special tokens."""
         encodings = self._backend.encode_batch_fast(list(texts), add_special_tokens=False)
@@ -82,6 +92,24 @@ class Tokenizer:
         if not spelled:
             return encoded
         return [[part for token in ids for part in spelled.get(token, [token])] for ids in encoded]
+
+    def located(self, texts: Sequence[str]) -> list[list[tuple[int, int, int]]]:
+        """Each token, and where in its text it starts and ends."""
+        encodings = self._backend.encode_batch(list(texts), add_special_tokens=False)
+        return [
+            [(token, *span) for token, span in zip(each.ids, each.offsets, strict=True)]
+            for each in encodings
+        ]
+
+    def clipped(self, text: str, most: int, keep_end: bool) -> str:
+        """Enough of a long text for so many tokens, so that the rest need not be tokenised."""
+        size = _CHARACTERS_A_TOKEN * (most + _SPARE_TOKENS)
+        while size < len(text):
+            part = text[-size:] if keep_end else text[:size]
+            if len(self.encode([part])[0]) > most + _SPARE_TOKENS:
+                return part
+            size *= 4
+        return text
 
     def encode_after_word(self, text: str) -> list[int]:
         """Without the space that SentencePiece puts before a text."""
@@ -115,17 +143,37 @@ class Tokenizer:
         copies: bool = False,  # whether an unknown token was copied from the source
     ) -> str:
         """Readable text."""
-        copied = self._copied_unknowns(token_ids, source) if copies else {}
-        if self.keeps_spelling:
-            text = str(self._backend.decode(list(token_ids), skip_special_tokens=False)).strip()
-            for word in copied.values():
-                text = text.replace(word.key, word.text, 1)
-            return text
-        typed = {**copied, **typed}
+        own, found = marks.split(token_ids, self.first_mark)
+        if not self.keeps_spelling:
+            starts, before = self.word_starts(own), collections.defaultdict(list)
+            for place, some in found.items():
+                before[bisect.bisect_left(starts, place)] += some
+            speller = Speller(learnt, self.words([source])[0])
+            return marks.applied(self.spelled(own, speller, source, typed, copies), before)
+        text = "".join(
+            marks.gap(found.get(start, ())) + self.raw_text(own[start:end]).strip()
+            for start, end in itertools.pairwise([*sorted({0, *found}), len(own)])
+        )
+        for word in self._copied_unknowns(own, source).values() if copies else ():
+            text = text.replace(word.key, word.text, 1)
+        return text
+
+    def raw_text(self, token_ids: list[int]) -> str:
+        return str(self._backend.decode(token_ids, skip_special_tokens=False))
+
+    def spelled(
+        self,
+        token_ids: list[int],
+        speller: Speller,
+        source: str,
+        typed: Mapping[int, Word],
+        copies: bool,
+    ) -> list[Word]:
+        """The words of WordPiece's tokens."""
+        typed = {**(self._copied_unknowns(token_ids, source) if copies else {}), **typed}
         starts = self.word_starts(token_ids)
         typed = {number: typed[start] for number, start in enumerate(starts) if start in typed}
-        keys = _keys(self.pieces(token_ids), starts)
-        return spelling.restore(learnt, keys, self.words([source])[0], typed)
+        return speller.words(_keys(self.pieces(token_ids), starts), typed)
 
     def _copied_unknowns(self, token_ids: Sequence[int], source: str) -> dict[int, Word]:
         if self.unknown not in token_ids:
@@ -156,11 +204,12 @@ class Tokenizer:
 
     def labels(self, token_ids: Sequence[int]) -> list[str]:
         """The tokens for a person to read."""
-        if not self.keeps_spelling:
-            return self.pieces(token_ids)
-        return [
-            self._backend.decode([int(i)], skip_special_tokens=False).strip() for i in token_ids
-        ]
+        return list(map(self._label, map(int, token_ids)))
+
+    def _label(self, token: int) -> str:
+        if token >= self.first_mark:
+            return marks.label(token - self.first_mark)
+        return self.raw_text([token]).strip() if self.keeps_spelling else self.pieces([token])[0]
 
     def save(self, folder: epath.Path) -> None:
         try:

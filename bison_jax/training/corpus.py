@@ -10,6 +10,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from bison_jax.data.examples import Example, references
+from bison_jax.inference.spec import ModelSpec
 from bison_jax.text.tokenizer import Encoded, Tokenizer
 
 _CHARACTERS_AT_ONCE = 1_000_000  # The tokeniser needs some hundred bytes for each token.
@@ -19,22 +20,23 @@ class Column:
     """The token ids of many texts, in one array."""
 
     def __init__(self, tokenizer: Tokenizer, most: int, keep_end: bool) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._most, self._keep_end = tokenizer, most, keep_end
         self._kept = slice(-most, None) if keep_end else slice(most)  # No limit can be higher.
         self._ids, self._ends = array.array("i"), array.array("q", [0])
         self._lengths = array.array("q")
         self.unknown = 0  # tokens
 
-    def extend(self, texts: list[str]) -> None:
-        for ids in self._tokenizer.encode(texts):
-            self._lengths.append(len(ids))
+    def extend(self, texts: list[str], encode: Callable[[list[str]], list[list[int]]]) -> None:
+        parts = [self._tokenizer.clipped(text, self._most, self._keep_end) for text in texts]
+        for text, part, ids in zip(texts, parts, encode(parts), strict=True):
+            self._lengths.append(len(ids) * len(text) // max(len(part), 1))
             self.unknown += ids.count(self._tokenizer.unknown)
             self._ids.extend(ids[self._kept])
             self._ends.append(len(self._ids))
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of the whole texts, without special tokens."""
+        """Of the whole texts, without special tokens. That of a very long one is an estimate."""
         return np.asarray(self._lengths)
 
     def distinct(self) -> np.ndarray:
@@ -68,13 +70,17 @@ class Corpus(NamedTuple):
     targets: Column
 
 
-def tokenize(rows: list[Example], tokenizer: Tokenizer, most: int, keep_end: bool) -> Corpus:
+def tokenize(rows: list[Example], spec: ModelSpec) -> Corpus:
+    tokenizer, most = spec.tokenizer, spec.network.config.positions
+    keep_end = spec.settings.keeps_source_end
     corpus = Corpus(Column(tokenizer, most, keep_end), Column(tokenizer, most, False))
     sizes = np.cumsum([len(row.source) + len(row.target or "") for row in rows])
     ends = np.searchsorted(sizes, np.arange(0, sizes[-1], _CHARACTERS_AT_ONCE)[1:])
     with tqdm(desc="tokenise", unit=" rows", total=len(rows), leave=False, delay=1) as bar:
         for start, end in itertools.pairwise([0, *ends, len(rows)]):
-            corpus.sources.extend([row.source for row in rows[start:end]])
-            corpus.targets.extend(references(rows[start:end]))
+            sources = [row.source for row in rows[start:end]]
+            corpus.sources.extend(sources, tokenizer.encode)
+            encode = functools.partial(spec.encode_targets, sources)
+            corpus.targets.extend(references(rows[start:end]), encode)
             bar.update(end - start)
     return corpus

@@ -28,7 +28,7 @@ class DevLoss:
         tokenizer, slot_count = spec.tokenizer, spec.settings.max_target_length
         close_cut = TASKS[spec.settings.task].close_cut_targets
         sources = [each.ids for each in spec.encode_sources([row.source for row in rows])]
-        encoded = tokenizer.encode(references(rows))
+        encoded = spec.encode_targets([row.source for row in rows], references(rows))
         targets = [tokenizer.as_target(ids, slot_count, close_cut).ids for ids in encoded]
         self._unwritable = sum(map(spec.unwritable_count, sources, targets))
 

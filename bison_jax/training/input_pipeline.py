@@ -79,13 +79,14 @@ def prepare(config: Config, data: Splits, with_weights: bool) -> Inputs:
     if complaint := fit.complaint(tokenizer, texts):
         _log.warning("%s", complaint)
 
-    positions, keep_end = network.config.positions, start.spec.settings.keeps_source_end
-    corpus = {split: tokenize(rows, tokenizer, positions, keep_end) for split, rows in data.items()}
-    _fill_in_lengths(config.data, corpus["train"], positions)
+    learnt = learn_spelling(tokenizer, data["train"], start.spec.spelling)
+    spec, positions = replace(start.spec, spelling=learnt), network.config.positions
+    corpus = {split: tokenize(rows, spec) for split, rows in data.items()}
+    keeps_all = spec.settings.exact_text and spec.settings.layout == "block"
+    _fill_in_lengths(config.data, corpus["train"], positions, 100 if keeps_all else 99.5)
     config.train.learning_rate = optimizer.learning_rate(config.train, network.config)
     settings = Settings.of(config)
-    learnt = learn_spelling(tokenizer, data["train"], start.spec.spelling)
-    spec = replace(start.spec, settings=settings, spelling=learnt)
+    spec = replace(spec, settings=settings)
     for warning in unhonoured(spec, make_options(spec, config.decode.strategy)):
         _log.warning("%s", warning)
 
@@ -192,13 +193,13 @@ def starting_point(config: Config, with_weights: bool) -> Start:
     return Start(parent.folder, spec, parent)
 
 
-def _fill_in_lengths(data: DataConfig, train: Corpus, positions: int) -> None:
-    """Every slot costs time in every example, so T gives up the longest targets.
+def _fill_in_lengths(data: DataConfig, train: Corpus, positions: int, percentile: float) -> None:
+    """Where every slot costs time in every example, T gives up the longest targets.
 
     The source limit costs nothing where it is not reached, so it leaves room for longer ones.
     """
     if data.max_target_length is None:
-        needed = np.percentile(train.targets.lengths, 99.5, method="higher") + 1
+        needed = np.percentile(train.targets.lengths, percentile, method="higher") + 1
         room = positions - (data.max_source_length or positions // 2)
         data.max_target_length = max(min(8 * math.ceil(needed / 8), room), 2)
     if data.max_source_length is None:

@@ -4,7 +4,7 @@ import math
 import numbers
 from collections.abc import Iterator, Sequence
 
-from bison_jax.config import Config
+from bison_jax.config import Config, is_as_shipped
 from bison_jax.data.examples import Example, Group, references
 from bison_jax.errors import UserError, check_choice, first_line
 from bison_jax.runtime.imports import import_function
@@ -24,6 +24,8 @@ def name_of(config: Config) -> str:
 def check(config: Config, dev: Sequence[Group] | None) -> None:
     """Tries train.select on a reference, so that a fault shows before the wait."""
     if (name := config.train.select) is None:
+        return
+    if not dev and is_as_shipped(config, "train.select"):
         return
     if not dev:
         raise UserError("train.select needs a dev set to score. Give data.dev, or unset it.")

@@ -25,11 +25,14 @@ _EARLIER_DEFAULTS = {
     "model.vocabulary": "all",
     "placeholders.strategy": "gaussian",
     "train.learning_rate": 1e-4,
+    "train.select": None,
+    "data.exact_text": False,
 }
 _LATER_VALUES = {
     "model.pointer": True,
     "model.vocabulary": "targets",
     "placeholders.strategy": "auto",
+    "data.exact_text": True,
 }
 
 
