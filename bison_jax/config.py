@@ -170,6 +170,8 @@ def check_value(key: str, value: Any, name: str | None = None) -> None:
     accepted = (int, float) if kind is float else kind
     if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
         raise UserError(f"{name or key} must be {_TYPE_NAMES[kind]}, not {value!r}.")
+    if isinstance(value, int) and abs(value) >= 2**63:
+        raise UserError(f"{name or key} is too large: it must be below {2**63:,}.")
     low, high = _FIELDS[key].metadata.get("range", (None, None))
     if low is not None and not (low <= value <= high and math.isfinite(value)):
         allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"

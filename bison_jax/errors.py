@@ -32,6 +32,11 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
         raise UserError(f"{name} cannot be {value!r}. {suggest(str(value), choices)}")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    is_xla = isinstance(error, (RuntimeError, ValueError)) and "RESOURCE_EXHAUSTED" in str(error)
+    return is_xla or isinstance(error, MemoryError)
+
+
 def first_line(error: BaseException) -> str:
     """The gist of another library's error, to quote inside one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

@@ -30,6 +30,7 @@ from bison_jax.runtime import devices
 from bison_jax.text.tokenizer import SpecialTokens
 
 ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests/cases"
 ORACLE = os.environ.get("BISON_ORACLE_PYTHON", ROOT / ".venv-oracle/bin/python")
 WORDS = list("abcdefghijkl")
 # The special tokens stand at ids of their own, so that no BERT id can hide in the code.

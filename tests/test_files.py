@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bison_jax import UserError, get_config
-from bison_jax.data import files, pairs
+from bison_jax.data import files, pairs, predictions
 from bison_jax.data.examples import Example, Request
 from bison_jax.tasks import load_splits, splits
 
@@ -75,7 +75,10 @@ def test_a_spreadsheets_file_reads_like_a_clean_one(
     rows, encoding, delimiter, ending, above, header, between, name, tmp_path
 ):
     lines = [*above, header, *(line for row in rows for line in (row, *between))]
-    text = table(lines, delimiter=delimiter, lineterminator="\n").replace("\n", ending)
+    dialect = {"delimiter": delimiter, "lineterminator": "\n"}
+    if any("\n" in cell and delimiter in cell for row in rows for cell in row):
+        dialect["quoting"] = csv.QUOTE_ALL  # Else the cell may pass for rows with a stray quote.
+    text = table(lines, **dialect).replace("\n", ending)
     assert read(tmp_path, name, text.encode(encoding)) == [Example(*row) for row in rows]
 
 
@@ -168,13 +171,23 @@ def test_whatever_is_skipped_or_guessed_is_said(tmp_path, caplog):
         ("a.tsv", b'source\ttarget\n"a\tb\nc 5"\td\n', "line 2: a quoted cell runs on"),
         ("a.txt", b"a\tb\nc\n", "line 2: expected a source, one tab and a target"),
         ("a.jsonl", b'{"source": "a", "target": "b"}\n{"source"\n', "line 2: not valid JSON"),
-        ("a.jsonl", b'{"source": ["a"], "target": "b"}', "must be text"),
+        ("a.jsonl", b'{"source": {"en": "a"}, "target": "b"}', "must be text.*'source.en'"),
         ("a.jsonl", b'{"source": "\\ud83d", "target": "b"}', "not a whole Unicode character"),
         ("a.jsonl", b"[]", "one JSON object"),
         ("a.json", b'{"1": {}, "1": {}}', "'1' stands twice"),
         ("a.json", b"[" * 100_000, "Mend the file"),
         ("a.parquet", b"source,target", "not a whole Parquet file"),
-        ("a.xlsx", b"", "Save it as one of .csv"),
+        ("a.xls", b"", "Save it as one of .csv"),
+        ("a.xlsx", b"source,target", "not a whole Excel workbook"),
+        (
+            "a.csv",
+            b'source,target\n"It was,a\nb,c\nd 12",e\n',
+            "line 2: a quoted cell runs on over 3",
+        ),
+        ("a.csv", b'source,target\na,"b\nc,a 12"\n', "line 2: a quoted cell runs on"),
+        ("a.tsv", b"a\tb\nc\td\n", "give the columns' numbers"),
+        ("a.json", b'{"source": ["a", "b"], "target": ["c"]}', "differ in length"),
+        ("a.jsonl", b'{"source": "a", "target": "b", "id": ["\\ud83d"]}', "not a whole Unicode"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -198,6 +211,17 @@ def test_what_is_beyond_the_limits_is_refused(tmp_path):
     (tmp_path / "a.gz").write_bytes(gzip.compress(field.encode()))
     with pytest.raises(UserError, match="larger than the limit"):
         files.open_text(str(tmp_path / "a.gz"), limit=100_000).__enter__()
+
+
+def test_a_small_file_that_would_fill_the_memory_is_refused(tmp_path):
+    with pytest.raises(UserError, match="200 times its size"):
+        read(tmp_path, "a.json.gz", gzip.compress(b"{}," * 2**24))
+    with pytest.raises(UserError, match="limit of 10,000,000 objects"):
+        read(tmp_path, "a.json", b"[" + b"{}," * files.ENTRY_LIMIT + b"{}]")
+    for content, message in (("\n" * 10_000_001, "10,000,000 lines"), ("a" * 5_000_000, "line 1")):
+        (tmp_path / "a.txt").write_text(content)
+        with pytest.raises(UserError, match=message):
+            predictions.read(str(tmp_path / "a.txt"))
 
 
 def test_a_row_never_changes_sides_as_its_file_grows(monkeypatch):

@@ -5,11 +5,13 @@ import string
 
 import numpy as np
 import pytest
-from support import write_table
+from support import CASES, write_table
 
+from bison_jax import get_config
 from bison_jax.data.examples import Example, Request
 from bison_jax.scoring import bleu, lookup, sharc, tally
 from bison_jax.tasks import sharc as sharc_data
+from bison_jax.training import selection
 
 BLEUS = [f"bleu_{n}" for n in (1, 2, 3, 4)]
 SHARC_KEYS = ["micro_accuracy", "macro_accuracy", *BLEUS]
@@ -199,3 +201,30 @@ def test_evaluate_gives_variety_the_novel_part_and_a_comparison(tmp_path, evalua
     assert scores["difference"]["bleu_1"] == -66.67
     words = ["evaluate", "--task", "pairs", "--gold", gold, "--predictions", tmp_path / "ours.txt"]
     assert re.search(r"precision_1 +33.33 .* 0.00 +50.00 +0.00 +-66.67", command(*words, *more)[1])
+
+
+def scores_of_case(command, name, *more):
+    gold, outputs = (CASES / f"scores/{name}.{ending}" for ending in ("jsonl", "predictions.txt"))
+    words = ["evaluate", "--task", "pairs", "--gold", gold, "--predictions", outputs, "--json"]
+    return json.loads(command(*words, *more)[1])
+
+
+def test_sacrebleu_splits_words_as_suits_the_script(command):
+    scores = scores_of_case(command, "chinese")
+    assert scores["sacrebleu"] > 85 and "tok:zh" in scores["sacrebleu_signature"]
+    assert scores_of_case(command, "chinese", "--tokenize", "13a")["sacrebleu"] == 0
+    texts = {
+        "今日は天気がいい": "char",
+        "น้ำเย็น": "char",
+        "날씨가 좋다": "13a",
+        "It is written 好 in the north": "13a",
+    }
+    assert {text: bleu.tokenizer_for([[text]]) for text in texts} == texts
+
+
+def test_pairs_selects_by_a_score_that_sees_marks_and_shows_it_first(command):
+    scores, config = scores_of_case(command, "vietnamese"), get_config("pairs")
+    assert list(scores)[1] == selection.name_of(config) == "chrf"
+    assert scores["chrf"] < 50 and scores["bleu_4"] == 100
+    config.data.task = "dailydialog"
+    assert selection.name_of(config) == "precision_4"

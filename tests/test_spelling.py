@@ -77,14 +77,18 @@ def test_e2e_references_come_back_readable(tokenizer, real_data):
 
 
 @pytest.mark.parametrize(
-    ("text", "fault"),
+    ("text", "fault", "better"),
     [
-        ("Die Bücher gehören meiner Schwester, und sie möchte sie zurück.", "lose accents"),
-        ("Wir fahren morgen mit dem Zug nach Hause.", "a word takes"),
-        ("so good 🐝 🍯", "unknown"),
+        (
+            "Die Bücher gehören meiner Schwester, und sie möchte sie zurück.",
+            "lose accents",
+            "/xlm-roberta",
+        ),
+        ("Wir fahren morgen mit dem Zug nach Hause.", "a word takes", "/xlm-roberta"),
+        ("so good 🐝 🍯", "unknown", "/roberta-base"),
     ],
 )
-def test_text_that_does_not_survive_names_a_better_backbone(tokenizer, text, fault):
+def test_text_that_does_not_survive_names_a_better_backbone(tokenizer, text, fault, better):
     complaint = fit.complaint(tokenizer, [text])
     assert fault in complaint
-    assert "bert-base-multilingual-cased" in complaint
+    assert better in complaint

@@ -1,6 +1,10 @@
+import json
+import shutil
+
 import pytest
 from etils import epath
-from support import SPECIAL
+from support import SPECIAL, VOCABULARY
+from transformers import AutoTokenizer
 
 from bison_jax import UserError
 from bison_jax.text.tokenizer import Tokenizer, basic_tokens
@@ -49,3 +53,30 @@ def test_a_folder_without_a_vocabulary_is_refused(tmp_path):
 
 def test_basic_tokens_drop_case_and_accents_and_split_punctuation():
     assert basic_tokens(["It's  Café-unsplittable!"]) == ["it ' s cafe - unsplittable !"]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"config.json": {"model_type": "roberta", "tokenizer_class": "BertTokenizer"}},
+        {"added_tokens.json": {"<br>": len(VOCABULARY) + 1, "Zed": len(VOCABULARY)}},
+        {"tokenizer_config.json": {"do_lower_case": False}},
+    ],
+    ids=lambda files: next(iter(files)),
+)
+def test_a_tokeniser_loads_as_transformers_would_load_it(files, backbone, tmp_path):
+    folder, text = shutil.copytree(backbone, tmp_path / "encoder"), "A b<br>Zed it's zed"
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content))
+    usual = "RobertaTokenizer" if "config.json" in files else "BertTokenizer"
+    ours, theirs = Tokenizer(epath.Path(folder), usual), AutoTokenizer.from_pretrained(folder)
+    assert ours.encode([text]) == [theirs.encode(text, add_special_tokens=False)]
+    assert ours.size == len(theirs)
+
+
+def test_a_vocabulary_that_is_misread_is_named(backbone, tmp_path, caplog):
+    with pytest.raises(UserError, match="RobertaTokenizer finds no vocabulary"):
+        Tokenizer(epath.Path(backbone), "RobertaTokenizer")
+    (tmp_path / "vocab.txt").write_text("\n".join([*VOCABULARY, "The", "It"]))
+    Tokenizer(epath.Path(tmp_path))
+    assert "has capitals, but its tokeniser lower-cases" in caplog.text

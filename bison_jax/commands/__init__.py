@@ -12,10 +12,11 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
-from bison_jax.errors import RunError, Stopped, UserError
+from bison_jax.errors import RunError, Stopped, UserError, is_out_of_memory
 from bison_jax.runtime import VERSION, log
 
 _log = logging.getLogger(__name__)
+_MEMORY_ADVICE = "Lower --batch_size or --beams, or take a smaller file or model"
 COMMANDS = {
     "train": "train a model, or resume a run, and score it",
     "generate": "write outputs for a text or a file",
@@ -77,3 +78,8 @@ def _status_of(command: Callable[[], None]) -> int:
     except OSError as error:  # a full disk or a folder that cannot be read, which it names
         _log.error("%s", error)
         return 2 if isinstance(error, PermissionError) else 1
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        _log.error("The device ran out of memory. %s.", _MEMORY_ADVICE)
+        return 1

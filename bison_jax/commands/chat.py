@@ -9,7 +9,8 @@ import time
 from collections.abc import Callable
 
 from bison_jax.commands import flags
-from bison_jax.inference.generation import Generation, printable, uncovering
+from bison_jax.inference.generation import Generation, uncovering
+from bison_jax.runtime.log import printable
 from bison_jax.tasks.conversation import Conversation, Source
 
 _log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
             _log.warning("This is more than the model can read, so its %s was cut.", lost)
         if arguments.show:
             _show(generation)
-        print(f"model: {printable(generation.text)}", flush=True)
+        print("model:", printable(generation.text, keep="\n\t"), flush=True)
         return generation.text
 
     _log.info("Type /reset to start again, and /quit or Ctrl-D to leave.")

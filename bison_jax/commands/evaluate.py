@@ -1,6 +1,7 @@
 """The `evaluate` command."""
 
 import argparse
+import dataclasses
 import functools
 import json
 
@@ -24,16 +25,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compare", metavar="FILE", help="other predictions: adds the paired difference")
     add("--source", metavar="COLUMN", help="for pairs (the model's, or else 'source')")
     add("--target", metavar="COLUMN", help="for pairs (the model's, or else 'target')")
+    add("--tokenize", metavar="NAME", help="sacreBLEU's, such as 13a or zh (by the script)")
     flags.add_strategy(parser)
     flags.add_limit(parser)
+    flags.add_batch_size(parser)
     add("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from bison_jax.scoring import display
+    from bison_jax.scoring import bleu, display
     from bison_jax.tasks import context
 
     task, saved, columns = flags.task(arguments.task), None, Request()
+    if arguments.tokenize is not None:
+        if task.metrics is not bleu.pairs_scores:
+            raise UserError(f"--tokenize is for sacreBLEU, which {task.title} lacks. Drop it.")
+        bleu.check_tokenizer(arguments.tokenize)
+        metrics = functools.partial(bleu.pairs_scores, tokenize=arguments.tokenize)
+        task = dataclasses.replace(task, metrics=metrics)
     if arguments.model is not None:
         from bison_jax.inference.saved_model import find_model
 
@@ -54,7 +63,9 @@ def run(arguments: argparse.Namespace) -> None:
         others = align(predictions.read(arguments.compare), rows, groups, len(scored))
     if saved:
         sources = [group[0].source for group in scored]
-        generations = saved.load().generate(sources, strategy=arguments.strategy, progress=True)
+        generations = saved.load().generate(
+            sources, strategy=arguments.strategy, batch_size=arguments.batch_size, progress=True
+        )
         outputs = [generation.text for generation in generations]
         flags.warn_of_cut_sources(sum(generation.truncated for generation in generations))
     elif arguments.strategy:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bison_jax.config import Config, override
-from bison_jax.data import files
+from bison_jax.data import files, plain_lines
 from bison_jax.data.examples import Example, Request
 from bison_jax.decoding.options import CONTROLS
 from bison_jax.errors import UserError, check_choice
@@ -56,6 +56,10 @@ def add_limit(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", type=positive, metavar="N", help="take the first N examples")
 
 
+def add_batch_size(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--batch_size", type=positive, metavar="N", help="examples at work at once")
+
+
 def add_controls(parser: argparse.ArgumentParser, without: Sequence[str] = ()) -> None:
     """Listed in one paragraph, so that the help fits a screen."""
     shown = []
@@ -94,6 +98,12 @@ def read_sources(arguments: argparse.Namespace, model: "Settings") -> Iterator[E
     if first is None:
         raise UserError(f"{arguments.input} has no examples. Check the file.")
     return itertools.chain([first], rows)
+
+
+def inputs(arguments: argparse.Namespace, model: "Settings") -> list[str | None]:
+    """The files that --input stands for."""
+    request = Request(source=arguments.source or model.source_column, target=None)
+    return [arguments.input, *(plain_lines.parallel_files(arguments.input or "", request) or [])]
 
 
 def settings(words: Sequence[str]) -> list[tuple[str, str]]:

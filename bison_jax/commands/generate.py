@@ -1,19 +1,21 @@
 """The `generate` command."""
 
 import argparse
-import contextlib
+import inspect
 import itertools
 import logging
-import os
-import sys
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, Any
 
-from bison_jax.commands import flags
+from bison_jax.commands import flags, output_file
 from bison_jax.data.examples import Example
-from bison_jax.errors import RunError, UserError
 from bison_jax.inference.generation import to_line
+from bison_jax.inference.journal import Journal
+from bison_jax.runtime import VERSION
+from bison_jax.runtime.imports import import_function
+
+if TYPE_CHECKING:
+    from bison_jax.inference.saved_model import SavedModel
 
 _log = logging.getLogger(__name__)
 
@@ -29,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_input_format(parser)
     flags.add_strategy(parser)
     flags.add_limit(parser)
-    add("--batch_size", type=flags.positive, metavar="N", help="examples at work at once")
+    flags.add_batch_size(parser)
     add("--log_probs", action="store_true", help="add log-probabilities, and their sum")
     flags.add_controls(parser)
 
@@ -40,16 +42,21 @@ def run(arguments: argparse.Namespace) -> None:
     controls = flags.controls(arguments)
     saved = find_model(arguments.model)
     if arguments.output:
-        flags.protect_inputs(arguments.output, [arguments.input, str(saved.folder)])
+        flags.protect_inputs(
+            arguments.output, [*flags.inputs(arguments, saved.settings), str(saved.folder)]
+        )
     is_file = arguments.input is not None
     given = flags.read_sources(arguments, saved.settings) if is_file else [Example(arguments.text)]
     rows, ahead = itertools.tee(itertools.islice(given, arguments.limit))
     controls |= {"strategy": arguments.strategy, "batch_size": arguments.batch_size}
-    generations = saved.load().stream((row.source for row in ahead), progress=is_file, **controls)
     samples, best = controls.get("samples", 1), controls.get("best", 1)
     cut = empty = 0
-    with _writing(arguments.output or "-") as output:
-        for generation in generations:
+    with output_file.opened(arguments.output or "-") as (output, record):
+        model = saved.load(Journal(record, _purpose(saved, controls)) if record else None)
+        generations = model.stream((row.source for row in ahead), progress=is_file, **controls)
+        for number, generation in enumerate(generations):
+            if record and number == 0:
+                output.truncate()
             if generation.sample == 0:
                 row = next(rows)
                 cut, empty = cut + generation.truncated, empty + (not row.source.strip())
@@ -59,35 +66,16 @@ def run(arguments: argparse.Namespace) -> None:
             if arguments.log_probs or "beams" in controls or best > 1:
                 extra["score"] = round(generation.score, 4)
             output.write(to_line(generation, row.id, **extra))
+            output.flush()
     flags.warn_of_cut_sources(cut)
     if empty:
         _log.warning("%d sources were empty.", empty)
 
 
-@contextlib.contextmanager
-def _writing(output: str) -> Iterator[TextIO]:
-    """An earlier file is replaced only by a whole one; a broken-off one stays beside it."""
-    if output in ("-", "/dev/stdout", "/dev/fd/1"):
-        yield sys.stdout
-        return
-    path = Path(os.path.expanduser(output))
-    is_device = path.exists() and not path.is_file()  # such as a pipe; a folder fails below
-    partial = path if is_device else Path(f"{path.resolve()}.partial")
-    try:
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        file = partial.open("w", encoding="utf-8")
-    except OSError as error:
-        raise UserError(f"Cannot write {output}: {error.strerror}. Choose another path.") from error
-    try:
-        with file:
-            yield file
-        if not is_device:
-            partial.replace(path.resolve())
-    except OSError as error:
-        raise RunError(f"Cannot write {output}: {error.strerror}.") from error
-    finally:
-        if not is_device and partial.exists():
-            if partial.stat().st_size:
-                _log.info("The rows done so far are in %s.", partial)
-            else:
-                partial.unlink()
+def _purpose(saved: "SavedModel", controls: dict[str, Any]) -> tuple[object, ...]:
+    """What the outputs depend on, beside the sources."""
+    code = None
+    if ":" in (strategy := controls["strategy"] or ""):
+        module = inspect.getmodule(import_function(strategy, "strategy"))
+        code = Path(file).read_bytes() if (file := getattr(module, "__file__", None)) else None
+    return VERSION, saved.fingerprint(), sorted(controls.items()), code

@@ -7,8 +7,9 @@ from typing import Any
 
 from bison_jax.config import Config
 from bison_jax.data import json_files
-from bison_jax.inference.generation import printable, uncovering
+from bison_jax.inference.generation import uncovering
 from bison_jax.inference.saved_model import find_model
+from bison_jax.runtime.log import printable
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
 from bison_jax.training import selection
@@ -20,7 +21,8 @@ def closing_lines(config: Config, workdir: str, results: dict[str, Scores]) -> s
     if split := next((split for split in ("test", "dev") if split in results), None):
         scores = results[split]
         lines += [f"Scores on the {scores['examples']} {split} examples, from 0 to 100:"]
-        for name in ("micro_accuracy", TASKS[config.data.task].selection):
+        shown = ("micro_accuracy", selection.name_of(config), TASKS[config.data.task].selection)
+        for name in dict.fromkeys(shown):
             if name in scores:
                 lines += [f"  {name:<15}{scores[name]:6.1f}"]
             baselines = [

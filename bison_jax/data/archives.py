@@ -75,11 +75,12 @@ def _text_of(file: _Place, container: str) -> tuple[str, str]:
     with _reading(label):
         content = _unpacked(file)
     with files.as_text(content, label) as text:
-        return text.read(), label
+        return files.whole(text), label
 
 
 def _unpacked(member: zipfile.Path) -> io.BytesIO:
-    files.check_size(member.root.getinfo(member.at).file_size, files.WHOLE_FILE_LIMIT, member.name)
+    info = member.root.getinfo(member.at)
+    files.check_unpacked(info.file_size, info.compress_size, files.WHOLE_FILE_LIMIT, member.name)
     return io.BytesIO(member.read_bytes())
 
 

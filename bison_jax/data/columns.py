@@ -1,6 +1,7 @@
-"""Finding the columns that a user names, whatever their case and spacing."""
+"""Finding the columns that a user names, whatever their case and spacing, or numbers."""
 
 import functools
+import re
 from collections.abc import Collection, Iterable
 
 from bison_jax.data.examples import Request
@@ -12,29 +13,41 @@ def folded(name: str) -> str:
     return " ".join(name.replace("\ufeff", "").casefold().split())
 
 
-def of_source(request: Request, found: Collection[str]) -> list[str]:
-    """Commas separate several names, unless a column is called just that."""
-    if folded(request.source) in map(folded, found):
-        return [request.source]
-    return [name.strip() for name in request.source.split(",")]
+def number_of(name: str) -> int:
+    """From 1, or 0 for a name that is no number."""
+    return int(name) if re.fullmatch(r"\s*[0-9]{1,6}\s*", name) else 0
 
 
-def missing(request: Request, found: Collection[str]) -> list[tuple[str, str]]:
-    """The role and name of each wanted column that is not among those found."""
-    wanted = [("source", name) for name in of_source(request, found)]
-    wanted += [] if request.target is None else [("target", request.target)]
+def wanted(request: Request, found: Collection[str] = ()) -> list[str]:
+    """The source's columns, and then the target's.
+
+    Commas separate several names, and a number is a place, unless a column is called just that.
+    """
+    known, by_number = set(map(folded, found)), dict(enumerate(found, 1))
+    names = [request.source] if folded(request.source) in known else request.source.split(",")
+    names += [] if request.target is None else [request.target]
+    if known.issuperset(map(folded, names)):
+        return [name.strip() for name in names]
+    return [by_number.get(number_of(name), name.strip()) for name in names]
+
+
+def are_numbers(request: Request) -> bool:
+    return all(map(number_of, wanted(request)))
+
+
+def missing(request: Request, found: Collection[str]) -> list[str]:
     known = set(map(folded, found))
-    return [(role, name) for role, name in wanted if folded(name) not in known]
+    return [name for name in wanted(request, found) if folded(name) not in known]
 
 
-def require(request: Request, found: Collection[str], place: str) -> None:
-    for role, name in missing(request, found):
+def require(request: Request, found: Collection[str], place: str, advice: str = "") -> None:
+    for name in missing(request, found):
+        role = "target" if name == (request.target or "").strip() else "source"
         raise UserError(
             f"{place}: no column {name!r}. Found: {listed(found)}. Name the {role} column "
-            f"with --{role}, or with --config.data.{role} in training."
+            f"with --{role}, or with --config.data.{role} in training.{advice}"
         )
-    wanted = {*of_source(request, found), request.target or request.source, "id"}
-    for name in map(folded, wanted):
+    for name in map(folded, {*wanted(request, found), "id"}):
         if list(map(folded, found)).count(name) > 1:
             raise UserError(f"{place}: two columns are named {name!r}. Rename one.")
 

@@ -6,10 +6,11 @@ import gzip
 import io
 import logging
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, TextIO
+from typing import IO, TextIO, cast
 
 import chardet
 
@@ -21,8 +22,11 @@ FIELD_LIMIT = 1_000_000  # characters
 LINE_LIMIT = 10_000_000
 FILE_LIMIT = 8 * 2**30  # bytes, unpacked
 WHOLE_FILE_LIMIT = 2**30  # for the formats that cannot be streamed
+ENTRY_LIMIT = 10_000_000  # in such a file
+_PACKING_LIMIT, _ALWAYS_UNPACKED = 200, 2**25  # Real text packs to a third, or a thirtieth.
 
 _ENCODING_SAMPLE = 2**26  # bytes from which a file's encoding is told
+_LINE_END_SAMPLE = 2**20
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
 _IF_WRONG = "Unless all of it is in that encoding, its letters will be wrong: save it as UTF-8."
 
@@ -40,7 +44,7 @@ def open_binary(path: str, limit: int = FILE_LIMIT) -> Iterator[IO[bytes]]:
     except OSError as error:
         raise UserError(f"Cannot open {path}: {error.strerror}. Check the path.") from error
     with file:
-        check_size(os.fstat(file.fileno()).st_size, limit, path)
+        check_size(size := os.fstat(file.fileno()).st_size, limit, path)
         if file.peek(2)[:2] != b"\x1f\x8b":
             yield file
             return
@@ -48,7 +52,8 @@ def open_binary(path: str, limit: int = FILE_LIMIT) -> Iterator[IO[bytes]]:
             raise UserError(f"{path} is a pipe of gzipped data. Unpack it first, with zcat.")
         try:
             unpacked = gzip.GzipFile(fileobj=file)
-            check_size(unpacked.seek(limit + 1), limit, path)  # It stops at the end.
+            reached = unpacked.seek(min(limit, _most_unpacked(size)) + 1)  # It stops at the end.
+            check_unpacked(reached, size, limit, path)
             unpacked.rewind()
             yield io.BufferedReader(unpacked)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -63,9 +68,13 @@ def open_text(path: str, limit: int = FILE_LIMIT) -> Iterator[TextIO]:
 
 @contextlib.contextmanager
 def as_text(file: IO[bytes], name: str) -> Iterator[TextIO]:
-    """Every line ending reads as "\\n". A pipe cannot be looked over first, so it must be UTF-8."""
+    """A pipe cannot be looked over first, so it must be UTF-8."""
     encoding = _encoding(file, name) if file.seekable() else "utf-8-sig"
-    with io.TextIOWrapper(file, encoding) as text:
+    buffered = io.BufferedReader(cast(io.RawIOBase, file), _LINE_END_SAMPLE)
+    top = buffered.peek().decode(encoding, errors="ignore").rstrip("\r")
+    # A CR on its own is part of a text, unless most lines end so.
+    ends_in_cr = len(re.findall(r"\r(?![\r\n])", top)) > top.count("\n") or "\n" not in top
+    with io.TextIOWrapper(buffered, encoding, newline=None if ends_in_cr else "\n") as text:
         try:
             yield text
         except UnicodeError as error:
@@ -74,23 +83,45 @@ def as_text(file: IO[bytes], name: str) -> Iterator[TextIO]:
 
 def read_text(path: str) -> str:
     with open_text(path, WHOLE_FILE_LIMIT) as text:
-        return text.read()
+        return whole(text)
+
+
+def whole(text: TextIO) -> str:
+    return text.read().replace("\r\r\n", "\n").replace("\r\n", "\n")
 
 
 def lines(text: TextIO, name: str) -> Iterator[str]:
-    """With their endings."""
+    """Each ends in "\\n", or the last in nothing."""
     for number, line in enumerate(iter(functools.partial(text.readline, LINE_LIMIT + 1), ""), 1):
         if len(line) > LINE_LIMIT:
             raise UserError(
                 f"{name}, line {number}: longer than the limit of {LINE_LIMIT:,} characters. "
                 "Give each example a line of its own."
             )
-        yield line
+        yield line.rstrip("\r\n") + "\n" if line.endswith("\r\n") else line
 
 
 def check_size(size: int, limit: int, name: str) -> None:
     if size > limit:
         raise UserError(f"{name} is larger than the limit of {limit / 2**30:g} GiB. Split it.")
+
+
+def check_unpacked(size: int, packed_size: int, limit: int, name: str) -> None:
+    check_size(size, limit, name)
+    if size > _most_unpacked(packed_size):
+        raise UserError(
+            f"{name} unpacks to more than the limit of {_PACKING_LIMIT} times its size. "
+            "If it is what you meant to give, give it unpacked."
+        )
+
+
+def _most_unpacked(packed_size: int) -> int:
+    return max(_PACKING_LIMIT * packed_size, _ALWAYS_UNPACKED)
+
+
+def check_entries(count: int, what: str, name: str) -> None:
+    if count > ENTRY_LIMIT:
+        raise UserError(f"{name} has more than the limit of {ENTRY_LIMIT:,} {what}. Split it.")
 
 
 def checked_text(text: str, place: str) -> str:

@@ -5,8 +5,9 @@ import itertools
 import json
 import logging
 from collections.abc import Iterator
+from typing import Any
 
-from bison_jax.data import columns, files, formats
+from bison_jax.data import columns, files, formats, nested
 from bison_jax.data.examples import Example, Records, Request
 from bison_jax.errors import UserError
 
@@ -20,13 +21,16 @@ def read(path: str, request: Request) -> Iterator[Example]:
 
 
 def to_examples(records: Records, name: str, request: Request) -> Iterator[Example]:
+    records = ((at, nested.with_paths(record)) for at, record in records)
     top = list(itertools.islice(records, _LOOK_AHEAD))
     if not top:
         return
-    found = {columns.folded(key): key for _, record in top for key in record}.values()
-    columns.require(request, found, name)
-    sources = columns.of_source(request, found)
-    wanted = sources if request.target is None else [*sources, request.target]
+    if columns.missing(request, _keys(top)):
+        top = [(at, nested.with_chat(record, request)) for at, record in top]
+        records = ((at, nested.with_chat(record, request)) for at, record in records)
+    columns.require(request, _keys(top), name)
+    wanted, several = columns.wanted(request, _keys(top)), 0
+    sources = wanted if request.target is None else wanted[:-1]
     absent: collections.Counter[str] = collections.Counter()
     for at, record in itertools.chain(top, records):
         place = f"{name}, {at}"
@@ -34,19 +38,43 @@ def to_examples(records: Records, name: str, request: Request) -> Iterator[Examp
         if len(cells) < len(record) and not columns.missing(request, record):
             columns.require(request, record, place)
         absent.update(column for column in wanted if columns.folded(column) not in cells)
-        texts = [_text(cells.get(columns.folded(column)), column, place) for column in wanted]
-        yield Example(
-            source=" ".join(filter(None, texts[: len(sources)])),
-            target=None if request.target is None else texts[-1],
-            id=_row_id(cells.get("id"), place),
-        )
+        texts = [_texts(cells.get(columns.folded(column)), column, place) for column in wanted]
+        source = files.checked_text(_joined(list(map(_joined, texts[: len(sources)]))), place)
+        row_id = _row_id(cells.get("id"), place)
+        if request.target is None:
+            yield Example(source, None, row_id)
+        else:
+            several += len(texts[-1]) > 1
+            yield from (Example(source, target, row_id) for target in texts[-1] or [""])
     for column, count in absent.items():
         _log.warning("%d rows of %s have no %r, which counts as empty.", count, name, column)
+    if several:
+        _log.info("%d rows of %s have a list of targets, each a whole answer.", several, name)
+
+
+def _keys(records: list[tuple[str, dict[str, Any]]]) -> list[str]:
+    return list({columns.folded(key): key for _, record in records for key in record}.values())
+
+
+def _joined(texts: list[str]) -> str:
+    return " ".join(filter(None, texts))
+
+
+def _texts(value: object, column: str, place: str) -> list[str]:
+    """One for each member of a list."""
+    if not isinstance(value, list):
+        return [_text(value, column, place)]
+    members = (x if isinstance(x, list) else [x] for x in map(nested.content, value))
+    return [_joined([_text(nested.content(x), column, place) for x in parts]) for parts in members]
 
 
 def _text(value: object, column: str, place: str) -> str:
     if isinstance(value, (list, dict)):
-        raise UserError(f"{place}: {column!r} holds a list or an object. It must be text.")
+        paths = (f"{column}.{key}" for key in value) if isinstance(value, dict) else ()
+        raise UserError(
+            f"{place}: {column!r} must be text, a list of texts, or a field inside an object. "
+            f"Its fields: {columns.listed(paths)}."
+        )
     if value is None or value != value:  # NaN is how pandas spells an empty cell.
         return ""
     if isinstance(value, bytes):
@@ -56,4 +84,7 @@ def _text(value: object, column: str, place: str) -> str:
 
 def _row_id(value: object, place: str) -> object:
     """Something that JSON can hold."""
-    return value if isinstance(value, (int, list, dict)) else _text(value, "id", place) or None
+    if not isinstance(value, (int, list, dict)):
+        return _text(value, "id", place) or None
+    text = files.checked_text(json.dumps(value, ensure_ascii=False, default=str), place)
+    return json.loads(text, parse_constant=lambda constant: None)

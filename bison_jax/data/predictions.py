@@ -21,6 +21,7 @@ class PredictionFile(NamedTuple):
 
 def read(path: str) -> PredictionFile:
     text = files.read_text(path)
+    files.check_entries(text.count("\n"), "lines", path)
     lines = text.removesuffix("\n").split("\n") if text else []
     # The content decides before the name, since `generate > out.txt` is JSON Lines too.
     extension = files.extension(path)
@@ -29,11 +30,17 @@ def read(path: str) -> PredictionFile:
         return PredictionFile(path, [_generated(row, place, path) for place, row in records])
     if extension == ".json":
         return PredictionFile(path, _official(json_files.parse(text, path), path), by_id=True)
-    if extension in (".csv", ".tsv", ".parquet"):
+    if extension in (".csv", ".tsv", ".parquet", ".xlsx"):
         raise UserError(
             f"{path} is a table. Give predictions as .jsonl, or as plain lines in .txt."
         )
-    return PredictionFile(path, [Prediction(line, f"line {n}") for n, line in enumerate(lines, 1)])
+    return PredictionFile(
+        path, [_plain(line, f"line {n}", path) for n, line in enumerate(lines, 1)]
+    )
+
+
+def _plain(line: str, place: str, path: str) -> Prediction:
+    return Prediction(files.checked_text(line, f"{path}, {place}"), place)
 
 
 def _generated(record: dict[str, Any], place: str, path: str) -> Prediction:

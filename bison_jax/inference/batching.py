@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,9 @@ import numpy as np
 from bison_jax.data.batches import TokenIds, pad, padded_width
 from bison_jax.decoding.options import Options
 from bison_jax.decoding.searches.base import Draft
+from bison_jax.errors import RunError
 from bison_jax.inference import program
+from bison_jax.inference.journal import Journal
 from bison_jax.kinds.base import Network
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices
@@ -43,21 +46,31 @@ class Decoder:
     params: Params  # replicated
     options: Options
     source_limit: int
+    journal: Journal | None = None
 
     def decode(self, jobs: Sequence[Job]) -> Iterator[tuple[int, list[Output]]]:
         """Each job's index and outputs, the best first, as they get ready."""
         widths, buckets = self._widths(), collections.defaultdict(list)
         for index, job in enumerate(jobs):
             buckets[next(width for width in widths if width >= len(job.source))].append(index)
+        chunks = []
         for width, members in buckets.items():
-            rows, count = self._rows_per_device(len(members)), devices.device_count()
-            size = count * rows * _EXAMPLES_PER_ROW
-            for start in range(0, len(members), size):
-                shares = [members[start + device : start + size : count] for device in range(count)]
-                drafts = self._run([[jobs[i] for i in share] for share in shares], rows, width)
-                for device, share in enumerate(shares):
-                    for place, index in enumerate(share):
-                        yield index, self._outputs(Draft(*(x[device, place] for x in drafts)))
+            rows = self._rows_per_device(len(members))
+            size = devices.device_count() * rows * _EXAMPLES_PER_ROW
+            chunks += [(members[i : i + size], rows, width) for i in range(0, len(members), size)]
+        for members, rows, width in sorted(chunks):  # The earliest jobs come first.
+            some = [jobs[index] for index in members]
+            work = functools.partial(self._decode_chunk, some, rows, width)
+            key = repr((some, rows, width)).encode() if self.journal else b""
+            found = self.journal.result(key, work) if self.journal else work()
+            for index, outputs in zip(members, found, strict=True):
+                yield index, list(itertools.starmap(Output, outputs))
+
+    def _decode_chunk(self, jobs: list[Job], rows: int, width: int) -> list[list[Output]]:
+        count = devices.device_count()
+        drafts = self._run([jobs[device::count] for device in range(count)], rows, width)
+        places = (divmod(index, count) for index in range(len(jobs)))
+        return [self._outputs(Draft(*(x[device, i] for x in drafts))) for i, device in places]
 
     def warm_up(self, most_sources: int) -> None:
         """Compiles every program that a call with up to so many sources could need."""
@@ -126,6 +139,8 @@ def make_chunk(jobs: list[Job], rows: int, width: int) -> program.Chunk:
 def _output(draft: Draft) -> Output:
     token_ids, order, log_probs = (x[: draft.length].tolist() for x in draft[:3])
     score = float(draft.log_probs[: draft.length + 1].sum())
+    if not math.isfinite(score):
+        raise RunError("The model gives probabilities that are not finite. Check its weights.")
     return Output(token_ids, order, log_probs, int(draft.steps), score)
 
 

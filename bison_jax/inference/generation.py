@@ -3,7 +3,6 @@
 import html
 import json
 import math
-import unicodedata
 from dataclasses import dataclass, field
 
 from bison_jax.data.examples import Group, references
@@ -74,11 +73,6 @@ def uncovering(tokens: list[str], order: list[int]) -> dict[int, str]:
         )
         for step in sorted(set(order))
     }
-
-
-def printable(text: str) -> str:
-    """With control characters spelled out, so that a terminal does not obey them."""
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) == "Cc" else c for c in text)
 
 
 def _cell(token: str, step: int, log_prob: float) -> str:

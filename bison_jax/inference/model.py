@@ -7,18 +7,20 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from bison_jax.config import check_value
 from bison_jax.data.files import checked_text
 from bison_jax.decoding.strategies import Given
 from bison_jax.errors import UserError
-from bison_jax.inference.batching import Decoder, Job
+from bison_jax.inference.batching import Decoder, Job, Output
 from bison_jax.inference.generation import Generation, Generations
+from bison_jax.inference.journal import Journal
 from bison_jax.inference.likelihood import Likelihood, of_pairs
 from bison_jax.inference.request import make_options, unhonoured
 from bison_jax.inference.spec import ModelSpec
 from bison_jax.models.layers import Params
+from bison_jax.runtime import log
 
 if TYPE_CHECKING:
     from bison_jax.inference.analysis.analysis import Analysis
@@ -30,9 +32,10 @@ _WINDOW = 8192  # outputs in memory at a time; within a window they are sorted i
 class Model:
     """Get one from `bison_jax.load`. Several threads may use it at once."""
 
-    def __init__(self, spec: ModelSpec, params: Params) -> None:
+    def __init__(self, spec: ModelSpec, params: Params, journal: Journal | None = None) -> None:
         self._spec = spec
         self._params = params  # replicated over the devices
+        self._journal = journal
         self._warned: set[str] = set()
 
     def generate(
@@ -100,7 +103,7 @@ class Model:
             self._warned.add(warning)
             _log.warning("%s", warning)
         limit = self._spec.settings.max_source_length
-        return Decoder(self._spec.network, self._params, options, source_limit=limit)
+        return Decoder(self._spec.network, self._params, options, limit, self._journal)
 
     def _stream(
         self, sources: Iterable[str], decoder: Decoder, progress: bool
@@ -109,7 +112,8 @@ class Model:
         requests = ((text, sample) for text in texts for sample in range(decoder.options.samples))
 
         def in_windows() -> Iterator[Generation]:
-            with tqdm(desc="generate", unit=" examples", leave=False, disable=not progress) as bar:
+            bar = log.progress(desc="generate", unit=" examples", leave=False, disable=not progress)
+            with bar:
                 while window := list(itertools.islice(requests, _WINDOW)):
                     bar.total = bar.n + len(window)
                     bar.refresh()
@@ -120,15 +124,16 @@ class Model:
     def _generate(
         self, window: list[tuple[str, int]], decoder: Decoder, bar: tqdm
     ) -> Iterator[Generation]:
-        tokenizer, options, outputs = self._spec.tokenizer, decoder.options, {}
+        tokenizer, options = self._spec.tokenizer, decoder.options
         texts, samples = zip(*window, strict=True)
         encoded = self._spec.encode_sources(texts)
         jobs = map(_job, (each.ids for each in encoded), samples, itertools.repeat(options.seed))
-        for index, found in decoder.decode(list(jobs)):
-            outputs[index] = found
-            bar.update()
+        finishing, ready = decoder.decode(list(jobs)), dict[int, list[Output]]()
         for index, (source, sample) in enumerate(window):
-            for rank, output in enumerate(outputs[index]):
+            while index not in ready:
+                ready.update([next(finishing)])
+                bar.update()
+            for rank, output in enumerate(ready.pop(index)):
                 ids = output.token_ids
                 yield Generation(
                     source=source,
@@ -146,7 +151,7 @@ class Model:
 def _job(source_ids: list[int], sample: int, seed: int) -> Job:
     """Seeded by the source itself and not its place, so a sample does not depend on the batch."""
     digest = hashlib.sha256(np.array([seed, sample, *source_ids], "<i8").tobytes()).digest()
-    return Job(source_ids, np.frombuffer(digest[:8], "<i4"))
+    return Job(source_ids, np.frombuffer(digest[:8], "<i4").tolist())
 
 
 def _checked(what: str, texts: Iterable[str]) -> Iterator[str]:

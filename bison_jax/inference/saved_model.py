@@ -2,19 +2,21 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors
 from etils import epath
 
 from bison_jax.decoding import guessing
 from bison_jax.errors import UserError
+from bison_jax.inference.journal import Journal
 from bison_jax.inference.model import Model
 from bison_jax.inference.spec import CONFIG_KEYS, ModelSpec, Settings, check_setting, read_spec
-from bison_jax.models import added_weights, hub, tensor_files
+from bison_jax.models import hub
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, storage
 from bison_jax.text.spelling import Spelling
@@ -44,6 +46,11 @@ class SavedModel(NamedTuple):
     def spec(self) -> ModelSpec:
         spec = read_spec(self.folder, self.settings, self.settings.model, self.spelling())
         spec = dataclasses.replace(spec, guide=self._guide(spec.network.config.vocab_size))
+        lengths = self.settings.max_source_length, self.settings.max_target_length
+        if max(lengths) > spec.network.config.positions:
+            raise UserError(
+                f"{self.folder / SETTINGS_FILE} has lengths that the model cannot read."
+            )
         if self.settings.vocabulary == "all":
             return spec
         path, size = self.folder / _VOCABULARY_FILE, spec.network.config.vocab_size
@@ -51,6 +58,14 @@ class SavedModel(NamedTuple):
         if not (isinstance(ids, list) and ids and all(_is_id(each, size) for each in ids)):
             raise UserError(f"{path} is damaged. Restore the file.")
         return spec.with_vocabulary(tuple(sorted(set(ids))))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for path in sorted(Path(self.folder).iterdir()):
+            if path.suffix in (".json", ".safetensors"):
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+        return digest.hexdigest()
 
     def _guide(self, vocab_size: int) -> guessing.Entries:
         """A model writes the same without one, only more slowly."""
@@ -63,10 +78,10 @@ class SavedModel(NamedTuple):
                 return entries
         raise UserError(f"{path} is damaged. Restore the file, or delete it.")
 
-    def load(self) -> Model:
+    def load(self, journal: Journal | None = None) -> Model:
         devices.enable_compilation_cache()
         spec = self.spec()
-        return Model(spec, devices.replicate(spec.network.load_params(self.folder)))
+        return Model(spec, devices.replicate(spec.network.load_params(self.folder)), journal)
 
 
 def _is_id(value: object, vocab_size: int) -> bool:
@@ -127,12 +142,10 @@ def save_settings(folder: epath.Path, spec: ModelSpec) -> None:
 
 
 def is_whole(folder: epath.Path) -> bool:
-    """Whether no file of a run's model is missing or cut short."""
+    """Whether no file of a run's model is missing or damaged."""
     try:
-        if find_model(folder).spec().settings.pointer:
-            with tensor_files.reading(folder):
-                if not tensor_files.read_if_there(added_weights.file_of(folder, "pointer")):
-                    return False
-        return tensor_files.saved_step(folder) is not None
-    except (UserError, safetensors.SafetensorError):
+        saved = find_model(folder)
+        saved.spec().network.load_params(saved.folder)
+    except UserError:
         return False
+    return True

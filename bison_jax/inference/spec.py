@@ -12,7 +12,7 @@ from etils import epath
 
 from bison_jax.config import Config, DType, ModelConfig, check_value, flatten
 from bison_jax.decoding import guessing
-from bison_jax.errors import UserError, check_choice
+from bison_jax.errors import UserError, check_choice, first_line
 from bison_jax.kinds import KINDS
 from bison_jax.kinds.base import Network
 from bison_jax.kinds.bison import Bison
@@ -175,7 +175,12 @@ class ModelSpec:
 def read_spec(
     folder: epath.Path, settings: Settings, model: ModelConfig, spelling: Spelling
 ) -> ModelSpec:
-    description, network = KINDS[model.kind].read(folder, model)
+    try:
+        description, network = KINDS[model.kind].read(folder, model)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{folder / 'config.json'} describes no model: {first_line(error)}. Restore the file."
+        ) from error
     dtype = devices.compute_dtype(model.dtype)
     network = network.with_config(dtype=dtype, fused_attention=devices.fused_attention(dtype))
     if model.dropout is not None:

@@ -48,6 +48,20 @@ class TransformerConfig:
     fused_attention: str | None = None  # an implementation to try where nothing is learnt
     rematerialize: bool = False
 
+    def __post_init__(self) -> None:
+        """The values come from a config.json, which may hold anything."""
+        width = self.width if self.embedding_width is None else self.embedding_width
+        sizes = (self.vocab_size, self.width, self.heads, self.mlp_width, self.positions, width)
+        counts = (self.layers, self.segments, self.first_position)
+        for value, low, high in [*((x, 1, 2**24) for x in sizes), *((x, 0, 999) for x in counts)]:
+            if type(value) is not int or not low <= value <= high:
+                raise ValueError(f"{value!r:.40} is no whole number from {low} to {high:,}")
+        for value in (self.norm_epsilon, self.dropout, self.attention_dropout):
+            if not (isinstance(value, (int, float)) and 0 <= value <= 1):
+                raise ValueError(f"{value!r:.40} is no number from 0 to 1")
+        if self.width % self.heads:
+            raise ValueError(f"{self.heads} heads do not divide a width of {self.width}")
+
 
 class Tokens(NamedTuple):
     """What a Transformer reads."""

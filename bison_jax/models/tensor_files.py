@@ -2,11 +2,11 @@
 
 import contextlib
 import os
+import zlib
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 from etils import epath
 from flax import serialization, traverse_util
 
@@ -16,6 +16,7 @@ from bison_jax.runtime.storage import read_json
 
 Tensors = dict[str, np.ndarray]
 SAFETENSORS = "model.safetensors"
+CHECKSUM = "crc32"  # in the metadata of the files that we save, so that it is replaced with them
 # Flax's and TensorFlow's names for tensors, and PyTorch's.
 _LEAVES = {
     "kernel": "weight",
@@ -32,9 +33,25 @@ def _flax_bert(file: epath.Path) -> Tensors:
     return {path: x.T if path.endswith(".kernel") else x for path, x in flat.items()}
 
 
+def checksum(tensors: Tensors) -> str:
+    value = 0
+    for name in sorted(tensors):
+        value = zlib.crc32(tensors[name].reshape(-1).view(np.uint8).data, value)
+    return f"{value:08x}"
+
+
+def _safetensors(file: epath.Path) -> Tensors:
+    with safetensors.safe_open(os.fspath(file), "numpy") as opened:
+        tensors = {name: opened.get_tensor(name) for name in opened.keys()}  # noqa: SIM118
+        saved = (opened.metadata() or {}).get(CHECKSUM)
+    if saved is not None and saved != checksum(tensors):
+        raise ValueError(f"{file.name} does not match its checksum")
+    return tensors
+
+
 # By file name, in order of preference. An index of shards adds ".index.json" to the name.
 READERS: dict[str, Callable[[epath.Path], Tensors]] = {
-    SAFETENSORS: safetensors.numpy.load_file,
+    SAFETENSORS: _safetensors,
     "flax_model.msgpack": _flax_bert,
     "pytorch_model.bin": torch_file.read,
 }
@@ -52,12 +69,15 @@ def read_tensors(folder: epath.Path) -> Tensors:
         if not (folder / name).exists():
             files = set(read_json(folder / f"{name}.index.json")["weight_map"].values())
         shards = (READERS[name](folder / file) for file in files)
-        return {pytorch_leaf(path): x for shard in shards for path, x in shard.items()}
+        tensors = {pytorch_leaf(path): x for shard in shards for path, x in shard.items()}
+        if not max(tensors.values(), key=np.size).any():
+            raise ValueError("the largest tensor is all zeros")
+        return tensors
 
 
 def read_if_there(file: epath.Path) -> Tensors | None:
     with contextlib.suppress(FileNotFoundError):
-        return safetensors.numpy.load_file(file)
+        return _safetensors(file)
     return None
 
 

@@ -12,7 +12,7 @@ from flax import traverse_util
 
 from bison_jax.errors import UserError
 from bison_jax.models.layers import Params
-from bison_jax.models.tensor_files import Tensors, pytorch_leaf, read_tensors
+from bison_jax.models.tensor_files import CHECKSUM, Tensors, checksum, pytorch_leaf, read_tensors
 
 PROJECTIONS = ("query", "key", "value")
 
@@ -68,6 +68,8 @@ def as_params(tensors: Tensors, shapes: Params, naming: Naming, folder: epath.Pa
                 f"{wanted[path].shape}. Use the config that belongs to these weights."
             )
         params[path] = np.ascontiguousarray(tensors.pop(name), np.float32)
+        if not np.isfinite(params[path]).all():
+            raise UserError(f"{name} in {folder} holds NaN or infinity. Copy or fetch it again.")
     return dict(traverse_util.unflatten_dict(params, sep="."))
 
 
@@ -76,7 +78,8 @@ def save(params: Params, naming: Naming, file: epath.Path, metadata: dict[str, s
     flat = traverse_util.flatten_dict(params, sep=".")
     packed = naming.pack({naming.of(path): x for path, x in flat.items()})
     tensors = {name: np.ascontiguousarray(x) for name, x in packed.items()}
-    file.write_bytes(safetensors.numpy.save(tensors, {"format": "pt", **metadata}))
+    metadata = {"format": "pt", CHECKSUM: checksum(tensors), **metadata}
+    file.write_bytes(safetensors.numpy.save(tensors, metadata))
 
 
 def split_projections(joint: str, tensors: Tensors) -> Tensors:

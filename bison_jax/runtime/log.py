@@ -4,10 +4,28 @@ import contextlib
 import logging
 import os
 import sys
+import time
+import unicodedata
 from collections.abc import Iterator
 from typing import Any, TextIO, cast
 
-from tqdm import tqdm
+from tqdm import auto, tqdm
+
+_SECONDS_A_LINE = 30  # of progress, in a file
+
+
+def progress(*arguments: Any, **options: Any) -> tqdm:
+    """A bar for a terminal or a notebook, and else a line now and then."""
+    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return (auto.tqdm if is_watched else _Lines)(*arguments, **options)
+
+
+def printable(text: str, keep: str = "") -> str:
+    """With control characters spelled out, so that a terminal does not obey them."""
+    return "".join(
+        ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") and c not in keep else c
+        for c in text
+    )
 
 
 @contextlib.contextmanager
@@ -82,4 +100,18 @@ class _Expendable:
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        tqdm.write(level + record.getMessage(), file=sys.stderr)
+        tqdm.write(level + printable(record.getMessage(), keep="\n"), file=sys.stderr)
+
+
+class _Lines(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        self._last_line = time.monotonic()
+        super().__init__(*arguments, **options | {"ncols": 0, "leave": False})
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None and time.monotonic() - self._last_line >= _SECONDS_A_LINE:
+            self._last_line = time.monotonic()
+            print(self, file=sys.stderr, flush=True)
+
+    def clear(self, nolock: bool = False) -> None:
+        pass

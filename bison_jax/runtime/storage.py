@@ -91,7 +91,7 @@ def read_json(path: epath.Path) -> dict[str, Any]:
     """The JSON object in a file of a model or workdir."""
     try:
         value = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path}: {first_line(error)}. Restore the file.") from error
     if not isinstance(value, dict):
         raise UserError(f"{path} must hold a JSON object. Restore the file.")

@@ -2,17 +2,24 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 
 import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
 
+from bison_jax.errors import UserError, check_choice
 from bison_jax.scoring import overlap
 from bison_jax.scoring.tally import References, Scores, Tally, joined
 from bison_jax.text.tokenizer import basic_tokens
 
 ORDERS = (1, 2, 3, 4)
 COUNTS = 10  # of an example: matches and totals of each order, its length and its reference's
+_TOKENIZERS = ("13a", "intl", "zh", "char", "none", "ja-mecab", "ko-mecab")  # need no download
+_HAN = re.compile("[\u3400-\u9fff\U00020000-\U0003ffff]")
+# Thai, Lao, Tibetan, Burmese, Khmer and Japanese kana.
+_OTHER_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]")
+_UNSPACED_SHARE = 0.1  # of the letters
 
 
 def token_scores(outputs: Sequence[str], references: References) -> Scores:
@@ -30,15 +37,35 @@ def pairs_tally(outputs: Sequence[str], references: References) -> Tally:
     return joined(token_tally(outputs, references), overlap.tally(outputs, references))
 
 
-def pairs_scores(outputs: Sequence[str], references: References) -> Scores:
-    """Those of `pairs_tally`, and sacreBLEU and chrF at their defaults on the text as it stands."""
-    scores = {"examples": len(outputs), **pairs_tally(outputs, references).scores()}
+def pairs_scores(
+    outputs: Sequence[str], references: References, tokenize: str | None = None
+) -> Scores:
+    """chrF and sacreBLEU on the text as it stands, and then those of `pairs_tally`."""
+    scores: Scores = {"examples": len(outputs)}
+    sacrebleu = BLEU(force=True, tokenize=tokenize or tokenizer_for(references))
     # sacrebleu's layout: every first reference, every second, ..., None where there is none.
     streams = list(itertools.zip_longest(*references))
-    for name, metric in (("sacrebleu", BLEU(force=True)), ("chrf", CHRF())):
+    for name, metric in (("chrf", CHRF()), ("sacrebleu", sacrebleu)):
         scores[name] = round(metric.corpus_score(outputs, streams).score, 2)
         scores[f"{name}_signature"] = str(metric.get_signature())
-    return scores
+    return scores | pairs_tally(outputs, references).scores()
+
+
+def tokenizer_for(references: References) -> str:
+    """Which of sacreBLEU's suits the script. Its default finds words by their spaces."""
+    text = "".join(golds[0][:1000] for golds in references)
+    han, unspaced = (len(script.findall(text)) for script in (_HAN, _OTHER_UNSPACED))
+    if han + unspaced <= _UNSPACED_SHARE * sum(map(str.isalpha, text)):
+        return "13a"
+    return "char" if unspaced > _UNSPACED_SHARE * han else "zh"
+
+
+def check_tokenizer(name: str) -> None:
+    check_choice("--tokenize", name, _TOKENIZERS)
+    try:
+        BLEU(tokenize=name)
+    except RuntimeError as error:
+        raise UserError(f"--tokenize {name} needs: pip install 'sacrebleu[{name[:2]}]'") from error
 
 
 def ngram_counts(outputs: Sequence[str], references: References) -> np.ndarray:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
-from tqdm.auto import tqdm
 
 from bison_jax.data.examples import Example
 from bison_jax.errors import UserError
+from bison_jax.runtime import log
 from bison_jax.text.tokenizer import basic_tokens
 
 _AT_ONCE = 2048  # training rows, and as many queries
@@ -66,6 +66,6 @@ def nearest(train: Train, queries: Sequence[str]) -> Nearest:
 
 def _chunks(train: Train, size: int | None) -> Iterator[tuple[list[Example], list[list[str]]]]:
     usable = (row for row in train() if row.target and row.target.strip())
-    rows = iter(tqdm(usable, "lookup", size, leave=False, unit=" rows", delay=2))
+    rows = iter(log.progress(usable, "lookup", size, leave=False, unit=" rows", delay=2))
     while chunk := list(itertools.islice(rows, _AT_ONCE)):
         yield chunk, [text.split() for text in basic_tokens([row.source for row in chunk])]

@@ -32,7 +32,15 @@ def complaint(tokenizer: Tokenizer, texts: Sequence[str]) -> str | None:
     ]
     if not faults:
         return None
-    better = "--config.model.name=google-bert/bert-base-multilingual-cased"
+    # English that has symbols needs only bytes. XLM-R has fewer tokens a word than multilingual
+    # BERT in most languages, and keeps emoji.
+    is_english = stripped <= _MOST_STRIPPED and tokens_a_word <= _MOST_TOKENS_A_WORD
+    is_english &= sum(word.text.isascii() for word in letters) >= (1 - _MOST_STRIPPED) * len(
+        letters
+    )
+    better = (
+        f"--config.model.name=FacebookAI/{'roberta-base' if is_english else 'xlm-roberta-base'}"
+    )
     if tokenizer.size > _MULTILINGUAL_SIZE:
         better = "a model that was pretrained on this kind of text"
     return f"The backbone's tokeniser does not suit this text: {'; '.join(faults)}. Try {better}."

@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import json
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -19,8 +20,10 @@ from bison_jax.errors import UserError, first_line
 from bison_jax.text import marks, unknown
 from bison_jax.text.spelling import Speller, Spelling, Word
 
+_log = logging.getLogger(__name__)
 NO_MARKS = 2**31  # as the id of the first
 _CHARACTERS_A_TOKEN, _SPARE_TOKENS = 8, 128  # The word at a cut may get other tokens.
+_CASED_SHARE = 0.02  # of the words; an uncased vocabulary may have a few
 _CONTINUATION = "##"  # WordPiece marks the pieces within a word,
 _SPACES = ("\u0120", "\u2581")  # and the others those after a space.
 _WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+|\S")
@@ -58,6 +61,12 @@ class Tokenizer:
                 f"Cannot read the tokeniser in {folder}: {first_line(error)}. Copy it again."
             ) from error
         self.size, self.first_mark = len(self._tokenizer), NO_MARKS
+        if self.size <= len(self._tokenizer.all_special_ids):
+            raise UserError(
+                f"{kind.__name__} finds no vocabulary in {folder}. Add the model's tokenizer.json, "
+                "or name the right tokenizer_class in its tokenizer_config.json."
+            )
+        _warn_if_cased(folder, self._tokenizer)
         ids = [getattr(self._tokenizer, f"{name}_token_id") for name in SpecialTokens._fields]
         self.unknown: int = self._tokenizer.unk_token_id
         if has_only_eos:
@@ -235,9 +244,25 @@ class Tokenizer:
 
 def _class_name(folder: epath.Path) -> str | None:
     """As AutoTokenizer has it, which would take seconds longer to import."""
+    for path in (folder / "tokenizer_config.json", folder / "config.json"):
+        name = str(json.loads(path.read_bytes()).get("tokenizer_class")) if path.exists() else ""
+        if "Tokenizer" in name:
+            return name
+    return None
+
+
+def _warn_if_cased(folder: epath.Path, tokenizer: Any) -> None:
+    """Without being told otherwise, transformers takes BERT's vocabulary for an uncased one."""
     path = folder / "tokenizer_config.json"
-    name = str(json.loads(path.read_bytes()).get("tokenizer_class")) if path.exists() else ""
-    return name if "Tokenizer" in name else None
+    is_told = path.exists() and "do_lower_case" in json.loads(path.read_bytes())
+    if is_told or not getattr(tokenizer.backend_tokenizer.normalizer, "lowercase", False):
+        return
+    words = [piece for piece in tokenizer.get_vocab() if piece.isalpha()]
+    if sum(word != word.lower() for word in words) > _CASED_SHARE * len(words):
+        _log.warning(
+            f"The vocabulary in {folder} has capitals, but its tokeniser lower-cases all text. If "
+            'the model is a cased one, put {"do_lower_case": false} in its tokenizer_config.json.'
+        )
 
 
 def _keys(pieces: list[str], starts: list[int]) -> list[str]:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from bison_jax.data.examples import Example, references
 from bison_jax.inference.spec import ModelSpec
+from bison_jax.runtime import log
 from bison_jax.text.tokenizer import Encoded, Tokenizer
 
 _CHARACTERS_AT_ONCE = 1_000_000  # The tokeniser needs some hundred bytes for each token.
@@ -76,7 +76,7 @@ def tokenize(rows: list[Example], spec: ModelSpec) -> Corpus:
     corpus = Corpus(Column(tokenizer, most, keep_end), Column(tokenizer, most, False))
     sizes = np.cumsum([len(row.source) + len(row.target or "") for row in rows])
     ends = np.searchsorted(sizes, np.arange(0, sizes[-1], _CHARACTERS_AT_ONCE)[1:])
-    with tqdm(desc="tokenise", unit=" rows", total=len(rows), leave=False, delay=1) as bar:
+    with log.progress(desc="tokenise", unit=" rows", total=len(rows), leave=False, delay=1) as bar:
         for start, end in itertools.pairwise([0, *ends, len(rows)]):
             sources = [row.source for row in rows[start:end]]
             corpus.sources.extend(sources, tokenizer.encode)

@@ -13,10 +13,10 @@ import numpy as np
 
 from bison_jax.config import Config
 from bison_jax.data.examples import Example
-from bison_jax.inference.generation import printable
 from bison_jax.kinds.bison import Bison
 from bison_jax.method.placeholders import draw
 from bison_jax.runtime import devices, hosts
+from bison_jax.runtime.log import printable
 from bison_jax.tasks import load_splits
 from bison_jax.training import memory
 from bison_jax.training.input_pipeline import Inputs, prepare

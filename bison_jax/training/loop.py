@@ -12,11 +12,10 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
 
 from bison_jax.config import TrainConfig
 from bison_jax.errors import RunError
-from bison_jax.runtime import devices
+from bison_jax.runtime import devices, log
 from bison_jax.training import memory
 from bison_jax.training.arithmetic import Work
 from bison_jax.training.profiling import Profiler
@@ -45,7 +44,7 @@ class Loop:
         self._unread = collections.deque[tuple[int, StepMetrics]]()  # steps under way
         self._work, self._seconds = Work(), 0.0  # of training since the last logged step
         self._clock = time.monotonic()
-        self._bar = tqdm(
+        self._bar = log.progress(
             desc="train",
             initial=trainer.step,
             total=trainer.total_steps,

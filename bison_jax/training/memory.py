@@ -4,17 +4,10 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator
 
-import jax
-
-from bison_jax.errors import RunError
+from bison_jax.errors import RunError, is_out_of_memory
 
 STATE_ADVICE = "Choose a smaller model.name, or shorter data.max_source_length"
 DECODING_ADVICE = "Lower --config.decode.batch_size"
-
-
-def is_exhausted(error: BaseException) -> bool:
-    is_xla = isinstance(error, (jax.errors.JaxRuntimeError, ValueError))
-    return isinstance(error, MemoryError) or (is_xla and "RESOURCE_EXHAUSTED" in str(error))
 
 
 def thriftier(rows: int, passes: int, rematerialize: bool) -> Iterator[tuple[int, bool]]:
@@ -42,7 +35,7 @@ def explained(advice: str | Callable[[], str]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not is_exhausted(error):
+        if not is_out_of_memory(error):
             raise
         advice = advice if isinstance(advice, str) else advice()
         raise RunError(

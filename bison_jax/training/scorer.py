@@ -7,11 +7,12 @@ from collections.abc import Sequence
 
 from bison_jax.config import Config
 from bison_jax.data.examples import Group, references
-from bison_jax.inference.generation import printable, with_references
+from bison_jax.inference.generation import with_references
 from bison_jax.inference.model import Model
 from bison_jax.inference.spec import ModelSpec
 from bison_jax.models.layers import Params
 from bison_jax.runtime import hosts
+from bison_jax.runtime.log import printable
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
 from bison_jax.training import memory, selection

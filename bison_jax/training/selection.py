@@ -8,6 +8,7 @@ from bison_jax.config import Config, is_as_shipped
 from bison_jax.data.examples import Example, Group, references
 from bison_jax.errors import UserError, check_choice, first_line
 from bison_jax.runtime.imports import import_function
+from bison_jax.scoring.bleu import pairs_scores
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
 
@@ -18,14 +19,15 @@ BASELINES = {
 
 
 def name_of(config: Config) -> str:
-    return config.train.select or TASKS[config.data.task].selection
+    """What `pairs` ships is for its own scores, and gives way where the task is changed."""
+    task = TASKS[config.data.task]
+    is_foreign = is_as_shipped(config, "train.select") and task.metrics is not pairs_scores
+    return task.selection if is_foreign else config.train.select or task.selection
 
 
 def check(config: Config, dev: Sequence[Group] | None) -> None:
     """Tries train.select on a reference, so that a fault shows before the wait."""
-    if (name := config.train.select) is None:
-        return
-    if not dev and is_as_shipped(config, "train.select"):
+    if (name := config.train.select) is None or is_as_shipped(config, "train.select"):
         return
     if not dev:
         raise UserError("train.select needs a dev set to score. Give data.dev, or unset it.")

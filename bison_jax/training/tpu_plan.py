@@ -14,7 +14,7 @@ from jax.stages import Compiled
 
 from bison_jax.config import Config
 from bison_jax.data.batches import Batch, pad, padded_width
-from bison_jax.errors import UserError
+from bison_jax.errors import UserError, is_out_of_memory
 from bison_jax.inference import batching
 from bison_jax.inference.program import decode_chunk
 from bison_jax.inference.request import make_options
@@ -138,7 +138,7 @@ def _compile(program: Program, devices: Sequence[jax.Device], room: int) -> Comp
         function, shapes = program.mapped(devices)
         compiled = function.lower(*shapes).compile()
     except Exception as error:
-        if memory.is_exhausted(error):
+        if is_out_of_memory(error):
             return None
         raise
     return compiled if _bytes(compiled) <= room else None

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from bison_jax.decoding.strategies import STRATEGIES
 from bison_jax.errors import UserError
@@ -14,6 +13,7 @@ from bison_jax.inference.generation import Generation
 from bison_jax.inference.spec import ModelSpec
 from bison_jax.kinds.bison import Bison
 from bison_jax.models.layers import Params
+from bison_jax.runtime import log
 
 
 class Analysis:
@@ -36,7 +36,9 @@ class Analysis:
         self.generations = generate(sources, strategy="left_to_right", progress=True)
         if not self.generations:
             raise UserError("There is nothing to analyse. Give at least one source.")
-        examples = tqdm(range(1, len(self.generations) + 1), "attention", leave=False, delay=1)
+        examples = log.progress(
+            range(1, len(self.generations) + 1), "attention", leave=False, delay=1
+        )
         means = np.mean([attention.by_part(self._weights(number)) for number in examples], axis=0)
         past, future = means[:, 1], means[:, 2]
         self._per_head = dict(zip(attention.PARTS, 100 * means.T, strict=True)) | {

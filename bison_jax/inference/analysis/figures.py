@@ -10,7 +10,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
-from bison_jax.inference.generation import Generation, printable
+from bison_jax.inference.generation import Generation
+from bison_jax.runtime.log import printable
 
 _PAST, _FUTURE = "#2a6fb0", "#e08214"  # told apart in grey, and by the colour-blind
 _AS_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # A user's $ stays a $.

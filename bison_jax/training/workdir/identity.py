@@ -36,9 +36,20 @@ _LATER_VALUES = {
 }
 
 
+def _read(workdir: epath.Path) -> dict[str, Any]:
+    path = workdir / _CONFIG
+    saved = storage.read_json(path) if path.exists() else {}
+    kinds = dict.fromkeys([*vars(Config()), "data_fingerprint"], dict) | {"from_data": list}
+    if "format_version" in saved:
+        storage.check_version(saved, FORMAT_VERSION, path)
+        if not all(isinstance(saved.get(key, kind()), kind) for key, kind in kinds.items()):
+            raise UserError(f"{path} is damaged. Restore the file.")
+    return saved
+
+
 def earlier_defaults(workdir: epath.Path) -> dict[str, Any]:
     """Those that the run in a workdir has, if it uses nothing that came with format 3."""
-    saved = storage.read_json(workdir / _CONFIG) if (workdir / _CONFIG).exists() else {}
+    saved = _read(workdir)
     values = _saved_values(saved) if "format_version" in saved else _LATER_VALUES
     if any(values[key] == x for key, x in _LATER_VALUES.items()):
         return {}
@@ -76,14 +87,18 @@ class Identity:
             raise UserError(f"The workdir {workdir} is a file. Give a folder.")
         if {path.name for path in workdir.iterdir()} <= {LOCK, _CONFIG + storage.PARTIAL}:
             return
-        saved = storage.read_json(workdir / _CONFIG) if (workdir / _CONFIG).exists() else {}
+        saved = _read(workdir)
         if "format_version" not in saved:
             raise UserError(f"{workdir} is not empty and is not a workdir. Give another --workdir.")
-        storage.check_version(saved, FORMAT_VERSION, workdir / _CONFIG)
         if changes := list(self._changes(saved)):
+            is_longer = any(x.startswith(("train.steps ", "train.epochs ")) for x in changes)
+            further = (
+                " The learning rate falls to the end of a run, so a run cannot be made longer. To "
+                f"train its model further, add --config.train.init_from={workdir} there."
+            )
             raise UserError(
                 f"{workdir} holds another experiment: {'; '.join(changes)}. "
-                "Undo the change to resume it, or give another --workdir."
+                f"Undo the change to resume it, or give another --workdir.{further * is_longer}"
             )
 
     def write(self, workdir: epath.Path, resolved: Config, backbone: str) -> None:

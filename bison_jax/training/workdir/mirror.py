@@ -48,9 +48,6 @@ class Mirror(Place):
             if (self.path / name).exists():
                 storage.copy(self.path / name, self.folder / name)
                 self._copied[name] = self._stamp(name)
-        if has_model and not saved_model.is_whole(self.folder / "model"):
-            _log.warning("The model in %s is damaged, and will be written again.", self.path)
-            storage.remove(self.folder / "model")
 
     def copy_out(self, step: int | None = None) -> None:
         # The config claims the place, and the others each vouch for the files before them.

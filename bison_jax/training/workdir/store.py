@@ -4,12 +4,14 @@ Every host makes the same calls. The first does the work, and all get its answer
 """
 
 import contextlib
+import logging
 
 import optax
 from etils import epath
 
 from bison_jax.config import Config
 from bison_jax.data import json_files
+from bison_jax.errors import UserError
 from bison_jax.inference import saved_model
 from bison_jax.inference.spec import ModelSpec
 from bison_jax.models.layers import Params
@@ -23,6 +25,9 @@ from bison_jax.training.workdir import checkpoints, spreadsheet
 from bison_jax.training.workdir.history import History, Logs, Record
 from bison_jax.training.workdir.identity import Identity
 from bison_jax.training.workdir.place import Place
+
+_log = logging.getLogger(__name__)
+_DAMAGED_MODEL = ".damaged-model"  # where it is put aside
 
 
 class Store(contextlib.ExitStack):
@@ -43,9 +48,18 @@ class Store(contextlib.ExitStack):
         self._identity.check(self.path)
         self._place.hold(self._identity.config.train)
         self._identity.check(self.path)  # Another process may have come and gone.
-        if (self.path / "results.json").exists() and (self.path / "model").exists():
+        is_finished = (self.path / "results.json").exists()
+        if is_finished and saved_model.is_whole(self.path / "model"):
             return storage.read_json(self.path / "results.json")
         self._place.copy_in()
+        model = self.folder / "model"
+        if model.exists() and not saved_model.is_whole(model):
+            damage = f"The model in {self.path} is damaged"
+            if is_finished and checkpoints.latest_step(self.folder / "state") is None:
+                raise UserError(f"{damage}, and no checkpoint is left. Restore it, or train anew.")
+            _log.warning("%s, and will be written again.", damage)
+            storage.remove(self.folder / _DAMAGED_MODEL)
+            model.replace(self.folder / _DAMAGED_MODEL)
         return None
 
     @on_first
