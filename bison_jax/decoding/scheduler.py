@@ -7,7 +7,7 @@ next example that waits, so a short output never waits for a long one.
 import functools
 import math
 from collections.abc import Callable
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +69,7 @@ def decode(
 ) -> Draft:
     blanks = jax.vmap(search.init)(sources)
 
-    def blanks_of(examples: Array) -> State:
+    def blanks_of(examples: Array) -> Any:
         return jax.tree.map(lambda x: x[jnp.minimum(examples, count - 1)], blanks)
 
     # To the model, each of a search's hypotheses is a row of its own.
@@ -102,7 +102,7 @@ def decode(
         rows = Rows(jnp.where(is_done, examples.max() + jnp.cumsum(is_done), examples), is_done)
         return _Carry(rows, _where(is_done, blanks_of(rows.examples), states), memory, outputs)
 
-    start = _Carry(
+    start: _Carry = _Carry(
         rows=Rows(jnp.arange(row_count), is_new=jnp.ones(row_count, bool)),
         states=blanks_of(jnp.arange(row_count)),
         memory=empty_memory(row_count * hypotheses),

@@ -65,12 +65,12 @@ def _log_probs(
     spec: ModelSpec, params: Params, sources: list[list[int]], targets: list[list[int]]
 ) -> dict[int, list[float]]:
     options, count = make_options(spec, "left_to_right", drafts=0), devices.device_count()
-    limit, found = spec.settings.max_source_length, {}
+    limit, found = spec.settings.max_source_length, dict[int, list[float]]()
     size = count * batching.rows_per_device(spec.network, options, len(sources))
     widths = np.array([*(width for width in program.CACHED_BUCKETS if width < limit), limit])
     own_widths = widths[np.searchsorted(widths, list(map(len, sources)))]
     # A batch waits for its longest target, so those of like length go together.
-    order = np.lexsort((list(map(len, targets)), own_widths)).tolist()
+    order = np.lexsort(np.array([list(map(len, targets)), own_widths])).tolist()
     for first in range(0, len(order), size):
         members = order[first : first + size]
         batch = (

@@ -56,9 +56,9 @@ class TransformerConfig:
         for value, low, high in [*((x, 1, 2**24) for x in sizes), *((x, 0, 999) for x in counts)]:
             if type(value) is not int or not low <= value <= high:
                 raise ValueError(f"{value!r:.40} is no whole number from {low} to {high:,}")
-        for value in (self.norm_epsilon, self.dropout, self.attention_dropout):
-            if not (isinstance(value, (int, float)) and 0 <= value <= 1):
-                raise ValueError(f"{value!r:.40} is no number from 0 to 1")
+        for share in (self.norm_epsilon, self.dropout, self.attention_dropout):
+            if not (isinstance(share, (int, float)) and 0 <= share <= 1):
+                raise ValueError(f"{share!r:.40} is no number from 0 to 1")
         if self.width % self.heads:
             raise ValueError(f"{self.heads} heads do not divide a width of {self.width}")
 

@@ -106,7 +106,8 @@ class _AboveProgressBars(logging.Handler):
 class _Lines(tqdm):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._last_line = time.monotonic()
-        super().__init__(*arguments, **options | {"ncols": 0, "leave": False})
+        options.update(ncols=0, leave=False)
+        super().__init__(*arguments, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
         if msg is None and time.monotonic() - self._last_line >= _SECONDS_A_LINE:

@@ -154,7 +154,7 @@ class Tokenizer:
         """Readable text."""
         own, found = marks.split(token_ids, self.first_mark)
         if not self.keeps_spelling:
-            starts, before = self.word_starts(own), collections.defaultdict(list)
+            starts, before = self.word_starts(own), collections.defaultdict[int, list[int]](list)
             for place, some in found.items():
                 before[bisect.bisect_left(starts, place)] += some
             speller = Speller(learnt, self.words([source])[0])

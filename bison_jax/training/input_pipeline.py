@@ -132,7 +132,7 @@ def _needed_tokens(spec: ModelSpec, train: Split, parent: SavedModel | None) -> 
 def _used_rows(spec: ModelSpec, train: Corpus) -> UsedRows | None:
     if spec.vocabulary is None:
         return None
-    parts = [spec.vocabulary, spec.tokenizer.special, *(column.distinct() for column in train)]
+    parts = [np.array([*spec.vocabulary, *spec.tokenizer.special]), *(x.distinct() for x in train)]
     used, size = np.unique(np.concatenate(parts)), spec.network.config.vocab_size
     _log.info(f"Of {size} tokens, the head has {len(spec.vocabulary)} and {len(used)} are trained.")
     return UsedRows(used)
