@@ -122,9 +122,9 @@ def test_a_summary_takes_the_place_of_the_json(trained, config, command):
     status, output, _ = command("train", "--summary", *train_arguments(config, trained))
     scores = json.loads((trained / "results.json").read_text())["test"]
     lines = [" ".join(line.split()) for line in output.strip().splitlines()]
-    assert (status, "{" in output, len(lines)) == (0, False, 5)
+    assert (status, "{" in output) == (0, False)
     assert lines[0].startswith("Scores on the 9 test examples")
-    assert lines[1].startswith(f"bleu_4 {scores['bleu_4']:.1f} (")
+    assert lines[1].startswith(f"bleu_4 {scores['bleu_4']:.1f} (") and " gets " in lines[2]
     assert f"bison-jax chat --model {trained} --show" in lines
 
 

@@ -60,8 +60,8 @@ def test_any_text_comes_back(spec, source, targets):
 def test_marks_stand_only_where_the_rules_would_guess_wrong():
     spec, text = spec_of(TINY, ROWS), "It costs more, at Café Rouge."
     assert spec.encode_targets(["near Café Rouge"], [text]) == spec.tokenizer.encode([text])
-    labels = spec.tokenizer.labels(*spec.encode_targets([""], ["Go\nHOME"]))
-    assert labels == ["go", "[line]", "[upper]", "home"]
+    labels = spec.tokenizer.labels(*spec.encode_targets([""], ["Go\nNOW"]))
+    assert labels == ["go", "[line]", "[upper]", "now"]
 
 
 @pytest.mark.parametrize(

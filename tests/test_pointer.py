@@ -58,6 +58,10 @@ def test_the_cursor_waits_at_a_replaced_word_and_then_finds_its_place_again():
     assert found.idle == [0, 0, 1, 2, 0, 0, 0, 0]
 
 
+def test_a_replacement_that_stands_earlier_in_the_source_does_not_send_the_cursor_back():
+    assert cursors([1, 2, 3, 4], [1, 2, 1, 4]).position == [1, 2, 3, 3, 5]
+
+
 def test_covered_slots_get_the_cursor_of_the_first_and_their_distance_from_it():
     found = cursors([1, 2, 3, 4], [1, MASK, MASK, 4])
     assert (found.position, found.covered) == ([1, 2, 2, 2, 5], [0, 0, 1, 2, 0])
@@ -71,14 +75,16 @@ def test_the_cursor_is_that_of_the_method(source, written):
         return max((n for n in lengths if text[end - n : end] == before[-n:]), default=0)
 
     text, position, found = [CLS, *source], 1, cursors(source, written)
+    copied = set()
     for count in range(len(written) + 1):
         matches = [match([CLS, *written[:count]], end) for end in range(len(text) + 1)]
         scores = [
-            10 * length - min(max(2 * (j - position), 4 * (position - j)), 15)
+            10 * length - min(max(2 * (j - position), 4 * (position - j)), 15) - 20 * (j in copied)
             for j, length in enumerate(matches[1:])
         ]
         if count and max(scores) > 0:
             position = scores.index(max(scores)) + 1
+            copied.add(position - 1)
         assert found.position[count] == position
         assert found.matches[count][: len(matches)] == matches
 

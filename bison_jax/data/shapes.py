@@ -6,6 +6,7 @@ import numpy as np
 
 BUCKET_COUNT = 4
 _WIDTH_STEP, _SLOT_STEP = 8, 4
+_PERCENTILES = (*range(0, 96, 4), 96, 97, 98, 99, 99.5, 99.8, 100)  # The tail costs most.
 
 
 def bucket_widths(lengths: np.ndarray, limit: int) -> np.ndarray:
@@ -25,14 +26,19 @@ def bucket_shapes(lengths: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
     rounded = np.minimum(lengths + -lengths % (_WIDTH_STEP, _SLOT_STEP), limits)
     needed, counts = np.unique(rounded, axis=0, return_counts=True)
     # Percentiles keep the candidates few where lengths vary widely.
-    sides = np.percentile(rounded, range(0, 101, 4), axis=0, method="higher").T
+    sides = np.percentile(rounded, _PERCENTILES, axis=0, method="higher").T
     candidates = [(w, t) for w in np.unique(sides[0]) for t in np.unique(sides[1])]
 
     def padded_size(shapes: np.ndarray) -> int:
         shapes = _cheapest_first(shapes)
         return int(counts @ _tokens(shapes)[first_that_fits(shapes, needed)])
 
-    return _cheapest_first(_most_saving(candidates[-1], candidates, padded_size))
+    chosen = _most_saving(candidates[-1], candidates, padded_size)
+    # An early choice was made without the later ones, so each is made again beside the others.
+    for _ in range(3 * (len(chosen) - 1)):
+        others = np.delete(chosen, 1, axis=0)
+        chosen = min((np.array([*others, each]) for each in candidates), key=padded_size)
+    return _cheapest_first(chosen)
 
 
 def first_that_fits(shapes: np.ndarray, lengths: np.ndarray) -> np.ndarray:

@@ -11,11 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from bison_jax.data.batches import Padded
-from bison_jax.runtime.shapes import Int
+from bison_jax.runtime.shapes import Bool, Int
 
 LONGEST_MATCH, MOST_IDLE, MOST_COVERED = 3, 3, 7
 # In tenths: what a match earns for each token, and loses for each position from the cursor.
 _PER_TOKEN, _PER_AHEAD, _PER_BEHIND, _MOST_LOST = 10, 2, 4, 15
+# And for a position that was copied before. Going back there is how a copy falls into a loop.
+_IF_COPIED = 20
 
 
 class Cursor(NamedTuple):
@@ -23,12 +25,13 @@ class Cursor(NamedTuple):
     matches: Int[Array, "S"]  # how many of the last tokens equal those before each position
     idle: Array  # the tokens in a row that did not move it
     covered: Array  # the placeholders since it last moved
+    copied: Bool[Array, "S"]  # the positions that it has moved just past
 
 
 def start(source: Padded[Array]) -> Cursor:
     """[CLS] counts as written, so the first token of the source follows a match of one."""
-    is_first = jnp.arange(len(source.ids)) == 1
-    return Cursor(jnp.int32(1), is_first.astype(jnp.int32), jnp.int32(0), jnp.int32(0))
+    places, zero = jnp.arange(len(source.ids)), jnp.int32(0)
+    return Cursor(jnp.int32(1), jnp.int32(places == 1), zero, zero, copied=places < 0)
 
 
 def after(cursor: Cursor, token: Array, source: Padded[Array], placeholder: int) -> Cursor:
@@ -37,13 +40,14 @@ def after(cursor: Cursor, token: Array, source: Padded[Array], placeholder: int)
     lengths = jnp.where(holds_it, jnp.minimum(cursor.matches + 1, LONGEST_MATCH), 0)
     ahead = places - cursor.position
     lost = jnp.minimum(jnp.maximum(_PER_AHEAD * ahead, -_PER_BEHIND * ahead), _MOST_LOST)
-    scores = _PER_TOKEN * lengths - lost
+    scores = _PER_TOKEN * lengths - lost - _IF_COPIED * cursor.copied
     moves, is_covered = scores.max() > 0, token == placeholder
     return Cursor(
         position=jnp.where(moves, scores.argmax() + 1, cursor.position),
         matches=jnp.roll(lengths, 1),
         idle=jnp.where(moves, 0, jnp.minimum(cursor.idle + ~is_covered, MOST_IDLE)),
         covered=jnp.where(moves, 0, jnp.minimum(cursor.covered + is_covered, MOST_COVERED)),
+        copied=cursor.copied | (moves & (places == scores.argmax())),
     )
 
 

@@ -64,6 +64,7 @@ def init_params(config: TransformerConfig, key: Array) -> Params:
     """It starts out inclined to copy the token at the cursor."""
     width, embedding_width = config.width, config.embedding_width or config.width
     signs = [2.0] * cursor.LONGEST_MATCH + [1.0 if offset == 0 else -2.0 for offset in _OFFSETS]
+    signs += [-2.0]  # for what is copied already
     query_key, source_key = jax.random.split(key)
     return {
         "query": 0.02 * jax.random.normal(query_key, (width, width)),
@@ -96,7 +97,7 @@ def scores(
     weights = linear(config, states, own["signs"]["weight"]) + own["signs"]["bias"]
     offsets = jnp.clip(places - cursors.position[..., None], _OFFSETS[0], _OFFSETS[-1])
     signs = [cursors.matches > n for n in range(cursor.LONGEST_MATCH)]
-    signs += [offsets == offset for offset in _OFFSETS]
+    signs += [*(offsets == offset for offset in _OFFSETS), cursors.copied]
     by_sign = (weights[..., None] * jnp.stack(signs, axis=2)).sum(axis=2)
     by_content = product(config, "bkh,bsh->bks", queries, keys)
     is_open = (places > 0) & (places < sources.lengths[:, None])
