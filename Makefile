@@ -4,10 +4,15 @@ VENV := .venv
 ORACLE := .venv-oracle
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint oracle libtpu stacks benchmark
+.PHONY: demo serve test lint oracle libtpu stacks benchmark
 
 demo: $(VENV)/.run
 	$(BIN)/bison-jax train --config demo --summary
+
+# Trains the demo's model, unless it is there already.
+serve: $(VENV)/.serve
+	$(BIN)/bison-jax train --config demo --summary
+	$(BIN)/bison-jax serve --model runs/demo
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile
@@ -38,7 +43,7 @@ NEW_PYTHON ?= python3.13
 QUICK := tests/test_method.py tests/test_blocks.py tests/test_own_data.py tests/test_tfds.py \
 	tests/test_analysis.py
 stacks: .venv-colab/.ready .venv-newest/.ready
-	.venv-colab/bin/python -m pytest -n 2 --dist loadfile $(QUICK)
+	.venv-colab/bin/python -m pytest -n 2 --dist loadfile tests/test_notebook.py $(QUICK)
 	.venv-newest/bin/python -m pytest -n 2 --dist loadfile $(QUICK)
 
 .venv-colab/.ready .venv-newest/.ready: .venv-%/.ready: pyproject.toml tests/stacks/%.txt
@@ -55,7 +60,7 @@ $(VENV)/.run: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.benchmark: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.test $(VENV)/.lint $(VENV)/.benchmark $(VENV)/.serve: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[$*]'
 	touch $@
 

@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import parts
@@ -18,13 +19,16 @@ PARTS = {
     "scaling": parts.scaling,
     "start": parts.start,
     "trained": parts.trained_models,
+    "serving": parts.served,
+    "alone": parts.alone,
 }
+_NEED_PYTORCH = ("peak", "exact", "products", "block", "single", "training")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("--parts", nargs="+", choices=PARTS, default=list(PARTS), help="default: all")
+    add("--parts", nargs="+", choices=PARTS, help="default: all")
     add("--backbone", default="google-bert/bert-base-uncased", help="hub name or folder")
     add("--scale", type=float, default=1, help="multiplies the sample sizes; try 16 on a GPU")
     add("--repeats", type=int, default=1, help="of each measurement; the fastest counts")
@@ -33,12 +37,17 @@ def main() -> None:
     if arguments.scale <= 0 or arguments.repeats < 1:
         parser.error("--scale must be above 0, and --repeats at least 1")
 
-    libraries = ", ".join(f"{name} {version(name)}" for name in ("jax", "torch", "transformers"))
+    installed = [name for name in ("jax", "torch", "transformers") if find_spec(name)]
+    libraries = ", ".join(f"{name} {version(name)}" for name in installed)
+    names = arguments.parts or [name for name in PARTS if name != "alone"]
+    if "torch" not in installed and set(names) & set(_NEED_PYTORCH):
+        print("Without torch there are no peers, so bison_jax is timed alone.")
+        names = ["alone", *(name for name in names if name not in (*_NEED_PYTORCH, "alone"))]
     print(f"{arguments.backbone}; {os.cpu_count()} {platform.machine()} cores; {libraries}")
     session = parts.Session(
         arguments.backbone, arguments.scale, arguments.repeats, arguments.trained
     )
-    for name in arguments.parts:
+    for name in names:
         for line in PARTS[name](session):
             print(line, flush=True)
 

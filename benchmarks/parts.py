@@ -2,17 +2,21 @@
 
 import dataclasses
 import functools
+import json
 import math
+import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 import bison_jax
-from benchmarks import arithmetic, isolation, trained
+from benchmarks import arithmetic, isolation, serving, trained
+from benchmarks.comparison import DEV_FILE
 from benchmarks.workload import (
     Job,
     Measurement,
@@ -146,20 +150,16 @@ def single(session: Session) -> Iterator[str]:
 def training(session: Session) -> Iterator[str]:
     """The paper's batches of 15, with dropout."""
     yield from _header("ShARC, training", "× plain")
-    config = session.config("sharc")
-    pairs, size = read_pairs(config), config.train.batch_size
-    batches = epoch_of(config, pairs)
-    steps = typical_steps(batches, math.ceil(8 * session.scale))
-    job = Job(
-        config, [pairs[i] for step in steps for i in batches.examples_at(step)], session.repeats
-    )
+    job, ours = _training_jobs(session)
+    config, steps = job.config, ours.train_steps
+    batches, size = epoch_of(config, ours.pairs), config.train.batch_size
     # Padded to one length, every batch costs the same.
     plain_job = dataclasses.replace(job, pairs=job.pairs[: size * math.ceil(session.scale)])
     plain = session.measure("peers.train_plain", plain_job)
     yield _row("plain", plain_job, plain, "1.00")
     for name, function, its_job in (
         ("tuned", "peers.train_tuned", job),
-        ("bison_jax", "ours.train", Job(config, pairs, session.repeats, train_steps=steps)),
+        ("bison_jax", "ours.train", ours),
     ):
         result = session.measure(function, its_job)
         yield _row(name, job, result, f"{plain.seconds / result.seconds:.2f}")
@@ -186,10 +186,21 @@ def start(session: Session) -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         isolation.run("ours.save_timing_model", job, folder, steps)
         command = [sys.executable, "-m", "bison_jax.generate", "--model", folder, "--text", text]
-        run = functools.partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
-        run()  # fills the compilation cache
-        seconds, _ = fastest(run, session.repeats)
-    yield f"\n`generate --text`, second start, {steps} steps: {seconds:.1f} s from start to exit."
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
+        yield "\n| from the command | first time, s | again, s |\n|---|---|---|"
+        run = functools.partial(subprocess.run, env=environment, check=True, capture_output=True)
+        cold, warm = (fastest(lambda: run(command), count)[0] for count in (1, session.repeats))
+        yield f"| to the end of `generate --text`, {steps} steps | {cold:.1f} | {warm:.1f} |"
+
+        def to_first_step(workdir: str) -> float:
+            flags = ["--config.data.task=demo", "--config.data.eval_limit=0"]
+            flags += [f"--config.model.name={session.backbone}", "--config.train.steps=1"]
+            command, start = [sys.executable, "-m", "bison_jax.train"], time.time()
+            run([*command, "--config", "sharc", "--workdir", workdir, *flags])
+            return float(json.loads(Path(workdir, "metrics.jsonl").read_text())["time"]) - start
+
+        cold, warm = (to_first_step(f"{folder}/{name}") for name in ("cold", "warm"))
+        yield f"| to the end of the first step of `train` | {cold:.1f} | {warm:.1f} |"
 
 
 def trained_models(session: Session) -> Iterator[str]:
@@ -197,6 +208,42 @@ def trained_models(session: Session) -> Iterator[str]:
         yield "\nTo time trained models, run benchmarks.comparison, and pass --trained WORKDIR."
     else:
         yield from trained.table(session.workdir, session.scale, session.repeats)
+
+
+def served(session: Session) -> Iterator[str]:
+    folder = (session.workdir or Path()) / "e2e"
+    models = [x for x in trained.longest_trained(folder).values() if (x / "bison.json").exists()]
+    if not models:
+        yield "\nTo time the server, run benchmarks.comparison on e2e, and pass --trained WORKDIR."
+        return
+    sources = [source for source, _ in json.loads((folder / DEV_FILE).read_text())]
+    yield from serving.table(models[0], sources, session.scale)
+
+
+def alone(session: Session) -> Iterator[str]:
+    """Our rows of the tables that need PyTorch."""
+    yield from _header("bison_jax alone")
+    for title, job in (
+        ("ShARC, left to right", session.job("sharc", "exact")),
+        ("DailyDialog, left to right", session.job("dd", "exact")),
+        ("DailyDialog, block", session.job("dd_fast", "block")),
+        ("the same, batch 1", dataclasses.replace(session.job("dd_fast", "single"), batch_size=1)),
+    ):
+        yield _row(title, job, session.measure("ours.generate", job))
+    job, ours = _training_jobs(session)
+    yield _row("ShARC, training", job, session.measure("ours.train", ours))
+
+
+def _training_jobs(session: Session) -> tuple[Job, Job]:
+    """The peers' and ours, which is given the whole epoch and the steps of it to run."""
+    config = session.config("sharc")
+    pairs = read_pairs(config)
+    batches = epoch_of(config, pairs)
+    steps = typical_steps(batches, math.ceil(8 * session.scale))
+    some = [pairs[i] for step in steps for i in batches.examples_at(step)]
+    return Job(config, some, session.repeats), Job(
+        config, pairs, session.repeats, train_steps=steps
+    )
 
 
 def _plain(session: Session, data: str) -> float:

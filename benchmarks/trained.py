@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import matplotlib.figure
 import transformers
 
 from benchmarks import comparison, isolation
 from benchmarks.workload import Writing, Written
+from bison_jax.runtime.imports import needed, optional
 
 _BATCHED, _SINGLE = 192, 12  # sources at scale 1
 
@@ -32,7 +32,7 @@ def table(workdir: Path, scale: float, repeats: int) -> Iterator[str]:
         few = _spread(sorted(sources, key=len), round(_SINGLE * scale))
         speeds = f"outputs/s, {len(sources)} batched | outputs/s, {len(few)} one by one"
         yield f"\n| {name} | run by | BLEU | {speeds} |\n|---|---|---|---|---|"
-        for model, folder in _longest_trained(workdir / name).items():
+        for model, folder in longest_trained(workdir / name).items():
             longest = _longest_output(folder, golds)
             for runtime, (function, *how) in _runtimes(folder).items():
                 job = Writing(folder, few, 1, longest, repeats)
@@ -46,12 +46,15 @@ def table(workdir: Path, scale: float, repeats: int) -> Iterator[str]:
                 measured.setdefault(name, []).append(row)
                 figures = ("" if x is None else f"{x:.1f}" for x in row[2:])
                 yield f"| {' | '.join([model, runtime, *figures])} |"
-    chart(measured).savefig(workdir / "quality_and_speed.png", dpi=110)
-    yield f"\nThe chart is in {workdir / 'quality_and_speed.png'}."
+    if measured and optional("matplotlib", "The chart"):
+        chart(measured).savefig(workdir / "quality_and_speed.png", dpi=110)
+        yield f"\nThe chart is in {workdir / 'quality_and_speed.png'}."
 
 
-def chart(measured: dict[str, list[Row]]) -> matplotlib.figure.Figure:
-    figure = matplotlib.figure.Figure((4.8 * len(measured), 3.6), layout="constrained")
+def chart(measured: dict[str, list[Row]]) -> Any:
+    figure = needed("matplotlib.figure", "The chart").Figure(
+        (4.8 * len(measured), 3.6), layout="constrained"
+    )
     for number, (name, rows) in enumerate(measured.items(), 1):
         axes = figure.add_subplot(1, len(measured), number, title=name, xscale="log")
         for row in rows:
@@ -70,7 +73,7 @@ def _spread(rows: list[Any], count: int) -> list[Any]:
     return [rows[len(rows) * (2 * i + 1) // (2 * count)] for i in range(count)]
 
 
-def _longest_trained(folder: Path) -> dict[str, Path]:
+def longest_trained(folder: Path) -> dict[str, Path]:
     """For each peer, and for each size of ours."""
     models = [file.parent for file in folder.glob("*-minutes-*/config.json")]
     models.sort(key=lambda model: float(model.name.split("-minutes")[0].rpartition("-")[2]))
@@ -94,4 +97,7 @@ def _runtimes(model: Path) -> dict[str, tuple[Any, ...]]:
     if (model / "bison.json").exists():
         return {"bison_jax": ("ours.write", None), "bison_jax, no drafts": ("ours.write", 0)}
     converted = {f"CTranslate2 {kind}": ("ctranslate.write", kind) for kind in ("float32", "int8")}
-    return {"PyTorch": ("fine_tuning.write",), **converted}
+    if not optional("torch", "Timing T5 and GPT-2"):
+        return {}
+    has_converter = optional("ctranslate2", "Timing under CTranslate2")
+    return {"PyTorch": ("fine_tuning.write",)} | (converted if has_converter else {})

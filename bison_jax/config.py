@@ -9,6 +9,7 @@ import os
 import types
 import typing
 from dataclasses import dataclass, field
+from difflib import SequenceMatcher
 from typing import Any, Literal
 
 import numpy as np
@@ -37,6 +38,8 @@ class _Settings:
             raise _unknown_key(f"{section}.{name}".lstrip("."))
         if name == "source" and isinstance(value, (list, tuple)):
             value = ",".join(map(str, value))
+        if name == "freeze" and type(value) is int:
+            value = str(value)
         super().__setattr__(name, _plain(value))
         self._shipped: frozenset[str] = getattr(self, "_shipped", frozenset()) - {name}
 
@@ -61,6 +64,7 @@ class ModelConfig(_Settings):
     revision: str | None = None  # of a hub model: a branch, tag or commit
     pointer: bool = False  # lets a slot copy from the source
     vocabulary: Literal["all", "targets"] = "all"  # the tokens that the head covers
+    lora_rank: int = _setting(0, 0, 1024)  # of the layers' updates; 0 trains all weights
 
 
 @dataclass
@@ -109,6 +113,9 @@ class TrainConfig(_Settings):
     drive_gigabytes: float = _setting(8.0, 0, free=True)  # that a run may write to Google Drive
     profile_steps: int = _setting(0, 0, free=True)
     select: str | None = None  # the dev score that picks the best model; unset: the task's
+    freeze: str | None = None  # "embeddings", or a number of lower layers with the embeddings
+    weight_decay: float = _setting(0.01, 0)
+    warmup: float = _setting(0.1, 0, 1)  # the share of the steps in which the rate rises
 
 
 @dataclass
@@ -206,5 +213,15 @@ def _type_of(key: str) -> tuple[Any, bool]:
 
 
 def _unknown_key(key: str) -> UserError:
-    same_name = [known for known in _FIELDS if known.endswith("." + key.rpartition(".")[2])]
-    return UserError(f"Unknown config key {key}. {suggest(key, same_name or _FIELDS)}")
+    """The last part of a key says most of what was meant, so it counts before the section."""
+
+    def likeness(known: str) -> tuple[float, float]:
+        typed, name = key.lower().rpartition(".")[2], known.partition(".")[2]
+        is_part = len(typed) > 3 and len(name) > 3 and (typed in name or name in typed)
+        is_initials = "_" in name and typed == "".join(word[0] for word in name.split("_"))
+        of_name = max(SequenceMatcher(None, typed, name).ratio(), 0.8 * (is_part or is_initials))
+        return of_name, SequenceMatcher(None, key, known).ratio()
+
+    best = max(_FIELDS, key=likeness)
+    advice = f"Did you mean {best}?" if likeness(best)[0] >= 0.7 else suggest(key, _FIELDS)
+    return UserError(f"Unknown config key {key}. {advice}")

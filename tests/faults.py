@@ -6,6 +6,9 @@ import signal
 import sys
 from pathlib import Path
 
+import jax
+from jax._src import distributed
+
 from bison_jax import train
 from bison_jax.inference.model import Model
 from bison_jax.training.trainer import Trainer
@@ -64,6 +67,17 @@ def on_audit(event, arguments):
             die()
 
 
+def number_the_hosts_backwards():
+    """As on a pod, where JAX's index follows the topology and not the id that a host joins by."""
+    state = distributed.global_state
+    joined_as, state.process_id = state.process_id, state.num_processes - 1 - state.process_id
+    assert jax.process_index() != joined_as
+    state.process_id = joined_as
+    # GPU hosts would wait for each other without this, from their first compilation on.
+    assert "--xla_gpu_shard_autotuning=false" in os.environ["XLA_FLAGS"]
+
+
+after(jax.distributed, "initialize", number_the_hosts_backwards)
 after(Trainer, "advance", on_step)
 after(Logs, "add", on_record)
 after(Model, "generate", on_generate)

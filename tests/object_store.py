@@ -47,9 +47,15 @@ class _Upload(io.BytesIO):
     def __init__(self, store, name):
         super().__init__()
         self._store, self._name = store, name
+        self._is_written = False
+
+    def write(self, content):
+        self._is_written = True
+        return super().write(content)
 
     def close(self):
-        if not self.closed:
+        # As through TensorFlow, a file that is opened but never written to makes no object.
+        if self._is_written and not self.closed:
             self._store.objects[self._name] = self.getvalue()
             super().close()
             self._store.after_write(self._name)

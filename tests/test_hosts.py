@@ -50,13 +50,15 @@ def start_two(*arguments):
 
 
 def start_hosts(config, workdir, faults):
-    """The second host gets a workdir of its own, to show that it needs and writes nothing."""
-    return start_two(
-        *(
-            [ROOT / "tests/faults.py", *fault.split(), *train_arguments(config, folder)]
-            for fault, folder in zip(faults, (workdir, f"{workdir}-second"), strict=True)
-        )
+    """The second host gets a workdir of its own, to show that it needs and writes nothing.
+
+    faults.py makes the host that joins last the first.
+    """
+    first, second = (
+        [ROOT / "tests/faults.py", *fault.split(), *train_arguments(config, folder)]
+        for fault, folder in zip(faults, (workdir, f"{workdir}-second"), strict=True)
     )
+    return start_two(second, first)[::-1]
 
 
 def finish(processes):
@@ -79,7 +81,9 @@ def assert_same_run(workdir, other):
     assert len({(run / "test_predictions.jsonl").read_text() for run in runs}) == 1
 
 
-def test_two_hosts_survive_a_preemption_and_a_kill_and_equal_one(config, tmp_path):
+def test_two_hosts_with_swapped_numbers_survive_a_preemption_and_a_kill_and_equal_one(
+    config, tmp_path
+):
     use_the_pairs_recipe(config)
     bison_jax.train_and_evaluate(config, tmp_path / "one")
     two = tmp_path / "two"

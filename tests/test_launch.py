@@ -1,18 +1,17 @@
-"""launch/: the script against a fake gcloud, and the notebook on a CPU."""
+"""launch/: the scripts, against a fake gcloud and a fake Slurm."""
 
 import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 
-import nbclient
-import nbformat
 import pytest
 from support import ROOT, need
 
-SCRIPT = ROOT / "launch/tpu.sh"
+SCRIPT, SLURM = ROOT / "launch/tpu.sh", ROOT / "launch/slurm.sh"
 AWKWARD = '--config.data.source=it\'s a "$(touch hacked)" `x` \\ & ;\n*'
 PLACE = ["--name", "mine", "--zone", "somewhere"]
 
@@ -21,14 +20,17 @@ PLACE = ["--name", "mine", "--zone", "somewhere"]
 def launch(tmp_path):
     """Runs the script: (the process, the calls that the fakes have had so far)."""
     (tmp_path / "bin").mkdir()
-    for name in ("gcloud", "python3"):
+    for name in ("gcloud", "python3", "ssh-add"):
         (tmp_path / "bin" / name).write_text(
             f"#!{sys.executable} -S\n{(ROOT / 'tests/fake_cloud.py').read_text()}"
         )
         (tmp_path / "bin" / name).chmod(0o755)
     (tmp_path / "bison_jax-1.whl").touch()
     (calls := tmp_path / "calls.jsonl").touch()
+    (tmp_path / ".ssh").mkdir()
+    (tmp_path / ".ssh/google_compute_engine.pub").write_text("ssh-rsa KEY me")
     env = {
+        "HOME": str(tmp_path),
         "PATH": f"{tmp_path}/bin:{os.environ['PATH']}",
         "FAKE_CLOUD": str(tmp_path),
         "BISON_LAUNCH_PAUSE": "0",
@@ -45,6 +47,7 @@ def launch(tmp_path):
         )
         return process, list(map(json.loads, calls.read_text().splitlines()))
 
+    run.env = env
     need(shutil.which("flock") and shutil.which("setsid"), "the fake machine needs Linux")
     return run
 
@@ -91,6 +94,88 @@ def test_the_only_copy_of_the_results_is_never_deleted(launch, tmp_path):
     assert (tmp_path / "again/results/results.json").read_text() == "{}"
 
 
+RUN = ["--source", "bison_jax-1.whl"]
+HOW_TO_DELETE = "tpu.sh delete --name mine --zone somewhere"
+
+
+def test_a_pods_results_are_fetched_from_whichever_worker_has_them(launch, tmp_path):
+    for name in ("capacity", "drop_uv", "drop_tail"):
+        (tmp_path / name).touch()
+    process, calls = launch("run", *RUN, "--type", "v5litepod-16", "--", "train")
+    assert (process.returncode, "no capacity" in process.stderr) == (0, True), process.stderr
+    assert (tmp_path / "mine/results/results.json").exists()
+    assert [len(of(calls, kind)) for kind in ("create", "check", "bison-jax")] == [2, 2, 2]
+    assert not [*tmp_path.glob("drop*"), *tmp_path.glob("request"), *tmp_path.glob("machine")]
+    assert HOW_TO_DELETE not in process.stderr
+
+
+@pytest.mark.parametrize(
+    ("fault", "message", "is_left"),
+    [
+        ("quota", "lacks quota", False),
+        ("no_agent", "ssh-add", False),
+        ("mismatch", "ended with: 1", True),
+        ("crash_elsewhere", "ended with: 1", True),
+    ],
+)
+def test_a_failure_says_its_cause_and_what_is_left(launch, tmp_path, fault, message, is_left):
+    (tmp_path / fault).touch()
+    process, calls = launch("run", *RUN, "--type", "v5litepod-16", "--", "train")
+    assert (process.returncode > 0, message in process.stderr) == (True, True), process.stderr
+    assert (HOW_TO_DELETE in process.stderr, (tmp_path / "request").exists()) == (is_left, is_left)
+    assert len(of(calls, "bison-jax")) == {"mismatch": 1, "crash_elsewhere": 2}.get(fault, 0)
+
+
+def test_a_kept_machine_gets_the_new_code(launch, tmp_path):
+    for code in ("old", "new"):
+        (tmp_path / "bison_jax-1.whl").write_text(code)
+        process, calls = launch("run", *RUN, "--keep", "--no-check", "--", "train")
+        assert (process.returncode, HOW_TO_DELETE in process.stderr) == (0, True), process.stderr
+        assert (tmp_path / "machine/worker0/bison/env/code").read_text() == code
+    assert (len(of(calls, "create")), of(calls, "check")) == (1, [])
+
+
+def test_a_request_that_is_given_up_is_named_and_can_be_deleted(launch, tmp_path):
+    (tmp_path / "wait").touch()
+    command = [SCRIPT, "run", *PLACE, *RUN, "--", "train"]
+    options = {"cwd": tmp_path, "env": launch.env, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **options) as process:
+        assert "in the queue" in process.stderr.readline()
+        process.send_signal(signal.SIGTERM)
+        assert HOW_TO_DELETE in process.stderr.read()
+    assert (launch("delete")[0].returncode, (tmp_path / "request").exists()) == (0, False)
+
+
+SLURM_PROGRAMS = {
+    "scontrol": "printf 'node1\\nnode2\\n'",
+    "srun": """shift; each=$((SLURM_NTASKS / 2))
+for id in $(seq 0 $((SLURM_NTASKS - 1))); do SLURM_PROCID=$id SLURM_LOCALID=$((id % each)) "$@"; done""",
+    "bison-jax": """printf '%s\\0' "$JAX_PROCESS_ID/$JAX_NUM_PROCESSES ${JAX_LOCAL_DEVICE_IDS-all}" \\
+"$JAX_COORDINATOR_ADDRESS" "${2-$1}"
+""",
+}
+
+
+@pytest.mark.parametrize(
+    ("visible", "tasks"),
+    [
+        ("0,1", ["0/2 all", "1/2 all"]),
+        ("0,1", ["0/4 0", "1/4 1", "2/4 0", "3/4 1"]),
+        ("0", ["0/4 all", "1/4 all", "2/4 all", "3/4 all"]),  # with --gpus-per-task=1
+    ],
+)
+def test_slurm_tasks_get_their_place_and_their_gpus(tmp_path, visible, tasks):
+    for name, script in SLURM_PROGRAMS.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "node[1-2]", "SLURM_JOB_NUM_NODES": "2"}
+    env |= {"SLURM_NTASKS": str(len(tasks)), "CUDA_VISIBLE_DEVICES": visible}
+    env["PATH"] = f"{tmp_path}:{os.environ['PATH']}"
+    output = subprocess.check_output([SLURM, "train", AWKWARD], cwd=tmp_path, env=env, text=True)
+    expected = [(task, "node1:20007", word) for word in ("check", AWKWARD) for task in tasks]
+    assert output.split("\0")[:-1] == [part for call in expected for part in call]
+
+
 def test_a_dry_run_prints_the_commands_and_runs_none(launch, tmp_path):
     process, calls = launch(
         "run", "--dry-run", "--source", "bison_jax-1.whl", "--", "train", AWKWARD
@@ -98,7 +183,7 @@ def test_a_dry_run_prints_the_commands_and_runs_none(launch, tmp_path):
     words = shlex.split(process.stdout)
     actions = [words[place + 4] for place, word in enumerate(words) if word == "gcloud"]
     assert (process.returncode, calls, (tmp_path / "mine").exists()) == (0, [], False)
-    assert (actions[1], actions[-2:]) == ("create", ["scp", "delete"])
+    assert (actions[2], actions[-2:]) == ("create", ["scp", "delete"])
 
 
 @pytest.mark.parametrize(
@@ -117,20 +202,6 @@ def test_a_mistake_is_refused_before_any_machine_is_made(launch, words, message)
 def test_the_script_passes_shellcheck():
     need(shutil.which("shellcheck"), "needs shellcheck")
     checked = subprocess.run(
-        ["shellcheck", SCRIPT, ROOT / ".ci/run"], capture_output=True, text=True
+        ["shellcheck", SCRIPT, SLURM, ROOT / ".ci/run"], capture_output=True, text=True
     )
     assert checked.returncode == 0, checked.stdout
-
-
-def test_the_notebook_runs_and_then_resumes(tmp_path, monkeypatch):
-    monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
-    notebook = nbformat.read(ROOT / "launch/colab.ipynb", as_version=4)
-    settings = next(cell for cell in notebook.cells if cell.cell_type == "code")
-    settings.source += "\nSTEPS = 12"
-    nbclient.NotebookClient(
-        notebook, timeout=600, resources={"metadata": {"path": tmp_path}}
-    ).execute()
-    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    shown = [kind for output in outputs for kind in output.get("data", {})]
-    assert (shown.count("image/png"), shown.count("text/html") >= 2) == (4, True)
-    assert any("is finished" in output.get("text", "") for output in outputs)

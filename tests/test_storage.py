@@ -2,11 +2,13 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 from etils.epath import backend
 from object_store import ObjectStore
-from support import logged, train_arguments, use_the_pairs_recipe
+from support import ROOT, logged, need, train_arguments, use_the_pairs_recipe
 
 import bison_jax
 from bison_jax import UserError
@@ -42,6 +44,7 @@ def test_a_run_on_object_storage_survives_its_machine_wherever_copying_stops(
         with pytest.raises(RunError, match="The machine is gone"):
             bison_jax.train_and_evaluate(config, RUN)
     store.after_write = lambda name: None
+    assert b"" in [content for name, content in store.objects.items() if "/state/8/" in name]
     assert bison_jax.train_and_evaluate(config, RUN) == json.loads(
         (trained / "results.json").read_text()
     )
@@ -61,6 +64,15 @@ def test_a_run_on_object_storage_survives_its_machine_wherever_copying_stops(
     config.train.learning_rate = 0.5
     with pytest.raises(UserError, match="holds another experiment"):
         bison_jax.train_and_evaluate(config, RUN)
+
+
+def test_a_run_stops_and_resumes_through_gcsfs_beside_the_consoles_folder_markers(config, trained):
+    isolated = ["unshare", "--net", "--map-root-user"]  # Nothing but loopback can be reached.
+    need(subprocess.run([*isolated, "true"]).returncode == 0, "needs a network namespace")
+    command = [*isolated, sys.executable, ROOT / "tests/emulated_bucket.py"]
+    run = subprocess.run([*command, *train_arguments(config, RUN)], capture_output=True, text=True)
+    assert (run.returncode, "Resuming at step 6" in run.stderr) == (0, True), run.stderr
+    assert json.loads(run.stdout) == json.loads((trained / "results.json").read_text())
 
 
 def test_a_bucket_always_holds_the_pointer_that_belongs_to_its_encoder(

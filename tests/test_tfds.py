@@ -2,6 +2,7 @@
 
 import socket
 import sys
+import zipfile
 
 import pytest
 import tensorflow_datasets as tfds
@@ -27,6 +28,14 @@ class LocalMail(tfds.core.GeneratorBasedBuilder):
         for number in range(count):
             mail = {"subject": "a", "body": "é" + " b" * number}
             yield number, {"mail": mail, "reply": "c", "id": str(number)}
+
+
+class ZippedMail(LocalMail):
+    archive = None
+
+    def _split_generators(self, dl_manager):
+        assert (dl_manager.extract(self.archive) / "a.txt").exists()
+        return super()._split_generators(dl_manager)
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +78,14 @@ def test_a_builders_splits_and_fields_train_a_model(config, tmp_path):
 def test_a_wrong_name_is_explained(config, key, value, message):
     setattr(config.data, key, value)
     with pytest.raises(UserError, match=message):
+        load_splits(config.data)
+
+
+def test_a_set_that_comes_as_an_archive_names_the_extra(config, tmp_path):
+    config.data.name, ZippedMail.archive = "zipped_mail", tmp_path / "mail.zip"
+    with zipfile.ZipFile(ZippedMail.archive, "w") as archive:
+        archive.writestr("a.txt", "a")
+    with pytest.raises(UserError, match="its tensorflow extra"):
         load_splits(config.data)
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from bison_jax.commands import flags
 from bison_jax.errors import UserError
+from bison_jax.runtime.imports import needed
 
 _log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    import matplotlib
+    matplotlib = needed("matplotlib", "analyze")
 
     from bison_jax.inference.saved_model import find_model
 

@@ -4,9 +4,11 @@ import argparse
 import dataclasses
 import functools
 import json
+from pathlib import Path
+from typing import Any
 
-from bison_jax.commands import flags
-from bison_jax.data import predictions
+from bison_jax.commands import flags, output_file
+from bison_jax.data import predictions, sheets
 from bison_jax.data.examples import Request
 from bison_jax.errors import UserError
 from bison_jax.scoring.alignment import align
@@ -26,10 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--source", metavar="COLUMN", help="for pairs (the model's, or else 'source')")
     add("--target", metavar="COLUMN", help="for pairs (the model's, or else 'target')")
     add("--tokenize", metavar="NAME", help="sacreBLEU's, such as 13a or zh (by the script)")
-    flags.add_strategy(parser)
+    add("--rows", metavar="FILE", help="write each example, worst first: .jsonl or .xlsx")
     flags.add_limit(parser)
-    flags.add_batch_size(parser)
     add("--json", action="store_true", help="print one JSON object")
+    add("--strategy", help=argparse.SUPPRESS)
+    add("--batch_size", type=flags.positive, help=argparse.SUPPRESS)
+    flags.add_controls(parser, without=("samples", "best"))
+    parser.epilog = "With --model: --strategy NAME, --batch_size N, and generate's controls."
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -37,6 +42,13 @@ def run(arguments: argparse.Namespace) -> None:
     from bison_jax.tasks import context
 
     task, saved, columns = flags.task(arguments.task), None, Request()
+    controls = flags.controls(arguments)
+    controls |= {} if arguments.strategy is None else {"strategy": arguments.strategy}
+    if controls and arguments.model is None:
+        flag = f"--{next(iter(controls))}"
+        raise UserError(f"{flag} has no effect on --predictions. Drop it, or give --model.")
+    if arguments.rows is not None:
+        _check_rows(arguments)
     if arguments.tokenize is not None:
         if task.metrics is not bleu.pairs_scores:
             raise UserError(f"--tokenize is for sacreBLEU, which {task.title} lacks. Drop it.")
@@ -64,15 +76,34 @@ def run(arguments: argparse.Namespace) -> None:
     if saved:
         sources = [group[0].source for group in scored]
         generations = saved.load().generate(
-            sources, strategy=arguments.strategy, batch_size=arguments.batch_size, progress=True
+            sources, batch_size=arguments.batch_size, progress=True, **controls
         )
         outputs = [generation.text for generation in generations]
         flags.warn_of_cut_sources(sum(generation.truncated for generation in generations))
-    elif arguments.strategy:
-        raise UserError("--strategy has no effect on --predictions. Drop it, or give --model.")
     else:
         outputs = align(predictions.read(arguments.predictions), rows, groups, len(scored))
     scores = task.score(outputs, scored) | context.context(task, outputs, scored, train)
     if arguments.compare is not None:
         scores["difference"] = context.difference(task, outputs, others, scored)
+    if arguments.rows is not None:
+        _write_rows(arguments.rows, context.worst_first(task, outputs, scored))
     print(json.dumps(scores) if arguments.json else display.as_text(scores))
+
+
+def _check_rows(arguments: argparse.Namespace) -> None:
+    path = Path(arguments.rows).expanduser()
+    if path.suffix.lower() in (".csv", ".tsv", ".xls", ".json") or path.is_dir():
+        raise UserError(f"--rows writes JSON Lines or a workbook. End {path} in .jsonl or .xlsx.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    inputs = ("gold", "predictions", "model", "train", "compare")
+    flags.protect_inputs(arguments.rows, [getattr(arguments, name) for name in inputs], "--rows")
+
+
+def _write_rows(path: str, rows: list[dict[str, Any]]) -> None:
+    if path.lower().endswith(".xlsx"):
+        Path(path).expanduser().write_bytes(sheets.workbook({"rows": rows}))
+        return
+    with output_file.opened(path) as (output, record):
+        if record:
+            output.truncate()
+        output.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)

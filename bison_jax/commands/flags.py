@@ -29,8 +29,11 @@ def add_config(parser: argparse.ArgumentParser) -> None:
 
 
 def config(arguments: argparse.Namespace) -> Config:
-    chosen = configs.read(arguments.config)
-    for flag, value in settings(arguments.overrides):
+    return overridden(configs.read(arguments.config), arguments.overrides)
+
+
+def overridden(chosen: Config, words: Sequence[str]) -> Config:
+    for flag, value in settings(words):
         if not flag.startswith("config."):
             raise UserError(f"Unknown argument --{flag}. Did you mean --config.{flag}?")
         override(chosen, flag.removeprefix("config."), value)
@@ -88,11 +91,18 @@ def add_input_format(parser: argparse.ArgumentParser) -> None:
     add("--source", metavar="COLUMN", help="for pairs, the column, or several: subject,body")
 
 
-def read_sources(arguments: argparse.Namespace, model: "Settings") -> Iterator[Example]:
-    """The rows of --input. Most faults of a file show at once, before any weights are loaded."""
+def read_sources(
+    arguments: argparse.Namespace, model: "Settings", column: str | None = None
+) -> Iterator[Example]:
+    """The rows of --input, with that column as their target.
+
+    Most faults of a file show at once, before any weights are loaded.
+    """
     is_own = files.extension(arguments.input) in task(model.task).extensions
     read = task(arguments.task or (model.task if is_own else "pairs")).read
-    request = Request(source=arguments.source or model.source_column, target=None)
+    if column and read is not task("pairs").read:
+        raise UserError(f"Only a file of pairs has a column {column!r}. Add --task pairs.")
+    request = Request(source=arguments.source or model.source_column, target=column)
     rows = read(arguments.input, request)
     first = next(rows, None)
     if first is None:
@@ -119,13 +129,13 @@ def settings(words: Sequence[str]) -> list[tuple[str, str]]:
     return found
 
 
-def protect_inputs(output: str, inputs: list[str | None]) -> None:
+def protect_inputs(output: str, inputs: list[str | None], flag: str = "--output") -> None:
     path = Path(os.path.expanduser(output))
     for given in filter(None, inputs):
         place = Path(os.path.expanduser(given))
         taken = place.rglob("*") if place.is_dir() else [place]
         if path.exists() and any(file.exists() and path.samefile(file) for file in taken):
-            raise UserError(f"--output {output} would overwrite {given}. Choose another name.")
+            raise UserError(f"{flag} {output} would overwrite {given}. Choose another name.")
 
 
 def warn_of_cut_sources(count: int) -> None:

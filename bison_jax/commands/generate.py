@@ -4,12 +4,14 @@ import argparse
 import inspect
 import itertools
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bison_jax.commands import flags, output_file
 from bison_jax.data.examples import Example
-from bison_jax.inference.generation import to_line
+from bison_jax.errors import UserError
+from bison_jax.inference.generation import to_line, to_row
 from bison_jax.inference.journal import Journal
 from bison_jax.runtime import VERSION
 from bison_jax.runtime.imports import import_function
@@ -34,6 +36,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_batch_size(parser)
     add("--log_probs", action="store_true", help="add log-probabilities, and their sum")
     flags.add_controls(parser)
+    add("--template_column", help=argparse.SUPPRESS)
+    parser.epilog = f"{parser.epilog}, --template_column COLUMN"
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -45,14 +49,20 @@ def run(arguments: argparse.Namespace) -> None:
         flags.protect_inputs(
             arguments.output, [*flags.inputs(arguments, saved.settings), str(saved.folder)]
         )
-    is_file = arguments.input is not None
-    given = flags.read_sources(arguments, saved.settings) if is_file else [Example(arguments.text)]
+    is_file, column = arguments.input is not None, arguments.template_column
+    if column and ("template" in controls or not is_file):
+        raise UserError("--template_column needs --input, and no --template beside it.")
+    given: Iterable[Example] = [Example(arguments.text)]
+    if is_file:
+        given = flags.read_sources(arguments, saved.settings, column)
     rows, ahead = itertools.tee(itertools.islice(given, arguments.limit))
     controls |= {"strategy": arguments.strategy, "batch_size": arguments.batch_size}
-    samples, best = controls.get("samples", 1), controls.get("best", 1)
     cut = empty = 0
     with output_file.opened(arguments.output or "-") as (output, record):
         model = saved.load(Journal(record, _purpose(saved, controls)) if record else None)
+        if column:
+            ahead, templates = itertools.tee(ahead)
+            controls["template"] = (row.target for row in templates)
         generations = model.stream((row.source for row in ahead), progress=is_file, **controls)
         for number, generation in enumerate(generations):
             if record and number == 0:
@@ -60,12 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
             if generation.sample == 0:
                 row = next(rows)
                 cut, empty = cut + generation.truncated, empty + (not row.source.strip())
-            extra: dict[str, object] = {"sample": generation.sample} if samples * best > 1 else {}
-            if arguments.log_probs:
-                extra["log_probs"] = [round(value, 4) for value in generation.log_probs]
-            if arguments.log_probs or "beams" in controls or best > 1:
-                extra["score"] = round(generation.score, 4)
-            output.write(to_line(generation, row.id, **extra))
+            output.write(to_line(to_row(generation, controls, arguments.log_probs), row.id))
             output.flush()
     flags.warn_of_cut_sources(cut)
     if empty:

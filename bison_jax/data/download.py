@@ -1,18 +1,21 @@
 """The folder of the published data sets, filled on first use."""
 
+import hashlib
+import http.client
 import logging
 import os
+import urllib.request
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
-
-import pooch
 
 from bison_jax.data import archives
 from bison_jax.errors import UserError, first_line
 from bison_jax.runtime.storage import cache_folder
 
 _log = logging.getLogger(__name__)
+_MOST_BYTES = 2**28
 
 
 class Address(NamedTuple):
@@ -37,7 +40,7 @@ def locate(data_set: str, name: str, addresses: Sequence[Address]) -> str:
             # Named by its sum, so that no file of the user's is ever replaced.
             _fetch(url, sha256, folder / f"{data_set}-{sha256[:8]}.zip")
             return str(folder)
-        except (OSError, ValueError) as error:  # the network or the disk; a wrong checksum
+        except (OSError, ValueError, http.client.HTTPException) as error:
             failures.append(f"  {url}: {first_line(error)[:160]}")
     raise UserError(
         f"{name} is not in {folder}, and it could not be downloaded:\n"
@@ -47,6 +50,15 @@ def locate(data_set: str, name: str, addresses: Sequence[Address]) -> str:
 
 
 def _fetch(url: str, sha256: str, path: Path) -> None:
-    pooch.get_logger().setLevel(logging.WARNING)
-    downloader = pooch.HTTPDownloader(progressbar=True, timeout=30)
-    pooch.retrieve(url, f"sha256:{sha256}", path.name, path.parent, downloader=downloader)
+    """The archives are a few megabytes. Each host of a run may fetch its own into one folder."""
+    with urllib.request.urlopen(url, timeout=30) as response:
+        content = response.read(_MOST_BYTES)
+    if hashlib.sha256(content).hexdigest() != sha256:
+        raise ValueError("its SHA256 hash is not that of the published archive")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -12,9 +12,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, TextIO, cast
 
-import chardet
-
 from bison_jax.errors import UserError
+from bison_jax.runtime.imports import optional
 
 _log = logging.getLogger(__name__)
 
@@ -140,6 +139,8 @@ def checked_text(text: str, place: str) -> str:
 
 
 def _encoding(file: IO[bytes], name: str) -> str:
+    if not (chardet := optional("chardet", "Reading other encodings than UTF-8")):
+        return "utf-8-sig"
     # With a line end, so that a last accent does not pass for the start of a UTF-8 character.
     sample = file.read(_ENCODING_SAMPLE) + file.readline(LINE_LIMIT) + b"\n"
     file.seek(0)

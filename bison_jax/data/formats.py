@@ -7,6 +7,7 @@ from collections.abc import Callable
 from bison_jax.data import columns, files, json_files, plain_lines, tables, workbook
 from bison_jax.data.examples import Records, Request
 from bison_jax.errors import UserError, first_line
+from bison_jax.runtime.imports import needed
 
 
 def read(path: str, request: Request) -> Records:
@@ -37,12 +38,11 @@ def _json(path: str, request: Request) -> Records:
 
 
 def _parquet(path: str, request: Request) -> Records:
-    import pyarrow.parquet
-
+    pyarrow, parquet = (needed(name, path) for name in ("pyarrow", "pyarrow.parquet"))
     is_packed = path.lower().endswith(".gz")  # Parquet is read back to front, which gzip cannot do.
     with files.open_binary(path, files.WHOLE_FILE_LIMIT if is_packed else files.FILE_LIMIT) as file:
         try:
-            table = pyarrow.parquet.ParquetFile(io.BytesIO(file.read()) if is_packed else file)
+            table = parquet.ParquetFile(io.BytesIO(file.read()) if is_packed else file)
             names = table.schema_arrow.names
             wanted = {"id", *map(columns.folded, columns.wanted(request))}
             used = [name for name in names if columns.folded(name) in wanted]

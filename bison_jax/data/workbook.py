@@ -13,13 +13,13 @@ from typing import Any
 from bison_jax.data import columns, files, tables
 from bison_jax.data.examples import Records, Request
 from bison_jax.errors import UserError, first_line
+from bison_jax.runtime.imports import needed
 
 _log = logging.getLogger(__name__)
 
 
 def read(path: str, request: Request) -> Records:
-    import openpyxl
-
+    openpyxl = needed("openpyxl", path)
     with files.open_binary(path, files.WHOLE_FILE_LIMIT) as file:
         packed = file.read()
     try:

@@ -13,13 +13,13 @@ if TYPE_CHECKING:
 
     from bison_jax.decoding.strategies import Strategy
     from bison_jax.runtime.shapes import Bool, Int
-    from bison_jax.text.spelling import Word
     from bison_jax.text.tokenizer import SpecialTokens
 
 # An option is data, shapes the program (another value compiles again), or stays on the host.
 DATA, PROGRAM, HOST = "data", "program", "host"
 _LARGEST = 2**31 - 1
 _SAMPLING = {"temperature", "top_k", "top_p"}
+_OPTIONAL = {*_SAMPLING, "template", "drafts", "max_length"}
 
 
 def _control(default: Any, shown: str, use: str = DATA, low: int = 0, high: int = _LARGEST) -> Any:
@@ -38,13 +38,14 @@ class Options:
     top_p: float = _control(1.0, "P", high=1)
     samples: int = _control(1, "N", HOST, low=1, high=10_000)  # per source
     seed: int = _control(0, "N", HOST)
-    min_length: int = _control(0, "TOKENS")
+    min_length: int = _control(0, "N")
+    max_length: int = _control(_LARGEST, "N", HOST, low=1)
     no_repeat_ngram: int = _control(0, "N", PROGRAM)  # no run so long occurs twice; 0 allows all
     beams: int = _control(1, "N", PROGRAM, low=1, high=256)
     best: int = _control(1, "N", HOST, low=1, high=256)  # outputs per source, of the beams
     length_penalty: float = _control(1.0, "X", high=10)  # Beams are ranked by score / length ** X.
     drafts: int = _control(0, "N", PROGRAM, high=64)  # the tokens to guess in a pass
-    template: str = _control("", '"Do you _ _?"', HOST)
+    template: str = _control("", '"Do you _ _?"', HOST)  # Each example takes its own to the loop.
 
     strategy: "Strategy" = _option(PROGRAM)
     is_sampling: bool = _option(PROGRAM, False)
@@ -53,12 +54,15 @@ class Options:
     guide: "Int[Array, 'size 3'] | None" = _option(DATA, None)  # for the guesses
     special: "SpecialTokens" = _option(PROGRAM)
     banned: tuple[int, ...] = _option(PROGRAM)  # the tokens that are never written
-    # What a template fixes. Without one, these are T placeholders.
-    slot_ids: "Int[Array, 'T']" = _option(DATA)
-    length: int = _option(DATA)
-    starts_word: "Bool[Array, 'T'] | None" = _option(DATA, None)  # must not go on with a fixed word
-    continuations: "Bool[Array, 'V'] | None" = _option(DATA, None)  # the tokens that would
-    typed: "dict[int, Word] | None" = _option(HOST, None)  # the fixed words, by their first slot
+    slot_ids: "Int[Array, 'T']" = _option(DATA)  # what an output starts as, without a template
+    length: int = _option(DATA)  # the slots that it may fill
+    # With templates: the tokens that go on with a word, and so may not follow a fixed one.
+    continuations: "Bool[Array, 'V'] | None" = _option(DATA, None)
+    first_slot_starts_word: bool = _option(DATA, True)
+
+    @property
+    def has_templates(self) -> bool:
+        return self.continuations is not None
 
     def flatten(self) -> tuple[list[Any], tuple[Any, ...]]:
         """For JAX: what is traced, and what the program is compiled for."""
@@ -81,7 +85,7 @@ def checked_controls(given: dict[str, Any]) -> dict[str, Any]:
     """A user's keyword arguments as fields of `Options`."""
     for name in given.keys() - CONTROLS:
         raise UserError(f"Unknown argument {name}. {suggest(name, CONTROLS)}")
-    unset = {name for name in (*_SAMPLING, "template", "drafts") if given.get(name) is None}
+    unset = {name for name in _OPTIONAL if given.get(name) is None}
     controls = {name: _checked(name, value) for name, value in given.items() if name not in unset}
     temperature, has_samples = controls.get("temperature", 1.0), controls.get("samples", 1) > 1
     if controls.get("top_p") == 0:
@@ -101,12 +105,12 @@ def checked_controls(given: dict[str, Any]) -> dict[str, Any]:
 def _checked(name: str, value: Any) -> Any:
     kind: Any = CONTROLS[name].type
     if kind is str:
-        if not isinstance(value, str):
-            raise UserError(f"{name} must be text, not {value!r}.")
+        if not isinstance(value, Iterable):
+            raise UserError(f"{name} must be text or a list, not {value!r}.")
         return value
     low, high = CONTROLS[name].metadata["range"]
     is_number = isinstance(value, numbers.Real if kind is float else numbers.Integral)
     if not (is_number and not isinstance(value, bool) and low <= value <= high):
         what = "a number" if kind is float else "a whole number"
-        raise UserError(f"{name} must be {what} from {low} to {high}, not {value!r}.")
+        raise UserError(f"{name} must be {what} from {low} to {high}, not {value!r:.40}.")
     return kind(value)

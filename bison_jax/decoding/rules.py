@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from bison_jax.decoding.draft import Draft
 from bison_jax.decoding.options import Options
 from bison_jax.runtime.shapes import Float, Int
 
@@ -18,12 +19,14 @@ def writable(logits: Float[Array, "... C"], tokens: Array, options: Options) -> 
     return jnp.where(jnp.isin(tokens, jnp.array(options.banned)), BANNED_LOGIT, logits)
 
 
-def allowed(logits: Float[Array, "K C"], tokens: Array, slots: Array, options: Options) -> Array:
+def allowed(
+    logits: Float[Array, "K C"], tokens: Array, slots: Array, draft: Draft, options: Options
+) -> Array:
     """Without what the user's controls ban from these slots."""
     is_banned = (slots < options.min_length)[:, None] & (tokens == options.special.sep)
-    if options.starts_word is not None and options.continuations is not None:
-        starts_word = options.starts_word.at[slots].get(mode="clip")
-        is_banned |= starts_word[:, None] & options.continuations[tokens]
+    if options.continuations is not None:
+        starts_word = jnp.append(options.first_slot_starts_word, draft.fixed(options.special.mask))
+        is_banned |= starts_word.at[slots].get(mode="clip")[:, None] & options.continuations[tokens]
     return jnp.where(is_banned, BANNED_LOGIT, logits)
 
 

@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from bison_jax.data.batches import Padded
+from bison_jax.decoding.draft import Draft
 from bison_jax.decoding.options import Options
 from bison_jax.decoding.rules import BANNED_LOGIT
-from bison_jax.decoding.searches.base import Draft, Search, State
+from bison_jax.decoding.searches.base import Search, State
 from bison_jax.method.sequence import Query
 from bison_jax.runtime.shapes import Bool, Float, Int, Tree
 
@@ -66,8 +67,9 @@ def decode(
     keys: Array,  # [N], each example's random key
     count: Array,  # only the first so many examples are real
     row_count: int,
+    templates: Padded[Array] | None = None,  # [N, T]
 ) -> Draft:
-    blanks = jax.vmap(search.init)(sources)
+    blanks = jax.vmap(search.init)(sources, templates)
 
     def blanks_of(examples: Array) -> Any:
         return jax.tree.map(lambda x: x[jnp.minimum(examples, count - 1)], blanks)

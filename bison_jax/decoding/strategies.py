@@ -3,23 +3,28 @@
 A strategy sees one example: `log_probs` [T, V], each slot's distribution, and `covered` [T], true
 on the live placeholders. It returns a mask [T] of the slots to uncover. Ties go to the leftmost
 slot, as `argmax` has it. In the block layout these are the k slots of the current block.
+
+A user's own may also take the step's number, and may have a method `cover` that takes tokens back.
 """
 
 import contextlib
 import copy
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from bison_jax.errors import UserError, first_line, suggest
 from bison_jax.runtime.imports import import_function
 from bison_jax.runtime.shapes import Bool, Float
 
-Choose = Callable[[Float[Array, "T V"], Bool[Array, "T"]], Bool[Array, "T"]]
+Choose = Callable[..., Bool[Array, "T"]]
+Cover = Callable[[Float[Array, "T"], Bool[Array, "T"], Array], Bool[Array, "T"]]
 Given = str | Choose  # a name, "module:function" or a function
 
 
@@ -62,6 +67,23 @@ class Strategy:
     # A user's function may index by token id. Ours get only the tokens that can be written.
     needs_all_tokens: bool = False
 
+    def chosen(self, log_probs: Float[Array, "T V"], covered: Array, step: Array) -> Array:
+        """A third parameter with a default is the function's own, and not the step."""
+        try:
+            inspect.signature(self._own).bind(log_probs, covered)
+        except TypeError:
+            return self._own(log_probs, covered, step)
+        return self._own(log_probs, covered)
+
+    @property
+    def cover(self) -> Cover | None:
+        cover = getattr(self._own, "cover", None)
+        return cover if callable(cover) else None
+
+    @property
+    def _own(self) -> Choose:
+        return self.choose.choose if isinstance(self.choose, _Snapshot) else self.choose
+
 
 STRATEGIES = {
     "one_step_greedy": Strategy(every_slot),
@@ -91,13 +113,21 @@ def resolve(strategy: Given) -> Strategy:
 
 
 def check(strategy: Strategy, slot_count: int, vocab_size: int) -> None:
-    """Traces `choose` once, so that a faulty one is reported before any long work."""
+    """Traces a user's own once, so that a faulty one is reported before any long work."""
+    if not strategy.needs_all_tokens:
+        return
     name = getattr(strategy.choose, "__name__", repr(strategy.choose))
-    contract = f"It must map log_probs [T, V] and covered [T] to T = {slot_count} booleans"
+    _check(strategy.chosen, name, "log_probs [T, V] and covered [T]", (slot_count, vocab_size))
+    if strategy.cover:
+        _check(strategy.cover, f"{name}.cover", "log_probs [T], written [T], step", (slot_count,))
+
+
+def _check(function: Choose, name: str, arguments: str, shape: tuple[int, ...]) -> None:
+    slot_count = shape[0]
+    contract = f"It must map {arguments} to T = {slot_count} booleans"
     try:
-        log_probs = jax.ShapeDtypeStruct((slot_count, vocab_size), jnp.float32)
-        covered = jax.ShapeDtypeStruct((slot_count,), jnp.bool_)
-        chosen = jax.eval_shape(strategy.choose, log_probs, covered)
+        log_probs, step = jax.ShapeDtypeStruct(shape, jnp.float32), np.int32(0)
+        chosen = jax.eval_shape(function, log_probs, np.ones(slot_count, bool), step)
     except Exception as error:
         raise UserError(
             f"The strategy {name} failed: {first_line(error)}. {contract} with jax.numpy."
@@ -120,8 +150,8 @@ class _Snapshot:
 
     choose: Choose
 
-    def __call__(self, log_probs: Array, covered: Array) -> Array:
-        return self.choose(log_probs, covered)
+    def __call__(self, *arguments: Array) -> Array:
+        return self.choose(*arguments)
 
     def __hash__(self) -> int:
         return hash(type(self.choose))

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from bison_jax.data.batches import TokenIds, pad, padded_width
+from bison_jax.data.batches import Padded, TokenIds, pad, padded_width
+from bison_jax.decoding.draft import Draft
 from bison_jax.decoding.options import Options
-from bison_jax.decoding.searches.base import Draft
 from bison_jax.errors import RunError
 from bison_jax.inference import program
 from bison_jax.inference.journal import Journal
@@ -30,6 +30,7 @@ _MOST_DRAFTS = 7
 class Job(NamedTuple):
     source: TokenIds
     seed: TokenIds = ()  # two words to sample with
+    template: TokenIds = ()
 
 
 class Output(NamedTuple):
@@ -79,7 +80,7 @@ class Decoder:
                 self._run([[]] * devices.device_count(), rows, width)
 
     def _run(self, shares: list[list[Job]], rows: int, width: int) -> Draft:
-        chunks = (make_chunk(share, rows, width) for share in shares)
+        chunks = (make_chunk(share, rows, width, self.options) for share in shares)
         options = with_drafts(self.options, self.network, rows, devices.platform())
         inputs = jax.tree.map(lambda *x: np.stack(x), *((chunk, options) for chunk in chunks))
         run = _compiled(self.network, rows, jax.tree.structure(options))
@@ -93,7 +94,7 @@ class Decoder:
     def _widths(self) -> list[int]:
         limit, slot_count = self.source_limit, len(self.options.slot_ids)
         if self.network.cache_config:
-            return sorted({limit, *(width for width in program.CACHED_BUCKETS if width < limit)})
+            return program.wide_buckets(limit)
         # Each step is a whole pass, so its length is to suit the device.
         step = devices.length_step(devices.platform())
         return sorted({limit, *(padded_width(w, slot_count, step, limit) for w in program.BUCKETS)})
@@ -129,11 +130,16 @@ def with_drafts(options: Options, network: Network, rows: int, platform: str) ->
     return replace(options, drafts=drafts, guide=options.guide if drafts else None)
 
 
-def make_chunk(jobs: list[Job], rows: int, width: int) -> program.Chunk:
+def make_chunk(jobs: list[Job], rows: int, width: int, options: Options) -> program.Chunk:
     size = rows * _EXAMPLES_PER_ROW
     sources = pad([job.source for job in jobs], size, width)
     seeds = pad([job.seed for job in jobs], size, 2)
-    return program.Chunk(sources, seeds.ids.view(np.uint32), np.array(len(jobs), np.int32))
+    chunk = program.Chunk(sources, seeds.ids.view(np.uint32), np.array(len(jobs), np.int32))
+    if not options.has_templates:
+        return chunk
+    ids, lengths = pad([job.template for job in jobs], size, len(options.slot_ids))
+    ids[np.arange(ids.shape[1]) >= lengths[:, None]] = options.special.mask
+    return chunk._replace(templates=Padded(ids, lengths))
 
 
 def _output(draft: Draft) -> Output:
@@ -144,7 +150,7 @@ def _output(draft: Draft) -> Output:
     return Output(token_ids, order, log_probs, int(draft.steps), score)
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=256)
 def _compiled(network: Network, rows: int, options: Hashable) -> Callable[..., Draft]:
     """`options` is only part of the key, so that programs that are no longer used are freed."""
     function = functools.partial(program.decode_chunk, network=network, row_count=rows)

@@ -3,7 +3,9 @@
 import html
 import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from bison_jax.data.examples import Group, references
 
@@ -43,23 +45,33 @@ class Generations(list[Generation]):
         return "".join(generation._repr_html_() for generation in self[:_SHOWN]) + rest
 
 
-def to_line(generation: Generation, row_id: object = None, **extra: object) -> str:
-    """A generation as a line of JSON."""
-    record = {} if row_id is None else {"id": row_id}
-    record |= {
+def to_row(generation: Generation, controls: Mapping[str, Any], log_probs: bool) -> dict[str, Any]:
+    """With the fields that these controls add."""
+    samples, best = controls.get("samples", 1), controls.get("best", 1)
+    row: dict[str, Any] = {
         "source": generation.source,
         "output": generation.text,
         "token_ids": generation.token_ids,
         "order": generation.order,
         "truncated": generation.truncated,
     }
-    return json.dumps(record | extra, ensure_ascii=False) + "\n"
+    if samples * best > 1:
+        row["sample"] = generation.sample
+    if log_probs:
+        row["log_probs"] = [round(value, 4) for value in generation.log_probs]
+    if log_probs or "beams" in controls or best > 1:
+        row["score"] = round(generation.score, 4)
+    return row
+
+
+def to_line(row: dict[str, Any], row_id: object) -> str:
+    return json.dumps(row if row_id is None else {"id": row_id} | row, ensure_ascii=False) + "\n"
 
 
 def with_references(generations: list[Generation], groups: list[Group]) -> str:
     """The JSON Lines of a scored split."""
     return "".join(
-        to_line(generation, group[0].id, references=references(group))
+        to_line(to_row(generation, {}, False) | {"references": references(group)}, group[0].id)
         for generation, group in zip(generations, groups, strict=True)
     )
 

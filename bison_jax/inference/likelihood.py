@@ -36,7 +36,11 @@ class Likelihood:
 
 
 def of_pairs(
-    spec: ModelSpec, params: Params, sources: Sequence[str], targets: Sequence[str]
+    spec: ModelSpec,
+    params: Params,
+    sources: Sequence[str],
+    targets: Sequence[str],
+    rows: int | None = None,  # at work on each device; None goes by the number of pairs
 ) -> list[Likelihood]:
     tokenizer, slot_count = spec.tokenizer, spec.settings.max_target_length
     encoded, target_ids = spec.encode_sources(sources), spec.encode_targets(sources, targets)
@@ -47,7 +51,7 @@ def of_pairs(
                 f"{slot_count}. Shorten it."
             )
     closed = [tokenizer.as_target(ids, slot_count, close_cut=False).ids for ids in target_ids]
-    found = _log_probs(spec, params, [each.ids for each in encoded], closed)
+    found = _log_probs(spec, params, [each.ids for each in encoded], closed, rows)
     return [
         Likelihood(
             source=sources[i],
@@ -61,13 +65,23 @@ def of_pairs(
     ]
 
 
+def warm_up(spec: ModelSpec, params: Params, rows: int) -> None:
+    end = spec.tokenizer.special.sep
+    for width in program.wide_buckets(spec.settings.max_source_length):
+        _log_probs(spec, params, [[end] * width], [[end]], rows)
+
+
 def _log_probs(
-    spec: ModelSpec, params: Params, sources: list[list[int]], targets: list[list[int]]
+    spec: ModelSpec,
+    params: Params,
+    sources: list[list[int]],
+    targets: list[list[int]],
+    rows: int | None,
 ) -> dict[int, list[float]]:
     options, count = make_options(spec, "left_to_right", drafts=0), devices.device_count()
     limit, found = spec.settings.max_source_length, dict[int, list[float]]()
-    size = count * batching.rows_per_device(spec.network, options, len(sources))
-    widths = np.array([*(width for width in program.CACHED_BUCKETS if width < limit), limit])
+    size = count * (rows or batching.rows_per_device(spec.network, options, len(sources)))
+    widths = np.array(program.wide_buckets(limit))
     own_widths = widths[np.searchsorted(widths, list(map(len, sources)))]
     # A batch waits for its longest target, so those of like length go together.
     order = np.lexsort(np.array([list(map(len, targets)), own_widths])).tolist()
@@ -80,9 +94,9 @@ def _log_probs(
         inputs = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
         stacked = jax.tree.map(lambda x: np.stack([x] * count), options)
         with devices.LOCK:
-            rows = np.asarray(_compiled(spec.network)(params, *inputs, stacked)).reshape(size, -1)
-        rows = np.where(rows < rules.BANNED_LOGIT / 2, -math.inf, rows)
-        found |= {i: row[: len(targets[i])].tolist() for i, row in zip(members, rows, strict=False)}
+            table = np.asarray(_compiled(spec.network)(params, *inputs, stacked)).reshape(size, -1)
+        table = np.where(table < rules.BANNED_LOGIT / 2, -math.inf, table)
+        found |= {i: x[: len(targets[i])].tolist() for i, x in zip(members, table, strict=False)}
     return found
 
 

@@ -1,5 +1,6 @@
 """A trained model: texts in, generations out."""
 
+import functools
 import hashlib
 import itertools
 import logging
@@ -11,16 +12,19 @@ from tqdm import tqdm
 
 from bison_jax.config import check_value
 from bison_jax.data.files import checked_text
+from bison_jax.decoding.options import Options
 from bison_jax.decoding.strategies import Given
 from bison_jax.errors import UserError
+from bison_jax.inference import probing
 from bison_jax.inference.batching import Decoder, Job, Output
 from bison_jax.inference.generation import Generation, Generations
 from bison_jax.inference.journal import Journal
 from bison_jax.inference.likelihood import Likelihood, of_pairs
-from bison_jax.inference.request import make_options, unhonoured
+from bison_jax.inference.request import make_options, read_template, unhonoured
 from bison_jax.inference.spec import ModelSpec
 from bison_jax.models.layers import Params
 from bison_jax.runtime import log
+from bison_jax.text.template import Template, for_each_source
 
 if TYPE_CHECKING:
     from bison_jax.inference.analysis.analysis import Analysis
@@ -51,11 +55,11 @@ class Model:
 
         `strategy` is a name, "module:function" or a function, and `batch_size` the number of
         examples worked on at once. Both default to the model's own. The controls are temperature,
-        top_k, top_p, samples, seed, min_length, no_repeat_ngram, beams, best, length_penalty,
-        drafts and template (docs/generation.md).
+        top_k, top_p, samples, seed, min_length, max_length, no_repeat_ngram, beams, best,
+        length_penalty, drafts and template (docs/generation.md).
         """
-        decoder = self._decoder(strategy, batch_size, controls)
-        return Generations(self._stream(sources, decoder, progress))
+        controls |= {"strategy": strategy, "batch_size": batch_size, "progress": progress}
+        return Generations(self.stream(sources, **controls))
 
     def stream(
         self,
@@ -67,7 +71,19 @@ class Model:
         **controls: Any,
     ) -> Iterator[Generation]:
         """As `generate`, but lazily, so that memory does not grow with the number of sources."""
-        return self._stream(sources, self._decoder(strategy, batch_size, controls), progress)
+        decoder, texts = self._decoder(strategy, batch_size, controls), _checked("Source", sources)
+        pairs = self._requests(texts, decoder.options, least=controls.get("min_length", 0))
+        requests = ((*pair, sample) for pair in pairs for sample in range(decoder.options.samples))
+
+        def in_windows() -> Iterator[Generation]:
+            bar = log.progress(desc="generate", unit=" examples", leave=False, disable=not progress)
+            with bar:
+                while window := list(itertools.islice(requests, _WINDOW)):
+                    bar.total = bar.n + len(window)
+                    bar.refresh()
+                    yield from self._generate(window, decoder, bar)
+
+        return in_windows()
 
     def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[Likelihood]:
         """How probable each target is after its source, token by token from left to right."""
@@ -77,6 +93,23 @@ class Model:
                 f"There are {len(sources)} sources and {len(targets)} targets. Give one for each."
             )
         return of_pairs(self._spec, self._params, sources, targets) if sources else []
+
+    def logits(
+        self, sources: Iterable[str], slots: Iterable[Iterable[int | None]]
+    ) -> list[np.ndarray]:
+        """For each source, the logits [slots, vocabulary] of a partly covered output.
+
+        An output is a list of token ids, with None for a placeholder. More placeholders follow it.
+        """
+        sources, slots = list(_checked("Source", sources)), list(slots)
+        if len(sources) != len(slots):
+            raise UserError(
+                f"There are {len(sources)} sources and {len(slots)} lists of slots. "
+                "Give one for each."
+            )
+        return list(
+            map(functools.partial(probing.logits, self._spec, self._params), sources, slots)
+        )
 
     def warm_up(
         self,
@@ -99,37 +132,45 @@ class Model:
 
     def _decoder(self, strategy: Given | None, batch_size: int | None, controls: dict) -> Decoder:
         options = make_options(self._spec, strategy, batch_size, **controls)
-        for warning in sorted(set(unhonoured(self._spec, options)) - self._warned):
-            self._warned.add(warning)
-            _log.warning("%s", warning)
+        self._warn(unhonoured(self._spec, options))
         limit = self._spec.settings.max_source_length
         return Decoder(self._spec.network, self._params, options, limit, self._journal)
 
-    def _stream(
-        self, sources: Iterable[str], decoder: Decoder, progress: bool
-    ) -> Iterator[Generation]:
-        texts = _checked("Source", sources)
-        requests = ((text, sample) for text in texts for sample in range(decoder.options.samples))
+    def _warn(self, warnings: Iterable[str]) -> None:
+        for warning in sorted(set(warnings) - self._warned):
+            self._warned.add(warning)
+            _log.warning("%s", warning)
 
-        def in_windows() -> Iterator[Generation]:
-            bar = log.progress(desc="generate", unit=" examples", leave=False, disable=not progress)
-            with bar:
-                while window := list(itertools.islice(requests, _WINDOW)):
-                    bar.total = bar.n + len(window)
-                    bar.refresh()
-                    yield from self._generate(window, decoder, bar)
+    def _requests(
+        self, texts: Iterator[str], options: Options, least: int
+    ) -> Iterator[tuple[str, Template]]:
+        def read(given: object) -> Template:
+            found = read_template(self._spec, given, least=least, most=options.length)
+            self._warn(unhonoured(self._spec, options, found.ids))
+            return found
 
-        return in_windows()
+        def paired(text: str | None, given: object) -> tuple[str, Template]:
+            if text is None or given is None:
+                raise UserError("Give one template for all sources, or exactly one for each.")
+            return text, read(given)
+
+        if not options.has_templates:
+            return zip(texts, itertools.repeat(Template([], {})))
+        templates, is_shared = for_each_source(options.template)
+        if is_shared:
+            return zip(texts, itertools.repeat(read(next(templates))))
+        return itertools.starmap(paired, itertools.zip_longest(texts, templates))
 
     def _generate(
-        self, window: list[tuple[str, int]], decoder: Decoder, bar: tqdm
+        self, window: list[tuple[str, Template, int]], decoder: Decoder, bar: tqdm
     ) -> Iterator[Generation]:
-        tokenizer, options = self._spec.tokenizer, decoder.options
-        texts, samples = zip(*window, strict=True)
-        encoded = self._spec.encode_sources(texts)
-        jobs = map(_job, (each.ids for each in encoded), samples, itertools.repeat(options.seed))
-        finishing, ready = decoder.decode(list(jobs)), dict[int, list[Output]]()
-        for index, (source, sample) in enumerate(window):
+        encoded = self._spec.encode_sources([source for source, _, _ in window])
+        jobs = [
+            Job(each.ids, _seed(each.ids, sample, decoder.options.seed), template.ids)
+            for each, (_, template, sample) in zip(encoded, window, strict=True)
+        ]
+        finishing, ready = decoder.decode(jobs), dict[int, list[Output]]()
+        for index, (source, template, sample) in enumerate(window):
             while index not in ready:
                 ready.update([next(finishing)])
                 bar.update()
@@ -137,21 +178,21 @@ class Model:
                 ids = output.token_ids
                 yield Generation(
                     source=source,
-                    text=self._spec.decode(ids, source, options.typed or {}),
+                    text=self._spec.decode(ids, source, template.typed),
                     token_ids=ids,
                     order=output.order,
                     truncated=encoded[index].was_cut,
-                    tokens=tokenizer.labels(ids),
+                    tokens=self._spec.tokenizer.labels(ids),
                     log_probs=output.log_probs,
                     sample=sample + rank,  # A call has samples or beams, and never both.
                     score=output.score,
                 )
 
 
-def _job(source_ids: list[int], sample: int, seed: int) -> Job:
-    """Seeded by the source itself and not its place, so a sample does not depend on the batch."""
+def _seed(source_ids: list[int], sample: int, seed: int) -> list[int]:
+    """By the source itself and not its place, so a sample does not depend on the batch."""
     digest = hashlib.sha256(np.array([seed, sample, *source_ids], "<i8").tobytes()).digest()
-    return Job(source_ids, np.frombuffer(digest[:8], "<i4").tolist())
+    return np.frombuffer(digest[:8], "<i4").tolist()
 
 
 def _checked(what: str, texts: Iterable[str]) -> Iterator[str]:

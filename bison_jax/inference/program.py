@@ -9,9 +9,9 @@ from jax import Array
 
 from bison_jax.data.batches import A, Padded
 from bison_jax.decoding import scheduler
+from bison_jax.decoding.draft import Draft
 from bison_jax.decoding.options import Options
 from bison_jax.decoding.searches import SEARCHES
-from bison_jax.decoding.searches.base import Draft
 from bison_jax.kinds.base import Network
 from bison_jax.method.layouts.cached import Memory, RowCache
 from bison_jax.method.sequence import Query
@@ -29,12 +29,17 @@ CACHED_BUCKETS = (64, 128, 256, 512, 1024, 2048, 4096)
 _ROWS_PER_NEW_SOURCE = 16  # About one row in so many finishes in a step.
 
 
+def wide_buckets(limit: int) -> list[int]:
+    return [*(width for width in CACHED_BUCKETS if width < limit), limit]
+
+
 class Chunk(NamedTuple, Generic[A]):
     """The N examples that one run of the program works through."""
 
     sources: Padded[A]
     seeds: Int[A, "N 2"]  # the words of each example's random key
     real_count: A  # The others only fill it up.
+    templates: Padded[A] | None = None  # of T slots each
 
 
 def decode_chunk(
@@ -60,6 +65,7 @@ def decode_chunk(
         keys=jax.random.wrap_key_data(chunk.seeds, impl="threefry2x32"),
         count=chunk.real_count,
         row_count=row_count,
+        templates=chunk.templates,
     )
 
 

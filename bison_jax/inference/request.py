@@ -1,6 +1,6 @@
 """From the arguments of a call to the options of the compiled loop, for one model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
@@ -37,21 +37,16 @@ def make_options(
         special=special,
         banned=tuple(sorted(banned - {special.sep})),
         slot_ids=cast(Array, np.full(slot_count, special.mask, np.int32)),
-        length=slot_count,
+        length=min(slot_count, controls.get("max_length", slot_count)),
     )
     if options.beams > 1 and options.strategy.only_slot is not strategies.leftmost:
         raise UserError("Beam search writes from left to right. Add the strategy left_to_right.")
     if options.no_repeat_ngram >= slot_count:
         options = replace(options, no_repeat_ngram=0)
-    least = options.min_length
+    _check_min_length(options.min_length, options.length)
     if "template" in controls:
-        options = _with_template(options, spec)
-    if least > options.length:
-        raise UserError(
-            f"min_length is {least}, but an output has at most {options.length} tokens here. "
-            "Lower it."
-        )
-    if not _can_draft(spec, options) or "template" in controls:
+        return _for_templates(options, spec)
+    if not _can_draft(spec, options):
         return replace(options, drafts=0)
     guide = cast(Array, spec.guide_table)
     return replace(options, guide=guide, chooses_drafts="drafts" not in controls)
@@ -62,14 +57,16 @@ def _can_draft(spec: ModelSpec, options: Options) -> bool:
     return is_plain and spec.network.verifies_drafts
 
 
-def unhonoured(spec: ModelSpec, options: Options) -> Iterator[str]:
+def unhonoured(
+    spec: ModelSpec, options: Options, template_ids: Sequence[int] = ()
+) -> Iterator[str]:
     """What of a request the model runs but cannot live up to, and how to train one that can."""
     size = spec.network.slots_per_block(len(options.slot_ids))
     cure = "For a model that can, train BiSon with --config.model.layout=full."
     if size == 1 and options.strategy.only_slot is not strategies.leftmost:
         yield f"This model writes from left to right, and cannot follow another strategy. {cure}"
-    is_blank = np.asarray(options.slot_ids)[: options.length] == options.special.mask
-    blocks = np.arange(options.length) // size
+    is_blank = np.array(template_ids) == options.special.mask
+    blocks = np.arange(len(template_ids)) // size
     if is_blank.any() and (blocks[~is_blank] > blocks[is_blank][0]).any():
         unseen = "the words after it" if size == 1 else f"the words after its block of {size}"
         yield f"This model cannot look ahead from a template's blank to {unseen}. {cure}"
@@ -91,19 +88,40 @@ def _strategy(spec: ModelSpec, given: Given | None) -> strategies.Strategy:
     return strategy
 
 
-def _with_template(options: Options, spec: ModelSpec) -> Options:
-    tokenizer, text = spec.tokenizer, checked_text(options.template, "The template")
-    ids, typed = template.parse(text, tokenizer, options.length)
-    slot_ids = np.array([*ids, *options.slot_ids[len(ids) :]], np.int32)
-    lacking = spec.network.config.vocab_size - tokenizer.size
+def _for_templates(options: Options, spec: ModelSpec) -> Options:
+    tokenizer, size = spec.tokenizer, spec.network.config.vocab_size
     return replace(
         options,
-        slot_ids=cast(Array, slot_ids),
-        length=len(ids),
-        min_length=len(ids),
+        min_length=options.length,  # A template sets the length, so no blank may end the output.
         # A blank is for a word, so it is not spent on a mark.
-        banned=(*options.banned, *range(tokenizer.first_mark, spec.network.config.vocab_size)),
-        starts_word=np.r_[not tokenizer.keeps_spelling, slot_ids[:-1] != tokenizer.special.mask],
-        continuations=cast(Array, np.pad(tokenizer.continuations, (0, lacking))),
-        typed=typed,
+        banned=(*options.banned, *range(tokenizer.first_mark, size)),
+        continuations=cast(Array, np.pad(tokenizer.continuations, (0, size - tokenizer.size))),
+        first_slot_starts_word=not tokenizer.keeps_spelling,
+        drafts=0,
     )
+
+
+def read_template(spec: ModelSpec, given: Any, *, least: int, most: int) -> template.Template:
+    """From a text with blanks, or from token ids."""
+    special = spec.tokenizer.special
+    if isinstance(given, str):
+        found = template.parse(checked_text(given, "The template"), spec.tokenizer)
+    else:
+        ids = template.slot_ids(given, special.mask, spec.network.config.vocab_size)
+        found = template.Template(ids, {})
+    if special.sep in found.ids:
+        raise UserError(f"A template ends by itself. Leave the closing token {special.sep} out.")
+    if not 0 < len(found.ids) <= most:
+        raise UserError(
+            f"The template has {len(found.ids)} tokens, and this model writes from 1 to "
+            f'{most}. Give one like "Do you _ _ in the UK?".'
+        )
+    _check_min_length(least, len(found.ids))
+    return found
+
+
+def _check_min_length(least: int, most: int) -> None:
+    if least > most:
+        raise UserError(
+            f"min_length is {least}, but an output has at most {most} tokens here. Lower it."
+        )

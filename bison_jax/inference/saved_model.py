@@ -79,9 +79,13 @@ class SavedModel(NamedTuple):
         raise UserError(f"{path} is damaged. Restore the file, or delete it.")
 
     def load(self, journal: Journal | None = None) -> Model:
+        return Model(*self.parts(), journal)
+
+    def parts(self) -> tuple[ModelSpec, Params]:
+        """With the weights on the devices."""
         devices.enable_compilation_cache()
         spec = self.spec()
-        return Model(spec, devices.replicate(spec.network.load_params(self.folder)), journal)
+        return spec, devices.replicate(spec.network.load_params(self.folder))
 
 
 def _is_id(value: object, vocab_size: int) -> bool:

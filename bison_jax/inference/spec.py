@@ -39,7 +39,7 @@ _CHOICES: dict[str, Collection[str]] = {
 def check_setting(key: str, value: object, name: str | None = None) -> None:
     """As `check_value`, and that a choice is in its table."""
     check_value(key, value, name)
-    if key in _CHOICES:
+    if key in _CHOICES and not (key == "placeholders.strategy" and ":" in str(value)):
         check_choice(name or key, value, _CHOICES[key])
 
 

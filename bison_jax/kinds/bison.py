@@ -149,7 +149,7 @@ class Bison(Network):
         if cache:
             (states, is_ready, cache), points = self._cached_pass(params, sources, query, cache)
         else:
-            states, points = self._whole_pass(params, sources, query)
+            states, points = self.whole_pass(params, sources, query)
             is_ready = jnp.ones(len(states), bool)
         logits = masked_lm.logits(*cut_head(self.config, params, self.vocabulary), states)
         tokens = jnp.tile(jnp.array(self.vocabulary), (len(states), 1)) if self.vocabulary else None
@@ -159,7 +159,7 @@ class Bison(Network):
             tokens = None if tokens is None else jnp.hstack([tokens, sources.ids])
         return Answer(logits, is_ready, cache, tokens)
 
-    def _whole_pass(
+    def whole_pass(
         self, params: Params, sources: Padded[Array], query: Query
     ) -> tuple[Array, Array | None]:
         """The states of the slots that are read, and the pointer's scores."""

@@ -4,6 +4,7 @@ A strategy takes a key, `is_token` [T] (true on one target's tokens, not on its 
 and the settings, and returns the slots to hide.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -11,7 +12,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from bison_jax.config import PlaceholdersConfig
+from bison_jax.errors import UserError, first_line
 from bison_jax.method.layouts.full import FullLayout
+from bison_jax.runtime.imports import import_function
 from bison_jax.runtime.shapes import Bool
 
 
@@ -46,7 +49,24 @@ def draw_hidden(key: Array, is_token: Array, settings: PlaceholdersConfig) -> Ar
 
     The closing [SEP] and every slot after it always do, so nothing tells the target's length.
     """
-    return STRATEGIES[settings.strategy](key, is_token, settings) | ~is_token
+    return _strategy(settings.strategy)(key, is_token, settings) | ~is_token
+
+
+def check(settings: PlaceholdersConfig) -> None:
+    """Traces the strategy once, so that a faulty one is reported before any long work."""
+    strategy, is_token = _strategy(settings.strategy), jax.ShapeDtypeStruct((7,), jnp.bool_)
+    name = f"placeholders.strategy {settings.strategy}"
+    contract = "It must map a key, is_token [T] and the settings to T booleans, with jax.numpy."
+    try:
+        hidden = jax.eval_shape(lambda x: strategy(jax.random.key(0), x, settings), is_token)
+    except Exception as error:
+        raise UserError(f"{name} failed: {first_line(error)}. {contract}") from error
+    if getattr(hidden, "shape", None) != is_token.shape or hidden.dtype != is_token.dtype:
+        raise UserError(f"{name} returned {hidden} for T = 7. {contract}")
+
+
+def _strategy(name: str) -> Callable[[Array, Array, PlaceholdersConfig], Array]:
+    return STRATEGIES.get(name) or import_function(name, "placeholders.strategy")
 
 
 class Draw(NamedTuple):

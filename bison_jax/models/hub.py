@@ -7,6 +7,7 @@ import tempfile
 from typing import Any
 
 import huggingface_hub
+import huggingface_hub.errors
 from etils import epath
 from tqdm.auto import tqdm
 
@@ -82,7 +83,14 @@ def _fetch(name: str, files: list[str], revision: str | None) -> epath.Path:
         )
         return epath.Path(str(folder))
     except Exception as error:  # The HTTP library and its errors change with the hub's version.
+        errors = huggingface_hub.errors
+        if any(isinstance(each, errors.GatedRepoError) for each in (error, error.__cause__)):
+            raise UserError(
+                f"{name} is gated. Accept its terms on the Hugging Face hub, and set HF_TOKEN to "
+                "a token of that account."
+            ) from error
         raise UserError(
             f"{name} is not a folder, and the Hugging Face hub did not give it "
-            f"({first_line(error)}). Check the path, name or revision, and the network."
+            f"({first_line(error)}). Check the path, name or revision, and the network. "
+            "A private model needs HF_TOKEN."
         ) from error

@@ -203,7 +203,11 @@ class Dense(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         weight = self.param("weight", _NORMAL, (self.width, x.shape[-1]))
-        return _biased(self, linear(self.config, x, weight)).astype(self.config.dtype)
+        y = linear(self.config, x, weight)
+        if self.has_variable("params", "update"):  # LoRA's, only while it trains
+            update = self.get_variable("params", "update")
+            y += linear(self.config, linear(self.config, x, update["down"]), update["up"])
+        return _biased(self, y).astype(self.config.dtype)
 
 
 class Norm(nn.Module):

@@ -31,6 +31,10 @@ def start() -> None:
     given = [os.environ.get(name) for name in _PLACE]
     is_detected = os.environ.get("BISON_HOSTS") == "auto"
     if (is_detected or any(given[1:])) and not jax.distributed.is_initialized():
+        # GPU hosts would share out the tuning of each program, and so wait for one that never
+        # compiles it: only the first writes the compilation cache, and each generates by itself.
+        if "xla_gpu_shard_autotuning" not in (flags := os.environ.get("XLA_FLAGS", "")):
+            os.environ["XLA_FLAGS"] = f"--xla_gpu_shard_autotuning=false {flags}".strip()
         try:
             jax.distributed.initialize(**({} if is_detected else _explicit(*given)))
         except (RuntimeError, ValueError) as error:
@@ -48,6 +52,7 @@ def count() -> int:
 
 
 def index() -> int:
+    """JAX's own. On a pod it follows the topology, and need not be the id that a host joined by."""
     return jax.process_index() if jax.distributed.is_initialized() else 0
 
 

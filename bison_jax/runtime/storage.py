@@ -5,11 +5,11 @@ import errno
 import json
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import platformdirs
 from etils import epath
 
 from bison_jax.errors import RunError, UserError, first_line
@@ -18,7 +18,10 @@ PARTIAL = ".partial"
 
 
 def cache_folder() -> Path:
-    return platformdirs.user_cache_path("bison_jax")
+    if sys.platform == "win32":
+        return Path(os.environ["LOCALAPPDATA"], "bison_jax/bison_jax/Cache")
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return Path(os.path.expanduser(os.environ.get("XDG_CACHE_HOME") or usual), "bison_jax")
 
 
 @contextlib.contextmanager
@@ -63,10 +66,19 @@ def reachable(name: str) -> epath.Path:
     return epath.Path(name)
 
 
+def members(folder: epath.Path) -> list[epath.Path]:
+    """Without the empty objects that Cloud Storage's console leaves to stand for folders."""
+    if not is_remote(folder):
+        return list(folder.iterdir())
+    others = (path for path in folder.iterdir() if path != folder)
+    return [path for path in others if not path.is_dir() or members(path)]
+
+
 def copy(source: epath.Path, destination: epath.Path) -> None:
     """One file, to or from any kind of storage."""
     make_folder(destination.parent)
     with source.open("rb") as reading, destination.open("wb") as writing:
+        writing.write(b"")  # TensorFlow's files make no object until they are written to.
         shutil.copyfileobj(reading, writing, 2**24)
 
 

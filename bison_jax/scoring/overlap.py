@@ -3,10 +3,11 @@
 import itertools
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-from rapidfuzz.distance import Indel
 
+from bison_jax.runtime.imports import optional
 from bison_jax.scoring.tally import References, Tally
 
 
@@ -20,13 +21,19 @@ def tally(outputs: Sequence[str], references: References) -> Tally:
 
 def _means(sums: np.ndarray) -> dict[str, float]:
     count, exact, rouge = sums
-    return {"exact_match": 100 * exact / max(count, 1), "rouge_l": 100 * rouge / max(count, 1)}
+    means = {"exact_match": 100 * exact / max(count, 1)}
+    return means | ({"rouge_l": 100 * rouge / max(count, 1)} if _distances() else {})
+
+
+def _distances() -> Any:
+    return optional("rapidfuzz.distance", "rouge_l")
 
 
 def _rouge_l(output: str, golds: Sequence[str]) -> float:
     """Its F-score is twice the longest common subsequence over both lengths, as Indel's is."""
-    words = _words(output)
-    return max(Indel.normalized_similarity(words, _words(gold)) for gold in golds) if words else 0
+    if not (_distances() and (words := _words(output))):
+        return 0
+    return max(_distances().Indel.normalized_similarity(words, _words(gold)) for gold in golds)
 
 
 def _words(text: str) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from bison_jax.runtime.imports import optional
 from bison_jax.scoring import bleu
 from bison_jax.scoring.tally import References, Scores, Tally
 
@@ -16,8 +17,8 @@ _CELLS = len(_CLASSES) ** 2
 
 def scores(outputs: Sequence[str], references: References) -> Scores:
     counted = tally(outputs, references)
-    bleu_pairs = int(counted.counts[:, _CELLS].sum())
-    return {"examples": len(outputs), **counted.scores(), "bleu_pairs": bleu_pairs}
+    pairs = {"bleu_pairs": int(counted.counts[:, _CELLS].sum())} if _spacy_tokenizer() else {}
+    return {"examples": len(outputs), **counted.scores(), **pairs}
 
 
 def tally(outputs: Sequence[str], references: References) -> Tally:
@@ -44,7 +45,7 @@ def _scores_of(sums: np.ndarray) -> dict[str, float]:
     return {
         "micro_accuracy": 100 * hits.sum() / golds.sum(),
         "macro_accuracy": 100 * np.mean(hits[golds > 0] / golds[golds > 0]),
-        **bleu.cumulative(smoothed),
+        **(bleu.cumulative(smoothed) if _spacy_tokenizer() else {}),
     }
 
 
@@ -57,11 +58,11 @@ def _class_of(text: str) -> int:
 
 
 def _tokenize(text: str) -> str:
-    return " ".join(token.text.lower() for token in _spacy_tokenizer()(text.strip()))
+    split = _spacy_tokenizer() or str.split  # The classes are the same either way.
+    return " ".join(str(token).lower() for token in split(text.strip()))
 
 
 @functools.cache
 def _spacy_tokenizer() -> Any:
-    import spacy  # takes seconds, and only this task needs it
-
-    return spacy.blank("en").tokenizer
+    spacy = optional("spacy", "ShARC's BLEU")
+    return spacy and spacy.blank("en").tokenizer

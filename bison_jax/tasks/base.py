@@ -30,6 +30,7 @@ class Task:
     writes_unknown: bool = True  # whether [UNK] may be generated
     extensions: tuple[str, ...] = ()  # of its own files; others are read as pairs
     conversation: Callable[[list[str]], Conversation] = without_history  # of the source's columns
+    example_replies: tuple[str, ...] = ()  # to its first prompts, for a page to suggest
 
     def group(self, rows: Sequence[Example]) -> list[Group]:
         """The examples to score."""

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from sacrebleu.metrics import CHRF
+
 from bison_jax.data.examples import Group, references
 from bison_jax.scoring import lookup, tally
 from bison_jax.scoring.tally import Scores
@@ -9,6 +11,7 @@ from bison_jax.tasks.base import Task
 from bison_jax.text.tokenizer import basic_tokens
 
 NOVEL_COSINE = 0.8  # A source is novel if no training source is nearer than this.
+_OF_ONE_EXAMPLE = ("micro_accuracy", "exact_match", "rouge_l")
 
 
 def context(
@@ -38,6 +41,19 @@ def difference(
 ) -> Scores:
     golds = list(map(references, groups))
     return tally.difference(task.tally(outputs, golds), task.tally(others, golds))
+
+
+def worst_first(task: Task, outputs: Sequence[str], groups: Sequence[Group]) -> list[Scores]:
+    """Each example with its own scores: wrong decisions first, and then by chrF."""
+    counted, chrf, rows = task.tally(outputs, list(map(references, groups))), CHRF(), []
+    for number, (output, group) in enumerate(zip(outputs, groups, strict=True), 1):
+        golds, own = references(group), counted.scores_of(counted.counts[number - 1])
+        scores = {"chrf": chrf.sentence_score(output, golds).score}
+        scores |= {name: own[name] for name in _OF_ONE_EXAMPLE if name in own}
+        row: Scores = {"example": number} | ({} if group[0].id is None else {"id": group[0].id})
+        row |= {"source": group[0].source, "references": golds, "output": output}
+        rows.append(row | {name: round(float(value), 2) for name, value in scores.items()})
+    return sorted(rows, key=lambda row: (row.get("micro_accuracy", 0), row["chrf"]))
 
 
 def variety(outputs: Sequence[str]) -> Scores:

@@ -78,5 +78,6 @@ def _dialogues(
     return entries
 
 
-TASK = replace(sharc.TASK, title="synthetic demo", splits=_splits)
+_EXAMPLE = ("You get the grant if you keep bees and live in Wales.", "", "Can I get the grant?")
+TASK = replace(sharc.TASK, title="synthetic demo", splits=_splits, example_replies=_EXAMPLE)
 DIALOGUE_TASK = replace(dailydialog.TASK, title="synthetic dialogue", splits=_splits)

@@ -1,5 +1,6 @@
 """ShARC (Saeidi et al., EMNLP 2018): questions about rule texts."""
 
+import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
@@ -117,6 +118,7 @@ TASK = Task(
     metrics=scoring.scores,
     tally=scoring.tally,
     details=scoring.confusion,
+    selection="bleu_4" if importlib.util.find_spec("spacy") else "micro_accuracy",
     extensions=(".json", ".zip", ""),
     conversation=_conversation,
 )

@@ -14,6 +14,7 @@ from bison_jax.config import DataConfig
 from bison_jax.data import pairs
 from bison_jax.data.examples import Request
 from bison_jax.errors import UserError, first_line
+from bison_jax.runtime.imports import needed
 from bison_jax.tasks.pairs import TASK as PAIRS
 from bison_jax.tasks.splits import Splits, with_held_out
 
@@ -34,7 +35,14 @@ def _splits(data: DataConfig) -> Splits:
             if getattr(data, split) or usual in builder.info.splits or split == "train"
         }
         sources = {split: _examples(builder, name) for split, name in names.items()}
+    except UserError:
+        raise
     except Exception as error:  # Each builder raises what it likes.
+        if "No module named 'tensorflow'" in str(error):
+            raise UserError(
+                f"Preparing {data.name} needs TensorFlow, as every data set that comes as an "
+                "archive does. Install bison_jax with its tensorflow extra."
+            ) from error
         raise UserError(
             f"TensorFlow Datasets did not give {data.name}: {first_line(error)[:400]}. Check "
             "data.name and the splits in data.train, data.dev and data.test."
@@ -48,8 +56,7 @@ def _splits(data: DataConfig) -> Splits:
 
 
 def _prepared(name: str) -> Any:
-    import tensorflow_datasets as tfds
-
+    tfds = needed("tensorflow_datasets", "data.task=tfds")
     if os.path.isdir(folder := os.path.expanduser(name)):
         return tfds.builder_from_directory(folder)
     builder = tfds.builder(name, data_dir=os.environ.get("TFDS_DATA_DIR"))

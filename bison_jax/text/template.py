@@ -1,7 +1,10 @@
 """Templates such as "Do you _ _ in the UK?": fixed words, and one token for each blank."""
 
+import itertools
+import numbers
 import re
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
 
 from bison_jax.errors import UserError
 from bison_jax.text.spelling import Word
@@ -16,7 +19,36 @@ class Template(NamedTuple):
     typed: dict[int, Word]  # the fixed words, by the slot of their first token
 
 
-def parse(text: str, tokenizer: Tokenizer, slot_count: int) -> Template:
+def for_each_source(given: Iterable[Any]) -> tuple[Iterator[Any], bool]:
+    """The templates in turn, and whether there is one for all sources: a text, or token ids."""
+    if isinstance(given, str):
+        return itertools.repeat(given), True
+    members = iter(given)
+    first = list(itertools.islice(members, 1))
+    if first and not isinstance(first[0], Iterable):
+        return itertools.repeat([*first, *members]), True
+    return itertools.chain(first, members), False
+
+
+def slot_ids(slots: Iterable[object], placeholder: int, vocab_size: int) -> list[int]:
+    """Of a user's token ids, which have None for a placeholder."""
+    ids = []
+    for token in slots if isinstance(slots, Iterable) else [slots]:
+        is_id = isinstance(token, numbers.Integral) and 0 <= int(token) < vocab_size
+        if (
+            not isinstance(slots, Iterable)
+            or isinstance(token, bool)
+            or not (is_id or token is None)
+        ):
+            raise UserError(
+                f"Slots must be a list of token ids below {vocab_size}, with None for a "
+                f"placeholder. {token!r:.40} does not fit that."
+            )
+        ids.append(placeholder if token is None else int(token))  # type: ignore[call-overload]
+    return ids
+
+
+def parse(text: str, tokenizer: Tokenizer) -> Template:
     template = Template([], {})
     for number, part in enumerate(_BLANKS.split(text)):
         if number % 2:
@@ -33,9 +65,4 @@ def parse(text: str, tokenizer: Tokenizer, slot_count: int) -> Template:
         starts = [len(template.ids) + start for start in tokenizer.word_starts(ids)]
         template.typed.update(zip(starts, words, strict=False))
         template.ids.extend(ids)
-    if not 0 < len(template.ids) <= slot_count:
-        raise UserError(
-            f"The template has {len(template.ids)} tokens, and this model writes from 1 to "
-            f'{slot_count}. Give one like "Do you _ _ in the UK?".'
-        )
     return template

@@ -31,10 +31,17 @@ def validate(config: Config) -> None:
     """Raises `UserError` for the first value that is wrong, or that contradicts another."""
     from bison_jax.inference.spec import Settings  # The tables of choices need JAX.
     from bison_jax.kinds import KINDS
+    from bison_jax.method import placeholders
 
     kind = Settings.of(config).kind
     if config.model.layers and not KINDS[kind].has_own_layers:
         raise UserError(f"The backbone sets the layers of model.kind={kind}. Unset model.layers.")
+    if ":" in config.placeholders.strategy:
+        placeholders.check(config.placeholders)
+    if kind != "bison" and (config.model.lora_rank or config.train.freeze not in (None, "nothing")):
+        raise UserError(
+            f"model.lora_rank and train.freeze are not for the kind {kind}. Unset them."
+        )
     if config.train.init_from is not None and not config.model.pretrained:
         raise UserError("train.init_from contradicts model.pretrained=false. Unset one of them.")
 

@@ -105,10 +105,13 @@ def _time(inputs: Inputs) -> Iterator[str]:
         seconds.append(timed_step())
     scale = statistics.fmean(map(trainer.length_at, steps)) / trainer.length_at(typical)
     per_step = statistics.median(seconds) * scale
-    total = datetime.timedelta(seconds=round(first + trainer.total_steps * per_step))
+    shapes = {(inputs.batches.width_at(step), inputs.batches.slots_at(step)) for step in steps}
+    compiling = len(shapes) * max(first - statistics.median(seconds), 0)
+    total = datetime.timedelta(seconds=round(compiling + trainer.total_steps * per_step))
     yield (
         f"\nExpected time: {total} for {trainer.total_steps} steps of "
         f"{inputs.config.train.batch_size} examples, without scoring.\n"
         f"That is {per_step:.3g} s a step, from {len(seconds)} timed on "
-        f"{devices.all_device_count()} {devices.platform()} device(s)."
+        f"{devices.all_device_count()} {devices.platform()} device(s), and "
+        f"{compiling:.0f} s to compile {len(shapes)} shape(s)."
     )

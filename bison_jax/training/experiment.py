@@ -10,11 +10,11 @@ from bison_jax.runtime import devices, hosts, log, storage
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS, load_splits, splits
 from bison_jax.tasks.context import context
-from bison_jax.training import configs, input_pipeline, memory, selection
+from bison_jax.training import configs, input_pipeline, memory, model_card, selection
 from bison_jax.training.loop import Loop
 from bison_jax.training.scorer import Scorer
 from bison_jax.training.signals import StopSignals
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.trainer import Trainer, trains_all_weights
 from bison_jax.training.workdir import place_of, spreadsheet
 from bison_jax.training.workdir.history import Record, as_record, merit, scores_of
 from bison_jax.training.workdir.identity import Identity, earlier_defaults, with_defaults
@@ -45,7 +45,7 @@ def run_experiment(config: Config, workdir: str | os.PathLike[str]) -> dict[str,
 class _Experiment:
     def __init__(self, config: Config, store: Store, data: splits.Splits) -> None:
         self._store, self._task, latest = store, TASKS[config.data.task], store.latest_step()
-        needs_first_weights = latest is None or config.model.vocabulary == "targets"
+        needs_first_weights = latest is None or not trains_all_weights(config)
         inputs = input_pipeline.prepare(config, data, with_weights=needs_first_weights)
         self._config, self._spec, self._parent = inputs.config, inputs.spec, inputs.start.parent
         self._train_rows, limit = data["train"], config.data.eval_limit
@@ -58,7 +58,7 @@ class _Experiment:
         self._scorer = Scorer(self._config, self._spec, self._held_out)
         self._trainer = trainer = Trainer(self._config, self._spec, inputs.batches, inputs.used)
         with memory.explained(memory.STATE_ADVICE):
-            if latest is None or inputs.used:
+            if needs_first_weights:
                 trainer.start(inputs.start.params(config))
             if latest is not None:
                 trainer.resume(store.restore(latest, trainer.optimizer), latest)
@@ -97,7 +97,9 @@ class _Experiment:
     def _keep_model(self, dev_predictions: str | None) -> None:
         if dev_predictions is not None:
             self._store.write_predictions("dev", dev_predictions)
-        self._store.keep_model(self._spec, self._trainer.params, self._trainer.step)
+        step = self._trainer.step
+        card = model_card.text(self._config, step, len(self._train_rows), {})
+        self._store.keep_model(self._spec, self._trainer.params, step, card)
 
     def _finish(self) -> dict[str, Scores]:
         store, last_step = self._store, self._trainer.step
@@ -112,8 +114,9 @@ class _Experiment:
         for split, groups in self._held_out.items():
             outputs = store.outputs(split)
             results[split] |= context(self._task, outputs, groups, lambda: self._train_rows)
-        store.finish(self._spec, results)
-        if self._held_out:
+        card = model_card.text(self._config, self._trainer.step, len(self._train_rows), results)
+        store.finish(self._spec, results, card)
+        if self._held_out and spreadsheet.is_possible():
             _log.info("To judge the outputs yourself, open %s.", store.path / spreadsheet.FILE)
         for warning in selection.defeats(self._config, results.get("dev", {})):
             _log.warning("%s", warning)

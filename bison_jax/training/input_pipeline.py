@@ -84,7 +84,8 @@ def prepare(config: Config, data: Splits, with_weights: bool) -> Inputs:
     corpus = {split: tokenize(rows, spec) for split, rows in data.items()}
     keeps_all = spec.settings.exact_text and spec.settings.layout == "block"
     _fill_in_lengths(config.data, corpus["train"], positions, 100 if keeps_all else 99.5)
-    config.train.learning_rate = optimizer.learning_rate(config.train, network.config)
+    rank = config.model.lora_rank
+    config.train.learning_rate = optimizer.learning_rate(config.train, network.config, rank)
     settings = Settings.of(config)
     spec = replace(spec, settings=settings)
     for warning in unhonoured(spec, make_options(spec, config.decode.strategy)):

@@ -1,5 +1,7 @@
 """The paper's optimiser: Adam with decoupled weight decay, warm-up and linear decay."""
 
+from fractions import Fraction
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -8,19 +10,22 @@ from bison_jax.config import TrainConfig
 from bison_jax.models.layers import TransformerConfig
 
 _MOST_WARM_UP = 8000  # steps of the inverse-square-root schedule
+_LORA_RATE = 4  # times the usual one, since a product of two small matrices moves more slowly
 
 
-def learning_rate(train: TrainConfig, encoder: TransformerConfig) -> float:
+def learning_rate(train: TrainConfig, encoder: TransformerConfig, lora_rank: int = 0) -> float:
     """Unset, it is the paper's 1e-4 for bert-base, and more for a narrower or shallower encoder."""
     if train.learning_rate is not None:
         return train.learning_rate
-    return float(f"{1e-4 * 768 / encoder.width * (12 / encoder.layers) ** 0.5:.2g}")
+    rate = 1e-4 * 768 / encoder.width * (12 / encoder.layers) ** 0.5
+    return float(f"{rate * (_LORA_RATE if lora_rank else 1):.2g}")
 
 
 def make_schedule(
     train: TrainConfig, total_steps: int, encoder: TransformerConfig
 ) -> optax.Schedule:
-    rate, warm_up, width = learning_rate(train, encoder), total_steps // 10, encoder.width
+    rate, width = learning_rate(train, encoder), encoder.width
+    warm_up = int(total_steps * Fraction(str(train.warmup)))  # 0.29 of 100 is not 28.
     if train.schedule == "linear":
         rise = optax.linear_schedule(0.0, rate, warm_up)
         fall = optax.linear_schedule(rate, 0.0, total_steps - warm_up)
@@ -33,12 +38,14 @@ def make_schedule(
 
 
 def make_optimizer(
-    schedule: optax.Schedule, frozen: tuple[str, ...] = ()
+    schedule: optax.Schedule, frozen: tuple[str, ...] = (), weight_decay: float = 0.01
 ) -> optax.GradientTransformation:
     def decayed(params: optax.Params) -> optax.Params:
         # Biases and LayerNorm, which get no decay, are exactly the vectors. What is frozen has no
         # gradient, so without decay it stays as it is.
         return jax.tree.map_with_path(lambda at, x: x.ndim > 1 and at[0].key not in frozen, params)
 
-    adam = optax.adamw(schedule, b1=0.9, b2=0.999, eps=1e-6, weight_decay=0.01, mask=decayed)
+    adam = optax.adamw(
+        schedule, b1=0.9, b2=0.999, eps=1e-6, weight_decay=weight_decay, mask=decayed
+    )
     return optax.chain(optax.clip_by_global_norm(1.0), adam)

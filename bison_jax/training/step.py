@@ -15,6 +15,7 @@ from bison_jax.method.loss import Keys, Loss
 from bison_jax.models.layers import Params, TransformerConfig
 from bison_jax.runtime import devices
 from bison_jax.runtime.shapes import Tree
+from bison_jax.training.partial import joined
 
 # Tokens x width x layers of one pass on one device, which its memory is proportional to.
 # For bert-base: 2,048 tokens on a CPU and 4,096 on an accelerator.
@@ -40,12 +41,13 @@ def train_step(
     state: State,
     batch: Batch[Array],  # of [passes, rows, ...]
     step: Array,
+    fixed: Params,  # the parameters that are not in the state, since they do not train
     *,
     loss: Callable[[Params, Batch[Array], Keys], Loss],
     optimizer: optax.GradientTransformation,
     schedule: optax.Schedule,
     seed: int,
-    frozen: tuple[str, ...],  # the parts of the parameters that do not train
+    frozen: tuple[str, ...],  # the parts of the state that do not train either
 ) -> tuple[State, StepMetrics]:
     placeholder_key, dropout_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), step))
 
@@ -53,7 +55,7 @@ def train_step(
         held = jax.lax.stop_gradient({part: params[part] for part in frozen})
         # Placeholders are drawn by row; dropout by pass, which its first row identifies.
         keys = Keys(placeholder_key, jax.random.fold_in(dropout_key, rows.rows[0]))
-        total, tokens = loss(params | held, rows, keys)
+        total, tokens = loss(joined(params | held, fixed), rows, keys)
         return total, tokens.astype(jnp.float32)
 
     one_pass = functools.partial(jax.value_and_grad(pass_loss, has_aux=True), state.params)

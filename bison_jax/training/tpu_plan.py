@@ -23,6 +23,7 @@ from bison_jax.runtime.devices import length_step, map_devices
 from bison_jax.runtime.tpus import TPUS
 from bison_jax.tasks import load_splits
 from bison_jax.training import arithmetic, input_pipeline, memory
+from bison_jax.training.partial import Trained
 from bison_jax.training.step import State, choose_passes
 from bison_jax.training.trainer import make_step
 
@@ -50,6 +51,7 @@ def report(config: Config, accelerator: str) -> Iterator[str]:
     config, spec = resolved(config)
     network, slots, width = spec.network, spec.settings.max_target_length, _widest(spec, "tpu")
     size, weights = config.train.batch_size, arithmetic.weight_count(network)
+    trained, _ = Trained.of(config, network.config.layers).split(network.shapes, seed=0)
     rows, length = math.ceil(size / len(devices)), width + network.slot_copies * slots
     passes = config.train.accumulation or choose_passes(rows, length, network.config, "tpu")
     passes, rematerialize = min(rows, passes), config.train.rematerialize
@@ -82,7 +84,7 @@ def report(config: Config, accelerator: str) -> Iterator[str]:
         yield f"  advice      {memory.DECODING_ADVICE}."
     else:
         # The program's arguments hold the weights already.
-        total = _bytes(compiled) + 2 * 4 * weights
+        total = _bytes(compiled) + 2 * 4 * sum(x.size for x in jax.tree.leaves(trained))
         verdict = "fits" if total <= room else f"does not fit. {memory.DECODING_ADVICE}"
         yield f"  in training {total / _GIB:.2f} GiB with Adam's moments: {verdict}"
 
@@ -102,18 +104,20 @@ def training(
     config: Config, spec: ModelSpec, rows: int, passes: int, platform: str = "tpu"
 ) -> Program:
     step, optimizer = make_step(config, spec, total_steps=1000)
-    state = State(spec.network.shapes, jax.eval_shape(optimizer.init, spec.network.shapes))
+    trained = Trained.of(config, spec.network.config.layers)
+    params, fixed = trained.split(spec.network.shapes, config.train.seed)
+    state = State(params, jax.eval_shape(optimizer.init, params))
     sources = pad([], rows, _widest(spec, platform))
     one_pass = Batch(sources, pad([], rows, spec.settings.max_target_length), sources.lengths)
     batch = jax.tree.map(lambda x: np.stack([x] * passes), one_pass)
-    return Program(step, (state, batch, np.int32(0)), donate=(0,))
+    return Program(step, (state, batch, np.int32(0), fixed), donate=(0,))
 
 
 def decoding(spec: ModelSpec, rows: int) -> Program:
-    chunk = batching.make_chunk([], rows, spec.settings.max_source_length)
     function = functools.partial(decode_chunk, network=spec.network, row_count=rows)
     options = make_options(spec, spec.settings.strategy)
     options = batching.with_drafts(options, spec.network, rows, "tpu")
+    chunk = batching.make_chunk([], rows, spec.settings.max_source_length, options)
     return Program(function, (spec.network.shapes, chunk, options))
 
 

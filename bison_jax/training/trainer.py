@@ -15,7 +15,7 @@ from bison_jax.inference.spec import ModelSpec
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, hosts
-from bison_jax.training import arithmetic, memory
+from bison_jax.training import arithmetic, memory, partial
 from bison_jax.training.optimizer import make_optimizer, make_schedule
 from bison_jax.training.step import State, StepMetrics, choose_passes, train_step
 from bison_jax.training.used_rows import UsedRows
@@ -27,7 +27,7 @@ def make_step(
     """One device's step, and its optimiser."""
     network = spec.network.with_config(rematerialize=config.train.rematerialize)
     schedule = make_schedule(config.train, total_steps, network.config)
-    optimizer = make_optimizer(schedule, network.frozen)
+    optimizer = make_optimizer(schedule, network.frozen, config.train.weight_decay)
     special, placeholders = spec.tokenizer.special, config.placeholders
     if used:
         network, special = used.network(network), used.special(special)
@@ -42,6 +42,12 @@ def make_step(
     return step, optimizer
 
 
+def trains_all_weights(config: Config) -> bool:
+    """Whether a checkpoint has them all, so that a resumed run needs none of the backbone's."""
+    is_partial = config.model.lora_rank or config.train.freeze not in (None, "nothing")
+    return not is_partial and config.model.vocabulary == "all"
+
+
 class Trainer:
     state: State  # replicated; set by `start` or `resume`
 
@@ -49,6 +55,9 @@ class Trainer:
         self, config: Config, spec: ModelSpec, batches: Batches, used: UsedRows | None = None
     ) -> None:
         self._config, self.network, self.batches, self._used = config, spec.network, batches, used
+        self._trained = partial.Trained.of(config, spec.network.config.layers)
+        self._fixed: Params = {}  # replicated
+        self._final: Params | None = None  # likewise
         self.step = 0  # steps taken
         self.total_steps = config.train.steps or config.train.epochs * batches.steps_per_epoch
         step, self.optimizer = make_step(config, spec, self.total_steps, used)
@@ -58,9 +67,11 @@ class Trainer:
         self._prefetched: dict[int, Future[Batch]] = {}
 
     def start(self, params: Params) -> None:
-        """With `used` rows a resumed run needs this first, for the rows that no checkpoint has."""
+        """A resumed run needs this first if it trains only some weights, for the others."""
         if self._used:
             self._first, params = masked_lm.head_params(params), self._used.cut(params)
+        params, fixed = self._trained.split(params, self._config.train.seed)
+        self._fixed = devices.replicate(fixed, devices.map_all_devices) if fixed else {}
         shapes = jax.eval_shape(self.optimizer.init, params)
         zeros = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
         self.resume(State(params, zeros), 0)
@@ -71,16 +82,22 @@ class Trainer:
     @property
     def params(self) -> Params:
         """Of the whole network, replicated."""
-        params = self.state.params
-        if not self._used or params["head"]["bias"].shape[1] == self.network.config.vocab_size:
+        if self._final:
+            return self._final
+        params = partial.joined(self.state.params, self._fixed)
+        if self._trained.rank:
+            merged = partial.merged(devices.first_copy(params))
+            params = devices.replicate(merged, devices.map_all_devices)
+        if not self._used:
             return params
         rows = self._used.whole(devices.first_copy(masked_lm.head_params(params)), self._first)
         return params | devices.replicate(rows, devices.map_all_devices)
 
-    def end_with(self, step: int, params: Params) -> None:
-        """Takes other weights to generate with. No step can follow."""
+    def end_with(self, step: int, params: Params, is_whole: bool) -> None:
+        """Takes other weights to generate with: a saved model's, or else a checkpoint's."""
         del self.state
         self.resume(State(params, ()), step)
+        self._final = self.state.params if is_whole else None
 
     def length_at(self, step: int) -> int:
         """The tokens in a row of that step's batch."""
@@ -106,7 +123,7 @@ class Trainer:
         batch = ready.result() if ready else self._own_batch(step)
         self._prefetched = {step + 1: self._builder.submit(self._own_batch, step + 1)}
         steps = np.full(devices.device_count(), step, np.int32)
-        self.state, metrics = self._compiled_step(self.state, batch, steps)
+        self.state, metrics = self._compiled_step(self.state, batch, steps, self._fixed)
         self.step += 1
         return metrics
 

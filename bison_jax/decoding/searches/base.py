@@ -2,26 +2,17 @@
 
 import abc
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from jax import Array
 
 from bison_jax.data.batches import Padded
+from bison_jax.decoding.draft import Draft
 from bison_jax.decoding.options import Options
 from bison_jax.method.sequence import Query
-from bison_jax.runtime.shapes import Float, Int
+from bison_jax.runtime.shapes import Int
 
 State = TypeVar("State")  # any tree of arrays
-
-
-class Draft(NamedTuple):
-    """An output in the making."""
-
-    slot_ids: Int[Array, "T"]  # a token or the placeholder in each
-    order: Int[Array, "T"]  # the step that uncovered each slot; -1 for a template's
-    log_probs: Float[Array, "T"]  # the model's for each token, in that step
-    length: Array  # where the first [SEP] stands, or the template ends, or T
-    steps: Array
 
 
 @dataclass(frozen=True)
@@ -34,7 +25,7 @@ class Search(abc.ABC, Generic[State]):
         return True
 
     @abc.abstractmethod
-    def init(self, source: Padded[Array]) -> State: ...
+    def init(self, source: Padded[Array], template: Padded[Array] | None) -> State: ...
 
     @abc.abstractmethod
     def query(self, state: State) -> Query:

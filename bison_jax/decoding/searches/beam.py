@@ -13,8 +13,9 @@ from jax import Array
 
 from bison_jax.data.batches import Padded
 from bison_jax.decoding import rules
+from bison_jax.decoding.draft import Draft
 from bison_jax.decoding.options import Options
-from bison_jax.decoding.searches.base import Draft, Search
+from bison_jax.decoding.searches.base import Search
 from bison_jax.decoding.searches.uncover import Uncover
 from bison_jax.method.sequence import Query
 from bison_jax.runtime.shapes import Bool, Float, Int
@@ -35,9 +36,9 @@ class BeamSearch(Search[Beams]):
     def _greedy(self) -> Uncover:
         return Uncover(self.options, self.block_size)
 
-    def init(self, source: Padded[Array]) -> Beams:
+    def init(self, source: Padded[Array], template: Padded[Array] | None) -> Beams:
         numbers = jnp.arange(self.options.beams)
-        drafts = jax.vmap(lambda _: self._greedy.init(source))(numbers)
+        drafts = jax.vmap(lambda _: self._greedy.init(source, template))(numbers)
         return Beams(drafts, scores=jnp.where(numbers == 0, 0, -jnp.inf), parents=numbers)
 
     def query(self, beams: Beams) -> Query:
@@ -83,7 +84,7 @@ class BeamSearch(Search[Beams]):
     def _log_probs(self, draft: Draft, logits: Array, tokens: Array, slot: Array) -> Array:
         """The model's own, or -inf for a token that is banned."""
         logits = rules.writable(logits, tokens, self.options)
-        (allowed,) = rules.allowed(logits, tokens, slot[None], self.options)
+        (allowed,) = rules.allowed(logits, tokens, slot[None], draft, self.options)
         if self.options.no_repeat_ngram:
             allowed = rules.without_repeats(allowed, tokens, draft.slot_ids, slot, self.options)
         log_probs = jax.nn.log_softmax(logits[0])

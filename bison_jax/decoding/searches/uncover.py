@@ -6,19 +6,22 @@ from jax import Array
 
 from bison_jax.data.batches import Padded
 from bison_jax.decoding import rules
-from bison_jax.decoding.searches.base import Draft, Search
+from bison_jax.decoding.draft import Draft
+from bison_jax.decoding.searches.base import Search
 from bison_jax.method.sequence import Query
 from bison_jax.runtime.shapes import Bool, Float, Int
 
+STEPS_A_SLOT = 4  # After so many a strategy can cover nothing again, so that every output ends.
+
 
 class Uncover(Search[Draft]):
-    def init(self, source: Padded[Array]) -> Draft:
-        slot_ids = self.options.slot_ids
+    def init(self, source: Padded[Array], template: Padded[Array] | None) -> Draft:
+        slot_ids, length = template or (self.options.slot_ids, self.options.length)
         return Draft(
             slot_ids=slot_ids,
             order=jnp.full(len(slot_ids), -1, jnp.int32),
             log_probs=jnp.zeros(len(slot_ids), jnp.float32),
-            length=jnp.int32(self.options.length),
+            length=jnp.int32(length),
             steps=jnp.int32(0),
         )
 
@@ -36,10 +39,15 @@ class Uncover(Search[Draft]):
 
     def step(self, draft: Draft, logits: Float[Array, "K C"], tokens: Array, key: Array) -> Draft:
         options, read = self.options, self.query(draft).read
-        allowed = rules.allowed(rules.writable(logits, tokens, options), tokens, read, options)
-        is_chosen = self._choose(allowed, self._covered(draft, read))
+        writable = rules.writable(logits, tokens, options)
+        allowed = rules.allowed(writable, tokens, read, draft, options)
+        # A block's steps count from the last one that wrote in a block before it.
+        is_earlier = jnp.arange(len(draft.order)) < read[0]
+        step = draft.steps - 1 - jnp.where(is_earlier, draft.order, -1).max()
+        is_chosen = self._choose(allowed, self._covered(draft, read), step)
         slots = jnp.where(is_chosen, read, len(draft.slot_ids))
-        return self.write(draft, slots, *self.pick(draft, logits, tokens, slots=slots, key=key))
+        draft = self.write(draft, slots, *self.pick(draft, logits, tokens, slots=slots, key=key))
+        return self._covered_again(draft, read, step)
 
     def pick(
         self, draft: Draft, logits: Float[Array, "K C"], tokens: Array, *, slots: Array, key: Array
@@ -47,7 +55,7 @@ class Uncover(Search[Draft]):
         """The tokens for these slots, and their log-probabilities."""
         options, is_live = self.options, jnp.arange(len(draft.slot_ids)) < draft.length
         logits = rules.writable(logits, tokens, options)
-        allowed = rules.allowed(logits, tokens, slots, options)
+        allowed = rules.allowed(logits, tokens, slots, draft, options)
         live = jnp.where(is_live, draft.slot_ids, options.special.mask)
         picked = rules.pick(allowed, tokens, slots=slots, draft=live, key=key, options=options)
         return picked, jax.vmap(rules.log_prob, (0, None, 0))(logits, tokens, picked)
@@ -69,11 +77,25 @@ class Uncover(Search[Draft]):
     def output(self, draft: Draft) -> Draft:
         return draft
 
-    def _choose(self, logits: Float[Array, "K C"], covered: Bool[Array, "K"]) -> Bool[Array, "K"]:
-        chosen = self.options.strategy.choose(jax.nn.log_softmax(logits), covered) & covered
+    def _choose(self, logits: Float[Array, "K C"], covered: Array, step: Array) -> Bool[Array, "K"]:
+        chosen = self.options.strategy.chosen(jax.nn.log_softmax(logits), covered, step) & covered
         # A step always uncovers something: the leftmost placeholder, if the strategy chose none.
         leftmost = covered & (jnp.arange(len(covered)) == covered.argmax())
         return jnp.where(chosen.any(), chosen, leftmost)
+
+    def _covered_again(self, draft: Draft, block: Int[Array, "K"], step: Array) -> Draft:
+        """With the tokens that the strategy takes back. Without a [SEP], later slots return."""
+        options, mask = self.options, self.options.special.mask
+        if (cover := options.strategy.cover) is None:
+            return draft
+        is_written = (draft.slot_ids[block] != mask) & ~draft.fixed(mask)[block]
+        is_written &= block <= jnp.minimum(draft.length, options.length - 1)
+        is_taken = cover(draft.log_probs[block], is_written, step) & is_written
+        is_taken &= step < STEPS_A_SLOT * len(block)
+        slots = jnp.where(is_taken, block, len(draft.slot_ids))
+        slot_ids = draft.slot_ids.at[slots].set(mask, mode="drop")
+        limit = draft.length if options.has_templates else options.length
+        return draft._replace(slot_ids=slot_ids, length=jnp.minimum(limit, self._end(slot_ids)))
 
     def _covered(self, draft: Draft, slots: Int[Array, "K"]) -> Bool[Array, "K"]:
         """Which hold a placeholder, and have not been dropped. A last block may run past T."""

@@ -12,9 +12,10 @@ from jax import Array
 
 from bison_jax.data.batches import Padded
 from bison_jax.decoding import guessing
+from bison_jax.decoding.draft import Draft
 from bison_jax.decoding.guessing import Context
 from bison_jax.decoding.options import Options
-from bison_jax.decoding.searches.base import Draft, Search
+from bison_jax.decoding.searches.base import Search
 from bison_jax.decoding.searches.uncover import Uncover
 from bison_jax.method.sequence import Query
 from bison_jax.runtime.shapes import Float, Int
@@ -37,8 +38,9 @@ class DraftAndVerify(Search[Guessed]):
     def _plain(self) -> Uncover:
         return Uncover(self.options, self.block_size)
 
-    def init(self, source: Padded[Array]) -> Guessed:
-        return self._guessed(self._plain.init(source), source, jnp.int32(0), guessing.start(source))
+    def init(self, source: Padded[Array], template: Padded[Array] | None) -> Guessed:
+        draft = self._plain.init(source, template)
+        return self._guessed(draft, source, jnp.int32(0), guessing.start(source))
 
     def query(self, state: Guessed) -> Query:
         read = state.slot + jnp.arange(len(state.guesses))
@@ -53,6 +55,7 @@ class DraftAndVerify(Search[Guessed]):
         draft, slots = state.draft, self.query(state).read
         picked, log_probs = self._plain.pick(draft, logits, tokens, slots=slots, key=key)
         goes_on = (picked == state.guesses) & (picked != self.options.special.sep)
+        goes_on &= slots + 1 < draft.length
         last = goes_on.at[-1].set(False).argmin()  # of the tokens that are kept
         kept = jnp.where(slots <= slots[last], slots, len(draft.slot_ids))
         written = self._plain.write(draft, kept, picked, log_probs)

@@ -4,8 +4,8 @@ import contextlib
 import dataclasses
 import logging
 import sys
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -14,18 +14,17 @@ from etils import epath
 from orbax.checkpoint import v1 as ocp
 
 from bison_jax.errors import UserError, first_line
-from bison_jax.runtime import hosts, storage
+from bison_jax.models.layers import Params
+from bison_jax.runtime import aside, hosts, storage
 from bison_jax.training.step import State
 from bison_jax.training.workdir.history import History
 
 _MOMENTS = ("mu", "nu")  # Adam's
+T = TypeVar("T")
 
 
 def latest_step(folder: epath.Path) -> int | None:
-    if not folder.exists():
-        return None
-    with _checkpointer(folder) as checkpointer:
-        return checkpointer.latest and checkpointer.latest.step
+    return _alone(_latest_step, folder) if folder.exists() else None
 
 
 def save(
@@ -34,7 +33,34 @@ def save(
     """Of the earlier checkpoints, only those in `keep` stay."""
     # The saved form has names of our own, so that it outlives changes to Optax's classes.
     saved = {"params": state.params, **{m: optax.tree.get(state.optimizer, m) for m in _MOMENTS}}
-    items = {"state": saved, "history": dataclasses.asdict(history)}
+    _alone(_save, folder, step, {"state": saved, "history": dataclasses.asdict(history)}, keep)
+
+
+def prune(folder: epath.Path, keep: Collection[int]) -> None:
+    """Orbax prunes as it saves, but a scoring after the last save may find a new best."""
+    _alone(_prune, folder, keep)
+
+
+def restore(
+    folder: epath.Path, step: int, optimizer: optax.GradientTransformation
+) -> tuple[State, History]:
+    """The state as NumPy arrays, which fit any number of devices."""
+    params, moments, history = _alone(_load, folder / str(step))
+    blank = jax.eval_shape(optimizer.init, params)
+    return State(params, optax.tree.set(blank, count=np.int32(step), **moments)), history
+
+
+def _alone(function: Callable[..., T], *arguments: Any) -> T:
+    """Only the first host saves and restores, so Orbax must not know of the others."""
+    return function(*arguments) if hosts.count() == 1 else aside.call(function, *arguments)
+
+
+def _latest_step(folder: epath.Path) -> int | None:
+    with _checkpointer(folder) as checkpointer:
+        return checkpointer.latest and checkpointer.latest.step
+
+
+def _save(folder: epath.Path, step: int, items: dict[str, Any], keep: Collection[int]) -> None:
     try:
         with _without_tracebacks(), _checkpointer(folder, keep) as checkpointer:
             checkpointer.save_checkpointables(step, items, force=True)
@@ -44,52 +70,31 @@ def save(
         raise storage.write_failure(f"Cannot save step {step} in {folder}", error) from error
 
 
-def prune(folder: epath.Path, keep: Collection[int]) -> None:
-    """Orbax prunes as it saves, but a scoring after the last save may find a new best."""
+def _prune(folder: epath.Path, keep: Collection[int]) -> None:
     with _checkpointer(folder) as checkpointer:
         for checkpoint in checkpointer.checkpoints[:-1]:
             if checkpoint.step not in keep:
                 checkpoint.path.rmtree()
 
 
-def restore(
-    folder: epath.Path, step: int, optimizer: optax.GradientTransformation
-) -> tuple[State, History]:
-    """The state as NumPy arrays, which fit any number of devices."""
-    path = folder / str(step)
+def _load(path: epath.Path) -> tuple[Params, dict[str, Params], History]:
     try:
-        with _context():
-            items = ocp.load_checkpointables(path, {"state": None, "history": None})
+        items = ocp.load_checkpointables(path, {"state": None, "history": None})
         saved = items["state"]
-        moments = {name: saved[name] for name in _MOMENTS}
+        return saved["params"], {m: saved[m] for m in _MOMENTS}, History(**items["history"])
     except Exception as error:
         raise UserError(
             f"The checkpoint {path} is damaged ({first_line(error)[:300]}). Restore it, or "
             "move it away to resume from an earlier one."
         ) from error
-    blank = jax.eval_shape(optimizer.init, saved["params"])
-    optimizer_state = optax.tree.set(blank, count=np.int32(step), **moments)
-    return State(saved["params"], optimizer_state), History(**items["history"])
 
 
 def _checkpointer(folder: epath.Path, keep: Collection[int] = ()) -> ocp.training.Checkpointer:
     policies = ocp.training.preservation_policies
     policy = policies.AnyPreservationPolicy([policies.LatestN(1), policies.CustomSteps(list(keep))])
-    try:
-        return ocp.training.Checkpointer(
-            folder, context=_context(), preservation_policy=policy, cleanup_tmp_directories=True
-        )
-    except NotImplementedError as error:  # An older one cannot leave the other hosts out.
-        raise UserError(
-            "Several hosts need orbax-checkpoint 0.12.13 or later. Upgrade it."
-        ) from error
-
-
-def _context() -> ocp.Context:
-    context = ocp.Context()
-    if hosts.count() > 1:  # Only the first saves and restores, so Orbax must wait for no other.
-        context.multiprocessing.active_processes = {0}
-    return context
+    return ocp.training.Checkpointer(
+        folder, preservation_policy=policy, cleanup_tmp_directories=True
+    )
 
 
 @contextlib.contextmanager

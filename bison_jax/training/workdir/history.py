@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from etils import epath
-from tensorboardX import SummaryWriter
 
 from bison_jax.runtime import storage
+from bison_jax.runtime.imports import optional
 
 Record = dict[str, Any]
 # In a record, "loss" is the training loss and nothing else.
@@ -48,12 +48,16 @@ class History:
 
     def best(self, score: str) -> Record | None:
         """The dev record with the best `score`; of equals, the one trained longest."""
-        latest_first = reversed(self.of("dev"))
+        latest_first = reversed(self._with(score))
         return max(latest_first, key=lambda record: merit(scores_of(record), score), default=None)
 
     def scorings_without_gain(self, score: str) -> int:
-        scores = [merit(scores_of(record), score) for record in self.of("dev")]
+        scores = [merit(scores_of(record), score) for record in self._with(score)]
         return len(scores) - 1 - scores.index(max(scores))
+
+    def _with(self, score: str) -> list[Record]:
+        """A machine that lacks a score's package leaves that score out."""
+        return [record for record in self.of("dev") if score in scores_of(record)]
 
     def of(self, split: str) -> list[Record]:
         return [record for record in self.records if record.get("split") == split]
@@ -67,7 +71,8 @@ class Logs:
         storage.write_text(self._path, "".join(map(_line, history.records)))
         for stale in workdir.glob("events.out.tfevents.*"):
             stale.unlink()
-        self._events = SummaryWriter(str(workdir), max_queue=0, flush_secs=5)
+        board = optional("tensorboardX", "The log for TensorBoard")
+        self._events = board and board.SummaryWriter(str(workdir), max_queue=0, flush_secs=5)
         for record in history.records:
             self._add_scalars(record)
 
@@ -77,11 +82,12 @@ class Logs:
         self._add_scalars(record)
 
     def close(self) -> None:
-        self._events.close()
+        if self._events:
+            self._events.close()
 
     def _add_scalars(self, record: Record) -> None:
         for name, value in record.items():
-            if name not in ("step", "time") and not isinstance(value, str):
+            if self._events and name not in ("step", "time") and not isinstance(value, str):
                 tag = f"{record.get('split', 'train')}/{name}"
                 self._events.add_scalar(tag, value, record["step"], walltime=record["time"])
 

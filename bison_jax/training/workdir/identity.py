@@ -11,13 +11,12 @@ from etils import epath
 
 from bison_jax.config import FREE_KEYS, Config, assign, flatten, is_as_shipped
 from bison_jax.errors import UserError
-from bison_jax.runtime import VERSION, devices, storage
+from bison_jax.runtime import LIBRARIES, VERSION, devices, storage
 from bison_jax.training.workdir.place import LOCK
 
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 3
 _CONFIG = "config.json"
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")
 # What `pairs` had before format 3, where it has something else now.
 _EARLIER_DEFAULTS = {
     "model.block_size": 8,
@@ -56,6 +55,16 @@ def earlier_defaults(workdir: epath.Path) -> dict[str, Any]:
     return {key: x for key, x in _EARLIER_DEFAULTS.items() if values[key] == x}
 
 
+def config_of(workdir: epath.Path) -> Config:
+    """As it was given to the run there."""
+    saved, config = _read(workdir), Config()
+    if "data_fingerprint" not in saved:
+        raise UserError(f"{workdir} is not a workdir. Give the --workdir of a `bison-jax train`.")
+    for key, value in _saved_values(saved).items():
+        assign(config, key, None if key in saved.get("from_data", []) else value)
+    return config
+
+
 def _saved_values(saved: dict[str, Any]) -> dict[str, Any]:
     """A key that a later release added counts as having had its default."""
     base = dataclasses.asdict(Config())
@@ -85,7 +94,7 @@ class Identity:
             return
         if not workdir.is_dir():
             raise UserError(f"The workdir {workdir} is a file. Give a folder.")
-        if {path.name for path in workdir.iterdir()} <= {LOCK, _CONFIG + storage.PARTIAL}:
+        if {path.name for path in storage.members(workdir)} <= {LOCK, _CONFIG + storage.PARTIAL}:
             return
         saved = _read(workdir)
         if "format_version" not in saved:
@@ -101,15 +110,18 @@ class Identity:
                 f"Undo the change to resume it, or give another --workdir.{further * is_longer}"
             )
 
-    def write(self, workdir: epath.Path, resolved: Config, backbone: str) -> None:
-        """Records the run. The backbone's fingerprint is checked here, once it has been read."""
-        path, name = workdir / _CONFIG, resolved.train.init_from or resolved.model.name
+    def check_backbone(self, workdir: epath.Path, backbone: str) -> None:
+        path, name = workdir / _CONFIG, self.config.train.init_from or self.config.model.name
         if path.exists() and storage.read_json(path).get("backbone_fingerprint") != backbone:
             raise UserError(
                 f"The config or vocabulary of {name} has changed since the run in {workdir} began. "
                 "Restore them, or give another --workdir."
             )
-        versions = {name: importlib.metadata.version(name) for name in _LIBRARIES}
+
+    def write(self, workdir: epath.Path, resolved: Config, backbone: str) -> None:
+        """Records the run. The backbone's fingerprint is checked here, once it has been read."""
+        self.check_backbone(workdir, backbone)
+        versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
         given, values = (flatten(dataclasses.asdict(each)) for each in (self.config, resolved))
         record = {
             "format_version": FORMAT_VERSION,
@@ -121,7 +133,7 @@ class Identity:
             "data_fingerprint": self.data,
             "backbone_fingerprint": backbone,
         }
-        storage.write_json(path, record)
+        storage.write_json(workdir / _CONFIG, record)
 
     def _changes(self, saved: dict[str, Any]) -> Iterator[str]:
         before = _saved_values(saved)

@@ -23,6 +23,7 @@ from bison_jax.runtime import storage
 from bison_jax.training.workdir.place import Place
 
 _log = logging.getLogger(__name__)
+_EMPTY = hashlib.sha256().hexdigest()
 # What stands before one of Drive's top folders, or else where Colab mounts it.
 _DRIVE_MOUNT = re.compile(r"/.*?(?=/(MyDrive|Shareddrives)(/|$))|/content/g?drive(?=/|$)")
 
@@ -35,7 +36,7 @@ class Mirror(Place):
 
     def copy_in(self) -> None:
         """The model, and the newest checkpoint that is whole."""
-        for step in reversed(self._remote_steps()):
+        for step in reversed(self.kept_steps()):
             if self._copy_checkpoint_in(step):
                 self._step = step
                 break
@@ -43,7 +44,7 @@ class Mirror(Place):
             storage.remove(self.folder / "state" / str(step))
         model = self.path / "model"
         has_model = (model / saved_model.SETTINGS_FILE).exists()
-        names = [f"model/{file.name}" for file in model.iterdir()] if has_model else []
+        names = [f"model/{file.name}" for file in storage.members(model)] if has_model else []
         for name in ("config.json", "dev_predictions.jsonl", *names):
             if (self.path / name).exists():
                 storage.copy(self.path / name, self.folder / name)
@@ -74,6 +75,13 @@ class Mirror(Place):
                 "are whole. Mend the cause, and run the same command again."
             ) from error
 
+    def open_checkpoint(self, step: int) -> None:
+        self.hold(TrainConfig())
+        if not self._copy_checkpoint_in(step):
+            raise UserError(
+                f"The checkpoint of step {step} in {self.path} is damaged. Take another."
+            )
+
     def _copy_checkpoint_out(self, step: int) -> None:
         names = self._files(f"state/{step}")
         self._remove_checkpoint(step)
@@ -98,14 +106,18 @@ class Mirror(Place):
             return False
         for name, checksum in sums.items():
             is_inside = name.startswith(f"state/{step}/") and ".." not in name.split("/")
-            if not (is_inside and (self.path / name).exists()):
+            if is_inside and checksum == _EMPTY:  # An earlier release may have lost these.
+                storage.make_folder((self.folder / name).parent)
+                (self.folder / name).touch()
+            elif is_inside and (self.path / name).exists():
+                storage.copy(self.path / name, self.folder / name)
+            else:
                 return False
-            storage.copy(self.path / name, self.folder / name)
             if self._checksum(name) != checksum:
                 return False
         return True
 
-    def _remote_steps(self) -> list[int]:
+    def kept_steps(self) -> list[int]:
         stems = (path.stem for path in (self.path / "state").glob("*.json"))
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 

@@ -32,6 +32,14 @@ class Place(contextlib.ExitStack, abc.ABC):
     def copy_out(self, step: int | None = None) -> None:
         """Takes all that has changed out to `path`, and the checkpoint of `step`."""
 
+    def kept_steps(self) -> list[int]:
+        """Of the checkpoints at `path`."""
+        names = (path.name for path in (self.path / "state").glob("*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def open_checkpoint(self, step: int) -> None:
+        """Makes it readable in `folder`, without disturbing a run that is under way."""
+
     def is_due(self, step: int, total_steps: int) -> bool:
         """Whether the checkpoint of this step is to be copied out."""
         return True

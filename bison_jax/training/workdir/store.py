@@ -19,7 +19,7 @@ from bison_jax.models.tensor_files import saved_step
 from bison_jax.runtime import devices, storage
 from bison_jax.runtime.hosts import on_first
 from bison_jax.scoring.tally import Scores
-from bison_jax.training import selection
+from bison_jax.training import model_card, selection
 from bison_jax.training.step import State
 from bison_jax.training.workdir import checkpoints, spreadsheet
 from bison_jax.training.workdir.history import History, Logs, Record
@@ -91,8 +91,9 @@ class Store(contextlib.ExitStack):
             self._place.copy_out(step)
 
     @on_first
-    def keep_model(self, spec: ModelSpec, replicated: Params, step: int) -> None:
+    def keep_model(self, spec: ModelSpec, replicated: Params, step: int, card: str) -> None:
         saved_model.save_model(self.folder / "model", spec, devices.first_copy(replicated), step)
+        storage.write_text(self.folder / "model" / model_card.FILE, card)
 
     @on_first
     def has_model_of(self, step: int) -> bool:
@@ -102,12 +103,16 @@ class Store(contextlib.ExitStack):
     @on_first
     def best_weights(
         self, step: int, spec: ModelSpec, optimizer: optax.GradientTransformation
-    ) -> tuple[int, Params] | None:
-        """Those of `step`. A mirror has them only as its model, which may be a later one."""
-        if (self.folder / "state" / str(step)).exists():
-            return step, checkpoints.restore(self.folder / "state", step, optimizer)[0].params
-        saved = saved_step(self.folder / "model")
-        return None if saved is None else (saved, spec.network.load_params(self.folder / "model"))
+    ) -> tuple[int, Params, bool] | None:
+        """Those of `step`, and whether they are a saved model's.
+
+        A mirror has them only as its model, which may be a later one.
+        """
+        states, model = self.folder / "state", self.folder / "model"
+        if (states / str(step)).exists():
+            return step, checkpoints.restore(states, step, optimizer)[0].params, False
+        saved = saved_step(model)
+        return None if saved is None else (saved, spec.network.load_params(model), True)
 
     @on_first
     def write_predictions(self, split: str, lines: str) -> None:
@@ -119,9 +124,10 @@ class Store(contextlib.ExitStack):
         return [record["output"] for _, record in records]
 
     @on_first
-    def finish(self, spec: ModelSpec, results: dict[str, Scores]) -> None:
+    def finish(self, spec: ModelSpec, results: dict[str, Scores], card: str) -> None:
         # decode.batch_size may have changed since the model was first written.
         saved_model.save_settings(self.folder / "model", spec)
+        storage.write_text(self.folder / "model" / model_card.FILE, card)
         if scored := [split for split in ("dev", "test") if split in results]:
             spreadsheet.write(self.folder, scored)
         if self._logs:

@@ -1,0 +1,119 @@
+"""Whether this host's devices compute what its CPU does in float32."""
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from etils import epath
+from jax import Array
+
+from bison_jax.checking import subject
+from bison_jax.checking.finding import Finding
+from bison_jax.config import PlaceholdersConfig
+from bison_jax.data.batches import Batch, Padded, pad
+from bison_jax.inference.generation import Generation
+from bison_jax.inference.model import Model
+from bison_jax.inference.spec import ModelSpec
+from bison_jax.kinds.base import Network
+from bison_jax.method.loss import Keys
+from bison_jax.method.sequence import Query
+from bison_jax.models.layers import Params
+from bison_jax.runtime import devices
+
+# The relative errors of logits and of gradients, and the error of a log-probability.
+_LIMITS = {"float32": (1e-4, 1e-3, 2e-3), "bfloat16": (0.04, 0.12, 0.2)}
+_ROWS = 2
+_RELATIVE = "relative error"
+
+
+def findings(backbone: epath.Path, params: Params) -> Iterator[Finding]:
+    cpu = functools.partial(jax.device_put, device=jax.local_devices(backend="cpu")[0])
+    reference = {x: subject.spec(backbone, "float32", is_cached=x) for x in (False, True)}
+    paper, rows, on_cpu = reference[False], subject.examples(_ROWS), cpu(params)
+    texts = paper.tokenizer.encode([row.target or "" for row in rows])
+    targets = pad([[*ids, paper.tokenizer.special.sep] for ids in texts], _ROWS, subject.SLOTS)
+    batch = Batch(_sources(paper, [row.source for row in rows]), targets, np.arange(_ROWS))
+    expected = jax.device_get(jax.jit(functools.partial(_pass, paper))(on_cpu, cpu(batch)))
+    replicated = devices.replicate(params)
+    for dtype, (*limits, token_limit) in _LIMITS.items():
+        spec = subject.spec(backbone, dtype, is_cached=False)
+        run = devices.map_devices(functools.partial(_pass, spec))
+        found = run(replicated, devices.replicate(batch))
+        for name, *pair, limit in zip(
+            ("logits", "gradients"), found, expected, limits, strict=True
+        ):
+            yield Finding(f"{dtype} {name}", _relative_error(*pair), limit, _RELATIVE)
+        del found
+        for is_cached, title in ((False, "full layout"), (True, "cache and pointer")):
+            model = Model(subject.spec(backbone, dtype, is_cached), replicated)
+            sources = [row.source for row in subject.examples(_examples_to_write())]
+            write = functools.partial(model.generate, sources, min_length=subject.SLOTS)
+            # One from each device, as they take the sources in turn.
+            some = write()[: max(devices.device_count(), _ROWS)]
+            error = max(_token_error(reference[is_cached], on_cpu, cpu, each) for each in some)
+            yield Finding(f"{dtype} tokens, {title}", error, token_limit, "log-probability")
+            if dtype == devices.compute_dtype("auto"):
+                start = time.perf_counter()
+                speed = subject.SLOTS * len(write()) / (time.perf_counter() - start)
+                yield Finding(f"generation, {title}", speed, note=f"tokens/s in {dtype}")
+
+
+def _examples_to_write() -> int:
+    return devices.device_count() * (4 if devices.platform() == "cpu" else 512)
+
+
+def _sources(spec: ModelSpec, texts: list[str]) -> Padded[np.ndarray]:
+    return pad([each.ids for each in spec.encode_sources(texts)], len(texts), subject.SOURCE_LIMIT)
+
+
+def _pass(spec: ModelSpec, params: Params, batch: Batch[Array]) -> tuple[Array, Params]:
+    """The logits with every other slot covered, and the gradient of the training loss."""
+    special, slots = spec.tokenizer.special, jnp.indices(batch.targets.ids.shape)[1]
+    slot_ids = jnp.where(slots % 2, special.mask, batch.targets.ids)
+    logits = _logits(spec.network, params, batch.sources, Query(slot_ids, slots >= 0, slots))
+    hiding: Any = {"special": special, "placeholders": PlaceholdersConfig("bernoulli")}
+    loss = functools.partial(spec.network.loss, keys=Keys(jax.random.key(0), None), **hiding)
+    return logits, jax.grad(lambda params: loss(params, batch).total)(params)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _logits(network: Network, params: Params, sources: Padded[Array], query: Query) -> Array:
+    return network.answer(params, sources, query, None).logits
+
+
+def _relative_error(found: Any, expected: Any) -> float:
+    """Of the device that is furthest off."""
+
+    def of_device(number: int) -> float:
+        own = jax.tree.map(lambda x, y: np.asarray(x.addressable_data(number)) - y, found, expected)
+        return _norm(own) / _norm(expected)
+
+    return float(np.max(list(map(of_device, range(devices.device_count())))))
+
+
+def _norm(tree: Any) -> float:
+    return float(np.linalg.norm([np.linalg.norm(x) for x in jax.tree.leaves(tree)]))
+
+
+def _token_error(
+    spec: ModelSpec, params: Params, cpu: Callable[[Any], Any], generation: Generation
+) -> float:
+    """The CPU is shown the tokens before each slot, so that a near tie cannot set the two apart.
+
+    The error is how far a token lies below its best one, or from the device's own figure for it.
+    """
+    special, slots = spec.tokenizer.special, np.arange(subject.SLOTS)
+    if len(generation.token_ids) != len(slots):
+        return np.inf
+    slot_ids = np.where(slots < slots[:, None], generation.token_ids, special.mask)
+    sources = _sources(spec, [generation.source] * len(slots))
+    query = Query._make([slot_ids, np.ones_like(slot_ids, bool), slots[:, None]])
+    logits = np.array(_logits(spec.network, params, *cpu((sources, query))))[:, 0]
+    logits[:, [special.mask, special.pad, special.cls, spec.tokenizer.unknown]] = -np.inf
+    log_probs = logits - np.logaddexp.reduce(np.float64(logits), axis=1, keepdims=True)
+    own, best = log_probs[slots, generation.token_ids], np.delete(log_probs, special.sep, 1).max(1)
+    return float(np.max([best - own, np.abs(own - generation.log_probs)]))

@@ -1,0 +1,1 @@
+"""A model behind HTTP, and its page. It needs the extra `serve`."""

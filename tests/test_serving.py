@@ -1,0 +1,225 @@
+"""`serve` on loopback: its routes, limits and page, with a real client and a real browser."""
+
+import asyncio
+import contextlib
+import http.client
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support import need
+
+import bison_jax
+from bison_jax.inference.saved_model import find_model
+from bison_jax.serving import batcher, limits
+from bison_jax.serving.engine import Engine
+
+KEY = "open sesame"
+SOURCES = ["a b c", "b b a d c", "c a a", "d c b a a"]
+
+
+@contextlib.contextmanager
+def serving(model):
+    command = [sys.executable, "-m", "bison_jax.serve", "--model", model, "--port", "0"]
+    env = os.environ | {"BISON_API_KEY": KEY, "JAX_LOG_COMPILES": "1"}
+    with subprocess.Popen(
+        [*command, "--batch_size", "2"], stderr=subprocess.PIPE, text=True, env=env
+    ) as server:
+        try:
+            ready = (re.search(r"Ready at http://127.0.0.1:(\d+)/", x) for x in server.stderr)
+            server.port, server.log = int(next(filter(None, ready))[1]), []
+            threading.Thread(target=lambda: server.log.extend(server.stderr), daemon=True).start()
+            yield server
+        finally:
+            server.kill()
+
+
+@pytest.fixture(scope="module")
+def server(trained):
+    with serving(trained) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def model(trained):
+    return bison_jax.load(trained)
+
+
+def send(server, path, body, key=KEY, method="POST"):
+    connection = http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)
+    content = json.dumps(body) if isinstance(body, dict) else body
+    connection.request(method, path, content, {"Authorization": f"Bearer {key}"})
+    return connection
+
+
+def ask(*arguments, **options):
+    with contextlib.closing(send(*arguments, **options)) as connection:
+        response = connection.getresponse()
+        return response.status, json.loads(response.read())
+
+
+def test_clients_at_once_get_pythons_outputs_and_scores_without_compiling(server, model):
+    bodies = [{"sources": [source], "min_length": i % 3} for i, source in enumerate(8 * SOURCES)]
+    with ThreadPoolExecutor(32) as clients:
+        answers = list(clients.map(lambda body: ask(server, "/generate", body), bodies))
+    for body, (status, answer) in zip(bodies, answers, strict=True):
+        (expected,), (row,) = model.generate(**body), answer["generations"]
+        assert (status, row["output"], row["token_ids"]) == (200, expected.text, expected.token_ids)
+    _, answer = ask(server, "/score", {"sources": SOURCES[:2], "targets": ["a", ""]})
+    expected = [each.score for each in model.score(SOURCES[:2], ["a", ""])]
+    assert answer["scores"] == pytest.approx(expected, abs=1e-4)
+    assert ask(server, "/health", None, key="", method="GET")[0] == 200
+    assert not [line for line in server.log if "Compiling" in line]
+
+
+def test_openais_client_works(server, model):
+    address = f"http://127.0.0.1:{server.port}/v1"
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    client = openai.OpenAI(base_url=address, api_key=KEY, http_client=direct, max_retries=0)
+    (listed,) = client.models.list()
+    complete = lambda **more: client.completions.create(model=listed.id, **more)  # noqa: E731
+    found = complete(prompt=SOURCES, temperature=0, logprobs=1, extra_body={"min_length": 2})
+    expected = model.generate(SOURCES, min_length=2)
+    assert [choice.text for choice in found.choices] == [each.text for each in expected]
+    assert found.choices[0].logprobs.token_logprobs == pytest.approx(
+        expected[0].log_probs, abs=1e-4
+    )
+    assert found.usage.completion_tokens == sum(len(each.tokens) for each in expected)
+    (chunk,) = complete(prompt="a b c", max_tokens=1, stream=True, extra_body={"min_length": 1})
+    assert (chunk.choices[0].text, chunk.choices[0].finish_reason) == (
+        expected[0].tokens[0],
+        "length",
+    )
+    (choice,) = complete(prompt="a b c", stop=" ", extra_body={"min_length": 2}).choices
+    assert (choice.text, choice.finish_reason) == (expected[0].tokens[0], "stop")
+    with pytest.raises(openai.UnprocessableEntityError, match="no presence_penalty"):
+        complete(prompt="a", presence_penalty=1)
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key="wrong").models.list()
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        (b"{" * 2**19, 422, "JSON object"),
+        (b"[" * 2**19, 422, "JSON object"),
+        (b" " * (limits.BODY_BYTES + 1), 413, "larger than"),
+        (iter([b" " * limits.BODY_BYTES, b" "]), 413, "larger than"),
+        ({"sources": "a"}, 422, "list of texts"),
+        ({"sources": ["a"] * 65}, 422, "1 to 64"),
+        ({"sources": ["a" * 20_001]}, 422, "longer than"),
+        ({"sources": ["\ud800"]}, 422, "whole Unicode"),
+        ({"sources": ["a"], "\ud800": 1}, 422, "Unknown field"),
+        ({"sources": ["a", "b"], "samples": 129}, 422, "fewer"),
+        ({"sources": ["a"], "beams": 17}, 422, "fewer"),
+        ({"sources": ["a"], "temprature": 1}, 422, "Did you mean temperature"),
+        ({"sources": ["a"], "temperature": float("nan")}, 422, "must be a number"),
+        ({"sources": ["a"], "strategy": "mine:margin"}, 422, "built in"),
+        ({"sources": ["a"], "template": "_ " * 9}, 422, "9 tokens"),
+        ({"sources": ["a"], "template": {"a": 1}}, 422, "template"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_request_is_refused_with_its_cause(server, body, status, message):
+    found, answer = ask(server, "/generate", body)
+    assert (found, message in answer["error"]["message"]) == (status, True), answer
+
+
+@pytest.mark.parametrize("path", ["/generate", "/score", "/v1/completions", "/page/explain"])
+def test_every_route_that_runs_the_model_wants_the_key(server, path):
+    assert [ask(server, path, {}, key=key)[0] for key in ("", "é", KEY)] == [401, 401, 422]
+
+
+def test_requests_cannot_ask_for_ever_more_programs(trained, monkeypatch):
+    engine = Engine(*find_model(trained).parts(), {"strategy": None, "batch_size": None})
+    monkeypatch.setattr(engine, "_generate", lambda sources, controls: sources)
+
+    def generate(**controls):
+        return asyncio.run(engine.generate(["a"], controls))
+
+    for number in range(1, limits.VARIANTS):
+        generate(strategy=f"confidence@{1 / number}")
+    with pytest.raises(bison_jax.UserError, match="compiled its limit"):
+        generate(beams=2)
+    assert generate(strategy="confidence@0.5", min_length=1) == generate(max_length=2) == ["a"]
+
+
+def test_what_waits_together_runs_together_and_a_full_queue_refuses():
+    batches = []
+
+    def invert(items):
+        batches.append(items)
+        return [1 / item for item in items]
+
+    async def run(queue):
+        works = [("x", 1, 1), ("y", 2, 1), ("x", 4, 1), ("y", 0, 1), *4 * [("z", 1, 256)]]
+        waits = (queue.results(batcher.Work(kind, invert, [x], cost)) for kind, x, cost in works)
+        return await asyncio.gather(*waits, return_exceptions=True)
+
+    found = asyncio.run(run(batcher.Batcher()))
+    assert batches == [[1, 4], [2, 0], [2], [0], [1], [1], [1]]
+    assert found[:3] == [[1], [0.5], [0.25]]
+    assert (type(found[3]), type(found[-1])) == (ZeroDivisionError, batcher.Busy)
+
+
+def test_the_page_works_by_keyboard_on_a_phone_and_keeps_text_as_text(server, model):
+    need(shutil.which("chromium"), "needs Chromium")
+    source, address = "b <img src=x onerror=alert(1)> 🙂", f"http://127.0.0.1:{server.port}/"
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    quiet += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    expect.set_options(timeout=120_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        page = browser.new_page(viewport={"width": 360, "height": 700}, reduced_motion="reduce")
+        requests, errors = [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(address)
+
+        def enter(field, text):
+            expect(page.locator("#status")).to_be_empty()
+            expect(page.locator(field)).to_be_focused()
+            page.keyboard.insert_text(text)
+            page.keyboard.press("Enter")
+
+        enter("#key", KEY)
+        enter("#reply", source)
+        expect(page.locator("#said dd")).to_have_text([source, model.generate([source])[0].text])
+        expect(page.locator("#source")).to_have_text(source)
+        page.focus("#template")
+        enter("#template", "_ c _")
+        expect(page.locator(".slot")).to_have_count(3)
+        expect(page.locator("#status")).to_be_empty()
+        page.select_option("#second", "right_to_left")
+        expect(page.locator(".slot")).to_have_count(6)
+
+        def covered():
+            return page.eval_on_selector_all(".slot", "all => all.map(x => +x.disabled).join('')")
+
+        page.focus("#step")
+        assert covered() == "000000"
+        page.keyboard.press("ArrowLeft")
+        assert covered() == "001100"
+        page.keyboard.press("Tab")
+        expect(page.locator("#hint")).to_contain_text("attended most to")
+        assert page.locator("#source .most").count() >= 1
+        assert page.evaluate("[document.images.length, document.body.scrollWidth]") == [0, 360]
+        assert (errors, {url.startswith(address) for url in requests}) == ([], {True})
+
+
+def test_sigterm_lets_an_accepted_request_finish(server):
+    """The last test, as it ends the server. This request must wait for a compilation."""
+    connection = send(server, "/generate", {"sources": ["a b"], "beams": 2, "best": 2})
+    assert ask(server, "/health", None, method="GET")[0] == 200
+    server.terminate()
+    rows = json.loads(connection.getresponse().read())["generations"]
+    assert [row["sample"] for row in rows] == [0, 1] and rows[0]["score"] < 0
+    assert server.wait(60) == 0
