@@ -1,4 +1,4 @@
-"""Stands in for gcloud and ssh-add, and on its machines for python3 and bison-jax, by the name it is run as.
+"""Stands in for gcloud, ssh-add, and the machines' python3 and bison-jax, by the name it is run as.
 
 A machine is a folder under $FAKE_CLOUD, with a home folder for each worker.
 """

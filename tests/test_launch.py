@@ -149,7 +149,8 @@ def test_a_request_that_is_given_up_is_named_and_can_be_deleted(launch, tmp_path
 SLURM_PROGRAMS = {
     "scontrol": "printf 'node1\\nnode2\\n'",
     "srun": """shift; each=$((SLURM_NTASKS / 2))
-for id in $(seq 0 $((SLURM_NTASKS - 1))); do SLURM_PROCID=$id SLURM_LOCALID=$((id % each)) "$@"; done""",
+for id in $(seq 0 $((SLURM_NTASKS - 1)))
+do SLURM_PROCID=$id SLURM_LOCALID=$((id % each)) "$@"; done""",
     "bison-jax": """printf '%s\\0' "$JAX_PROCESS_ID/$JAX_NUM_PROCESSES ${JAX_LOCAL_DEVICE_IDS-all}" \\
 "$JAX_COORDINATOR_ADDRESS" "${2-$1}"
 """,
