@@ -151,7 +151,8 @@ SLURM_PROGRAMS = {
     "srun": """shift; each=$((SLURM_NTASKS / 2))
 for id in $(seq 0 $((SLURM_NTASKS - 1)))
 do SLURM_PROCID=$id SLURM_LOCALID=$((id % each)) "$@"; done""",
-    "bison-jax": """printf '%s\\0' "$JAX_PROCESS_ID/$JAX_NUM_PROCESSES ${JAX_LOCAL_DEVICE_IDS-all}" \\
+    "bison-jax": """printf '%s\\0' \\
+"$JAX_PROCESS_ID/$JAX_NUM_PROCESSES ${JAX_LOCAL_DEVICE_IDS-all}" \\
 "$JAX_COORDINATOR_ADDRESS" "${2-$1}"
 """,
 }
