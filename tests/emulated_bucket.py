@@ -27,8 +27,11 @@ server = create_server("127.0.0.1", 9023, in_memory=True, default_bucket="bucket
 server.start()
 try:
     for marker in ("run/", "run/model/"):
-        url = f"{ADDRESS}/upload/storage/v1/b/bucket/o?uploadType=media&name={marker}"
-        urllib.request.urlopen(urllib.request.Request(url, b"", {"Content-Type": "text/plain"}))
+        parts = [("application/json", f'{{"name": "{marker}"}}'), ("text/plain", "")]
+        body = "".join(f"--x\r\nContent-Type: {kind}\r\n\r\n{text}\r\n" for kind, text in parts)
+        url = f"{ADDRESS}/upload/storage/v1/b/bucket/o?uploadType=multipart"
+        headers = {"Content-Type": "multipart/related; boundary=x"}
+        urllib.request.urlopen(urllib.request.Request(url, f"{body}--x--".encode(), headers))
     advance = Trainer.advance
 
     def until_step_7(trainer):

@@ -89,8 +89,11 @@ def test_warm_up_and_weight_decay_follow_their_keys():
     rates = optimizer.make_schedule(TrainConfig(learning_rate=1, warmup=0.29), 100, ENCODER)
     assert np.argmax(rates(np.arange(100))) == 29
     assert optimizer.make_schedule(TrainConfig(learning_rate=1, warmup=0), 100, ENCODER)(0) == 1
-    params, adam = {"w": np.ones((2, 2))}, optimizer.make_optimizer(lambda _: 1.0, weight_decay=0.5)
-    assert adam.update({"w": np.zeros((2, 2))}, adam.init(params), params)[0]["w"][0, 0] == -0.5
+    params, adam = (
+        {"w": np.ones((2, 2), np.float32)},
+        optimizer.make_optimizer(lambda _: 1.0, weight_decay=0.5),
+    )
+    assert adam.update({"w": 0 * params["w"]}, adam.init(params), params)[0]["w"][0, 0] == -0.5
 
 
 def test_the_card_has_the_scores_and_warnings_and_no_path(trained, backbone):

@@ -34,8 +34,8 @@ def test_planted_faults_are_caught_each_by_its_own_check(command, monkeypatch):
     monkeypatch.setattr(layers, "_narrow_product", with_a_wrong_product)
     monkeypatch.setattr(devices, "peak_operations", lambda dtype: 1 / 0)
     status, output, errors = command("check", "--size", "tiny")
-    failed = [line[7:45].strip() for line in output.splitlines() if line.startswith("FAILED")]
+    failed = [line[7:47].strip() for line in output.splitlines() if line.startswith("FAILED")]
     assert status == 1 and "This machine failed" in errors
     assert {"bfloat16 logits", "bfloat16 gradients", "resuming", "training"} <= set(failed), output
-    assert not any(name.startswith(("float32", "learning")) for name in failed)
+    assert not any(name.startswith(("float32", "learning", "agreement")) for name in failed)
     assert "ZeroDivisionError" in output and "jaxlib" in output

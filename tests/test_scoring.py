@@ -200,7 +200,8 @@ def test_evaluate_gives_variety_the_novel_part_and_a_comparison(tmp_path, evalua
     assert (scores["novel"]["examples"], scores["lookup"]["precision_1"]) == (1, 50)
     assert scores["difference"]["bleu_1"] == -66.67
     words = ["evaluate", "--task", "pairs", "--gold", gold, "--predictions", tmp_path / "ours.txt"]
-    assert re.search(r"precision_1 +33.33 .* 0.00 +50.00 +0.00 +-66.67", command(*words, *more)[1])
+    shown = command(*words, *more)[1]
+    assert re.search(r"precision_1 +33.33 .* 0.00 +50.00 +0.00 +-66.67", shown), shown
 
 
 def scores_of_case(command, name, *more):

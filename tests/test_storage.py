@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+from etils import epath
 from etils.epath import backend
 from object_store import ObjectStore
 from support import ROOT, logged, need, train_arguments, use_the_pairs_recipe
@@ -44,7 +45,6 @@ def test_a_run_on_object_storage_survives_its_machine_wherever_copying_stops(
         with pytest.raises(RunError, match="The machine is gone"):
             bison_jax.train_and_evaluate(config, RUN)
     store.after_write = lambda name: None
-    assert b"" in [content for name, content in store.objects.items() if "/state/8/" in name]
     assert bison_jax.train_and_evaluate(config, RUN) == json.loads(
         (trained / "results.json").read_text()
     )
@@ -75,6 +75,12 @@ def test_a_run_stops_and_resumes_through_gcsfs_beside_the_consoles_folder_marker
     assert json.loads(run.stdout) == json.loads((trained / "results.json").read_text())
 
 
+def test_an_empty_file_reaches_a_bucket(store, tmp_path):
+    (tmp_path / "empty").touch()
+    storage.copy(epath.Path(tmp_path / "empty"), epath.Path(RUN, "empty"))
+    assert store.objects == {"bucket/run/empty": b""}
+
+
 def test_a_bucket_always_holds_the_pointer_that_belongs_to_its_encoder(
     config, store, script_scores
 ):
@@ -98,7 +104,7 @@ def test_a_bucket_always_holds_the_pointer_that_belongs_to_its_encoder(
 def test_a_command_fetches_a_remote_model_once(
     trained, config, pairs, store, command, tmp_path, monkeypatch
 ):
-    files = list((trained / "model").iterdir())
+    files = [file for file in (trained / "model").iterdir() if file.name != "README.md"]
     store.objects = {f"bucket/run/model/{file.name}": file.read_bytes() for file in files}
     fetched, copy = [], storage.copy
     monkeypatch.setattr(storage, "copy", lambda *ends: fetched.append(ends[0].name) or copy(*ends))

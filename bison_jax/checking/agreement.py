@@ -75,9 +75,12 @@ def _pass(spec: ModelSpec, params: Params, batch: Batch[Array]) -> tuple[Array, 
     special, slots = spec.tokenizer.special, jnp.indices(batch.targets.ids.shape)[1]
     slot_ids = jnp.where(slots % 2, special.mask, batch.targets.ids)
     logits = _logits(spec.network, params, batch.sources, Query(slot_ids, slots >= 0, slots))
-    hiding: Any = {"special": special, "placeholders": PlaceholdersConfig("bernoulli")}
-    loss = functools.partial(spec.network.loss, keys=Keys(jax.random.key(0), None), **hiding)
-    return logits, jax.grad(lambda params: loss(params, batch).total)(params)
+    keys, hiding = Keys(jax.random.key(0), None), PlaceholdersConfig("bernoulli")
+
+    def loss(params: Params) -> Array:
+        return spec.network.loss(params, batch, keys, special=special, placeholders=hiding).total
+
+    return logits, jax.grad(loss)(params)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -38,7 +38,7 @@ def run(size: str) -> dict[str, Any]:
 
         by_host = hosts.shared_out(agree, range(hosts.count()))
         findings = [
-            each._replace(name=f"host {host}: {each.name}") if hosts.count() > 1 else each
+            each._replace(name=f"host {host}: {each.name}") if host else each
             for host, own in enumerate(by_host)
             for each in own
             if host == 0 or each.has_failed
@@ -57,7 +57,7 @@ def as_text(report: dict[str, Any]) -> str:
         verdict = "FAILED" if not each["ok"] else "" if each["limit"] is None else "ok"
         value = "" if each["value"] is None else format(float(f"{each['value']:.3g}"), ",.7g")
         limit = "" if each["limit"] is None else f", at most {each['limit']:g}"
-        lines.append(f"{verdict:<7}{each['name']:<38}{value:>9}  {each['note']}{limit}")
+        lines.append(f"{verdict:<7}{each['name']:<40}{value:>9}  {each['note']}{limit}")
     if report["machine"]["platform"] == "cpu":
         lines += ["", "JAX found no accelerator, so the CPU was compared with itself."]
     return "\n".join(lines)

@@ -38,7 +38,7 @@ def findings(backbone: epath.Path, params: Params) -> Iterator[Finding]:
 
     first = losses()
     hosts.on_first(checkpoints.save)(
-        folder, steps, devices.first_copy(trainer.state), History(), []
+        folder, steps, devices.first_copy(trainer.state), History(losses=first.tolist()), []
     )
     start = time.perf_counter()
     unbroken = losses()

@@ -105,8 +105,8 @@ def checked_controls(given: dict[str, Any]) -> dict[str, Any]:
 def _checked(name: str, value: Any) -> Any:
     kind: Any = CONTROLS[name].type
     if kind is str:
-        if not isinstance(value, Iterable):
-            raise UserError(f"{name} must be text or a list, not {value!r}.")
+        if not isinstance(value, Iterable) or isinstance(value, (dict, set, bytes)):
+            raise UserError(f"{name} must be text or a list, not {value!r:.40}.")
         return value
     low, high = CONTROLS[name].metadata["range"]
     is_number = isinstance(value, numbers.Real if kind is float else numbers.Integral)

@@ -205,7 +205,7 @@ class Dense(nn.Module):
         weight = self.param("weight", _NORMAL, (self.width, x.shape[-1]))
         y = linear(self.config, x, weight)
         if self.has_variable("params", "update"):  # LoRA's, only while it trains
-            update = self.get_variable("params", "update")
+            update: Params = self.get_variable("params", "update")
             y += linear(self.config, linear(self.config, x, update["down"]), update["up"])
         return _biased(self, y).astype(self.config.dtype)
 
@@ -262,7 +262,13 @@ def product(config: TransformerConfig, subscripts: str, a: Array, b: Array) -> A
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _narrow_product(subscripts: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
+    narrow = functools.partial(jnp.einsum, subscripts, preferred_element_type=jnp.float32)
+
+    def widened(a: Array, b: Array) -> Array:
+        """The same sums. For some shapes, XLA for CPUs has no such product of its own."""
+        return narrow(a.astype(jnp.float32), b.astype(jnp.float32))
+
+    return jax.lax.platform_dependent(a, b, cpu=widened, default=narrow)
 
 
 def _narrow_gradients(subscripts: str, operands: tuple[Array, Array], cotangent: Array) -> tuple:

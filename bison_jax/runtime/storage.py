@@ -70,7 +70,8 @@ def members(folder: epath.Path) -> list[epath.Path]:
     """Without the empty objects that Cloud Storage's console leaves to stand for folders."""
     if not is_remote(folder):
         return list(folder.iterdir())
-    others = (path for path in folder.iterdir() if path != folder)
+    # Such a folder lists itself: under no name, or as a member that does not exist.
+    others = (path for path in folder.iterdir() if path != folder and path.exists())
     return [path for path in others if not path.is_dir() or members(path)]
 
 

@@ -19,11 +19,14 @@ class Work(NamedTuple):
     cost: int  # in outputs
 
 
+_Waiting = tuple[Work, asyncio.Future[Sequence[Any]]]
+
+
 class Batcher:
     """No request waits for others to arrive: a batch is what came while the last one ran."""
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[Work, asyncio.Future[Sequence[Any]]]] = []
+        self._waiting: list[_Waiting] = []
         self._load = 0  # outputs that wait or are under way
         self._runner: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "model")
@@ -40,7 +43,7 @@ class Batcher:
 
     async def _run(self) -> None:
         while self._waiting:
-            batch, rest, cost = [], [], 0
+            batch, rest, cost = list[_Waiting](), list[_Waiting](), 0
             for work, done in self._waiting:
                 fits = work.kind == self._waiting[0][0].kind and cost + work.cost <= limits.OUTPUTS
                 (batch if fits else rest).append((work, done))

@@ -36,7 +36,8 @@ class Trained:
         """What trains, and what is fixed. Updates start at zero."""
         if self.frozen_layers is None:
             return params, {}
-        random, trained, fixed = np.random.default_rng(seed), {}, {}
+        random = np.random.default_rng(seed)
+        trained, fixed = dict[tuple[str, ...], np.ndarray](), dict[tuple[str, ...], np.ndarray]()
         for path, x in sorted(flatten_dict(params).items()):
             part, _, number = path[0].partition("layer_")
             is_open = not part and int(number) >= self.frozen_layers
