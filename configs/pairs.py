@@ -11,6 +11,8 @@ def get_config() -> Config:
     config.model.block_size = 1
     config.model.pointer = True
     config.model.vocabulary = "targets"
+    config.model.dropout = 0.0
+    config.train.batch_size = 16
     config.train.learning_rate = None
     config.train.select = "chrf"  # It sees case and accents, in any script.
     config.placeholders.strategy = "auto"

@@ -201,7 +201,7 @@ def test_evaluate_gives_variety_the_novel_part_and_a_comparison(tmp_path, evalua
     assert scores["difference"]["bleu_1"] == -66.67
     words = ["evaluate", "--task", "pairs", "--gold", gold, "--predictions", tmp_path / "ours.txt"]
     shown = command(*words, *more)[1]
-    assert re.search(r"precision_1 +33.33 .* 0.00 +50.00 +0.00 +-66.67", shown), shown
+    assert re.search(r"precision_1 +33.33 .* 0.00 +50.00 +0.00 +0.00 +-66.67", shown), shown
 
 
 def scores_of_case(command, name, *more):

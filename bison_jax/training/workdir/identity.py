@@ -23,6 +23,8 @@ _EARLIER_DEFAULTS = {
     "model.pointer": False,
     "model.vocabulary": "all",
     "placeholders.strategy": "gaussian",
+    "model.dropout": None,
+    "train.batch_size": 32,
     "train.learning_rate": 1e-4,
     "train.select": None,
     "data.exact_text": False,
