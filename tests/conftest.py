@@ -16,6 +16,7 @@ from support import make_config, need, write_backbone, write_gpt2, write_pairs  
 
 import bison_jax  # noqa: E402
 from bison_jax import commands  # noqa: E402
+from bison_jax.runtime import mappings  # noqa: E402
 from bison_jax.scoring import bleu  # noqa: E402
 from bison_jax.tasks import (  # noqa: E402
     TASKS,
@@ -23,6 +24,7 @@ from bison_jax.tasks import (  # noqa: E402
     sharc,
 )
 
+mappings.watch()
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,

@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import shutil
+import sys
 import zipfile
 
 import jax
@@ -13,7 +14,7 @@ import numpy as np
 import pytest
 from etils import epath
 from safetensors.numpy import load_file, save_file
-from support import ENCODER, random_params
+from support import ENCODER, need, random_params
 
 from bison_jax import UserError
 from bison_jax.models import masked_lm
@@ -134,3 +135,17 @@ def test_a_pytorch_file_cannot_run_code_and_may_be_damaged(tmp_path, is_zip):
     os.truncate(file, 20)
     with pytest.raises(UserError, match="Cannot read the weights"):
         load(tmp_path)
+
+
+def test_programs_are_dropped_before_the_memory_mappings_run_out(trained, monkeypatch):
+    need(sys.platform == "linux", "only Linux has the limit")
+    model = bison_jax.load(trained)
+    expected = model.generate(["a b"])
+    monkeypatch.setattr(mappings, "_SMALL_SECONDS", 0)
+    model.generate(["a b"], no_repeat_ngram=3)
+    before = mappings.count()
+    monkeypatch.setattr(mappings, "_USABLE_SHARE", 0)
+    model.generate(["a b"], no_repeat_ngram=4)
+    monkeypatch.undo()
+    assert mappings.count() < before
+    assert model.generate(["a b"]) == expected

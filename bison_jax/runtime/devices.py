@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bison_jax.runtime import hosts
+from bison_jax.runtime import hosts, mappings
 from bison_jax.runtime.shapes import Tree
 from bison_jax.runtime.storage import cache_folder
 
@@ -112,6 +112,7 @@ def first_copy(tree: Tree) -> Tree:
 
 def enable_compilation_cache() -> None:
     """Keeps compiled programs between runs, unless the user has chosen a place already."""
+    mappings.watch()
     if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
         return
     folder = cache_folder() / "compiled"
