@@ -16,11 +16,13 @@ from etils import epath
 from safetensors.numpy import load_file, save_file
 from support import ENCODER, need, random_params
 
+import bison_jax
 from bison_jax import UserError
 from bison_jax.models import masked_lm
 from bison_jax.models.backbone import load_params
 from bison_jax.models.dropout import Dropout
 from bison_jax.models.layers import Tokens
+from bison_jax.runtime import mappings
 
 
 def test_reading_some_tokens_equals_reading_all():
