@@ -4,7 +4,7 @@ VENV := .venv
 ORACLE := .venv-oracle
 BIN := $(VENV)/bin
 
-.PHONY: demo serve test lint oracle libtpu stacks benchmark
+.PHONY: demo serve test slow-tests lint oracle libtpu stacks benchmark
 
 demo: $(VENV)/.run
 	$(BIN)/bison-jax train --config demo --summary
@@ -16,6 +16,9 @@ serve: $(VENV)/.serve
 
 test: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+slow-tests: $(VENV)/.test
+	$(BIN)/python -m pytest -n 2 -m slow
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .
@@ -40,11 +43,10 @@ libtpu: .libtpu
 
 # The quick tests on Colab's libraries and on the newest, both of which need Python 3.13.
 NEW_PYTHON ?= python3.13
-QUICK := tests/test_method.py tests/test_blocks.py tests/test_own_data.py tests/test_tfds.py \
-	tests/test_analysis.py
+QUICK := tests/test_method.py tests/test_blocks.py tests/test_own_data.py tests/test_tfds.py
 stacks: .venv-colab/.ready .venv-newest/.ready
-	.venv-colab/bin/python -m pytest -n 2 --dist loadfile tests/test_notebook.py $(QUICK)
-	.venv-newest/bin/python -m pytest -n 2 --dist loadfile $(QUICK)
+	.venv-colab/bin/python -m pytest -n 2 --dist loadfile -m '' tests/test_notebook.py $(QUICK)
+	.venv-newest/bin/python -m pytest -n 2 --dist loadfile tests/test_analysis.py $(QUICK)
 
 .venv-colab/.ready .venv-newest/.ready: .venv-%/.ready: pyproject.toml tests/stacks/%.txt
 	$(NEW_PYTHON) -m venv .venv-$*

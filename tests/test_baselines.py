@@ -21,6 +21,7 @@ KINDS = ["encoder_decoder", "bert_decoder", "gpt2"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_small_one_learns_the_task(kind, config, small_gpt2, tmp_path):
     config.model.kind, config.model.dropout, config.data.dev = kind, 0.0, None
     config.model.layout = "block"  # as in `pairs`; a baseline ignores it

@@ -4,6 +4,7 @@ import json
 
 import jax
 import jax.numpy as jnp
+import pytest
 from test_hosts import finish, start_two
 
 from bison_jax.models import layers
@@ -11,6 +12,7 @@ from bison_jax.runtime import devices
 from bison_jax.training.workdir import checkpoints
 
 
+@pytest.mark.slow
 def test_two_hosts_of_two_devices_pass_and_one_reports():
     words = ["-m", "bison_jax.check", "--size", "tiny", "--json"]
     statuses, ((first, _), (second, _)) = ended = finish(start_two(words, words))

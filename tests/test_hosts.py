@@ -142,6 +142,7 @@ def test_whatever_one_host_raises_reaches_the_other():
     ]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_from_one_device_to_four_and_back(config, tmp_path):
     bison_jax.train_and_evaluate(config, tmp_path / "one")
     for devices, step in ((1, 2), (4, 7)):

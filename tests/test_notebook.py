@@ -5,11 +5,13 @@ import sys
 
 import nbclient
 import nbformat
+import pytest
 from support import ROOT
 
 # What is written to Drive is only safe once it has been flushed.
 FAKE_COLAB = """
 import os, shutil, sys, types
+import jax, bison_jax.training.experiment  # before they can take the fake for the real Colab
 STEPS, CHECK_SIZE, USE_DRIVE, DRIVE = 12, "tiny", True, os.path.abspath("drive")
 drive = types.SimpleNamespace(
     mount=lambda path: os.makedirs(f"{path}/MyDrive"),
@@ -20,6 +22,7 @@ os.path.ismount = lambda path: path == DRIVE and os.path.exists(path)
 """
 
 
+@pytest.mark.slow
 def test_the_notebook_checks_trains_resumes_and_flushes(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}")
     notebook = nbformat.read(ROOT / "launch/colab.ipynb", as_version=4)

@@ -67,6 +67,7 @@ def test_a_mistake_is_explained_before_anything_runs(command, tmp_path, flag, me
     assert (status, message in errors, list(tmp_path.iterdir())) == (2, True, [])
 
 
+@pytest.mark.slow
 def test_the_smoke_scale_fills_every_table_and_resumes(
     backbone, small_gpt2, command, tmp_path, monkeypatch
 ):

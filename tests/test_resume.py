@@ -50,6 +50,7 @@ def names_in(folder):
     return sorted(path.name.partition("tfevents")[0] for path in folder.iterdir())
 
 
+@pytest.mark.slow
 def test_sigkill_in_a_step_a_save_and_the_scoring(trained, config, tmp_path):
     faults = [
         ("kill", 3, None),  # before any checkpoint, with step 2 logged

@@ -81,6 +81,7 @@ def test_an_empty_file_reaches_a_bucket(store, tmp_path):
     assert store.objects == {"bucket/run/empty": b""}
 
 
+@pytest.mark.slow
 def test_a_bucket_always_holds_the_pointer_that_belongs_to_its_encoder(
     config, store, script_scores
 ):
