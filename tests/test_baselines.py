@@ -87,7 +87,7 @@ def test_the_transformers_schedule_rises_and_then_falls_with_the_square_root():
     ("changes", "message"),
     [
         ({"kind": "gpt2"}, "model_type = 'bert', which is not supported"),
-        ({"layers": 2}, "Unset model.layers"),
+        ({"kind": "gpt2", "layers": 2}, "Unset model.layers"),
     ],
 )
 def test_settings_that_do_not_fit_the_kind_are_refused(config, tmp_path, changes, message):

@@ -68,12 +68,14 @@ def test_rows_that_no_example_uses_are_not_in_the_optimiser_and_stay_as_they_wer
         for folder in (backbone, workdir / "model")
     )
     assert before.keys() == after.keys()
-    changed = {VOCABULARY[i] for i in np.flatnonzero((before[name] != after[name]).any(axis=1))}
+    is_changed = (before[name] != after[name][: len(VOCABULARY)]).any(axis=1)  # Marks come last.
+    changed = {VOCABULARY[i] for i in np.flatnonzero(is_changed)}
     assert changed == {*WORDS[:9], "[CLS]", "[SEP]", "[MASK]", "[PAD]"}
     state, _ = checkpoints.restore(workdir / "state", 150, optimizer.make_optimizer(lambda _: 0.0))
-    assert len(state.params["words"]["embedding"]) == len(changed)
     head = json.loads((workdir / "model/vocabulary.json").read_text())["ids"]
-    assert [VOCABULARY[i] for i in head] == ["i", "[SEP]"]
+    words = [VOCABULARY[i] for i in head if i < len(VOCABULARY)]
+    assert words == ["i", "[SEP]"]
+    assert len(state.params["words"]["embedding"]) == len(changed) + len(head) - len(words)
 
 
 def test_a_stopped_run_resumes_to_the_same_logs_and_one_pointer_file(run, tmp_path, monkeypatch):
@@ -131,7 +133,7 @@ def test_score_gives_a_generation_its_own_score_in_every_layout_and_kind(name):
         (["a"], ["a", "b"], "1 sources and 2 targets"),
         (["a"], "b", "targets must be a list"),
         (["a"], [None], "Target 1 must be text"),
-        (["a"], ["a " * 9], "Target 1 has 9 tokens"),
+        (["a"], [" ".join("a" * 9)], "Target 1 has 9 tokens"),
     ],
 )
 def test_score_refuses_what_it_cannot_pair_or_write(model, sources, targets, message):
@@ -210,6 +212,7 @@ def test_a_faulty_select_is_refused_before_training(config, tmp_path, select, me
 
 def test_the_learning_rate_is_the_papers_for_bert_base_and_higher_for_small_encoders():
     unset, small = TrainConfig(learning_rate=None), {"hidden_size": 128, "num_hidden_layers": 2}
+    small["num_attention_heads"] = 2
     assert optimizer.learning_rate(unset, encoder_config({})) == 1e-4
     assert optimizer.learning_rate(unset, encoder_config(small)) == 1.5e-3
     assert optimizer.learning_rate(TrainConfig(), encoder_config(small)) == 1e-4
