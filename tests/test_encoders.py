@@ -134,7 +134,7 @@ def test_special_tokens_are_the_checkpoints_and_typed_ones_are_text(small, famil
 def test_a_template_keeps_its_spacing(small, family):
     tokenizer = tokenizer_of(small[family], family)
     word = tokenizer.encode(["a b"])[0][-1]
-    ids = template.parse("a _ c _?", tokenizer, 20).ids
+    ids = template.parse("a _ c _?", tokenizer).ids
     filled = [word if token == tokenizer.special.mask else token for token in ids]
     assert tokenizer.decode(filled, None) == "a b c b?"
 
