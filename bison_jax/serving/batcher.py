@@ -7,8 +7,6 @@ from typing import Any, NamedTuple
 
 from bison_jax.serving import limits
 
-_QUIET_SECONDS = 0.005
-
 
 class Busy(Exception):
     """The queue is full."""
@@ -25,7 +23,7 @@ _Waiting = tuple[Work, asyncio.Future[Sequence[Any]]]
 
 
 class Batcher:
-    """A batch is what came while the last one ran. A lone client never waits for others."""
+    """No request waits for others to arrive: a batch is what came while the last one ran."""
 
     def __init__(self) -> None:
         self._waiting: list[_Waiting] = []
@@ -58,15 +56,6 @@ class Batcher:
                     (done.set_exception if isinstance(outcome, Exception) else done.set_result)(
                         outcome
                     )
-            if len(batch) + len(self._waiting) > 1:
-                await self._let_clients_return(len(batch) + len(self._waiting))
-
-    async def _let_clients_return(self, count: int) -> None:
-        """Those just answered often ask again at once, and one large batch beats two small ones."""
-        before = -1
-        while before < len(self._waiting) < count:
-            before = len(self._waiting)
-            await asyncio.sleep(_QUIET_SECONDS)
 
 
 def _outcomes(works: list[Work]) -> list[Any]:
