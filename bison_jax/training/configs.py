@@ -32,13 +32,14 @@ def validate(config: Config) -> None:
     from bison_jax.inference.spec import Settings  # The tables of choices need JAX.
     from bison_jax.kinds import KINDS
     from bison_jax.method import placeholders
+    from bison_jax.training import partial
 
     kind = Settings.of(config).kind
     if config.model.layers and not KINDS[kind].has_own_layers:
         raise UserError(f"The backbone sets the layers of model.kind={kind}. Unset model.layers.")
     if ":" in config.placeholders.strategy:
         placeholders.check(config.placeholders)
-    if kind != "bison" and (config.model.lora_rank or config.train.freeze not in (None, "nothing")):
+    if kind != "bison" and partial.is_asked_for(config):
         raise UserError(
             f"model.lora_rank and train.freeze are not for the kind {kind}. Unset them."
         )

@@ -50,6 +50,10 @@ class Trained:
         return unflatten_dict(trained), unflatten_dict(fixed)
 
 
+def is_asked_for(config: Config) -> bool:
+    return bool(config.model.lora_rank) or config.train.freeze not in (None, "nothing")
+
+
 def joined(trained: Params, fixed: Params) -> Params:
     """As a training step runs them, with each update beside its matrix."""
     return unflatten_dict(flatten_dict(fixed) | flatten_dict(trained)) if fixed else trained

@@ -44,8 +44,7 @@ def make_step(
 
 def trains_all_weights(config: Config) -> bool:
     """Whether a checkpoint has them all, so that a resumed run needs none of the backbone's."""
-    is_partial = config.model.lora_rank or config.train.freeze not in (None, "nothing")
-    return not is_partial and config.model.vocabulary == "all"
+    return not partial.is_asked_for(config) and config.model.vocabulary == "all"
 
 
 class Trainer:
