@@ -38,6 +38,8 @@ class _Settings:
             raise _unknown_key(f"{section}.{name}".lstrip("."))
         if name == "source" and isinstance(value, (list, tuple)):
             value = ",".join(map(str, value))
+        if name == "decisions" and isinstance(value, (list, tuple)):
+            value = ",".join('"{}"'.format(str(each).replace('"', '""')) for each in value)
         if name == "freeze" and type(value) is int:
             value = str(value)
         super().__setattr__(name, _plain(value))
@@ -65,6 +67,8 @@ class ModelConfig(_Settings):
     pointer: bool = False  # lets a slot copy from the source
     vocabulary: Literal["all", "targets"] = "all"  # the tokens that the head covers
     lora_rank: int = _setting(0, 0, 1024)  # of the layers' updates; 0 trains all weights
+    decisions: str | None = None  # fixed answers for a head on [CLS], as in "Yes,No"
+    attention: Literal["additive", "dot"] = "additive"  # how the kind `rnn` scores the source
 
 
 @dataclass
@@ -83,6 +87,7 @@ class DataConfig(_Settings):
     eval_limit: int | None = _setting(None, 0)  # unset scores all, 0 skips scoring
     seed: int = _setting(0, 0, 2**31 - 1)  # draws ShARC's dev rules and the demo's data
     exact_text: bool = False  # adds tokens for what the tokeniser would lose of the targets
+    made_rows: int = _setting(0, 0, 100)  # ShARC: so many variants of each training row are added
 
 
 @dataclass

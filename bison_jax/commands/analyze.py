@@ -6,6 +6,7 @@ import json
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 from bison_jax.commands import flags
 from bison_jax.errors import UserError
@@ -50,17 +51,24 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError(f"Cannot make {output}: {error.strerror}. Give a folder.") from error
 
     analysis = model.analyze(sources, arguments.layer)
-    heat_maps = [analysis.attention(example, arguments.head) for example in examples]
-    numbers = analysis.table() | {"heat_maps": heat_maps}
+    numbers, figures = dict[str, Any](), {}
+    if analysis.has_slots:
+        heat_maps = [analysis.attention(example, arguments.head) for example in examples]
+        numbers = analysis.table() | {"heat_maps": heat_maps}
+        figures["heads"] = analysis.head_bars()
+        for example in examples:
+            figures[f"heat_map_{example}"] = analysis.heat_map(example, arguments.head)
+            figures[f"orders_{example}"] = analysis.orders(example)
+    if analysis.has_source_map:
+        numbers["source_maps"] = list(map(analysis.source_weights, examples))
+        figures |= {f"source_map_{example}": analysis.source_map(example) for example in examples}
     (output / "attention.json").write_text(json.dumps(numbers) + "\n")
-    figures = {"heads": analysis.head_bars()}
-    for example in examples:
-        figures[f"heat_map_{example}"] = analysis.heat_map(example, arguments.head)
-        figures[f"orders_{example}"] = analysis.orders(example)
     with matplotlib.rc_context({"pdf.fonttype": 42}):  # Publishers refuse the default, Type 3.
         for name, figure in figures.items():
             figure.savefig(output / f"{name}.{arguments.format}", dpi=200)
     _log.info("Wrote attention.json and %d figures to %s.", len(figures), output)
+    if not analysis.has_slots:
+        return
     print(
         f"layer {numbers['layer']}, {len(sources)} examples; mean ± deviation over the heads, in %"
     )

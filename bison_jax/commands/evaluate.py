@@ -39,7 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from bison_jax.scoring import bleu, display
-    from bison_jax.tasks import context
+    from bison_jax.tasks import as_read_by, context
 
     task, saved, columns = flags.task(arguments.task), None, Request()
     controls = flags.controls(arguments)
@@ -59,6 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
         from bison_jax.inference.saved_model import find_model
 
         saved = find_model(arguments.model)
+        task = as_read_by(saved.settings.task, task)
         columns = Request(source=saved.settings.source_column, target=saved.settings.target_column)
     source, target = arguments.source or columns.source, arguments.target or columns.target
     request = Request(source=source, target=target)
@@ -66,13 +67,13 @@ def run(arguments: argparse.Namespace) -> None:
     if not rows:
         raise UserError(f"{arguments.gold} has no examples. Check the file.")
     groups = task.group(rows)
-    scored = groups[: arguments.limit]
+    scored, by_id = groups[: arguments.limit], task.has_own_ids
     train = None
     if arguments.train is not None:
         train = functools.partial(task.read, arguments.train, Request("train", source, target))
         next(train(), None)  # A fault of this file shows before the wait for the model.
     if arguments.compare is not None:
-        others = align(predictions.read(arguments.compare), rows, groups, len(scored))
+        others = align(predictions.read(arguments.compare), rows, groups, len(scored), by_id)
     if saved:
         sources = [group[0].source for group in scored]
         generations = saved.load().generate(
@@ -81,7 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
         outputs = [generation.text for generation in generations]
         flags.warn_of_cut_sources(sum(generation.truncated for generation in generations))
     else:
-        outputs = align(predictions.read(arguments.predictions), rows, groups, len(scored))
+        outputs = align(predictions.read(arguments.predictions), rows, groups, len(scored), by_id)
     scores = task.score(outputs, scored) | context.context(task, outputs, scored, train)
     if arguments.compare is not None:
         scores["difference"] = context.difference(task, outputs, others, scored)

@@ -98,8 +98,10 @@ def read_sources(
 
     Most faults of a file show at once, before any weights are loaded.
     """
+    from bison_jax.tasks import as_read_by
+
     is_own = files.extension(arguments.input) in task(model.task).extensions
-    read = task(arguments.task or (model.task if is_own else "pairs")).read
+    read = as_read_by(model.task, task(arguments.task or (model.task if is_own else "pairs"))).read
     if column and read is not task("pairs").read:
         raise UserError(f"Only a file of pairs has a column {column!r}. Add --task pairs.")
     request = Request(source=arguments.source or model.source_column, target=column)

@@ -25,6 +25,7 @@ class Batch(NamedTuple, Generic[A]):
     sources: Padded[A]  # with [CLS] and [SEP]
     targets: Padded[A]  # with the closing [SEP]; of length 0 in a filler row
     rows: Int[A, "B"]  # each row's place in the global batch
+    choices: Int[A, "B"] | None = None  # for a decision head; 0 is to write the target
 
 
 class Batches:
@@ -43,11 +44,15 @@ class Batches:
         length_step: int = 1,  # what suits the device; it changes the padding, not the examples
         positions: int = 2**31,
         by_target: bool = False,  # whether the targets' lengths choose the bucket too
+        choices: np.ndarray | None = None,
     ) -> None:
         self._sources, self._targets = sources, targets
         self._batch_size, self._seed = batch_size, seed
         self._length_step, self._positions = length_step, positions
         self._lengths = np.array([list(map(len, sources)), list(map(len, targets))]).T
+        self._choices = choices
+        if choices is not None:
+            self._lengths[:, 1] = _like_the_written(self._lengths[:, 1], choices > 0)
         if by_target:
             self._shapes = bucket_shapes(self._lengths, (source_limit, slot_count))
             self._buckets = first_that_fits(self._shapes, self._lengths)  # of each example
@@ -91,9 +96,13 @@ class Batches:
             return x.reshape(devices, passes, -1, *x.shape[1:])
 
         sources = pad([self._sources[i] for i in examples], size, self.width_at(step))
-        targets = pad([self._targets[i] for i in examples], size, self.slots_at(step))
+        slots = self.slots_at(step)  # A fixed answer may be longer, but its tokens are not used.
+        targets = pad([self._targets[i][:slots] for i in examples], size, slots)
         rows = split(np.arange(size, dtype=np.int32))
-        return Batch(Padded(*map(split, sources)), Padded(*map(split, targets)), rows)
+        batch = Batch(Padded(*map(split, sources)), Padded(*map(split, targets)), rows)
+        if self._choices is None:
+            return batch
+        return batch._replace(choices=split(np.resize(self._choices[examples], size)))
 
     def _draw_epoch(self, epoch: int) -> list[np.ndarray]:
         random = np.random.default_rng([self._seed, epoch])
@@ -102,6 +111,11 @@ class Batches:
         by_bucket = shuffled[np.argsort(self._buckets[shuffled], kind="stable")]
         starts = self._batch_size * random.permutation(self.steps_per_epoch)
         return [by_bucket[start : start + self._batch_size] for start in starts]
+
+
+def _like_the_written(lengths: np.ndarray, is_fixed: np.ndarray) -> np.ndarray:
+    """Fixed answers borrow the others' lengths, or a batch would hold only one of the two sorts."""
+    return np.where(is_fixed, np.resize(lengths[~is_fixed], len(lengths)).clip(1), lengths)
 
 
 def padded_width(width: int, slot_count: int, length_step: int, positions: int) -> int:

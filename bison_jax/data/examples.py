@@ -9,6 +9,7 @@ class Example(NamedTuple):
     source: str
     target: str | None = None  # None where only sources were asked for
     id: object = None  # as the file has it
+    cue: str | None = None  # what gives the answer away without any reading, as in ShARC
 
 
 @dataclass(frozen=True)

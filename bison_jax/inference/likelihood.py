@@ -14,7 +14,7 @@ from bison_jax.data.batches import Padded, pad
 from bison_jax.decoding import rules
 from bison_jax.decoding.options import Options
 from bison_jax.errors import UserError
-from bison_jax.inference import batching, program
+from bison_jax.inference import batching, deciding, program
 from bison_jax.inference.request import make_options
 from bison_jax.inference.spec import ModelSpec
 from bison_jax.kinds.base import Network
@@ -51,7 +51,14 @@ def of_pairs(
                 f"{slot_count}. Shorten it."
             )
     closed = [tokenizer.as_target(ids, slot_count, close_cut=False).ids for ids in target_ids]
-    found = _log_probs(spec, params, [each.ids for each in encoded], closed, rows)
+    source_ids = [each.ids for each in encoded]
+    found = _log_probs(spec, params, source_ids, closed, rows)
+    if (choices := spec.choices(targets)) is not None:
+        table = deciding.log_probs(spec, params, source_ids)
+        for i, decision in enumerate(deciding.as_decisions(spec, table, choices.tolist())):
+            if decision.answer is not None:
+                target_ids[i], found[i] = decision.token_ids, [0.0] * (len(decision.token_ids) + 1)
+            found[i] = decision.added_to(found[i])
     return [
         Likelihood(
             source=sources[i],

@@ -15,7 +15,7 @@ from bison_jax.data.files import checked_text
 from bison_jax.decoding.options import Options
 from bison_jax.decoding.strategies import Given
 from bison_jax.errors import UserError
-from bison_jax.inference import probing
+from bison_jax.inference import deciding, probing
 from bison_jax.inference.batching import Decoder, Job, Output
 from bison_jax.inference.generation import Generation, Generations
 from bison_jax.inference.journal import Journal
@@ -123,6 +123,7 @@ class Model:
         check_value("train.epochs", most_sources, name="most_sources")
         decoder = self._decoder(strategy, batch_size, controls)
         decoder.warm_up(min(most_sources * decoder.options.samples, _WINDOW))
+        deciding.warm_up(self._spec, self._params)
 
     def analyze(self, sources: Iterable[str], layer: int | None = None) -> "Analysis":
         """Generates left to right, and measures where `layer` looks: the last, or one from 1 up."""
@@ -169,16 +170,21 @@ class Model:
             Job(each.ids, _seed(each.ids, sample, decoder.options.seed), template.ids)
             for each, (_, template, sample) in zip(encoded, window, strict=True)
         ]
-        finishing, ready = decoder.decode(jobs), dict[int, list[Output]]()
+        decided = deciding.decide(self._spec, self._params, jobs, decoder.options)
+        to_write = [index for index, decision in enumerate(decided) if decision.answer is None]
+        finishing, ready = decoder.decode([jobs[i] for i in to_write]), dict[int, list[Output]]()
+        bar.update(len(jobs) - len(to_write))
         for index, (source, template, sample) in enumerate(window):
-            while index not in ready:
-                ready.update([next(finishing)])
+            answer = decided[index].answer
+            while answer is None and index not in ready:
+                number, outputs = next(finishing)
+                ready[to_write[number]] = outputs
                 bar.update()
-            for rank, output in enumerate(ready.pop(index)):
+            for rank, output in enumerate(decided[index].outputs(ready.pop(index, []))):
                 ids = output.token_ids
                 yield Generation(
                     source=source,
-                    text=self._spec.decode(ids, source, template.typed),
+                    text=answer or self._spec.decode(ids, source, template.typed),
                     token_ids=ids,
                     order=output.order,
                     truncated=encoded[index].was_cut,

@@ -1,7 +1,7 @@
 """Single passes over partly covered outputs: what the model predicts, and what it draws on."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -14,7 +14,9 @@ from bison_jax.errors import UserError
 from bison_jax.inference import program
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.spec import ModelSpec
+from bison_jax.kinds.base import Network
 from bison_jax.kinds.bison import Bison
+from bison_jax.kinds.rnn import Recurrent
 from bison_jax.method.sequence import Query
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params
@@ -45,13 +47,29 @@ def sources_of(
     Those are the pointer's if it gave most of the token's probability, and else the last layer's
     attention. Each step is run again, from the output's tokens that stood before it.
     """
-    ids, order, found = np.array(generation.token_ids), np.array(generation.order), []
+    steps = _each_step(spec, params, generation)
+    return [(True, copied) if copied.sum() > 0.5 else (False, seen) for copied, seen in steps]
+
+
+def source_weights(
+    spec: ModelSpec, params: Params, generation: Generation
+) -> Float[np.ndarray, "tokens S"]:
+    """A recurrent model's attention, or each position's share in the token under a pointer."""
+    ids, ((source, _),) = generation.token_ids, spec.encode_sources([generation.source])
+    if isinstance(spec.network, Recurrent):
+        slot_ids = pad([ids], 1, spec.settings.max_target_length).ids
+        rows = _run(Recurrent.source_weights, spec, params, generation.source, slot_ids)[0]
+    else:
+        rows = [copied for copied, _ in _each_step(spec, params, generation)]
+    return np.reshape([row[: len(source)] for row in rows[: len(ids)]], (len(ids), len(source)))
+
+
+def _each_step(spec: ModelSpec, params: Params, generation: Generation) -> Iterator[Any]:
+    ids, order = np.array(generation.token_ids), np.array(generation.order)
     for slot, token in enumerate(ids):
         before = np.where((order < order[slot]) | (order < 0), ids, spec.tokenizer.special.mask)
         query = _query(spec, before.tolist(), np.array([slot]))
-        copied, attended = _run(_shares, spec, params, generation.source, query, np.int32(token))
-        found.append((True, copied) if copied.sum() > 0.5 else (False, attended))
-    return found
+        yield _run(_shares, spec, params, generation.source, query, np.int32(token))
 
 
 def _query(spec: ModelSpec, ids: list[int], read: np.ndarray) -> Any:
@@ -75,7 +93,7 @@ def _run(
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(function: Callable[..., Any], network: Bison) -> Callable[..., Any]:
+def _compiled(function: Callable[..., Any], network: Network) -> Callable[..., Any]:
     return devices.map_devices(functools.partial(function, network))
 
 

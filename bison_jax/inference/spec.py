@@ -1,10 +1,11 @@
 """All of a model but its weights: the backbone, and what training adds to it."""
 
+import dataclasses
 import functools
 import hashlib
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,14 +17,15 @@ from bison_jax.errors import UserError, check_choice, first_line
 from bison_jax.kinds import KINDS
 from bison_jax.kinds.base import Network
 from bison_jax.kinds.bison import Bison
-from bison_jax.method import placeholders
+from bison_jax.method import decisions, placeholders
+from bison_jax.method.fields import Fields
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.pointer import Pointer
 from bison_jax.method.vocabulary import Vocabulary
 from bison_jax.models.families.base import Description
 from bison_jax.runtime import devices
 from bison_jax.tasks import TASKS
-from bison_jax.text import exact, marks
+from bison_jax.text import exact, fields, marks
 from bison_jax.text.spelling import Spelling, Word
 from bison_jax.text.tokenizer import Encoded, Tokenizer
 
@@ -63,6 +65,7 @@ class Settings:
     block_size: int = _from("model.block_size")
     pointer: bool = _from("model.pointer")
     vocabulary: str = _from("model.vocabulary")
+    decisions: str | None = _from("model.decisions")
     dtype: DType = _from("model.dtype")
     strategy: str = _from("decode.strategy")
     batch_size: int | None = _from("decode.batch_size")
@@ -73,7 +76,7 @@ class Settings:
         for key, value in values.items():
             check_setting(key, value)
         if not issubclass(KINDS[config.model.kind], Bison):
-            for name in ("layout", "pointer", "vocabulary"):  # A baseline has none of these.
+            for name in ("layout", "pointer", "vocabulary", "decisions"):  # A baseline has none.
                 values[f"model.{name}"] = getattr(ModelConfig, name)
             values["data.exact_text"] = False
         return cls(**{name: values[key] for name, key in CONFIG_KEYS.items()})
@@ -85,13 +88,23 @@ class Settings:
         )
 
     @property
+    def answers(self) -> tuple[str, ...]:
+        """The fixed ones, of the decision head."""
+        return decisions.answers_of(self.decisions)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """Of a source's fields, if it has any."""
+        return TASKS[self.task].labels
+
+    @property
     def keeps_source_end(self) -> bool:
         if self.keep_source == "auto":
             return TASKS[self.task].keep_source_end
         return self.keep_source == "end"
 
 
-CONFIG_KEYS = {each.name: each.metadata["key"] for each in fields(Settings)}
+CONFIG_KEYS = {each.name: each.metadata["key"] for each in dataclasses.fields(Settings)}
 
 
 @dataclass(frozen=True)
@@ -136,8 +149,19 @@ class ModelSpec:
 
     def encode_sources(self, texts: Sequence[str]) -> list[Encoded]:
         limit, keep_end = self.settings.max_source_length, self.settings.keeps_source_end
-        encoded = self.tokenizer.encode(list(map(self.clipped_source, texts)))
+        for text in texts:
+            fields.check(text, self.settings.labels)
+        encoded = self.source_ids(list(map(self.clipped_source, texts)))
         return [self.tokenizer.as_source(ids, limit, keep_end) for ids in encoded]
+
+    def source_ids(self, texts: Sequence[str]) -> list[list[int]]:
+        """Whole, and without [CLS] and the closing [SEP]."""
+        return fields.encode(self.tokenizer, self.settings.labels, texts)
+
+    def choices(self, targets: Sequence[str]) -> np.ndarray | None:
+        """What the decision head should choose for each, if there is one."""
+        answers = self.settings.answers
+        return decisions.choices(answers, targets) if answers else None
 
     def clipped_source(self, text: str) -> str:
         positions = self.network.config.positions
@@ -197,6 +221,16 @@ def read_spec(
         network = network.with_config(vocab_size=size + marks.COUNT)
     if _FIRST_MARK in description and isinstance(network, Bison):
         tokenizer = tokenizer.with_marks(network.config.vocab_size - marks.COUNT)
-    if settings.pointer and isinstance(network, Bison):
-        network = replace(network, pointer=Pointer(tokenizer.special.mask))
+    if isinstance(network, Bison):
+        network = _with_added_parts(network, settings, tokenizer)
     return ModelSpec(description, network, tokenizer, settings, spelling)
+
+
+def _with_added_parts(network: Bison, settings: Settings, tokenizer: Tokenizer) -> Bison:
+    special, labels = tokenizer.special, fields.label_ids(tokenizer, settings.labels)
+    return replace(
+        network,
+        pointer=Pointer(special.mask) if settings.pointer else None,
+        fields=Fields(labels, special.sep) if labels else None,
+        answer_count=len(settings.answers),
+    )

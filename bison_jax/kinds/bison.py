@@ -14,14 +14,15 @@ from bison_jax.config import ModelConfig
 from bison_jax.data.batches import Batch, Padded
 from bison_jax.decoding.scheduler import Answer
 from bison_jax.kinds.base import Network
-from bison_jax.method import cursor
+from bison_jax.method import cursor, decisions
 from bison_jax.method import pointer as pointing
 from bison_jax.method.cursor import Cursor
+from bison_jax.method.fields import Fields
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.layouts.cached import Cached, CachedStep, Memory, RowCache
 from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.loss import Hiding, Keys, Loss, summed_loss
-from bison_jax.method.sequence import Query, source_tokens
+from bison_jax.method.sequence import Query, source_and_slots, source_tokens
 from bison_jax.method.vocabulary import Vocabulary, cut_head, with_copies
 from bison_jax.models import added_weights, backbone, masked_lm
 from bison_jax.models.families import FAMILIES
@@ -29,12 +30,16 @@ from bison_jax.models.families.base import Description
 from bison_jax.models.layers import Cache, Params, Tokens, TransformerConfig
 from bison_jax.models.weights import Naming
 
+ADDED_PARTS = ("pointer", "fields", "decisions")  # of the parameters, beside the encoder's
+
 
 @dataclass(frozen=True)
 class Bison(Network):
     layout: FullLayout
     pointer: pointing.Pointer | None = field(default=None, kw_only=True)
     vocabulary: Vocabulary = field(default=None, kw_only=True)
+    fields: Fields | None = field(default=None, kw_only=True)
+    answer_count: int = field(default=0, kw_only=True)  # of the decision head; 0 has none
     has_own_layers = True
 
     @classmethod
@@ -48,6 +53,11 @@ class Bison(Network):
         params = masked_lm.init_params(self.config, key)
         if self.pointer:
             params["pointer"] = pointing.init_params(self.config, jax.random.fold_in(key, 1))
+        if self.fields:
+            params["fields"] = self.fields.init_params(self.config, jax.random.fold_in(key, 2))
+        if count := self.answer_count:
+            own_key = jax.random.fold_in(key, 3)
+            params["decisions"] = decisions.init_params(self.config, count, own_key)
         return params
 
     def pretrained_params(self, folder: epath.Path) -> Params:
@@ -69,14 +79,16 @@ class Bison(Network):
         return masked_lm.with_token_rows(super().completed(params, seed), grown)
 
     def load_params(self, folder: epath.Path) -> Params:
-        if self.pointer is None:
+        encoder = replace(self, pointer=None, fields=None, answer_count=0)
+        if encoder == self:
             return super().load_params(folder)
-        encoder = replace(self, pointer=None)
-        return added_weights.load(folder, "pointer", self.shapes, encoder.load_params)
+        added = {part: x for part, x in self.shapes.items() if part in ADDED_PARTS}
+        return added_weights.load(folder, added, encoder.load_params)
 
     def save_params(self, params: Params, folder: epath.Path, step: int) -> None:
-        encoder = {part: x for part, x in params.items() if part != "pointer"}
-        with added_weights.saving(folder, "pointer", params, step):
+        added = {part: x for part, x in params.items() if part in ADDED_PARTS}
+        encoder = {part: x for part, x in params.items() if part not in added}
+        with added_weights.saving(folder, added, step):
             super().save_params(encoder, folder, step)
 
     @property
@@ -98,6 +110,7 @@ class Bison(Network):
             layout=self.layout,
             pointer=self.pointer,
             vocabulary=self.vocabulary,
+            fields=self.fields,
             **hiding,
         )
 
@@ -125,12 +138,26 @@ class Bison(Network):
         return self.config if isinstance(self.layout, Cached) else None
 
     def source_cache(self, params: Params, sources: Padded[Array]) -> Cache:
-        return masked_lm.encode(self.config, params, source_tokens(sources))[1]
+        return self._encode_source(params, sources)[1]
+
+    def decision_log_probs(self, params: Params, sources: Padded[Array]) -> Array:
+        """[B, choices]"""
+        states, _ = self._encode_source(params, sources, read=jnp.zeros_like(sources.ids[:, :1]))
+        return jax.nn.log_softmax(decisions.logits(params, states[:, 0]))
+
+    def _encode_source(
+        self, params: Params, sources: Padded[Array], read: Array | None = None
+    ) -> tuple[Array, Cache]:
+        tokens = self._with_fields(params, sources, source_tokens(sources))
+        return masked_lm.encode(self.config, params, tokens, read=read)
+
+    def _with_fields(self, params: Params, sources: Padded[Array], tokens: Tokens) -> Tokens:
+        return self.fields.shown(params, sources, tokens) if self.fields else tokens
 
     def first_cache(self, params: Params, sources: Padded[Array]) -> RowCache:
         if self.pointer is None:
             return super().first_cache(params, sources)
-        states, layers = masked_lm.encode(self.config, params, source_tokens(sources))
+        states, layers = self._encode_source(params, sources)
         keys = pointing.source_keys(self.config, params, states)
         cursors = jax.tree.map(lambda x: x[:, None], jax.vmap(cursor.start)(sources))
         return RowCache(layers, jnp.zeros_like(sources.lengths), keys, cursors)
@@ -139,7 +166,9 @@ class Bison(Network):
         self, params: Params, sources: Padded[Array], slot_ids: Array, visible: Array
     ) -> tuple[Tokens, Cursor | None]:
         """What a step without a cache shows the encoder, and the slots' cursors."""
-        tokens = self.layout.sequence(sources, slot_ids, visible)
+        tokens = self._with_fields(
+            params, sources, self.layout.sequence(sources, slot_ids, visible)
+        )
         if self.pointer is None:
             return tokens, None
         cursors = self.pointer.cursors(sources, slot_ids, slot_ids, slot_ids.shape[1])
@@ -170,7 +199,11 @@ class Bison(Network):
         if cursors is None:
             return encode(tokens, read=read)[0], None
         cursors = cursor.at(cursors, slots)
-        return pointing.encode(self.config, params, encode, sources, cursors, tokens, read)
+        source_states, states = source_and_slots(encode, tokens, sources.ids.shape[1], read)
+        keys = pointing.source_keys(self.config, params, source_states)
+        return states, pointing.scores(
+            self.config, params, states, keys=keys, cursors=cursors, sources=sources
+        )
 
     def _cached_pass(
         self, params: Params, sources: Padded[Array], query: Query, cache: RowCache

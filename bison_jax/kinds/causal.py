@@ -18,7 +18,7 @@ from bison_jax.method.cross_entropy import cross_entropy
 from bison_jax.method.layouts.cached import Memory, RowCache
 from bison_jax.method.loss import Hiding, Keys, Loss
 from bison_jax.method.sequence import Query
-from bison_jax.models.layers import Cache, Params, Past, Tokens, TransformerConfig
+from bison_jax.models.layers import Cache, Params, Past, Tokens, TransformerConfig, linear
 from bison_jax.models.transformer import Stack
 from bison_jax.runtime.shapes import Int
 
@@ -27,17 +27,10 @@ from bison_jax.runtime.shapes import Int
 class Causal(Network):
     """The parameters of the decoder stand under "decoder"."""
 
-    @property
-    @abc.abstractmethod
-    def decoder(self) -> Stack: ...
-
-    @property
-    def cache_config(self) -> TransformerConfig:
-        return self.decoder.config
-
     @abc.abstractmethod
     def source_cache(self, params: Params, sources: Padded, key: Array | None = None) -> Cache: ...
 
+    @abc.abstractmethod
     def states(
         self,
         params: Params,
@@ -49,26 +42,12 @@ class Causal(Network):
         dropout_key: Array | None = None,
     ) -> tuple[Array, Cache]:
         """A slot is fed the token before it, and the first the one that closes the source."""
-        width, closing = sources.ids.shape[1], sources.lengths[:, None] - 1
-        slots = jnp.indices(slot_ids.shape)[1] if slot is None else slot[:, None]
-        entries = jnp.arange(width + slot_ids.shape[1])
-        fed = jnp.hstack([jnp.take_along_axis(sources.ids, closing, axis=1), slot_ids])
-        positions, mask = slots, (entries >= width) & (entries <= width + slots[:, :, None])
-        if not self.decoder.has_encoder:  # Then the source stands before the slots.
-            positions, mask = closing + slots, mask | (entries < closing[:, None])
-        tokens = Tokens(
-            # The clips are for filler and idle rows.
-            ids=jnp.take_along_axis(fed, slots, axis=1, mode="clip"),
-            positions=jnp.clip(positions, 0, self.config.positions - 1),
-            segments=jnp.zeros_like(slots),
-            mask=mask,
-        )
-        past = Past(cache, offsets=None if slot is None else width + slot)
-        source_mask = entries <= closing[:, None]
-        return self.decoder.run(params["decoder"], tokens, past, source_mask, key=dropout_key)
 
     def logits(self, head: Params, states: Array) -> Array:
-        return jnp.asarray(self.decoder.apply({"params": head}, states, method=Stack.logits))
+        return linear(self.config, states, head["words"]["embedding"])
+
+    def parts_met(self) -> tuple[list[str], list[str]]:
+        return [part for part in self.shapes if part != "decoder"] or ["decoder"], ["decoder"]
 
     def loss(
         self, params: Params, batch: Batch[Array], keys: Keys, **hiding: Unpack[Hiding]
@@ -89,3 +68,46 @@ class Causal(Network):
         states, layers = self.states(params, sources, query.slot_ids, cache=layers, slot=slot)
         logits, is_ready = self.logits(params["decoder"], states), query.read[:, 0] <= slot
         return Answer(logits, is_ready, RowCache(layers, slot + 1))
+
+
+def fed_tokens(sources: Padded[Array], slot_ids: Array, slots: Int[Array, "B K"]) -> Array:
+    closing = jnp.take_along_axis(sources.ids, sources.lengths[:, None] - 1, axis=1)
+    return jnp.take_along_axis(jnp.hstack([closing, slot_ids]), slots, axis=1, mode="clip")
+
+
+@dataclass(frozen=True)
+class CausalTransformer(Causal):
+    @property
+    @abc.abstractmethod
+    def decoder(self) -> Stack: ...
+
+    @property
+    def cache_config(self) -> TransformerConfig:
+        return self.decoder.config
+
+    def states(
+        self,
+        params: Params,
+        sources: Padded[Array],
+        slot_ids: Int[Array, "B T"],
+        *,
+        cache: Cache,
+        slot: Int[Array, "B"] | None = None,
+        dropout_key: Array | None = None,
+    ) -> tuple[Array, Cache]:
+        width, closing = sources.ids.shape[1], sources.lengths[:, None] - 1
+        slots = jnp.indices(slot_ids.shape)[1] if slot is None else slot[:, None]
+        entries = jnp.arange(width + slot_ids.shape[1])
+        positions, mask = slots, (entries >= width) & (entries <= width + slots[:, :, None])
+        if not self.decoder.has_encoder:  # Then the source stands before the slots.
+            positions, mask = closing + slots, mask | (entries < closing[:, None])
+        tokens = Tokens(
+            # The clip is for filler and idle rows.
+            ids=fed_tokens(sources, slot_ids, slots),
+            positions=jnp.clip(positions, 0, self.config.positions - 1),
+            segments=jnp.zeros_like(slots),
+            mask=mask,
+        )
+        past = Past(cache, offsets=None if slot is None else width + slot)
+        source_mask = entries <= closing[:, None]
+        return self.decoder.run(params["decoder"], tokens, past, source_mask, key=dropout_key)

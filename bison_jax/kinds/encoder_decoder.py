@@ -12,7 +12,7 @@ from jax import Array
 
 from bison_jax.config import ModelConfig
 from bison_jax.data.batches import Padded
-from bison_jax.kinds.causal import Causal
+from bison_jax.kinds.causal import CausalTransformer
 from bison_jax.method.sequence import source_tokens
 from bison_jax.models import backbone
 from bison_jax.models.families.base import Description
@@ -21,7 +21,7 @@ from bison_jax.models.transformer import Stack
 
 
 @dataclass(frozen=True)
-class EncoderDecoder(Causal):
+class EncoderDecoder(CausalTransformer):
     layers: int
     is_pretrained = False
     has_own_layers = True
@@ -44,9 +44,6 @@ class EncoderDecoder(Causal):
     def saved_description(self, description: Description) -> Description:
         # Under a type of its own, or transformers would open it as a BERT with random weights.
         return {"model_type": "bison_jax_baseline", "layers": self.layers, "backbone": description}
-
-    def parts_met(self) -> tuple[list[str], list[str]]:
-        return [part for part in self.shapes if part != "decoder"], ["decoder"]
 
     def source_cache(self, params: Params, sources: Padded, key: Array | None = None) -> Cache:
         encoded = self._encode(params, source_tokens(sources), key)

@@ -9,7 +9,7 @@ from jax import Array
 
 from bison_jax.config import ModelConfig
 from bison_jax.data.batches import Padded
-from bison_jax.kinds.causal import Causal
+from bison_jax.kinds.causal import CausalTransformer
 from bison_jax.method.sequence import source_tokens
 from bison_jax.models import backbone, weights
 from bison_jax.models.families.base import Description
@@ -61,7 +61,7 @@ def _pack(tensors: Tensors) -> Tensors:
     return {f"transformer.{name}": x for name, x in _transposed(tensors).items()}
 
 
-class Gpt2(Causal):
+class Gpt2(CausalTransformer):
     usual_backbone = "openai-community/gpt2"
     naming = Naming(
         modules={

@@ -15,7 +15,6 @@ from jax import Array
 from bison_jax.data.batches import Padded
 from bison_jax.method import cursor
 from bison_jax.method.cursor import Cursor
-from bison_jax.method.layouts.cached import Encode
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params, Tokens, TransformerConfig, linear, product
 from bison_jax.runtime.shapes import Float, Int
@@ -56,8 +55,7 @@ class Pointer:
         for name, counts in (("idle", cursors.idle), ("covered", cursors.covered)):
             hints += jnp.take(own[name], counts, axis=0)
         hints *= tokens.ids[:, -count:, None] == self.placeholder
-        before = tokens.ids.shape[1] - count
-        return tokens._replace(hints=jnp.pad(hints, ((0, 0), (before, 0), (0, 0))))
+        return tokens.with_hints(hints, start=tokens.ids.shape[1] - count)
 
 
 def init_params(config: TransformerConfig, key: Array) -> Params:
@@ -102,22 +100,6 @@ def scores(
     by_content = product(config, "bkh,bsh->bks", queries, keys)
     is_open = (places > 0) & (places < sources.lengths[:, None])
     return jnp.where(is_open[:, None], by_content + by_sign, IMPOSSIBLE)
-
-
-def encode(
-    config: TransformerConfig,
-    params: Params,
-    run: Encode,
-    sources: Padded[Array],
-    cursors: Cursor,  # of the slots that are read
-    tokens: Tokens,
-    read: Int[Array, "B K"],
-) -> tuple[Float[Array, "B K H"], Float[Array, "B K S"]]:
-    """The slots' states and scores, from one pass over the sources and the slots."""
-    both, _ = run(tokens, read=jnp.hstack([jnp.indices(sources.ids.shape)[1], read]))
-    source_states, states = jnp.split(both, [sources.ids.shape[1]], axis=1)
-    keys = source_keys(config, params, source_states)
-    return states, scores(config, params, states, keys=keys, cursors=cursors, sources=sources)
 
 
 def copied(

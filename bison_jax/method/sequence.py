@@ -3,13 +3,14 @@
 In the array, the sources are padded to one width S, and the slots follow the padding.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from bison_jax.data.batches import Padded
-from bison_jax.models.layers import Tokens
+from bison_jax.models.layers import Cache, Tokens
 from bison_jax.runtime.shapes import Bool, Int
 
 
@@ -40,3 +41,11 @@ def with_slots(
         segments=jnp.hstack([source.segments, jnp.ones_like(slot_ids)]),
         mask=jnp.concatenate([source.mask, visible[:, None]], axis=2),
     )
+
+
+def source_and_slots(
+    encode: Callable[..., tuple[Array, Cache]], tokens: Tokens, width: int, read: Int[Array, "B K"]
+) -> list[Array]:
+    """From one pass, the states of the first `width` tokens, and of those that are `read`."""
+    both, _ = encode(tokens, read=jnp.hstack([jnp.indices((len(read), width))[1], read]))
+    return jnp.split(both, [width], axis=1)

@@ -1,7 +1,7 @@
-"""A part of the parameters that transformers does not know, in a file beside the encoder's.
+"""The parts of the parameters that transformers does not know, in files beside the encoder's.
 
-Two files cannot be replaced in one move. So this one is named after its training step and written
-first, and the encoder's file, which records the step, says which one belongs to it.
+Several files cannot be replaced in one move. So these are named after their training step and
+written first, and the encoder's file, which records the step, says which ones belong to it.
 """
 
 import contextlib
@@ -17,36 +17,35 @@ from bison_jax.runtime import storage
 PATTERN = "*-step-*.safetensors"
 
 
-def file_of(folder: epath.Path, part: str) -> epath.Path:
-    return _file(folder, part, tensor_files.saved_step(folder))
-
-
 @contextlib.contextmanager
-def saving(folder: epath.Path, part: str, params: Params, step: int) -> Iterator[None]:
+def saving(folder: epath.Path, parts: Params, step: int) -> Iterator[None]:
     """Goes around the saving of the encoder."""
-    if part in params:
+    for part, params in parts.items():
         with storage.replacing(_file(folder, part, step)) as partial:
-            weights.save({part: params[part]}, weights.Naming(), partial, {})
+            weights.save({part: params}, weights.Naming(), partial, {})
     yield
     for file in folder.glob(PATTERN):
-        if file.name != _file(folder, part, step).name:
+        if file.name not in (_file(folder, part, step).name for part in parts):
             file.unlink()
 
 
 def load(
-    folder: epath.Path, part: str, shapes: Params, load_encoder: Callable[[epath.Path], Params]
+    folder: epath.Path, shapes: Params, load_encoder: Callable[[epath.Path], Params]
 ) -> Params:
-    """The encoder's parameters and the part's, of the same step even while a run replaces them."""
+    """The encoder's parameters and the parts', of the same step even while a run replaces them."""
     while True:
         with tensor_files.reading(folder):
-            file = file_of(folder, part)
-            tensors = tensor_files.read_if_there(file)
-            encoder = load_encoder(folder)
-            if file == file_of(folder, part):
+            step = tensor_files.saved_step(folder)
+            found = {x: tensor_files.read_if_there(_file(folder, x, step)) for x in shapes}
+            params = load_encoder(folder)
+            if step == tensor_files.saved_step(folder):
                 break
-    if tensors is None:
-        raise UserError(f"{file} is missing, and the model needs it. Copy the whole folder again.")
-    return encoder | weights.as_params(tensors, {part: shapes[part]}, weights.Naming(), folder)
+    for part, tensors in found.items():
+        if tensors is None:
+            file = _file(folder, part, step)
+            raise UserError(f"{file} is missing, and the model needs it. Copy the folder again.")
+        params |= weights.as_params(tensors, {part: shapes[part]}, weights.Naming(), folder)
+    return params
 
 
 def _file(folder: epath.Path, part: str, step: int | None) -> epath.Path:

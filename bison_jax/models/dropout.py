@@ -15,8 +15,12 @@ class Dropout(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         if self.rate == 0 or not self.has_rng("dropout"):
             return x
-        keep = random_bits(self.make_rng("dropout"), x.shape) >= jnp.uint32(self.rate * 2**32)
-        return jnp.where(keep, x / (1 - self.rate), 0)
+        return dropped(x, self.rate, self.make_rng("dropout"))
+
+
+def dropped(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:
+    keep = random_bits(key, x.shape) >= jnp.uint32(rate * 2**32)
+    return jnp.where(keep, x / (1 - rate), 0)
 
 
 def random_bits(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:

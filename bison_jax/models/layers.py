@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, TypeVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from bison_jax.models import fused
+from bison_jax.models import fused, products
 from bison_jax.models.dropout import Dropout
 from bison_jax.runtime.shapes import Bool, Float, Int
 
@@ -18,7 +19,6 @@ Params = dict[str, Any]
 Module = TypeVar("Module", bound=nn.Module)
 
 _NORMAL = nn.initializers.normal(0.02)
-_FEW_TOKENS = 64
 _UNSEEN = -1e30  # finite, so that a filler row with nothing to attend to gives no NaN
 
 
@@ -71,6 +71,12 @@ class Tokens(NamedTuple):
     segments: Int[Array, "B L"]
     mask: Bool[Array, "B #L E"]  # true where a token may attend to an entry
     hints: Float[Array, "B L embedding_width"] | None = None  # added to the words' embeddings
+
+    def with_hints(self, hints: Array, start: int) -> "Tokens":
+        """With these added for the tokens from `start` on."""
+        after = self.ids.shape[1] - start - hints.shape[1]
+        hints = jnp.pad(hints, ((0, 0), (start, after), (0, 0)))
+        return self._replace(hints=hints if self.hints is None else self.hints + hints)
 
 
 class LayerCache(NamedTuple):
@@ -232,55 +238,22 @@ def _biased(module: Dense | Norm, x: Array) -> Array:
     return x + module.param("bias", nn.initializers.zeros, x.shape[-1:])
 
 
-@functools.partial(jax.jit, static_argnums=0)
 def linear(config: TransformerConfig, x: Array, weight: Array) -> Array:
-    """x [..., in] times weight [out, in]."""
-
-    def weight_on_the_right() -> Array:
-        return product(config, "...i,oi->...o", x, weight)
-
-    def weight_on_the_left() -> Array:
-        # The barriers keep XLA from swapping the two back.
-        columns = jax.lax.optimization_barrier(x.reshape(-1, x.shape[-1]).T)
-        y = jax.lax.optimization_barrier(product(config, "oi,it->ot", weight, columns))
-        return y.T.reshape(*x.shape[:-1], -1)
-
-    if math.prod(x.shape[:-1]) > _FEW_TOKENS:
-        return weight_on_the_right()
-    # A CPU repacks the right operand for every product, which few tokens do not repay.
-    return jax.lax.platform_dependent(cpu=weight_on_the_left, default=weight_on_the_right)
+    """x [..., in] times weight [out, in], in the compute type and with a float32 result."""
+    return products.linear(config.dtype, x, weight)
 
 
 def product(config: TransformerConfig, subscripts: str, a: Array, b: Array) -> Array:
-    """A matrix product in the compute type, with a float32 result."""
-    a, b = a.astype(config.dtype), b.astype(config.dtype)
-    if config.dtype == "float32":
-        # Left alone, TPUs and recent GPUs would round the operands.
-        return jnp.einsum(subscripts, a, b, precision=jax.lax.Precision.HIGHEST)
-    return _narrow_product(subscripts, a, b)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _narrow_product(subscripts: str, a: Array, b: Array) -> Array:
-    narrow = functools.partial(jnp.einsum, subscripts, preferred_element_type=jnp.float32)
-
-    def widened(a: Array, b: Array) -> Array:
-        """The same sums. For some shapes, XLA for CPUs has no such product of its own."""
-        return narrow(a.astype(jnp.float32), b.astype(jnp.float32))
-
-    return jax.lax.platform_dependent(a, b, cpu=widened, default=narrow)
-
-
-def _narrow_gradients(subscripts: str, operands: tuple[Array, Array], cotangent: Array) -> tuple:
-    """By itself, the float32 cotangent would make the backward products float32 too."""
-    _, pull_back = jax.vjp(functools.partial(jnp.einsum, subscripts), *operands)
-    return pull_back(cotangent.astype(operands[0].dtype))
-
-
-_narrow_product.defvjp(lambda s, a, b: (_narrow_product(s, a, b), (a, b)), _narrow_gradients)
+    """Any product of two arrays, likewise."""
+    return products.product(config.dtype, subscripts, a, b)
 
 
 def gelu(x: Array) -> Array:
     """Exact GELU. `jax.nn.gelu` goes through erfc, which is slower on a CPU."""
     wide = x.astype(jnp.float32)
     return (0.5 * wide * (1 + jax.lax.erf(wide / math.sqrt(2)))).astype(x.dtype)
+
+
+def sinusoids(positions: Array, width: int) -> Array:
+    angles = positions[..., None] * 10_000 ** (-np.arange(0, width, 2, dtype=np.float32) / width)
+    return jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(*positions.shape, width)

@@ -18,6 +18,7 @@ VARIANTS: dict[str, Settings] = {
     "random": {"model.pretrained": False, "train.epochs": 40},
     "encoder_decoder": {"model.kind": "encoder_decoder", **_FROM_SCRATCH},
     "bert_decoder": {"model.kind": "bert_decoder", **_FROM_SCRATCH},
+    "rnn": {"model.kind": "rnn", "train.epochs": 20, "train.learning_rate": 1e-3},
     "gpt2": {"model.kind": "gpt2", "train.learning_rate": 5e-5},  # The paper gives no rate.
 }
 
@@ -82,6 +83,7 @@ SCALES = {
             "dd": {"train.steps": 1500, "train.eval_every": 1500},
             "encoder_decoder": _SMALL_DECODER,
             "bert_decoder": _SMALL_DECODER,
+            "rnn": {"train.learning_rate": 3e-3},
             "gpt2": {
                 "model.name": "distilbert/distilgpt2",
                 "train.learning_rate": 1e-4,

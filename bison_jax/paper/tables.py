@@ -80,14 +80,14 @@ def _tables_of(data: str, scale: Scale) -> Iterator[Table]:
     name, columns, quoted = DATA[data], _COLUMNS[data], _QUOTED[data]
 
     def row(variant: str, label: str | None = None) -> Row:
-        seeds = 1 if variant.endswith("_decoder") else scale.seeds
+        seeds = 1 if variant.endswith(("_decoder", "rnn")) else scale.seeds
         runs = tuple(Run(data, variant, seed) for seed in range(seeds))
-        return Row(label or _LABELS[variant], runs, quoted[variant])
+        return Row(label or _LABELS[variant], runs, quoted.get(variant, ()))
 
     bison = row("bison")
     lookup = Row("lookup", bison.runs[:1], quoted["lookup"], within=("lookup",))
     number = "1" if data == "sharc" else "3"
-    yield Table(number, name, columns, [lookup, *map(row, _LABELS)])
+    yield Table(number, name, columns, [lookup, row("rnn", "RNN"), *map(row, _LABELS)])
     past_only = Row("past only", bison.runs, quoted["no_look_ahead"], "no_look_ahead")
     yield Table("4", f"looking ahead, {name}", columns, [bison, past_only])
     random = row("random", "BiSon from random weights")

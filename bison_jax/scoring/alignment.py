@@ -10,7 +10,13 @@ _log = logging.getLogger(__name__)
 _MISSING = "missing"  # what ShARC's official script scores in place of an absent answer
 
 
-def align(file: PredictionFile, rows: list[Example], groups: list[Group], count: int) -> list[str]:
+def align(
+    file: PredictionFile,
+    rows: list[Example],
+    groups: list[Group],
+    count: int,
+    ids_suffice: bool = False,
+) -> list[str]:
     """An output for each of the first `count` groups of the gold `rows`.
 
     The file may have a prediction per row or per group, for all groups or for just those.
@@ -32,7 +38,7 @@ def align(file: PredictionFile, rows: list[Example], groups: list[Group], count:
             f"{file.path} has {size} predictions, but the gold file calls for {counts}. "
             "Give predictions for this gold file, or score its first examples with --limit."
         )
-    faults = [_first_mismatch(file.predictions, layout) for layout in fitting]
+    faults = [_first_mismatch(file.predictions, layout, ids_suffice) for layout in fitting]
     if all(faults):
         raise UserError(f"{file.path}, {faults[0]}. Give predictions in the gold file's order.")
     layout = fitting[faults.index(None)]
@@ -51,11 +57,14 @@ def align(file: PredictionFile, rows: list[Example], groups: list[Group], count:
     return [texts[0] for texts in outputs[:count]]
 
 
-def _first_mismatch(predictions: list[Prediction], rows: list[Example]) -> str | None:
+def _first_mismatch(
+    predictions: list[Prediction], rows: list[Example], ids_suffice: bool
+) -> str | None:
     for prediction, row in zip(predictions, rows, strict=True):
         if None not in (prediction.id, row.id) and str(prediction.id) != str(row.id):
             return f"{prediction.place}: the id is {prediction.id!r}, not the gold {row.id!r}"
-        if prediction.source not in (None, row.source):
+        is_known = ids_suffice and prediction.id is not None
+        if not is_known and prediction.source not in (None, row.source):
             return f"{prediction.place}: the source is not the gold one, {row.source[:60]!r}"
     return None
 

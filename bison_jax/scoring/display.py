@@ -25,6 +25,7 @@ def as_text(scores: Scores) -> str:
         "lookup": scores.get("lookup"),
         "its novel part": scores.get("lookup", {}).get("novel"),
         "copy": scores.get("copy"),
+        "shortcuts": scores.get("shortcuts"),
         "less the other": difference,
         "its interval": difference.get("intervals"),
     }
@@ -35,6 +36,9 @@ def as_text(scores: Scores) -> str:
         if isinstance(value, (int, float))
     ]
     lines = list(_aligned(rows))
+    if "model_accuracy_where_wrong" in (shortcuts := scores.get("shortcuts", {})):
+        count, accuracy = shortcuts["wrong_rows"], shortcuts["model_accuracy_where_wrong"]
+        lines += ["", f"On the {count} rows where the shortcuts fail, accuracy is {accuracy:.2f}."]
     if confusion := scores.get("confusion"):
         counts = [[gold, *map(str, given.values())] for gold, given in confusion.items()]
         lines += ["", *_aligned([["gold \\ given", *confusion], *counts])]

@@ -1,11 +1,15 @@
 """ShARC's official scores: accuracy over four classes, and BLEU on the follow-up questions."""
 
+import collections
 import functools
-from collections.abc import Sequence
+import itertools
+import statistics
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from bison_jax.data.examples import Example
 from bison_jax.runtime.imports import optional
 from bison_jax.scoring import bleu
 from bison_jax.scoring.tally import References, Scores, Tally
@@ -38,15 +42,43 @@ def confusion(counted: Tally) -> Scores:
     return {"confusion": dict(zip(_CLASSES, named, strict=True))}
 
 
+def shortcuts(train: Iterable[Example], rows: Sequence[Example], outputs: Sequence[str]) -> Scores:
+    """A baseline that reads no text: the class that is commonest in train for a row's cue.
+
+    With it goes the outputs' accuracy on the rows where that class is the wrong one.
+    """
+    seen = collections.defaultdict[str | None, list[int]](list)
+    for row in train:
+        seen[row.cue].append(_class_of_answer(row.target or ""))
+    overall = statistics.mode(itertools.chain(*seen.values()))
+    by_cue = {cue: statistics.mode(classes) for cue, classes in seen.items()}
+    guessed = np.array([by_cue.get(row.cue, overall) for row in rows])
+    golds = np.array([_class_of_answer(row.target or "") for row in rows])
+    is_right = np.array(list(map(_class_of_answer, outputs))) == golds
+    shares = {
+        "micro_accuracy": np.mean(guessed == golds),
+        "macro_accuracy": np.mean([np.mean(guessed[golds == x] == x) for x in set(golds)]),
+    }
+    if (wrong := guessed != golds).any():
+        shares["model_accuracy_where_wrong"] = is_right[wrong].mean()
+    return {name: round(100 * float(x), 2) for name, x in shares.items()} | {
+        "wrong_rows": int(wrong.sum())
+    }
+
+
 def _scores_of(sums: np.ndarray) -> dict[str, float]:
     hits, golds = _matrix(sums).diagonal(), _matrix(sums).sum(axis=1)
     # The official smoothing adds 1 at every order; sacrebleu's leaves the unigrams out.
     smoothed = sums[_CELLS + 1 :] + (sums[_CELLS] > 0) * np.array([1] * 8 + [0, 0])
-    return {
+    found = {
         "micro_accuracy": 100 * hits.sum() / golds.sum(),
         "macro_accuracy": 100 * np.mean(hits[golds > 0] / golds[golds > 0]),
-        **(bleu.cumulative(smoothed) if _spacy_tokenizer() else {}),
     }
+    if not _spacy_tokenizer():
+        return found
+    found |= bleu.cumulative(smoothed)
+    # As in Zhong and Zettlemoyer (2019). It needs both decisions and questions to be right.
+    return found | {"combined": found["macro_accuracy"] * found["bleu_4"] / 100}
 
 
 def _matrix(sums: np.ndarray) -> np.ndarray:
@@ -55,6 +87,10 @@ def _matrix(sums: np.ndarray) -> np.ndarray:
 
 def _class_of(text: str) -> int:
     return _CLASSES.index(text if text in _CLASSES else "more")
+
+
+def _class_of_answer(text: str) -> int:
+    return _class_of(text.strip().lower())
 
 
 def _tokenize(text: str) -> str:

@@ -17,6 +17,7 @@ from bison_jax.kinds.bison import Bison
 from bison_jax.models.layers import Params
 from bison_jax.serving import limits
 from bison_jax.serving.batcher import Batcher, Work
+from bison_jax.text import fields
 
 _SCORED_AT_ONCE = 4  # pairs a device; always so many, so that there is one program for a width
 
@@ -38,7 +39,7 @@ class Engine:
         self, sources: object, controls: dict[str, Any]
     ) -> Sequence[list[Generation]]:
         """The outputs for each source."""
-        sources, options = texts("sources", sources), self._options(controls)
+        sources, options = self._sources(sources), self._options(controls)
         cost = len(sources) * options.samples * options.beams
         if cost > limits.OUTPUTS or options.beams > limits.BEAMS:
             raise UserError(
@@ -52,7 +53,7 @@ class Engine:
         return await self._batcher.results(Work(kind, function, sources, cost))
 
     async def score(self, sources: object, targets: object) -> Sequence[likelihood.Likelihood]:
-        sources, targets = texts("sources", sources), texts("targets", targets)
+        sources, targets = self._sources(sources), texts("targets", targets)
         if len(sources) != len(targets):
             raise UserError("Give as many targets as sources.")
         pairs = list(zip(sources, targets, strict=True))
@@ -73,6 +74,13 @@ class Engine:
             token if step < 0 else self.spec.tokenizer.special.mask for token, step in pairs
         ]
         return list(unhonoured(self.spec, self._options(controls), template))
+
+    def _sources(self, given: object) -> list[str]:
+        """Checked before they join a batch, where a fault would fail other requests too."""
+        sources = texts("sources", given)
+        for source in sources:
+            fields.check(source, self.spec.settings.labels)
+        return sources
 
     def _options(self, controls: dict[str, Any]) -> Options:
         for name in controls.keys() - {*CONTROLS, "strategy"}:

@@ -3,9 +3,11 @@
 from bison_jax.config import DataConfig
 from bison_jax.errors import UserError
 from bison_jax.tasks import dailydialog, demo, pairs, sharc, splits, tfds
+from bison_jax.tasks.base import Task
 
 TASKS = {
     "sharc": sharc.TASK,
+    "sharc_fields": sharc.FIELDS_TASK,
     "dailydialog": dailydialog.TASK,
     "pairs": pairs.TASK,
     "tfds": tfds.TASK,
@@ -14,9 +16,16 @@ TASKS = {
 }
 
 
+def as_read_by(model_task: str, task: Task) -> Task:
+    """A data set's sources are to be written as the model was trained to read them."""
+    return TASKS[model_task] if TASKS[model_task].title == task.title and task.has_own_ids else task
+
+
 def load_splits(data: DataConfig) -> splits.Splits:
     if data.every_turn and data.task != "dailydialog":
         raise UserError("data.every_turn applies only to data.task=dailydialog. Unset it.")
+    if data.made_rows and TASKS[data.task].title != sharc.TASK.title:
+        raise UserError("data.made_rows applies only to ShARC. Set it to 0.")
     if data.name is not None and data.task != "tfds":
         raise UserError("data.name applies only to data.task=tfds. Name a file with data.train.")
     return splits.usable(TASKS[data.task].splits(data), data)

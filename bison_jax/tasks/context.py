@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sacrebleu.metrics import CHRF
 
 from bison_jax.data.examples import Group, references
-from bison_jax.scoring import lookup, tally
+from bison_jax.scoring import lookup, sharc, tally
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks.base import Task
 from bison_jax.text.tokenizer import basic_tokens
@@ -24,6 +24,8 @@ def context(
         scores["copy"] = task.score(sources, groups)
     if train is None:
         return scores
+    if groups[0][0].cue is not None:
+        scores["shortcuts"] = sharc.shortcuts(train(), [group[0] for group in groups], outputs)
     replies, cosines = lookup.nearest(train, sources)
     novel = [i for i, cosine in enumerate(cosines) if cosine <= NOVEL_COSINE]
 

@@ -1,6 +1,8 @@
 """ShARC (Saeidi et al., EMNLP 2018): questions about rule texts."""
 
+import functools
 import importlib.util
+import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +13,13 @@ from bison_jax.data import archives, download, json_files
 from bison_jax.data.examples import Example, Request
 from bison_jax.errors import UserError
 from bison_jax.scoring import sharc as scoring
+from bison_jax.tasks import sharc_variants
 from bison_jax.tasks.base import Task
 from bison_jax.tasks.conversation import Conversation, Source
+from bison_jax.tasks.sharc_dialogue import LABELS, Dialogue, Turn, Write
 from bison_jax.tasks.splits import Splits
 
+_log = logging.getLogger(__name__)
 _SHA256 = "72dca3f4f3ba73b1d796b40e952a80d53cd2011ef90b2168b8bcaa818f5edd1e"
 ADDRESSES = (
     download.Address(
@@ -44,81 +49,84 @@ def official_test() -> str | None:
     return str(folder) if archives.holds(folder, _FILES["official_test"]) else None
 
 
-def read(path: str, request: Request) -> Iterator[Example]:
-    for entry, place in _entries(path, request.split):
-        yield to_example(entry, place, with_target=request.target is not None)
+def read(path: str, request: Request, write: Write = Dialogue.as_text) -> Iterator[Example]:
+    for dialogue in _dialogues(path, request.split, with_answer=request.target is not None):
+        yield dialogue.as_example(write)
 
 
-def hold_out(path: str, seed: int) -> tuple[list[Example], list[Example]]:
-    """Train and dev examples: dev has 30 of the rule texts, but never more than a tenth."""
-    pairs = [(to_example(entry, at), entry["snippet"]) for entry, at in _entries(path, "train")]
-    rules = sorted({rule for _, rule in pairs})
+def hold_out(dialogues: list[Dialogue], seed: int, most: int) -> tuple[list[Dialogue], ...]:
+    """Train and dev: dev has so many of the rule texts, but never more than a tenth."""
+    rules = sorted({dialogue.rule for dialogue in dialogues})
     drawn = np.random.default_rng(seed).permutation(len(rules))
-    dev_rules = {rules[i] for i in drawn[: min(HELD_OUT_RULES, len(rules) // 10)]}
-    train = [example for example, rule in pairs if rule not in dev_rules]
-    return train, [example for example, rule in pairs if rule in dev_rules]
+    held = {rules[i] for i in drawn[: min(most, len(rules) // 10)]}
+    return tuple([x for x in dialogues if (x.rule in held) == is_dev] for is_dev in (False, True))
 
 
-def to_example(entry: Any, place: str, with_target: bool = True) -> Example:
-    """Question, rule text, scenario and history. `evidence` is gold annotation and is left out."""
-    keys = ("question", "snippet", "scenario")
-    parts = [json_files.text_field(entry, key, place) for key in keys]
+def to_dialogue(entry: Any, place: str, with_answer: bool = True) -> Dialogue:
+    """`evidence` is gold annotation and is left out."""
+    text = functools.partial(json_files.text_field, place=place)
+    question, rule, scenario = (text(entry, key) for key in ("question", "snippet", "scenario"))
     if not isinstance(entry.get("history"), list):
         raise UserError(f"{place}: 'history' must be a list of follow-up questions and answers.")
-    for turn in entry["history"]:
-        for role in ("question", "answer"):
-            misspelt = isinstance(turn, dict) and f"followup_{role}" in turn
-            key = f"followup_{role}" if misspelt else f"follow_up_{role}"
-            parts.append(json_files.text_field(turn, key, place))
-    return Example(
-        source=" ".join(part for part in parts if part),
-        target=json_files.text_field(entry, "answer", place) if with_target else None,
-        id=json_files.text_field(entry, "utterance_id", place),
+
+    def part(turn: Any, role: str) -> str:
+        misspelt = isinstance(turn, dict) and f"followup_{role}" in turn
+        return text(turn, f"followup_{role}" if misspelt else f"follow_up_{role}")
+
+    history = tuple(Turn(part(x, "question"), part(x, "answer")) for x in entry["history"])
+    answer = text(entry, "answer") if with_answer else None
+    return Dialogue(question, rule, scenario, history, answer, text(entry, "utterance_id"))
+
+
+def _dialogues(path: str, split: str, with_answer: bool = True) -> Iterator[Dialogue]:
+    text, name = archives.read_text(path, _FILES[split])
+    for place, entry, _ in json_files.entries(text, name):
+        yield to_dialogue(entry, f"{name}, {place}", with_answer)
+
+
+def _splits(data: DataConfig, write: Write, held_out_rules: int) -> Splits:
+    train = list(_dialogues(data.train or locate("train"), "train"))
+    if data.dev is None:
+        train, dev = hold_out(train, data.seed, held_out_rules)
+    else:
+        dev = list(_dialogues(data.dev, "dev"))
+    if data.made_rows:
+        _log.info(f"ShARC has {len(train)} training rows; {data.made_rows} are made from each.")
+        train += sharc_variants.made_from(train, data.made_rows, data.seed)
+    splits = {"train": train} | ({"dev": dev} if dev or data.dev else {})
+    splits["test"] = list(_dialogues(data.test or locate("test"), "test"))
+    return {split: [each.as_example(write) for each in rows] for split, rows in splits.items()}
+
+
+def _conversation(columns: list[str], write: Write) -> Conversation:
+    """The model asks about a rule until it can answer."""
+    rule, scenario = (yield "rule text"), (yield "your situation (may be empty)")
+    dialogue = Dialogue((yield "your question"), rule, scenario)
+    while True:
+        answer = yield Source(write(dialogue))
+        if answer.lower() in ("yes", "no", "irrelevant", ""):
+            return
+        reply = yield "yes or no"
+        while write is Dialogue.as_fields and Turn(answer, reply).label is None:
+            reply = yield "please type yes or no"
+        dialogue = dialogue._replace(history=(*dialogue.history, Turn(answer, reply)))
+
+
+def _task(write: Write, held_out_rules: int, selection: str, labels: tuple[str, ...]) -> Task:
+    return Task(
+        title="ShARC",
+        read=functools.partial(read, write=write),
+        splits=functools.partial(_splits, write=write, held_out_rules=held_out_rules),
+        metrics=scoring.scores,
+        tally=scoring.tally,
+        details=scoring.confusion,
+        selection=selection if importlib.util.find_spec("spacy") else "micro_accuracy",
+        labels=labels,
+        has_own_ids=True,
+        extensions=(".json", ".zip", ""),
+        conversation=functools.partial(_conversation, write=write),
     )
 
 
-def _entries(path: str, split: str) -> Iterator[tuple[Any, str]]:
-    text, name = archives.read_text(path, _FILES[split])
-    for place, entry, _ in json_files.entries(text, name):
-        yield entry, f"{name}, {place}"
-
-
-def _splits(data: DataConfig) -> Splits:
-    train_path = data.train or locate("train")
-    if data.dev is None:
-        train, dev = hold_out(train_path, data.seed)
-        splits = {"train": train, "dev": dev} if dev else {"train": train}
-    else:
-        paths = {"train": train_path, "dev": data.dev}
-        splits = {split: list(read(path, Request(split))) for split, path in paths.items()}
-    return splits | {"test": list(read(data.test or locate("test"), Request("test")))}
-
-
-def _conversation(columns: list[str]) -> Conversation:
-    """The model asks about a rule until it can answer."""
-    history: list[dict[str, str]] = []
-    entry = {
-        "snippet": (yield "rule text"),
-        "scenario": (yield "your situation (may be empty)"),
-        "question": (yield "your question"),
-        "history": history,
-        "utterance_id": "",
-    }
-    while True:
-        answer = yield Source(to_example(entry, "chat", with_target=False).source)
-        if answer.lower() in ("yes", "no", "irrelevant", ""):
-            return
-        history.append({"follow_up_question": answer, "follow_up_answer": (yield "yes or no")})
-
-
-TASK = Task(
-    title="ShARC",
-    read=read,
-    splits=_splits,
-    metrics=scoring.scores,
-    tally=scoring.tally,
-    details=scoring.confusion,
-    selection="bleu_4" if importlib.util.find_spec("spacy") else "micro_accuracy",
-    extensions=(".json", ".zip", ""),
-    conversation=_conversation,
-)
+TASK = _task(Dialogue.as_text, HELD_OUT_RULES, "bleu_4", labels=())  # as in the paper
+FIELDS_TASK = _task(Dialogue.as_fields, 2 * HELD_OUT_RULES, "combined", LABELS)

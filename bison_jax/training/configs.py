@@ -34,7 +34,13 @@ def validate(config: Config) -> None:
     from bison_jax.method import placeholders
     from bison_jax.training import partial
 
-    kind = Settings.of(config).kind
+    settings = Settings.of(config)
+    kind = settings.kind
+    if settings.answers and settings.layout == "full":
+        raise UserError(
+            "In the full layout, [CLS] would see the answer that model.decisions is to predict. "
+            "Add --config.model.layout=block, or unset it."
+        )
     if config.model.layers and not KINDS[kind].has_own_layers:
         raise UserError(f"The backbone sets the layers of model.kind={kind}. Unset model.layers.")
     if ":" in config.placeholders.strategy:

@@ -79,7 +79,7 @@ def tokenize(rows: list[Example], spec: ModelSpec) -> Corpus:
     with log.progress(desc="tokenise", unit=" rows", total=len(rows), leave=False, delay=1) as bar:
         for start, end in itertools.pairwise([0, *ends, len(rows)]):
             sources = [row.source for row in rows[start:end]]
-            corpus.sources.extend(sources, tokenizer.encode)
+            corpus.sources.extend(sources, spec.source_ids)
             encode = functools.partial(spec.encode_targets, sources)
             corpus.targets.extend(references(rows[start:end]), encode)
             bar.update(end - start)

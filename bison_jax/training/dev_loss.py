@@ -36,6 +36,8 @@ class DevLoss:
         size = min(len(rows), max(1, _TOKENS_A_PASS // (width + slot_count)))
         total = len(rows) + -len(rows) % (size * count)
         whole = Batch(pad(sources, total, width), pad(targets, total, slot_count), np.arange(total))
+        if (choices := spec.choices(references(rows))) is not None:
+            whole = whole._replace(choices=np.resize(choices, total))
         self._batches = [
             jax.tree.map(lambda x, i=i: x.reshape(-1, count, size, *x.shape[1:])[i], whole)
             for i in range(total // (size * count))

@@ -1,6 +1,7 @@
 """From a run's config and examples to all that training needs, apart from weights."""
 
 import copy
+import itertools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -26,7 +27,7 @@ from bison_jax.models.layers import Params
 from bison_jax.runtime import devices
 from bison_jax.tasks import TASKS
 from bison_jax.tasks.splits import Splits
-from bison_jax.text import fit, spelling
+from bison_jax.text import fields, fit, spelling
 from bison_jax.text.tokenizer import Tokenizer
 from bison_jax.training import optimizer
 from bison_jax.training.corpus import Corpus, Framed, tokenize
@@ -55,6 +56,8 @@ class Start(NamedTuple):
     def params(self, config: Config) -> Params:
         if self.parent:
             params = self.parent.spec().network.load_params(self.folder)
+            if self.parent.settings.answers != self.spec.settings.answers:
+                params.pop("decisions", None)
             return self.spec.network.completed(params, config.train.seed)
         pretrained = self.folder if config.model.pretrained else None
         return self.spec.network.fresh_params(pretrained, config.train.seed)
@@ -114,8 +117,21 @@ def prepare(config: Config, data: Splits, with_weights: bool) -> Inputs:
         length_step=devices.length_step(devices.platform()),
         positions=positions,
         by_target=teaches_every_token(config.placeholders, block_size),
+        choices=_choices(spec, data["train"]),
     )
     return Inputs(config, start, spec, framed, batches, _used_rows(spec, corpus["train"]))
+
+
+def _choices(spec: ModelSpec, train: list[Example]) -> np.ndarray | None:
+    if (choices := spec.choices(references(train))) is None:
+        return None
+    answers = spec.settings.answers
+    written, *counts = np.bincount(choices, minlength=1 + len(answers))
+    listed = ", ".join(f"{n} {answer!r}" for answer, n in zip(answers, counts, strict=True))
+    _log.info("Of the training targets, %d are to be written; the others are %s.", written, listed)
+    for answer in itertools.compress(answers, np.equal(counts, 0)):
+        _log.warning("No training target is %r, which model.decisions names.", answer)
+    return choices
 
 
 def _needed_tokens(spec: ModelSpec, train: Split, parent: SavedModel | None) -> Vocabulary:
@@ -133,7 +149,9 @@ def _needed_tokens(spec: ModelSpec, train: Split, parent: SavedModel | None) -> 
 def _used_rows(spec: ModelSpec, train: Corpus) -> UsedRows | None:
     if spec.vocabulary is None:
         return None
-    parts = [np.array([*spec.vocabulary, *spec.tokenizer.special]), *(x.distinct() for x in train)]
+    labels = fields.label_ids(spec.tokenizer, spec.settings.labels)
+    parts = [np.array([*spec.vocabulary, *spec.tokenizer.special, *labels])]
+    parts += [column.distinct() for column in train]
     used, size = np.unique(np.concatenate(parts)), spec.network.config.vocab_size
     _log.info(f"Of {size} tokens, the head has {len(spec.vocabulary)} and {len(used)} are trained.")
     return UsedRows(used)

@@ -10,9 +10,10 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from bison_jax.config import Config
 from bison_jax.errors import UserError
+from bison_jax.kinds.bison import ADDED_PARTS
 from bison_jax.models.layers import Params
 
-_ABOVE_THE_LAYERS = ("final_norm", "head", "pointer")  # These always train.
+_ALWAYS_TRAINED = ("final_norm", "head", *ADDED_PARTS)
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Trained:
         for path, x in sorted(flatten_dict(params).items()):
             part, _, number = path[0].partition("layer_")
             is_open = not part and int(number) >= self.frozen_layers
-            trains = part in _ABOVE_THE_LAYERS or (is_open and not self.rank)
+            trains = part in _ALWAYS_TRAINED or (is_open and not self.rank)
             (trained if trains else fixed)[path] = x
             if is_open and self.rank and path[-1] == "weight":
                 down = random.normal(0, x.shape[1] ** -0.5, (self.rank, x.shape[1]))

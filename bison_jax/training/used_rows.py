@@ -11,6 +11,7 @@ import numpy as np
 from bison_jax.data.batches import Batch
 from bison_jax.kinds.base import Network
 from bison_jax.kinds.bison import Bison
+from bison_jax.method.fields import Fields
 from bison_jax.method.pointer import Pointer
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params
@@ -31,12 +32,16 @@ class UsedRows:
         assert isinstance(network, Bison)
         pointer = network.pointer and Pointer(int(self._numbers(network.pointer.placeholder)))
         vocabulary = tuple(self._numbers(network.vocabulary).tolist())
-        small = replace(network, pointer=pointer, vocabulary=vocabulary)
+        fields = network.fields and Fields(
+            tuple(self._numbers(network.fields.labels).tolist()),
+            int(self._numbers(network.fields.separator)),
+        )
+        small = replace(network, pointer=pointer, vocabulary=vocabulary, fields=fields)
         return small.with_config(vocab_size=len(self.ids))
 
     def batch(self, batch: Batch[np.ndarray]) -> Batch[np.ndarray]:
         sources, targets = (each._replace(ids=self._numbers(each.ids)) for each in batch[:2])
-        return Batch(sources, targets, batch.rows)
+        return batch._replace(sources=sources, targets=targets)
 
     def cut(self, params: Params) -> Params:
         return masked_lm.with_token_rows(params, lambda rows: rows[self.ids])

@@ -1,5 +1,6 @@
 """A model's attention over some sources: the numbers, and the figures made from them."""
 
+import functools
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,10 +9,12 @@ import numpy as np
 
 from bison_jax.decoding.strategies import STRATEGIES
 from bison_jax.errors import UserError
+from bison_jax.inference import probing
 from bison_jax.inference.analysis import attention, figures
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.spec import ModelSpec
 from bison_jax.kinds.bison import Bison
+from bison_jax.kinds.rnn import Recurrent
 from bison_jax.models.layers import Params
 from bison_jax.runtime import log
 
@@ -28,20 +31,25 @@ class Analysis:
         layer: int | None,
     ) -> None:
         self._spec, self._params, self._generate = spec, params, generate
-        if not isinstance(spec.network, Bison):
-            raise UserError("A baseline has no placeholders to look at. Give a BiSon model.")
+        self.has_slots = isinstance(spec.network, Bison)
+        self.has_source_map = spec.settings.pointer or isinstance(spec.network, Recurrent)
+        if not (self.has_slots or self.has_source_map):
+            raise UserError("This baseline has no placeholders to look at. Give BiSon or an rnn.")
         self._config = self._spec.network.config
         layers = self._config.layers
         self._layer = layers if layer is None else _counted("layer", layer, layers)
         self.generations = generate(sources, strategy="left_to_right", progress=True)
         if not self.generations:
             raise UserError("There is nothing to analyse. Give at least one source.")
+
+    @functools.cached_property
+    def _per_head(self) -> dict[str, np.ndarray]:
         examples = log.progress(
             range(1, len(self.generations) + 1), "attention", leave=False, delay=1
         )
         means = np.mean([attention.by_part(self._weights(number)) for number in examples], axis=0)
         past, future = means[:, 1], means[:, 2]
-        self._per_head = dict(zip(attention.PARTS, 100 * means.T, strict=True)) | {
+        return dict(zip(attention.PARTS, 100 * means.T, strict=True)) | {
             "past_renormalised": 100 * past / np.maximum(past + future, 1e-30),
             "future_renormalised": 100 * future / np.maximum(past + future, 1e-30),
         }
@@ -78,14 +86,41 @@ class Analysis:
         caption = f"% of attention on slots (layer {self._layer}, head {rows['head']})"
         return figures.heat_map(np.array(rows["weights"]), rows["tokens"], rows["source"], caption)
 
+    def source_weights(self, example: int = 1) -> dict[str, Any]:
+        """A row of `weights` for each output token, over the source's tokens.
+
+        For an rnn they are its attention. With a pointer they are each position's share in the
+        token's probability, so a row adds up to the part that was copied.
+        """
+        if not self.has_source_map:
+            raise UserError("This model has no pointer, and so no map of the source.")
+        generation = self._generation(example)
+        ((ids, _),) = self._spec.encode_sources([generation.source])
+        return {
+            "example": example,
+            "source_tokens": self._spec.tokenizer.labels(ids),
+            "tokens": generation.tokens,
+            "weights": probing.source_weights(self._spec, self._params, generation).tolist(),
+        }
+
+    def source_map(self, example: int = 1) -> figures.Figure:
+        rows = self.source_weights(example)
+        caption = "% of the token that was copied from here" if self.has_slots else "% of attention"
+        return figures.source_map(rows["weights"], rows["source_tokens"], rows["tokens"], caption)
+
     def orders(self, example: int = 1) -> figures.Figure:
         """What each strategy writes, and in which order."""
-        source = self.generations[_counted("example", example, len(self.generations)) - 1].source
+        source = self._generation(example).source
         outputs = {name: self._generate([source], strategy=name)[0] for name in STRATEGIES}
         return figures.orders(outputs)
 
+    def _generation(self, example: int) -> Generation:
+        return self.generations[_counted("example", example, len(self.generations)) - 1]
+
     def _weights(self, example: int) -> np.ndarray:
-        generation = self.generations[_counted("example", example, len(self.generations)) - 1]
+        if not self.has_slots:
+            raise UserError("An rnn has no placeholders to look at. Use `source_map` for it.")
+        generation = self._generation(example)
         return attention.of_generation(self._spec, self._params, generation, self._layer - 1)
 
 

@@ -72,6 +72,24 @@ def heat_map(weights: np.ndarray, tokens: Sequence[str], source: str, caption: s
     return figure
 
 
+def source_map(
+    weights: Sequence[Sequence[float]], source: Sequence[str], tokens: Sequence[str], caption: str
+) -> Figure:
+    """From weights [output tokens, source tokens]."""
+    shares = 100 * np.array(weights or [[0.0] * len(source)])
+    size = (min(2.6 + 0.15 * len(source), 100), max(1.5 + 0.19 * len(shares), 3.2))
+    figure = Figure(size, layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(shares, aspect="auto", cmap="Blues", vmin=0, vmax=100)
+    labels = list(map(printable, source))
+    axes.set_xticks(range(len(source)), labels, rotation=90, fontsize=8, **_AS_TEXT)
+    labels = list(map(printable, tokens or ["(empty)"]))
+    axes.set_yticks(range(len(shares)), labels, fontsize=9, **_AS_TEXT)
+    axes.set(xlabel="source", ylabel="output")
+    figure.colorbar(image, fraction=0.2 / size[0], pad=0.1 / size[0]).set_label(caption, fontsize=8)
+    return figure
+
+
 def orders(generations: Mapping[str, Generation]) -> Figure:
     """A strip of tokens for each strategy, numbered and shaded by the step that uncovered them."""
     rows = [max(1, -(-len(each.tokens) // _TOKENS_A_ROW)) for each in generations.values()]

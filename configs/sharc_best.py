@@ -1,0 +1,17 @@
+"""ShARC with all that measured best: fields, a decision head, the pointer and made rows."""
+
+import bison_jax
+
+
+def get_config() -> bison_jax.Config:
+    config = bison_jax.get_config("pairs")
+    config.data.task = "sharc_fields"
+    config.data.exact_text = False
+    config.data.max_source_length = 384
+    config.data.max_target_length = 40
+    config.data.made_rows = 3
+    config.model.name = "sentence-transformers/all-MiniLM-L6-v2"
+    config.model.decisions = "Yes,No,Irrelevant"
+    config.train.epochs = 1
+    config.train.select = None
+    return config
