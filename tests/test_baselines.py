@@ -1,4 +1,4 @@
-"""The three baselines, through the same commands as BiSon."""
+"""The baselines, through the same commands as BiSon."""
 
 import dataclasses
 import json
@@ -17,7 +17,7 @@ from bison_jax.models.backbone import encoder_config, load_params
 from bison_jax.runtime import devices
 from bison_jax.training.optimizer import make_schedule
 
-KINDS = ["encoder_decoder", "bert_decoder", "gpt2"]
+KINDS = ["encoder_decoder", "bert_decoder", "gpt2", "rnn"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -28,7 +28,7 @@ def test_a_small_one_learns_the_task(kind, config, small_gpt2, tmp_path):
     config.train.steps, config.train.checkpoint_every, config.train.log_every = 1500, 9999, 500
     if kind == "gpt2":
         config.model.name, config.train.learning_rate = small_gpt2, 5e-3
-    else:
+    elif kind != "rnn":
         config.model.layers, config.train.schedule, config.train.learning_rate = (
             1,
             "inverse_sqrt",
@@ -49,10 +49,10 @@ def test_a_small_one_learns_the_task(kind, config, small_gpt2, tmp_path):
         jax.tree.map(np.testing.assert_array_equal, before, after)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_cached_loop_equals_whole_passes_without_padding(kind, backbone, small_gpt2):
+@pytest.mark.parametrize(("kind", "attention"), [*((x, "additive") for x in KINDS), ("rnn", "dot")])
+def test_the_cached_loop_equals_whole_passes_without_padding(kind, attention, backbone, small_gpt2):
     folder = epath.Path(small_gpt2 if kind == "gpt2" else backbone)
-    network = network_of(kind, folder, layers=2).with_config(vocab_size=17)
+    network = network_of(kind, folder, layers=2, attention=attention).with_config(vocab_size=17)
     random = np.random.default_rng(0)
     params = jax.tree.map(lambda x: np.float32(random.normal(0, 0.5, x.shape)), network.shapes)
 
@@ -73,6 +73,21 @@ def test_the_cached_loop_equals_whole_passes_without_padding(kind, backbone, sma
         slot_ids = np.array([*tokens, *random.integers(0, 12, 6)][:6])
         expected = np.asarray(logits(np.array(sources[number]), slot_ids))
         np.testing.assert_allclose(log_probs, expected[order, tokens], atol=1e-4)
+
+
+def test_an_rnn_keeps_its_scoring_and_shows_what_it_attends_to(config, command, tmp_path):
+    config.model.kind, config.model.attention, config.data.eval_limit = "rnn", "dot", 0
+    bison_jax.train_and_evaluate(config, tmp_path / "run")
+    network = bison_jax.load(tmp_path / "run")._spec.network
+    assert network.scoring == "dot"
+
+    (tmp_path / "in.txt").write_text("c a b\n")
+    words = ("--model", tmp_path / "run", "--input", tmp_path / "in.txt", "--output", tmp_path)
+    assert command("analyze", *words)[0] == 0
+    (drawn,) = json.loads((tmp_path / "attention.json").read_text())["source_maps"]
+    assert drawn["source_tokens"] == ["[CLS]", "c", "a", "b", "[SEP]"]
+    np.testing.assert_allclose(np.sum(drawn["weights"], 1), [1] * len(drawn["tokens"]), atol=1e-5)
+    assert [file.stem for file in tmp_path.glob("*.p*")] == ["source_map_1"]
 
 
 def test_the_transformers_schedule_rises_and_then_falls_with_the_square_root():

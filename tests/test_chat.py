@@ -34,6 +34,12 @@ def test_a_rule_text_is_asked_about_until_it_is_answered(monkeypatch):
     assert sources == ["May I? Rule.", "May I? Rule. Bees? Yes", "Q? Other. Story."]
 
 
+def test_fields_need_a_yes_or_a_no(monkeypatch):
+    typed = "Rule.\n\nMay I?\nperhaps\nN\n"
+    sources = sources_of("sharc_fields", typed, ["Bees?", "No"], monkeypatch)
+    assert sources == ["question: May I?\nrule: Rule.", "question: May I?\nrule: Rule.\nno: Bees?"]
+
+
 def test_pairs_have_no_history_and_a_prompt_for_each_column(monkeypatch):
     sources = sources_of("pairs", "a\nb\n\nc\n", "xy", monkeypatch, ["subject", "body"])
     assert sources == ["a b", "c"]

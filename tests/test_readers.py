@@ -13,6 +13,7 @@ from bison_jax.config import DataConfig
 from bison_jax.data import pairs
 from bison_jax.data.examples import Example, Request, group_by_source
 from bison_jax.tasks import dailydialog, load_splits, sharc
+from bison_jax.tasks.sharc_dialogue import Dialogue
 
 
 def entry(number=0, **changes):
@@ -30,8 +31,12 @@ def entry(number=0, **changes):
     } | changes
 
 
+def as_example(row):
+    return sharc.to_dialogue(row, "").as_example(Dialogue.as_text)
+
+
 def test_a_sharc_source_has_the_history_in_either_spelling_and_no_evidence():
-    assert sharc.to_example(entry(), "") == ("Q? Rule. Story. One? Yes Two? No", "No", "u0")
+    assert as_example(entry())[:3] == ("Q? Rule. Story. One? Yes Two? No", "No", "u0")
 
 
 @pytest.mark.parametrize(
@@ -58,7 +63,7 @@ def test_the_named_sets_read_alike_however_they_are_saved(tmp_path, encoding, pa
 
     assert read(dailydialog, "\nCafé ? __eou__ Sí __eou__\n\n") == [Example("Café ?", "Sí")]
     entries = [entry(1, answer="Café?"), entry(2)]
-    expected = [sharc.to_example(row, "") for row in entries]
+    expected = list(map(as_example, entries))
     lines = [json.dumps(row, ensure_ascii=False) for row in entries]
     for text in (
         f"[{','.join(lines)}]",

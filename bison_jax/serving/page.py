@@ -9,6 +9,7 @@ from bison_jax.inference.spec import ModelSpec
 from bison_jax.serving.engine import Engine, texts
 from bison_jax.tasks import TASKS
 from bison_jax.tasks.conversation import Source
+from bison_jax.text import fields
 
 
 def about(spec: ModelSpec, name: str) -> dict[str, Any]:
@@ -63,7 +64,8 @@ async def explained(engine: Engine, body: dict[str, Any]) -> dict[str, Any]:
 
 def _pieces(spec: ModelSpec, source: str) -> list[tuple[str, list[int]]]:
     """The text in parts, each with the positions of its tokens. Bytes may share a character."""
-    (located,), room = spec.tokenizer.located([source]), spec.settings.max_source_length - 2
+    located = fields.located(spec.tokenizer, spec.settings.labels, source)
+    room = spec.settings.max_source_length - 2
     located = located[-room:] if spec.settings.keeps_source_end else located[:room]
     pieces: list[tuple[str, list[int]]] = []
     reached = 0

@@ -41,6 +41,24 @@ def encode(tokenizer: Tokenizer, labels: Sequence[str], texts: Sequence[str]) ->
     return [list(itertools.chain(*(field(label) for label, *_ in lines))) for lines in parts]
 
 
+def located(tokenizer: Tokenizer, labels: Sequence[str], text: str) -> list[tuple[int, int, int]]:
+    """The tokens that `encode` gives, each with where in the text it starts and ends."""
+    if not labels:
+        return tokenizer.located([text])[0]
+    found, line_start = [], 0
+    for line in text.splitlines(keepends=True):
+        if line.strip():
+            label, _, body = line.partition(":")
+            colon = line_start + len(label)
+            opening, inside = tokenizer.located([label.strip().lower(), f" {body.strip()}"])
+            found += [(token, line_start, colon) for token, *_ in opening]
+            found.append((tokenizer.special.sep, colon, colon + 1))
+            space = colon + len(body) - len(body.lstrip())  # where the added one would stand
+            found += [(token, space + max(start, 1), space + end) for token, start, end in inside]
+        line_start += len(line)
+    return found
+
+
 def label_ids(tokenizer: Tokenizer, labels: Sequence[str]) -> tuple[int, ...]:
     """The token of each label that stands before the [SEP]."""
     ids = tuple(tokens[-1] for tokens in tokenizer.encode(labels))
