@@ -9,7 +9,7 @@ def get_config() -> bison_jax.Config:
     config.data.exact_text = False
     config.data.max_source_length = 384
     config.data.max_target_length = 40
-    config.data.made_rows = 3
+    config.data.made_rows = 5
     config.model.name = "sentence-transformers/all-MiniLM-L6-v2"
     config.model.decisions = "Yes,No,Irrelevant"
     config.train.epochs = 1

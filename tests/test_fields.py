@@ -93,6 +93,18 @@ def test_made_rows_keep_the_answer_and_all_that_was_said():
     }
 
 
+def test_a_rare_word_is_renamed_in_all_parts_alike():
+    animals = [f"{a}{b}ing" for a in "bcdfgh" for b in "aeiouy"]
+    rows = [
+        Dialogue(f"Is {x} legal?", f"{x.title()} needs papers.", "", (), f"Any {x} papers?")
+        for x in animals
+    ]
+    made = sharc_variants.made_from(rows, 1, seed=0)
+    names = [row.question.split()[1] for row in made]
+    assert names != animals and set(names) <= set(animals)
+    assert made == [rows[animals.index(name)] for name in names]
+
+
 def test_the_shortcuts_give_the_commonest_class_of_a_cue():
     def rows(*pairs):
         return [Example("", answer, cue=cue) for cue, answer in pairs]

@@ -1,13 +1,17 @@
-"""More training rows for ShARC, by changes that leave a row's answer as it is."""
+"""More training rows for ShARC, by changes that leave a row's decision as it is."""
 
 import random
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from bison_jax.tasks.sharc_dialogue import Dialogue, Turn
 
 # How often each change is tried.
-_FOREIGN_SCENARIO, _TOLD_TURN, _SHUFFLED = 0.5, 0.25, 0.25
+_FOREIGN_SCENARIO, _TOLD_TURN, _SHUFFLED = 0.6, 0.35, 0.25
+_RENAMED = 0.4  # of a rule's rare words
+_RARE = 0.03  # the share of the rule texts that a rare word is in, at most
+_WORD = re.compile(r"[A-Za-z]{4,}")
 _QUESTION = re.compile(
     r"(are|is|do|does|did|have|has|was|were|will|can|would) "
     r"(you|it|this|they|he|she|there|(?:your|the) \w+) (.+?)\W*",
@@ -20,6 +24,7 @@ def made_from(rows: Sequence[Dialogue], count: int, seed: int) -> list[Dialogue]
     draw = random.Random(seed)
     with_scenario = [row for row in rows if row.scenario.strip()] or rows
     relevant = [row for row in rows if not _is_irrelevant(row)] or rows
+    alike = _rare_words_by_ending({row.rule for row in rows})
 
     def variant(row: Dialogue) -> Dialogue:
         if _is_irrelevant(row):
@@ -33,7 +38,7 @@ def made_from(rows: Sequence[Dialogue], count: int, seed: int) -> list[Dialogue]
             row = _with_turn_told(row, draw.randrange(len(row.history)))
         return row
 
-    return [variant(row) for _ in range(count) for row in rows]
+    return [_renamed(variant(row), alike, draw) for _ in range(count) for row in rows]
 
 
 def as_statement(turn: Turn) -> str | None:
@@ -61,6 +66,35 @@ def _with_foreign_question(row: Dialogue, asked: Dialogue, ruled: Dialogue) -> D
     if asked.rule == ruled.rule or asked.question == ruled.question:
         return row
     return row._replace(question=asked.question, rule=ruled.rule)
+
+
+def _rare_words_by_ending(rules: set[str]) -> dict[str, list[str]]:
+    """For each rare word, those that end as it does, which are mostly of its part of speech."""
+    counts = Counter(word for rule in rules for word in set(_WORD.findall(rule.lower())))
+    rare = sorted(word for word, count in counts.items() if count <= _RARE * len(rules))
+    groups = defaultdict(list)
+    for word in rare:
+        groups[word[-2:]].append(word)
+    return {word: groups[word[-2:]] for word in rare}
+
+
+def _renamed(row: Dialogue, alike: dict[str, list[str]], draw: random.Random) -> Dialogue:
+    """Some words become others, in all parts alike. A model that could recite the few questions
+    that there are must now find them in the rule.
+    """
+    words = [word for word in dict.fromkeys(_WORD.findall(row.rule.lower())) if word in alike]
+    new = {word: draw.choice(alike[word]) for word in words if draw.random() < _RENAMED}
+
+    def in_its_case(found: re.Match[str]) -> str:
+        word = new.get(found[0].lower(), found[0])
+        return word[0].upper() + word[1:] if found[0][0].isupper() else word
+
+    def rename(text: str) -> str:
+        return _WORD.sub(in_its_case, text)
+
+    history = tuple(Turn(rename(turn.question), turn.reply) for turn in row.history)
+    answer = rename(row.answer) if row.answer and not _is_irrelevant(row) else row.answer
+    return Dialogue(*map(rename, row[:3]), history, answer, row.id)
 
 
 def _is_irrelevant(row: Dialogue) -> bool:
