@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -78,7 +79,7 @@ def log_probs(
     for members in np.split(order, range(size, len(order), size)):
         width = widths[np.searchsorted(widths, len(sources[members[-1]]))]
         batch = pad([sources[i] for i in members], size, width)
-        batch = batch._make(x.reshape(count, -1, *x.shape[1:]) for x in batch)
+        batch = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), batch)
         with devices.LOCK:
             found = np.asarray(_compiled(spec.network)(params, batch))
         table[members] = found.reshape(size, -1)[: len(members)]

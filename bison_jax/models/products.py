@@ -90,7 +90,8 @@ def _cpu_product(a: Array, b: Array, axis: int) -> Array:
 def _lone_product(a: Array, b: Array, axis: int) -> Array:
     """The barrier keeps XLA from folding a neighbour in, which gives a form that it may lack."""
     a, b = jax.lax.optimization_barrier((a, b))
-    return jax.lax.dot_general(a, b, ((1, axis), ((), ())), preferred_element_type=jnp.float32)
+    summed = ((1,), (axis,)), ((), ())
+    return jax.lax.dot_general(a, b, summed, preferred_element_type=jnp.float32)
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from dataclasses import replace
 from bison_jax.config import DataConfig
 from bison_jax.errors import UserError
 from bison_jax.tasks import dailydialog, sharc
+from bison_jax.tasks.sharc_dialogue import Dialogue, Turn
 from bison_jax.tasks.splits import Splits, paths
 
 _BENEFITS = ("grant", "pension", "loan", "discount", "permit", "allowance", "visa", "bonus")
@@ -48,7 +49,7 @@ def _splits(data: DataConfig) -> Splits:
         entries = [entry for rule in share for entry in _dialogues(*rule, generator)]
         generator.shuffle(entries)
         splits[split] = [
-            sharc.to_example({**entry, "utterance_id": f"synthetic-{split}-{number}"}, "demo")
+            entry._replace(id=f"synthetic-{split}-{number}").as_example(Dialogue.as_text)
             for number, entry in enumerate(entries)
         ]
     return splits
@@ -56,20 +57,12 @@ def _splits(data: DataConfig) -> Splits:
 
 def _dialogues(
     benefit: str, conditions: tuple[str, ...], generator: random.Random
-) -> list[dict[str, object]]:
+) -> list[Dialogue]:
     follow_ups = [f"Do you {condition}?" for condition in conditions]
 
-    def entry(question: str, replies: tuple[str, ...], answer: str) -> dict[str, object]:
-        return {
-            "question": question,
-            "snippet": f"You get the {benefit} if you {conditions[0]} and {conditions[1]}.",
-            "scenario": "",
-            "history": [
-                {"follow_up_question": asked, "follow_up_answer": reply}
-                for asked, reply in zip(follow_ups, replies, strict=False)
-            ],
-            "answer": answer,
-        }
+    def entry(question: str, replies: tuple[str, ...], answer: str) -> Dialogue:
+        rule = f"You get the {benefit} if you {conditions[0]} and {conditions[1]}."
+        return Dialogue(question, rule, "", tuple(map(Turn, follow_ups, replies)), answer)
 
     entries = [entry(generator.choice(_OTHER_QUESTIONS), (), "Irrelevant")]
     for replies in _HISTORIES:

@@ -94,7 +94,8 @@ def _renamed(row: Dialogue, alike: dict[str, list[str]], draw: random.Random) ->
 
     history = tuple(Turn(rename(turn.question), turn.reply) for turn in row.history)
     answer = rename(row.answer) if row.answer and not _is_irrelevant(row) else row.answer
-    return Dialogue(*map(rename, row[:3]), history, answer, row.id)
+    question, rule, scenario = map(rename, row[:3])
+    return Dialogue(question, rule, scenario, history, answer, row.id)
 
 
 def _is_irrelevant(row: Dialogue) -> bool:
