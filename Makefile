@@ -50,7 +50,7 @@ stacks: .venv-colab/.ready .venv-newest/.ready
 
 .venv-colab/.ready .venv-newest/.ready: .venv-%/.ready: pyproject.toml tests/stacks/%.txt
 	$(NEW_PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install --quiet --editable '.[test]' --constraint tests/stacks/$*.txt
+	.venv-$*/bin/pip install --quiet --no-compile --editable '.[test]' --constraint tests/stacks/$*.txt
 	touch $@
 
 $(BIN)/pip:
@@ -63,7 +63,7 @@ $(VENV)/.run: pyproject.toml | $(BIN)/pip
 	touch $@
 
 $(VENV)/.test $(VENV)/.lint $(VENV)/.benchmark $(VENV)/.serve: $(VENV)/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
 	touch $@
 
 $(ORACLE)/.ready: tests/oracles/requirements.txt

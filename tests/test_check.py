@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 from test_hosts import finish, start_two
 
-from bison_jax.models import layers
+from bison_jax.models import products
 from bison_jax.runtime import devices
 from bison_jax.training.workdir import checkpoints
 
@@ -23,7 +23,7 @@ def test_two_hosts_of_two_devices_pass_and_one_reports():
 
 
 def test_planted_faults_are_caught_each_by_its_own_check(command, monkeypatch):
-    restore, product = checkpoints.restore, layers._narrow_product
+    restore, product = checkpoints.restore, products._narrow_product
 
     def without_moments(*arguments):
         state, history = restore(*arguments)
@@ -33,7 +33,7 @@ def test_planted_faults_are_caught_each_by_its_own_check(command, monkeypatch):
         return product(subscripts, a, b) * jnp.where(subscripts == "bhqk,bhkd->bhqd", 9, 1)
 
     monkeypatch.setattr(checkpoints, "restore", without_moments)
-    monkeypatch.setattr(layers, "_narrow_product", with_a_wrong_product)
+    monkeypatch.setattr(products, "_narrow_product", with_a_wrong_product)
     monkeypatch.setattr(devices, "peak_operations", lambda dtype: 1 / 0)
     status, output, errors = command("check", "--size", "tiny")
     failed = [line[7:47].strip() for line in output.splitlines() if line.startswith("FAILED")]

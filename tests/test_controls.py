@@ -204,5 +204,5 @@ def test_generation_and_analysis_run_only_while_they_hold_the_devices(model, mod
         return lambda *inputs: was_held.append(devices.LOCK.locked()) or compiled(*key)(*inputs)
 
     monkeypatch.setattr(module, "_compiled", watched)
-    model.analyze(["a b c"])
+    model.analyze(["a b c"]).table()
     assert set(was_held) == {True}

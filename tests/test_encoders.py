@@ -51,7 +51,7 @@ def train(small, pairs, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize("layout", ["full", "block"])
+@pytest.mark.parametrize("layout", ["full", pytest.param("block", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_learns_the_task_in_both_layouts(train, family, layout):
     model = bison_jax.load(train(family, layout)[0])

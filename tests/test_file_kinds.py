@@ -107,7 +107,7 @@ def test_a_chat_that_ends_in_a_question_is_all_source(tmp_path):
 
 def test_parallel_files_keep_their_lines_together(tmp_path):
     (tmp_path / "a.v2.fr.gz").write_bytes(gzip.compress(b"b\r\n\r\nd\r\n\r\n"))
-    languages, expected = {"source": "en", "target": "fr"}, [BOTH[0], ("x\ty", "", None), BOTH[1]]
+    languages, expected = {"source": "en", "target": "fr"}, [BOTH[0], Example("x\ty", ""), BOTH[1]]
     assert read(tmp_path, "a.v2.en", "a\nx\ty\nc", **languages) == expected
     assert list(pairs.read(str(tmp_path / "a.v2"), Request(**languages))) == expected
     with pytest.raises(UserError, match=r"a.v2.fr.gz has a line 3, but .*a.v2.en ends"):

@@ -110,7 +110,7 @@ def test_an_accent_beyond_the_sample_is_read_as_utf8_or_refused(tmp_path, monkey
 
 def test_json_may_be_keyed_by_id_wrapped_or_lines(tmp_path):
     row = '{"source": 1.50, "target": true}'
-    assert read(tmp_path, "a.json", f'{{"007": {row}}}') == [("1.50", "true", "007")]
+    assert read(tmp_path, "a.json", f'{{"007": {row}}}') == [Example("1.50", "true", "007")]
     assert read(tmp_path, "a.json", f'{{"data": [{row}]}}') == [("1.50", "true", None)]
     assert len(read(tmp_path, "a.json", f"{row}\n{row}\n")) == 2
     assert read(tmp_path, "a.json", '["a", "b"]', target=None) == [Example("a"), Example("b")]
@@ -130,7 +130,7 @@ def test_a_lone_column_may_hold_commas(tmp_path):
 
 def test_the_source_may_be_several_columns(tmp_path):
     content = 'Body,ID,Subject,target,"a,b"\nsee you,7,Hi,x,whole\n,8,Bye,y,\n'
-    expected = [("Hi see you", "x", "7"), ("Bye", "y", "8")]
+    expected = [Example("Hi see you", "x", "7"), Example("Bye", "y", "8")]
     assert read(tmp_path, "a.csv", content, source="subject, body") == expected
     assert read(tmp_path, "a.csv", content, source="a,b")[0].source == "whole"
     config = get_config("pairs")
@@ -140,7 +140,7 @@ def test_the_source_may_be_several_columns(tmp_path):
 
 def test_parquet_cells_of_other_types_become_text(tmp_path):
     records = [{"source": 7, "target": float("nan"), "id": 1, "unused": [1]}]
-    assert read(tmp_path, "a.parquet", parquet(records)) == [("7", "", 1)]
+    assert read(tmp_path, "a.parquet", parquet(records)) == [Example("7", "", 1)]
 
 
 def test_whatever_is_skipped_or_guessed_is_said(tmp_path, caplog):

@@ -10,6 +10,7 @@ from support import write_table
 
 import bison_jax
 from bison_jax import UserError
+from bison_jax.data.examples import Example
 from bison_jax.tasks import load_splits
 
 
@@ -58,7 +59,7 @@ def test_a_builders_splits_and_fields_train_a_model(config, tmp_path):
     config.data.source, config.train.steps = "mail/subject,mail/body", 2
     data = load_splits(config.data)
     assert {split: len(rows) for split, rows in data.items()} == {"train": 20, "dev": 4}
-    assert ("a é b", "c", "1") in data["train"]
+    assert Example("a é b", "c", "1") in data["train"]
     assert bison_jax.train_and_evaluate(config, tmp_path / "run")["dev"]["examples"] == 4
     assert "tensorflow" not in sys.modules
 
@@ -97,4 +98,4 @@ def test_the_shipped_config_fits_the_catalogues_builder(tmp_path, monkeypatch):
         lambda _, urls: dict.fromkeys(urls, file),
     )
     data = load_splits(bison_jax.get_config("e2e_cleaned").data)
-    assert list(data.values()) == 3 * [[("name Hive food honey", "Sweet.", None)]]
+    assert list(data.values()) == 3 * [[Example("name Hive food honey", "Sweet.")]]

@@ -9,6 +9,7 @@ from jax import Array
 
 from bison_jax.decoding.draft import Draft
 from bison_jax.decoding.options import Options
+from bison_jax.runtime.arrays import first_true
 from bison_jax.runtime.shapes import Float, Int
 
 BANNED_LOGIT = -1e9  # finite, so that p · log p is 0 and not NaN
@@ -55,7 +56,7 @@ def pick(
         has_choice = logits.max() > BANNED_LOGIT / 2
         if options.is_sampling:
             logits = _with_noise(logits, jax.random.fold_in(key, slot), options)
-        token = tokens[logits.argmax()]
+        token = tokens[first_true(logits == logits.max())]
         # Writing a placeholder would keep the loop from ever ending.
         has_choice &= ~jnp.isin(token, jnp.array(options.banned))
         return jnp.where(has_choice, token, options.special.sep)

@@ -10,6 +10,7 @@ from bison_jax.data.batches import Padded
 from bison_jax.method.pointer import IMPOSSIBLE, mixed
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params, TransformerConfig
+from bison_jax.runtime.arrays import first_true
 from bison_jax.runtime.shapes import Float
 
 Vocabulary = tuple[int, ...] | None  # token ids, ascending; None is all of them
@@ -30,9 +31,10 @@ def entries(vocabulary: Vocabulary, token_ids: Array) -> tuple[Array, Array]:
     """Each token's place in the cut head, and whether it has one."""
     if vocabulary is None:
         return token_ids, jnp.ones_like(token_ids, bool)
-    known = jnp.array(vocabulary)
-    places = jnp.minimum(jnp.searchsorted(known, token_ids), len(known) - 1)
-    return places, known[places] == token_ids
+    table = np.full(vocabulary[-1] + 2, -1, np.int32)  # The last row stands for all later tokens.
+    table[list(vocabulary)] = range(len(vocabulary))
+    places = jnp.asarray(table).at[token_ids].get(mode="clip")
+    return jnp.maximum(places, 0), places >= 0
 
 
 def with_copies(
@@ -48,7 +50,7 @@ def with_copies(
     if vocabulary is None:
         return mixed(log_probs, points, source)
     places, is_in_head = entries(vocabulary, source.ids)
-    firsts = (source.ids[:, None] == source.ids).argmax(axis=1)
+    firsts = first_true(source.ids[:, None] == source.ids)
     columns = jnp.where(is_in_head, places, len(vocabulary) + firsts)
     widened = jnp.pad(log_probs, ((0, 0), (0, len(source.ids))), constant_values=IMPOSSIBLE)
     return mixed(widened, points, Padded(columns, source.lengths))
