@@ -3,7 +3,6 @@
 import json
 
 import jax
-import jax.numpy as jnp
 import pytest
 from test_hosts import finish, start_two
 
@@ -23,17 +22,18 @@ def test_two_hosts_of_two_devices_pass_and_one_reports():
 
 
 def test_planted_faults_are_caught_each_by_its_own_check(command, monkeypatch):
-    restore, product = checkpoints.restore, products._narrow_product
+    restore, product = checkpoints.restore, products.product
 
     def without_moments(*arguments):
         state, history = restore(*arguments)
         return state._replace(optimizer=jax.tree.map(lambda x: x // 2, state.optimizer)), history
 
-    def with_a_wrong_product(subscripts, a, b):
-        return product(subscripts, a, b) * jnp.where(subscripts == "bhqk,bhkd->bhqd", 9, 1)
+    def with_a_wrong_product(dtype, subscripts, a, b):
+        is_wrong = (dtype, subscripts) == ("bfloat16", "bhqk,bhkd->bhqd")
+        return product(dtype, subscripts, a, b) * (9 if is_wrong else 1)
 
     monkeypatch.setattr(checkpoints, "restore", without_moments)
-    monkeypatch.setattr(products, "_narrow_product", with_a_wrong_product)
+    monkeypatch.setattr(products, "product", with_a_wrong_product)
     monkeypatch.setattr(devices, "peak_operations", lambda dtype: 1 / 0)
     status, output, errors = command("check", "--size", "tiny")
     failed = [line[7:47].strip() for line in output.splitlines() if line.startswith("FAILED")]

@@ -111,7 +111,7 @@ def test_an_accent_beyond_the_sample_is_read_as_utf8_or_refused(tmp_path, monkey
 def test_json_may_be_keyed_by_id_wrapped_or_lines(tmp_path):
     row = '{"source": 1.50, "target": true}'
     assert read(tmp_path, "a.json", f'{{"007": {row}}}') == [Example("1.50", "true", "007")]
-    assert read(tmp_path, "a.json", f'{{"data": [{row}]}}') == [("1.50", "true", None)]
+    assert read(tmp_path, "a.json", f'{{"data": [{row}]}}') == [Example("1.50", "true")]
     assert len(read(tmp_path, "a.json", f"{row}\n{row}\n")) == 2
     assert read(tmp_path, "a.json", '["a", "b"]', target=None) == [Example("a"), Example("b")]
 

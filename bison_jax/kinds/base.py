@@ -68,10 +68,6 @@ class Network(abc.ABC):
         params = self.pretrained_params(pretrained) if pretrained and self.is_pretrained else {}
         return self.completed(params, seed)
 
-    def scratch_params(self, seed: int) -> Params:
-        """To train from, with model.pretrained=false."""
-        return self.fresh_params(None, seed)
-
     def completed(self, params: Params, seed: int) -> Params:
         """The parts of `params` that this network has a use for, and random ones for the rest."""
         kept = {part: x for part, x in params.items() if part in self.shapes}

@@ -24,7 +24,7 @@ from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.loss import Hiding, Keys, Loss, summed_loss
 from bison_jax.method.sequence import Query, source_and_slots, source_tokens
 from bison_jax.method.vocabulary import Vocabulary, cut_head, with_copies
-from bison_jax.models import added_weights, backbone, from_scratch, masked_lm
+from bison_jax.models import added_weights, backbone, masked_lm
 from bison_jax.models.families import FAMILIES
 from bison_jax.models.families.base import Description
 from bison_jax.models.layers import Cache, Params, Tokens, TransformerConfig
@@ -64,9 +64,6 @@ class Bison(Network):
         """With all of the backbone's layers, even those past model.layers."""
         whole = backbone.encoder_config(backbone.read_description(folder))
         return backbone.load_params(whole, folder)
-
-    def scratch_params(self, seed: int) -> Params:
-        return from_scratch.with_nearness(super().scratch_params(seed))
 
     def completed(self, params: Params, seed: int) -> Params:
         """Tokens that the backbone lacks get rows like those of its own."""

@@ -254,6 +254,6 @@ def gelu(x: Array) -> Array:
     return (0.5 * wide * (1 + jax.lax.erf(wide / math.sqrt(2)))).astype(x.dtype)
 
 
-def sinusoids(positions: Array | np.ndarray, width: int) -> Array:
+def sinusoids(positions: Array, width: int) -> Array:
     angles = positions[..., None] * 10_000 ** (-np.arange(0, width, 2, dtype=np.float32) / width)
     return jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(*positions.shape, width)

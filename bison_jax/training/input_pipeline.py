@@ -59,9 +59,8 @@ class Start(NamedTuple):
             if self.parent.settings.answers != self.spec.settings.answers:
                 params.pop("decisions", None)
             return self.spec.network.completed(params, config.train.seed)
-        if not config.model.pretrained:
-            return self.spec.network.scratch_params(config.train.seed)
-        return self.spec.network.fresh_params(self.folder, config.train.seed)
+        pretrained = self.folder if config.model.pretrained else None
+        return self.spec.network.fresh_params(pretrained, config.train.seed)
 
 
 class Inputs(NamedTuple):
