@@ -146,3 +146,4 @@ def test_sharc_best_trains_and_is_scored_on_a_sharc_file(tmp_path, command):
     assert "shortcuts" in shown
     with pytest.raises(UserError, match="Start each line of a source with one of question: rule:"):
         bison_jax.load(tmp_path / "run").generate(["i? g h j"])
+    assert '(["question: ...\\nrule: ...' in (tmp_path / "run/model/README.md").read_text()

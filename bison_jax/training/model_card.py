@@ -9,6 +9,7 @@ from bison_jax.kinds import KINDS
 from bison_jax.runtime import VERSION
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
+from bison_jax.text import fields
 from bison_jax.training import selection
 
 FILE = "README.md"
@@ -22,7 +23,7 @@ With bison_jax installed, and this folder as `model`:
 import bison_jax
 
 model = bison_jax.load("model")
-print(model.generate(["a source"])[0].text)
+print(model.generate([{source}])[0].text)
 ```
 
 **Do not generate with transformers.** It opens the weights of an encoder, but it does not decode
@@ -38,7 +39,7 @@ Read these before you share it. The licences of the encoder and of the data may 
 | `spelling.json` | words and pairs of words of the training targets as plain text, names included |
 | `vocabulary.json`, if it is there | which tokens the targets have |
 | `guide.json`, if it is there | tokens that followed others in the targets at least twice |
-| `bison.json` | the names of the columns |
+| `bison.json` | the names of the columns, and the fixed answers of `model.decisions` |
 | the weights | whatever the model has learnt by heart, which may be whole targets |
 """
 
@@ -62,7 +63,9 @@ def text(config: Config, step: int, rows: int, results: dict[str, Scores]) -> st
     header = ["library_name: bison_jax", *[f"base_model: {json.dumps(name)}"] * is_on_hub]
     lines = ["---", *header, "---", "", "# A text generator trained with bison_jax", ""]
     lines += ["| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items())]
-    return "\n".join([*lines, "", *_scores(results), _USE, _WORDS])
+    source = fields.as_text((label, "...") for label in TASKS[config.data.task].labels)
+    use = _USE.format(source=json.dumps(source or "a source"))
+    return "\n".join([*lines, "", *_scores(results), use, _WORDS])
 
 
 def _scores(results: dict[str, Scores]) -> list[str]:
