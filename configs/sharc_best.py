@@ -1,4 +1,4 @@
-"""ShARC with all that measured best: fields, a decision head, the pointer and made rows."""
+"""ShARC beyond the paper: fields, a decision head, the pointer and made rows."""
 
 import bison_jax
 
