@@ -27,7 +27,8 @@ def table(model: Path, sources: list[str], scale: float) -> Iterator[str]:
     count = max(round(_REQUESTS * scale), 2 * _CLIENTS)
     sources = sources[:count]
     many, few = (sources * count)[:count], sources[: max(round(_SINGLE * scale), 1)]
-    expected, speed = isolation.run("ours.write", Writing(model, sources, None, 0, 1), None)
+    file = many[: max(count // 4, len(sources))]  # long enough to even out the machine's drift
+    expected, speed = isolation.run("ours.write", Writing(model, file, None, 0, 1), None)
     single = isolation.run("ours.write", Writing(model, few, 1, 0, 1), None).per_second
     command = [sys.executable, "-m", "bison_jax.serve", "--model", str(model), "--port", "0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -42,7 +43,7 @@ def table(model: Path, sources: list[str], scale: float) -> Iterator[str]:
         finally:
             server.terminate()
     outputs, served = first.outputs + rest.outputs, count / (first.seconds + rest.seconds)
-    same = sum(text == expected[i % len(expected)] for i, text in enumerate(outputs))
+    same = sum(text == expected[i % len(sources)] for i, text in enumerate(outputs))
     yield "\n| serving | from Python | over HTTP |\n|---|---|---|"
     yield f"| outputs/s, {_CLIENTS} clients | {speed:.0f} | {served:.0f}: {served / speed:.0%} |"
     yield f"| ms, one client | {1000 / single:.1f} | {1000 * statistics.fmean(alone.waits):.1f} |"

@@ -60,6 +60,8 @@ class Decoder:
             size = devices.device_count() * rows * _EXAMPLES_PER_ROW
             chunks += [(members[i : i + size], rows, width) for i in range(0, len(members), size)]
         for members, rows, width in sorted(chunks):  # The earliest jobs come first.
+            # Long sources tend to have long outputs. Begun last, they would keep other rows idle.
+            members.sort(key=lambda index: -len(jobs[index].source))
             some = [jobs[index] for index in members]
             work = functools.partial(self._decode_chunk, some, rows, width)
             key = repr((some, rows, width)).encode() if self.journal else b""
