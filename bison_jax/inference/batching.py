@@ -119,9 +119,12 @@ def default_rows(network: Network, examples: int, platform: str) -> int:
     if platform != "cpu":
         return 64 if network.cache_config else 32
     # A CPU pays in full for a row that idles. From a cache, rows share each reading of the weights.
-    rows = min(8, round(examples**0.5 / 1.5)) if network.cache_config else min(4, examples // 16)
     if network.verifies_drafts:  # A row is then only two tokens a pass, so it idles cheaply.
         rows = min(8, examples // 2)
+    elif network.cache_config:
+        rows = min(8, round(examples**0.5 / 1.5))
+    else:
+        rows = min(4, examples // 16)
     return 1 << int(math.log2(rows or 1))
 
 

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, TypeVar
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from bison_jax.models import fused, products
@@ -252,8 +251,3 @@ def gelu(x: Array) -> Array:
     """Exact GELU. `jax.nn.gelu` goes through erfc, which is slower on a CPU."""
     wide = x.astype(jnp.float32)
     return (0.5 * wide * (1 + jax.lax.erf(wide / math.sqrt(2)))).astype(x.dtype)
-
-
-def sinusoids(positions: Array, width: int) -> Array:
-    angles = positions[..., None] * 10_000 ** (-np.arange(0, width, 2, dtype=np.float32) / width)
-    return jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(*positions.shape, width)

@@ -10,6 +10,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from bison_jax.models import layers
@@ -41,7 +42,7 @@ class Stack(nn.Module):
         if self.is_gpt2:
             x += self.positions(positions)
         else:
-            x = x * math.sqrt(width) + layers.sinusoids(positions, width)
+            x = x * math.sqrt(width) + _sinusoids(positions, width)
         x, attended = self.dropout(x), []
         for number, layer in enumerate(self.layer):
             x, entries = layer(x, tokens.mask, source_mask, past.of_layer(number))
@@ -101,3 +102,8 @@ class _Layer(nn.Module):
         expanded = self.expand(self.mlp_norm(x))
         expanded = jax.nn.gelu(expanded) if self.is_gpt2 else jax.nn.relu(expanded)
         return x + self.dropout(self.contract(expanded)), cache
+
+
+def _sinusoids(positions: Array, width: int) -> Array:
+    angles = positions[..., None] * 10_000 ** (-np.arange(0, width, 2, dtype=np.float32) / width)
+    return jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(*positions.shape, width)
