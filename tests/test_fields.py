@@ -1,4 +1,4 @@
-"""ShARC by its fields: the source, the embeddings, the made rows and the shortcuts."""
+"""ShARC by its fields: the source, the embeddings and the shortcuts."""
 
 import json
 
@@ -13,7 +13,6 @@ from bison_jax.data.batches import Padded
 from bison_jax.data.examples import Example
 from bison_jax.method.fields import Fields
 from bison_jax.scoring import sharc as scoring
-from bison_jax.tasks import sharc_variants
 from bison_jax.tasks.sharc_dialogue import LABELS, Dialogue, Turn
 from bison_jax.text import fields
 
@@ -58,51 +57,16 @@ def test_a_token_is_told_its_field_and_where_else_its_runs_stand():
     ]
 
 
-@pytest.mark.parametrize(
-    ("turn", "statement"),
-    [
-        (HISTORY[0], "I keep bees."),
-        (HISTORY[1], "My hive is not red."),
-        (Turn("Are you on your own?", "No"), "I am not on my own."),
-        (Turn("Any bees?", "Yes"), None),
-    ],
-)
-def test_a_turn_becomes_a_statement(turn, statement):
-    assert sharc_variants.as_statement(turn) == statement
-
-
-def test_made_rows_keep_the_answer_and_all_that_was_said():
-    rows = [
-        Dialogue("May I?", "Bees.", "", HISTORY, "Yes"),
-        Dialogue("Must I?", "Hens.", "I have a hen.", (), "Is it brown?"),
-        Dialogue("Can I?", "Bees.", "", (), "Irrelevant"),
-    ]
-    made = sharc_variants.made_from(rows, 50, seed=0)
-    assert made == sharc_variants.made_from(rows, 50, seed=0)
-    assert [row.answer for row in made] == [row.answer for row in rows] * 50
-    for row in made[::3]:
-        assert all(
-            x in row.history or sharc_variants.as_statement(x) in row.scenario for x in HISTORY
-        )
-    assert {len(row.history) for row in made[::3]} == {1, 2}
-    assert any("hen" in row.scenario for row in made[::3])
-    assert {row[:2] for row in made[2::3]} == {
-        ("Can I?", "Bees."),
-        ("May I?", "Hens."),
-        ("Must I?", "Bees."),
-    }
-
-
-def test_a_rare_word_is_renamed_in_all_parts_alike():
-    animals = [f"{a}{b}ing" for a in "bcdfgh" for b in "aeiouy"]
-    rows = [
-        Dialogue(f"Is {x} legal?", f"{x.title()} needs papers.", "", (), f"Any {x} papers?")
-        for x in animals
-    ]
-    made = sharc_variants.made_from(rows, 1, seed=0)
-    names = [row.question.split()[1] for row in made]
-    assert names != animals and set(names) <= set(animals)
-    assert made == [rows[animals.index(name)] for name in names]
+def test_a_token_is_told_how_like_it_is_to_those_of_other_fields():
+    first, second, sep = 1, 2, 9
+    ids = np.array([8, first, sep, 3, 4, second, sep, 5, 6, sep, 0])
+    words = np.zeros((len(ids), 3), np.float32)
+    words[[3, 4, 7, 8, 10]] = [1, 0, 0.1], [-1, 1, 0], [1, 0, -0.1], [-1, -1, 0], [-1, 1, 0]
+    found = np.array(Fields((first, second), sep).likeness(Padded(ids, np.array(10)), words))
+    expected = np.zeros((len(ids), 4))
+    expected[3, 1] = expected[7, 0] = 1  # The padding's word is like another too, and is ignored.
+    expected[[3, 4], 3] = expected[[7, 8], 2] = 1 / 7  # of the seven places around a token
+    np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
 def test_the_shortcuts_give_the_commonest_class_of_a_cue():

@@ -66,5 +66,7 @@ def test_gpt2_agrees_with_pytorch(references, number):
         return network.logits(params["decoder"], states[0])
 
     difference = np.abs(logits(network.load_params(folder)) - expected["logits"][4:]).max()
-    print(f"{name} against torch: {difference:.1e}")
-    assert difference < 1e-3
+    size = np.abs(expected["logits"][4:]).max()
+    print(f"{name} against torch: {difference:.1e}, with logits of up to {size:.0f}")
+    # GPT-2's logits pass 100, and how float32 sums of that size round depends on the CPU.
+    assert difference < 5e-5 * max(size, 20)

@@ -13,7 +13,7 @@ from bison_jax.data import archives, download, json_files
 from bison_jax.data.examples import Example, Request
 from bison_jax.errors import UserError
 from bison_jax.scoring import sharc as scoring
-from bison_jax.tasks import sharc_variants
+from bison_jax.tasks import made_rows
 from bison_jax.tasks.base import Task
 from bison_jax.tasks.conversation import Conversation, Source
 from bison_jax.tasks.sharc_dialogue import LABELS, Dialogue, Turn, Write
@@ -62,8 +62,9 @@ def hold_out(dialogues: list[Dialogue], seed: int, most: int) -> tuple[list[Dial
     return tuple([x for x in dialogues if (x.rule in held) == is_dev] for is_dev in (False, True))
 
 
-def to_dialogue(entry: Any, place: str, with_answer: bool = True) -> Dialogue:
-    """`evidence` is gold annotation and is left out."""
+def to_dialogue(
+    entry: Any, place: str, with_answer: bool = True, with_evidence: bool = False
+) -> Dialogue:
     text = functools.partial(json_files.text_field, place=place)
     question, rule, scenario = (text(entry, key) for key in ("question", "snippet", "scenario"))
     if not isinstance(entry.get("history"), list):
@@ -73,26 +74,32 @@ def to_dialogue(entry: Any, place: str, with_answer: bool = True) -> Dialogue:
         misspelt = isinstance(turn, dict) and f"followup_{role}" in turn
         return text(turn, f"followup_{role}" if misspelt else f"follow_up_{role}")
 
-    history = tuple(Turn(part(x, "question"), part(x, "answer")) for x in entry["history"])
+    def turns(key: str) -> tuple[Turn, ...]:
+        return tuple(Turn(part(x, "question"), part(x, "answer")) for x in entry[key])
+
     answer = text(entry, "answer") if with_answer else None
-    return Dialogue(question, rule, scenario, history, answer, text(entry, "utterance_id"))
+    row = Dialogue(question, rule, scenario, turns("history"), answer, text(entry, "utterance_id"))
+    has_evidence = with_evidence and isinstance(entry.get("evidence"), list)
+    return row._replace(evidence=turns("evidence")) if has_evidence else row
 
 
-def _dialogues(path: str, split: str, with_answer: bool = True) -> Iterator[Dialogue]:
+def _dialogues(
+    path: str, split: str, with_answer: bool = True, with_evidence: bool = False
+) -> Iterator[Dialogue]:
     text, name = archives.read_text(path, _FILES[split])
     for place, entry, _ in json_files.entries(text, name):
-        yield to_dialogue(entry, f"{name}, {place}", with_answer)
+        yield to_dialogue(entry, f"{name}, {place}", with_answer, with_evidence)
 
 
 def _splits(data: DataConfig, write: Write, held_out_rules: int) -> Splits:
-    train = list(_dialogues(data.train or locate("train"), "train"))
+    train = list(_dialogues(data.train or locate("train"), "train", with_evidence=data.made_rows > 0))
     if data.dev is None:
         train, dev = hold_out(train, data.seed, held_out_rules)
     else:
         dev = list(_dialogues(data.dev, "dev"))
     if data.made_rows:
         _log.info(f"ShARC has {len(train)} training rows; {data.made_rows} are made from each.")
-        train += sharc_variants.made_from(train, data.made_rows, data.seed)
+        train += made_rows.made_from(train, data.made_rows, data.seed)
     splits = {"train": train} | ({"dev": dev} if dev or data.dev else {})
     splits["test"] = list(_dialogues(data.test or locate("test"), "test"))
     return {split: [each.as_example(write) for each in rows] for split, rows in splits.items()}

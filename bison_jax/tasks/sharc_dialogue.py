@@ -27,6 +27,12 @@ class Dialogue(NamedTuple):
     history: tuple[Turn, ...] = ()
     answer: str | None = None
     id: str | None = None
+    evidence: tuple[Turn, ...] = ()  # what the scenario tells: gold annotation, never in a source
+
+    @property
+    def decision(self) -> str:
+        answer = (self.answer or "").strip().lower()
+        return answer if answer in ("yes", "no", "irrelevant") else "ask"
 
     def as_text(self) -> str:
         """The paper's: all parts in a row."""

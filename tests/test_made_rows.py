@@ -1,0 +1,147 @@
+"""The rows that are made for ShARC's training, and that each one's answer is right."""
+
+import random
+import re
+
+import pytest
+
+from bison_jax.tasks import made_rows
+from bison_jax.tasks.made_rows import renaming, statements, variants
+from bison_jax.tasks.made_rows.composing import Composer
+from bison_jax.tasks.made_rows.rule_parts import Condition, Frame, parts_of
+from bison_jax.tasks.sharc_dialogue import Dialogue, Turn
+
+BEES, HIVE, HENS, GOATS = "Do you keep bees?", "Is your hive red?", "Any hens?", "Any goats?"
+HISTORY = (Turn(BEES, "Yes"), Turn(HIVE, "no."))
+
+
+def dialogues(question, rule, questions, leading_on, grants=True):
+    """Every row of a list whose questions go on while the reply is `leading_on`."""
+    other = {"Yes": "No", "No": "Yes"}
+    for count, asked in enumerate(questions):
+        history = tuple(Turn(each, leading_on) for each in questions[:count])
+        yield Dialogue(question, rule, "", history, asked)
+        for reply in [other[leading_on], leading_on][: 1 + (asked == questions[-1])]:
+            answer = reply if grants else other[reply]
+            yield Dialogue(question, rule, "", (*history, Turn(asked, reply)), answer)
+
+
+SELLING = "You must:\n* keep bees\n* have a red hive"
+BANNED = "# Pens\nStalls stay shut. It is banned for:\n* hens\n* goats"
+ROWS = [
+    *dialogues("Can I sell honey?", SELLING, [BEES, HIVE], "Yes"),
+    *dialogues("May I enter?", BANNED, [HENS, GOATS], "No", grants=False),
+]
+TOLD = Dialogue("Can I sell honey?", SELLING, "Mine swarm.", (), HIVE, "told", (Turn(BEES, "Yes"),))
+
+
+@pytest.mark.parametrize(
+    ("turn", "statement"),
+    [
+        (HISTORY[0], "I keep bees."),
+        (HISTORY[1], "My hive is not red."),
+        (Turn("Are you on your own?", "No"), "I am not on my own."),
+        (Turn("Do you earn (in all) 5%?", "No"), "I do not earn (in all) 5%."),
+        (Turn("Any bees?", "Yes"), None),
+    ],
+)
+def test_a_turn_becomes_a_statement(turn, statement):
+    assert statements.as_statement(turn) == statement
+
+
+def test_a_loose_statement_keeps_its_negation_and_its_longest_word():
+    turn, draw = Turn("Do you own an apiary here?", "No"), random.Random(0)
+    made = {statements.as_statement(turn, draw) for _ in range(400)}
+    assert {"I don't apiary.", "I do not own an apiary here."} <= made
+    assert all(re.match(r"I (do not|don't) .*apiary", each) for each in made)
+
+
+def test_a_users_question_becomes_a_rules_clause():
+    assert statements.as_clause("Am I owed my pay?") == "you are owed your pay"
+    assert statements.as_clause("Can I stay?", holds=False) == "you can not stay"
+
+
+def test_variants_keep_the_answer_and_all_that_was_said():
+    rows = [
+        Dialogue("May I?", "Bees.", "", HISTORY, "Yes"),
+        Dialogue("Must I?", "Hens.", "I have a hen.", (), "Is it brown?"),
+        Dialogue("Can I?", "Bees.", "", (), "Irrelevant"),
+    ]
+    varier = variants.Varier(rows, random.Random(0))
+    made = [varier.variant(row) for row in rows * 50]
+    assert [row.answer for row in made] == [row.answer for row in rows] * 50
+    for row in made[::3]:
+        assert HISTORY[0] in row.history or re.search(r"I keep", row.scenario)
+        assert HISTORY[1] in row.history or re.search(r"My hive (is not|isn't) red", row.scenario)
+    assert {len(row.history) for row in made[::3]} == {0, 1, 2}
+    assert any("hen" in row.scenario for row in made[::3])
+    assert {row[:2] for row in made[2::3]} == {
+        ("Can I?", "Bees."),
+        ("May I?", "Hens."),
+        ("Must I?", "Bees."),
+    }
+
+
+def test_a_scenario_is_retold_in_the_dialogues_that_agree_with_it():
+    (retellings,) = variants.retold([*ROWS, TOLD])
+    assert {row.scenario for row in retellings} == {"Mine swarm."}
+    assert [(row.history, row.answer) for row in retellings] == [
+        ((), HIVE),
+        ((Turn(HIVE, "No"),), "No"),
+        ((Turn(HIVE, "Yes"),), "Yes"),
+    ]
+
+
+def test_a_lists_logic_is_read_off_its_dialogues():
+    parts = parts_of(ROWS)
+    assert parts.frames == [
+        Frame("Can I sell honey?", "You must:\n", needs_all=True, grants=True),
+        Frame("May I enter?", BANNED.split("*")[0], needs_all=False, grants=False),
+    ]
+    assert set(parts.items[False]) == {Condition("hens", HENS), Condition("goats", GOATS)}
+    mixed = Dialogue("May I enter?", BANNED, "", (Turn(HENS, "Yes"),), GOATS)
+    assert parts_of([*ROWS, mixed]).frames == parts.frames[:1]
+
+
+def answers_by_reading(row):
+    """What a composed rule's own words allow as the answer."""
+    rule = row.rule.lower().replace("n’t", " not")  # noqa: RUF001
+    replies = {turn.question: turn.label for turn in (*row.history, *row.evidence)}
+    stated = {BEES: "keep bees", HIVE: "hive", HENS: "* hens", GOATS: "* goats"}
+    negated = {BEES: "not keep" in rule, HIVE: "not red" in rule}
+    questions = [question for question, words in stated.items() if words in rule]
+    met = [(replies[x] == "yes") != negated.get(x, False) for x in questions if x in replies]
+    needs_all = not re.search(r"\b(or|any|one|either|banned)\b", rule)
+    if (not needs_all) not in met and len(met) < len(questions):
+        return set(questions) - set(replies)
+    is_denying = bool(re.search(r"banned|you (can?|may) not", rule))
+    return {"Yes" if (all(met) if needs_all else any(met)) != is_denying else "No"}
+
+
+def test_a_composed_row_has_the_answer_that_its_rule_gives():
+    composer = Composer([*ROWS, TOLD], random.Random(0))
+    made = [composer.row() for _ in range(600)]
+    for row in made:
+        assert row.answer in answers_by_reading(row), row
+    assert {row.answer for row in made} == {"Yes", "No", BEES, HIVE, HENS, GOATS}
+    assert {row.scenario for row in made} == {"", "Mine swarm."}
+
+
+def test_a_rare_word_is_renamed_in_all_parts_alike():
+    animals = [f"{a}{b}ing" for a in "bcdfgh" for b in "aeiouy"]
+    rows = [
+        Dialogue(f"Is {x} legal?", f"{x.title()} needs papers.", "", (), f"Any {x} papers?")
+        for x in animals
+    ]
+    alike, draw = renaming.rare_words_by_ending({row.rule for row in rows}), random.Random(0)
+    made = [renaming.renamed(row, alike, draw) for row in rows]
+    names = [row.question.split()[1] for row in made]
+    assert names != animals and set(names) <= set(animals)
+    assert made == [rows[animals.index(name)] for name in names]
+
+
+@pytest.mark.parametrize("rows", [[*ROWS, TOLD], [Dialogue("Wie?", "So.", "", (), "Irrelevant")]])
+def test_as_many_are_made_as_asked_and_the_same_for_a_seed(rows):
+    made = made_rows.made_from(rows, 3, seed=0)
+    assert len(made) == 3 * len(rows)
+    assert made == made_rows.made_from(rows, 3, seed=0)
