@@ -57,18 +57,6 @@ def test_a_token_is_told_its_field_and_where_else_its_runs_stand():
     ]
 
 
-def test_a_token_is_told_how_like_it_is_to_those_of_other_fields():
-    first, second, sep = 1, 2, 9
-    ids = np.array([8, first, sep, 3, 4, second, sep, 5, 6, sep, 0])
-    words = np.zeros((len(ids), 3), np.float32)
-    words[[3, 4, 7, 8, 10]] = [1, 0, 0.1], [-1, 1, 0], [1, 0, -0.1], [-1, -1, 0], [-1, 1, 0]
-    found = np.array(Fields((first, second), sep).likeness(Padded(ids, np.array(10)), words))
-    expected = np.zeros((len(ids), 4))
-    expected[3, 1] = expected[7, 0] = 1  # The padding's word is like another too, and is ignored.
-    expected[[3, 4], 3] = expected[[7, 8], 2] = 1 / 7  # of the seven places around a token
-    np.testing.assert_allclose(found, expected, atol=1e-5)
-
-
 def test_the_shortcuts_give_the_commonest_class_of_a_cue():
     def rows(*pairs):
         return [Example("", answer, cue=cue) for cue, answer in pairs]

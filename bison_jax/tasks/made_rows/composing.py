@@ -14,7 +14,7 @@ from bison_jax.tasks.sharc_dialogue import Dialogue, Turn
 _T = TypeVar("_T")
 _SIZES = (1, 2, 2, 2, 3, 3, 4)  # conditions in a rule
 _REAL_FRAME, _REAL_SCENARIO, _LIST = 0.35, 0.35, 0.5  # shares of the rules
-_DENYING, _NEGATED = 0.25, 0.08  # outcomes with "not", and conditions
+_DENYING, _NEGATED = 0.2, 0.06  # outcomes with "not", and conditions
 _ASKS, _DECIDES = 0.22, 0.3  # at each open condition: the row ends here; the reply settles it
 _LIST_OPENINGS = {
     True: ("if all of the following apply", "if you meet all of these conditions", "only if"),

@@ -8,7 +8,7 @@ from bison_jax.tasks.made_rows.statements import as_statement
 from bison_jax.tasks.sharc_dialogue import Dialogue
 
 # How often each change is tried.
-_FOREIGN_SCENARIO, _TOLD_TURN, _SHUFFLED = 0.65, 0.35, 0.25
+_FOREIGN_SCENARIO, _TOLD_TURN = 0.65, 0.25
 _LOOSELY = 0.7  # of the told turns
 
 
@@ -25,8 +25,6 @@ class Varier:
         if not row.scenario.strip() and draw.random() < _FOREIGN_SCENARIO:
             other = draw.choice(self._with_scenario)
             row = row._replace(scenario=other.scenario * (other.rule != row.rule))
-        if draw.random() < _SHUFFLED:
-            row = row._replace(history=tuple(draw.sample(row.history, len(row.history))))
         while row.history and not row.evidence and draw.random() < _TOLD_TURN:
             row = self._with_turn_told(row)
         return row
