@@ -4,7 +4,7 @@ VENV := .venv
 ORACLE := .venv-oracle
 BIN := $(VENV)/bin
 
-.PHONY: demo serve test slow-tests lint oracle libtpu stacks benchmark
+.PHONY: demo serve test slow-tests lint oracle libtpu stacks colab-stack newest-stack benchmark
 
 demo: $(VENV)/.run
 	$(BIN)/bison-jax train --config demo --summary
@@ -43,10 +43,15 @@ libtpu: .libtpu
 
 # The quick tests on Colab's libraries and on the newest, both of which need Python 3.13.
 NEW_PYTHON ?= python3.13
-QUICK := tests/test_method.py tests/test_blocks.py tests/test_own_data.py tests/test_tfds.py
-stacks: .venv-colab/.ready .venv-newest/.ready
-	.venv-colab/bin/python -m pytest -n 2 --dist loadfile -m '' tests/test_notebook.py $(QUICK)
-	.venv-newest/bin/python -m pytest -n 2 --dist loadfile tests/test_analysis.py $(QUICK)
+QUICK := tests/test_method.py tests/test_tfds.py
+stacks: colab-stack newest-stack
+
+colab-stack: .venv-colab/.ready
+	.venv-colab/bin/python -m pytest -m '' tests/test_notebook.py $(QUICK)
+
+newest-stack: .venv-newest/.ready
+	.venv-newest/bin/python -m pytest tests/test_analysis.py tests/test_blocks.py \
+		tests/test_own_data.py $(QUICK)
 
 .venv-colab/.ready .venv-newest/.ready: .venv-%/.ready: pyproject.toml tests/stacks/%.txt
 	$(NEW_PYTHON) -m venv .venv-$*

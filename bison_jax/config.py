@@ -87,7 +87,7 @@ class DataConfig(_Settings):
     eval_limit: int | None = _setting(None, 0)  # unset scores all, 0 skips scoring
     seed: int = _setting(0, 0, 2**31 - 1)  # draws ShARC's dev rules and the demo's data
     exact_text: bool = False  # adds tokens for what the tokeniser would lose of the targets
-    made_rows: int = _setting(0, 0, 100)  # ShARC: so many variants of each training row are added
+    made_rows: int = _setting(0, 0, 100)  # ShARC: so many are added for each training row
 
 
 @dataclass

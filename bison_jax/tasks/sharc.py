@@ -92,7 +92,9 @@ def _dialogues(
 
 
 def _splits(data: DataConfig, write: Write, held_out_rules: int) -> Splits:
-    train = list(_dialogues(data.train or locate("train"), "train", with_evidence=data.made_rows > 0))
+    train = list(
+        _dialogues(data.train or locate("train"), "train", with_evidence=data.made_rows > 0)
+    )
     if data.dev is None:
         train, dev = hold_out(train, data.seed, held_out_rules)
     else:
