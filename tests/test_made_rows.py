@@ -105,7 +105,7 @@ def test_a_lists_logic_is_read_off_its_dialogues():
 
 def answers_by_reading(row):
     """What a composed rule's own words allow as the answer."""
-    rule = row.rule.lower().replace("n’t", " not")  # noqa: RUF001
+    rule = row.rule.lower().replace("n’t", " not")
     replies = {turn.question: turn.label for turn in (*row.history, *row.evidence)}
     stated = {BEES: "keep bees", HIVE: "hive", HENS: "* hens", GOATS: "* goats"}
     negated = {BEES: "not keep" in rule, HIVE: "not red" in rule}
