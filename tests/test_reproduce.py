@@ -1,13 +1,17 @@
+import dataclasses
 import json
 import re
 
 import pytest
+from etils import epath
 from test_readers import entry
 
 import bison_jax
 from bison_jax.data.examples import Example
 from bison_jax.paper import cost, markdown, runs, study, tables
 from bison_jax.paper.runs import SCALES, Run
+from bison_jax.tasks import load_splits, splits
+from bison_jax.training.workdir.identity import Identity
 
 
 def test_the_papers_scale_has_its_runs_seeds_and_settings():
@@ -30,6 +34,25 @@ def test_an_override_reaches_the_runs_that_it_names():
         "my/bert",
         "distilbert/distilgpt2",
     ]
+
+
+def test_a_run_that_began_before_its_scale_was_revised_keeps_its_steps(tmp_path, backbone):
+    flags = [("config.data.task", "demo"), ("config.model.name", str(backbone))]
+    flags += [(f"config.data.max_{part}_length", "16") for part in ("source", "target")]
+    run, scale = Run("dd", "random"), SCALES["cpu"]
+
+    def listed_steps():
+        begun = study.Study(str(tmp_path), "cpu", flags)
+        lines = begun.listing([table for table in begun.tables if table.number == "5"])
+        return next(int(line.split()[1]) for line in lines if line.startswith(run.name))
+
+    assert listed_steps() == 7500
+    earlier = runs.config_of(run, dataclasses.replace(scale, revised={}), flags)
+    (tmp_path / "tables.md").touch()
+    (tmp_path / run.name).mkdir()
+    data = splits.fingerprint(load_splits(earlier.data))
+    Identity(earlier, data).write(epath.Path(tmp_path / run.name), earlier, backbone="")
+    assert listed_steps() == 1500
 
 
 def test_the_cost_counts_the_block_layouts_clean_copy(config):

@@ -1,5 +1,6 @@
 """The runs behind the paper's tables, and their configs at each scale."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -55,6 +56,8 @@ class Scale:
     sweep: tuple[Point, ...]
     # For the runs that a name fits: "config" all, or a data set, a variant, or both as "dd_gpt2".
     changes: Mapping[str, Settings] = field(default_factory=dict)
+    # Likewise, but a run that an earlier release began without them goes on without.
+    revised: Mapping[str, Settings] = field(default_factory=dict)
 
 
 _SMALL = "google/bert_uncased_L-2_H-128_A-2"
@@ -90,6 +93,17 @@ SCALES = {
                 "train.steps": 100,
             },
         },
+        revised={
+            # From random weights BiSon needs far more steps, so these are made cheaper.
+            "random": {"train.learning_rate": 5e-4, "model.vocabulary": "targets"},
+            "sharc_random": {"train.steps": 3700, "train.eval_every": 3700},
+            "dd_random": {
+                "train.steps": 7500,
+                "train.eval_every": 7500,
+                "data.max_source_length": 24,
+                "data.max_target_length": 24,
+            },
+        },
     ),
     "smoke": Scale(
         "two steps on synthetic data, to show that every path runs; the numbers mean nothing",
@@ -120,8 +134,8 @@ def config_of(run: Run, scale: Scale, overrides: Sequence[tuple[str, str]]) -> C
     point = {f"placeholders.{name}": value for name, value in run.point._asdict().items()}
     names = ("config", run.data, run.variant, f"{run.data}_{run.variant}")
     settings = {"train.seed": run.seed, **point, **VARIANTS[run.variant]}
-    for name in names:
-        settings |= scale.changes.get(name, {})
+    for changes, name in itertools.product((scale.changes, scale.revised), names):
+        settings |= changes.get(name, {})
     for name in names:
         for flag, value in overrides:
             given, _, key = flag.partition(".")

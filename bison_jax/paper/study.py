@@ -1,5 +1,6 @@
 """A folder of runs that the tables share. Whatever is finished in it is never done again."""
 
+import dataclasses
 import functools
 import json
 import logging
@@ -23,7 +24,7 @@ from bison_jax.tasks import TASKS, load_splits, sharc, splits
 from bison_jax.tasks.context import context
 from bison_jax.training.experiment import run_experiment
 from bison_jax.training.workdir import place_of
-from bison_jax.training.workdir.identity import Identity
+from bison_jax.training.workdir.identity import Identity, began_with
 
 _log = logging.getLogger(__name__)
 _OWN_SCORES = ("test", "sweep")
@@ -85,6 +86,9 @@ class Study:
 
     def _config(self, run: Run) -> Config:
         config = runs.config_of(run, self._scale, self._overrides)
+        earlier = runs.config_of(run, dataclasses.replace(self._scale, revised={}), self._overrides)
+        if earlier != config and began_with(self._folder / run.name, earlier):
+            config = earlier
         if config.data.eval_limit == 0:
             raise UserError("The tables need scores. Raise data.eval_limit.")
         return config

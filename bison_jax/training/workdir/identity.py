@@ -67,6 +67,13 @@ def config_of(workdir: epath.Path) -> Config:
     return config
 
 
+def began_with(workdir: epath.Path, config: Config) -> bool:
+    """Whether there is a run with these settings, on whatever data."""
+    saved = _read(workdir)
+    same_data = Identity(config, saved.get("data_fingerprint", {}))
+    return "format_version" in saved and not any(same_data._changes(saved))
+
+
 def _saved_values(saved: dict[str, Any]) -> dict[str, Any]:
     """A key that a later release added counts as having had its default."""
     base = dataclasses.asdict(Config())
