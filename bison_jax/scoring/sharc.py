@@ -14,7 +14,8 @@ from bison_jax.runtime.imports import optional
 from bison_jax.scoring import bleu
 from bison_jax.scoring.tally import References, Scores, Tally
 
-_CLASSES = ("yes", "no", "irrelevant", "more")
+FIXED_ANSWERS = ("yes", "no", "irrelevant")
+_CLASSES = (*FIXED_ANSWERS, "more")
 # An example's counts: its cell of the confusion matrix, whether it counts for BLEU, its n-grams.
 _CELLS = len(_CLASSES) ** 2
 

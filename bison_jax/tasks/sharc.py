@@ -113,7 +113,7 @@ def _conversation(columns: list[str], write: Write) -> Conversation:
     dialogue = Dialogue((yield "your question"), rule, scenario)
     while True:
         answer = yield Source(write(dialogue))
-        if answer.lower() in ("yes", "no", "irrelevant", ""):
+        if answer.lower() in (*scoring.FIXED_ANSWERS, ""):
             return
         reply = yield "yes or no"
         while write is Dialogue.as_fields and Turn(answer, reply).label is None:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from bison_jax.data.examples import Example
 from bison_jax.errors import UserError
+from bison_jax.scoring.sharc import FIXED_ANSWERS
 from bison_jax.text import fields
 
 LABELS = ("question", "rule", "scenario", "yes", "no")
@@ -32,7 +33,7 @@ class Dialogue(NamedTuple):
     @property
     def decision(self) -> str:
         answer = (self.answer or "").strip().lower()
-        return answer if answer in ("yes", "no", "irrelevant") else "ask"
+        return answer if answer in FIXED_ANSWERS else "ask"
 
     def as_text(self) -> str:
         """The paper's: all parts in a row."""
