@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -59,6 +59,7 @@ class Decoder:
             rows = self._rows_per_device(len(members))
             size = devices.device_count() * rows * _EXAMPLES_PER_ROW
             chunks += [(members[i : i + size], rows, width) for i in range(0, len(members), size)]
+        self._compile({(rows, width) for _, rows, width in chunks})
         for members, rows, width in sorted(chunks):  # The earliest jobs come first.
             # Long sources tend to have long outputs. Begun last, they would keep other rows idle.
             members.sort(key=lambda index: -len(jobs[index].source))
@@ -77,17 +78,30 @@ class Decoder:
 
     def warm_up(self, most_sources: int) -> None:
         """Compiles every program that a call with up to so many sources could need."""
-        for rows in set(map(self._rows_per_device, range(1, most_sources + 1))):
-            for width in self._widths():
-                self._run([[]] * devices.device_count(), rows, width)
+        row_counts = set(map(self._rows_per_device, range(1, most_sources + 1)))
+        shapes = set(itertools.product(row_counts, self._widths()))
+        self._compile(shapes)
+        for shape in shapes:
+            self._run([[]] * devices.device_count(), *shape)
+
+    def _compile(self, shapes: set[tuple[int, int]]) -> None:
+        """The programs for these rows and widths, where that is quicker than one by one."""
+        if len(shapes) > 1 and devices.compiles_ahead():
+            empty: list[list[Job]] = [[]] * devices.device_count()
+            devices.compile_side_by_side(self._call(empty, *shape) for shape in shapes)
 
     def _run(self, shares: list[list[Job]], rows: int, width: int) -> Draft:
+        run, inputs = self._call(shares, rows, width)
+        with devices.LOCK:
+            return jax.device_get(run(*inputs))
+
+    def _call(
+        self, shares: list[list[Job]], rows: int, width: int
+    ) -> tuple[Callable[..., Draft], tuple[Any, ...]]:
         chunks = (make_chunk(share, rows, width, self.options) for share in shares)
         options = with_drafts(self.options, self.network, rows, devices.platform())
         inputs = jax.tree.map(lambda *x: np.stack(x), *((chunk, options) for chunk in chunks))
-        run = _compiled(self.network, rows, jax.tree.structure(options))
-        with devices.LOCK:
-            return jax.device_get(run(self.params, *inputs))
+        return _compiled(self.network, rows, jax.tree.structure(options)), (self.params, *inputs)
 
     def _outputs(self, found: Draft) -> list[Output]:
         drafts = map(Draft, *found) if found.length.ndim else [found]

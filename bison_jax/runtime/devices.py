@@ -6,7 +6,8 @@ Unless a name says "all", it means this host's devices.
 import functools
 import threading
 import timeit
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -44,6 +45,11 @@ def steps_ahead() -> int:
     return 1 if platform() == "cpu" else 4
 
 
+def compiles_ahead() -> bool:
+    """An accelerator's host has cores to spare. On a CPU that would only delay the first step."""
+    return platform() != "cpu"
+
+
 def fused_attention(dtype: str) -> str | None:
     """The implementation to try. On a TPU, XLA does the fusing."""
     return "cudnn" if platform() == "gpu" and dtype == "bfloat16" else None
@@ -79,6 +85,13 @@ def map_devices(
     """Compiles `function` to run on every device. All arrays gain a leading device axis."""
     own = jax.local_devices() if hosts.count() > 1 else None
     return jax.pmap(function, axis_name=AXIS, donate_argnums=donate, devices=devices or own)
+
+
+def compile_side_by_side(calls: Iterable[tuple[Any, tuple[Any, ...]]]) -> None:
+    """Mapped functions, each for its arguments. Calls like those then wait for no compiler."""
+    with ThreadPoolExecutor() as pool:
+        for job in [pool.submit(mapped.lower(*inputs).compile) for mapped, inputs in calls]:
+            job.result()
 
 
 def map_all_devices(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Any:

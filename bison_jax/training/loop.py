@@ -55,6 +55,9 @@ class Loop:
 
     def run(self) -> None:
         with self._bar, self._profiler:
+            if devices.compiles_ahead():
+                with memory.explained(self._trainer.memory_advice):
+                    self._trainer.compile_shapes()
             while True:
                 if self._score and self._scoring_is_due() and not self._score():
                     return

@@ -116,15 +116,24 @@ class Trainer:
         passes = max(map(self._passes_at, steps))
         return memory.training_advice(self._rows, passes, self._config.train.rematerialize)
 
+    def compile_shapes(self) -> None:
+        """Those of the next epoch's steps, side by side, so that no later step waits for one."""
+        end = min(self.step + self.batches.steps_per_epoch, self.total_steps)
+        steps = {(self.length_at(x), self.batches.slots_at(x)): x for x in range(self.step, end)}
+        inputs = (self._inputs(step, self._own_batch(step)) for step in steps.values())
+        devices.compile_side_by_side((self._compiled_step, each) for each in inputs)
+
     def advance(self) -> StepMetrics:
         """Starts the next step, and returns its replicated metrics without waiting for them."""
         step, ready = self.step, self._prefetched.get(self.step)
         batch = ready.result() if ready else self._own_batch(step)
         self._prefetched = {step + 1: self._builder.submit(self._own_batch, step + 1)}
-        steps = np.full(devices.device_count(), step, np.int32)
-        self.state, metrics = self._compiled_step(self.state, batch, steps, self._fixed)
+        self.state, metrics = self._compiled_step(*self._inputs(step, batch))
         self.step += 1
         return metrics
+
+    def _inputs(self, step: int, batch: Batch) -> tuple[State, Batch, np.ndarray, Params]:
+        return self.state, batch, np.full(devices.device_count(), step, np.int32), self._fixed
 
     def _passes_at(self, step: int) -> int:
         length, encoder = self.length_at(step), self.network.config
