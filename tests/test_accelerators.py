@@ -1,11 +1,13 @@
 """What is meant for TPUs and GPUs, as far as it can be checked without one."""
 
+import dataclasses
 import functools
 import json
 import os
 import re
 import subprocess
 import sys
+import threading
 
 import jax
 import numpy as np
@@ -22,7 +24,8 @@ from support import (
 )
 
 import bison_jax
-from bison_jax.models import fused
+from bison_jax.inference import batching
+from bison_jax.models import fused, layers, masked_lm
 from bison_jax.runtime import devices, tpus
 from bison_jax.training import memory, tpu_plan
 from bison_jax.training.trainer import Trainer
@@ -49,6 +52,7 @@ def test_padding_rematerialising_and_running_ahead_change_no_loss(config, tmp_pa
     plain = losses(config, tmp_path / "plain")
     monkeypatch.setattr(devices, "length_step", lambda platform: 32)
     monkeypatch.setattr(devices, "steps_ahead", lambda: 2)
+    monkeypatch.setattr(devices, "compiles_ahead", lambda: True)
     monkeypatch.setattr(devices, "peak_operations", lambda dtype: 1e6)
     lengths, unread, advance, work_at = set(), [], Trainer.advance, Trainer.work_at
     monkeypatch.setattr(
@@ -67,6 +71,31 @@ def test_padding_rematerialising_and_running_ahead_change_no_loss(config, tmp_pa
     # Sources have 5 or 7 tokens, and there are 5 slots. A token meets 15,008 weights in the layers.
     assert 10 < last["tokens_per_second"] / last["examples_per_second"] < 12
     assert 1 < last["utilisation"] * 1e6 / (6 * 15_008 * last["tokens_per_second"]) < 1.02
+
+
+def test_programs_that_were_compiled_side_by_side_are_not_compiled_again(trained, monkeypatch):
+    model, threads = bison_jax.load(trained), []
+    batching._compiled.cache_clear()
+    monkeypatch.setattr(devices, "compiles_ahead", lambda: True)
+
+    def listen(event, *_, **__):
+        if event.endswith("backend_compile_duration"):
+            threads.append(threading.current_thread())
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    model.warm_up(2, batch_size=2)
+    assert len(threads) == 2  # for one row and for two
+    assert threading.current_thread() not in threads
+
+
+def test_layers_that_are_alike_are_traced_once(monkeypatch):
+    config, calls, gelu = dataclasses.replace(ENCODER, layers=6), [], layers.gelu
+    params = jax.eval_shape(functools.partial(masked_lm.init_params, config), jax.random.key(0))
+    ids = np.zeros((1, 3), np.int32)
+    monkeypatch.setattr(layers, "gelu", lambda x: calls.append(x) or gelu(x))
+    tokens = layers.Tokens(ids, ids, ids, mask=ids[:, None] == 0)
+    jax.eval_shape(functools.partial(masked_lm.encode, config), params, tokens)
+    assert len(calls) == 1
 
 
 @pytest.mark.parametrize("rematerialize", [False, True])

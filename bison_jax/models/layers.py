@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -15,7 +15,6 @@ from bison_jax.models.dropout import Dropout
 from bison_jax.runtime.shapes import Bool, Float, Int
 
 Params = dict[str, Any]
-Module = TypeVar("Module", bound=nn.Module)
 
 _NORMAL = nn.initializers.normal(0.02)
 _UNSEEN = -1e30  # finite, so that a filler row with nothing to attend to gives no NaN
@@ -100,8 +99,18 @@ class Past(NamedTuple):
 NO_PAST = Past()
 
 
-def checkpointed(layer: type[Module], config: TransformerConfig) -> type[Module]:
-    return nn.remat(layer) if config.rematerialize else layer
+def through(layer: nn.Module, *inputs: Any) -> Any:
+    """`layer(*inputs)`. Layers that differ only in their weights are traced once, not each."""
+    if layer.is_initializing() or layer.is_mutable_collection("intermediates"):
+        return layer(*inputs)
+    rngs = {"dropout": layer.make_rng("dropout")} if layer.has_rng("dropout") else {}
+    return _applied(layer.clone(name=None), layer.variables, rngs, inputs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _applied(layer: nn.Module, variables: Params, rngs: Params, inputs: tuple[Any, ...]) -> Any:
+    apply = functools.partial(layer.apply, rngs=rngs)
+    return (jax.checkpoint(apply) if layer.config.rematerialize else apply)(variables, *inputs)
 
 
 def embedding(rows: int, width: int) -> nn.Embed:
@@ -158,7 +167,7 @@ class Attention(nn.Module):
         if self._may_fuse(query.shape, entries.keys.shape, mask.shape):
             mixed = fused.attend(config.fused_attention, query, *entries, mask)
             return self.output(mixed.swapaxes(1, 2).reshape(x.shape))
-        scores = product(config, "bhqd,bhkd->bhqk", query, entries.keys)
+        scores = products.scores(config.dtype, query, entries.keys)
         weights = jax.nn.softmax(scores + jnp.where(mask[:, None], 0, _UNSEEN))
         self.sow("intermediates", "weights", weights)  # kept only where a caller asks
         mixed = product(config, "bhqk,bhkd->bhqd", self.dropout(weights), entries.values)

@@ -36,6 +36,19 @@ def linear(dtype: str, x: Array, weight: Array) -> Array:
     return jax.lax.platform_dependent(cpu=weight_on_the_left, default=plain)
 
 
+def scores(dtype: str, queries: Array, keys: Array) -> Array:
+    """Of attention, from arrays [B, heads, tokens, size]."""
+    against_keys = functools.partial(product, dtype, "bhqd,bhkd->bhqk", b=keys)
+
+    def one_by_one(queries: Array) -> Array:
+        """A CPU repacks the keys for a product with a matrix, but not for one with a vector."""
+        return jnp.concatenate([against_keys(x) for x in jnp.split(queries, 2, axis=2)], axis=2)
+
+    if queries.shape[2] != 2:  # as in a step from a cache, in blocks of 1
+        return against_keys(queries)
+    return jax.lax.platform_dependent(queries, cpu=one_by_one, default=against_keys)
+
+
 def product(dtype: str, subscripts: str, a: Array, b: Array) -> Array:
     """With a float32 result."""
     a, b = a.astype(dtype), b.astype(dtype)

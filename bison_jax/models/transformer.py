@@ -30,8 +30,7 @@ class Stack(nn.Module):
         self.words = layers.embedding(config.vocab_size, config.width)
         if self.is_gpt2:
             self.positions = layers.embedding(config.positions, config.width)
-        layer = layers.checkpointed(_Layer, config)
-        self.layer = [layer(config, self.is_gpt2, self.has_encoder) for _ in range(config.layers)]
+        self.layer = [_Layer(config, self.is_gpt2, self.has_encoder) for _ in range(config.layers)]
         self.norm = Norm(config)
         self.dropout = Dropout(config.dropout)
 
@@ -45,7 +44,7 @@ class Stack(nn.Module):
             x = x * math.sqrt(width) + _sinusoids(positions, width)
         x, attended = self.dropout(x), []
         for number, layer in enumerate(self.layer):
-            x, entries = layer(x, tokens.mask, source_mask, past.of_layer(number))
+            x, entries = layers.through(layer, x, tokens.mask, source_mask, past.of_layer(number))
             attended.append(entries)
         return self.norm(x), tuple(attended)
 

@@ -21,11 +21,11 @@ class ModernBert(nn.Module):
     config: TransformerConfig
 
     def setup(self) -> None:
-        config, layer = self.config, layers.checkpointed(_Layer, self.config)
+        config = self.config
         self.words = layers.embedding(config.vocab_size, config.width)
         self.norm, self.final_norm = Norm(config), Norm(config)
         self.dropout = Dropout(config.dropout)
-        self.layer = [layer(config, is_first=number == 0) for number in range(config.layers)]
+        self.layer = [_Layer(config, is_first=number == 0) for number in range(config.layers)]
         self.head = layers.Head(config)
 
     def __call__(self, tokens: Tokens, read: Array | None, past: Past) -> tuple[Array, Cache]:
@@ -41,7 +41,7 @@ class ModernBert(nn.Module):
             angles = positions[:, :, None] * np.float32(base**-exponents)
             mask = tokens.mask if reach is None else tokens.mask & (distances <= reach)
             wanted = read if layer is self.layer[-1] else None
-            x, entries = layer(x, angles, mask, wanted, past.of_layer(number))
+            x, entries = layers.through(layer, x, angles, mask, wanted, past.of_layer(number))
             cache.append(entries)
         return self.final_norm(x), tuple(cache)
 
