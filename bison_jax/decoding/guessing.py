@@ -18,14 +18,26 @@ from bison_jax.runtime.shapes import Int
 
 Entries = Int[np.ndarray, "N 3"]  # a context's key, its guess, and how often that was right, in %
 NO_ENTRIES = np.zeros((0, 3), np.int32)
-COPY, SKIP = -1, -2  # Beside tokens, a guess may be the source's at the cursor, or the next one.
-_TABLE_SIZE = 2**15
+# Beside a token, a guess may be the source's at the cursor, or one of the two after that.
+COPY, LOWEST = -1, -3
+_TABLE_SIZE = 2**16
 _NO_TOKEN = -1
-# What each kind of context holds: the last three tokens, the one at the cursor, and its idle count.
+# What each kind of context holds, of: the last three tokens, the token at the cursor, its idle
+# count, and the token after the cursor.
 _CONTEXTS = np.array(
-    [[1, 1, 1, 0, 0], [0, 1, 1, 0, 0], [0, 0, 1, 0, 0], [0, 0, 1, 1, 0], [0, 0, 0, 1, 1]]
+    [
+        [1, 1, 1, 0, 0, 0],
+        [0, 1, 1, 0, 0, 0],
+        [0, 0, 1, 0, 0, 0],
+        [0, 0, 1, 1, 0, 0],
+        [0, 0, 0, 1, 1, 0],
+        [0, 0, 0, 1, 1, 1],
+        [0, 0, 1, 1, 0, 1],
+    ]
 )
-_FACTORS = np.array([0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F, 0x165667B1], np.uint32)
+_FACTORS = np.array(
+    [0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F, 0x165667B1, 0xCC9E2D51], np.uint32
+)
 
 
 class Context(NamedTuple):
@@ -64,14 +76,14 @@ def learn(sources: Padded[np.ndarray], targets: Padded[np.ndarray]) -> Entries:
     keys, ahead = (np.asarray(x)[is_real] for x in _keys_and_copies(sources, targets.ids))
     tokens = targets.ids[is_real]
     # A token may have been right as itself and as a copy. The copy says more, and wins a tie.
-    right = [(keys, tokens[:, None] - SKIP)]
-    right += [(keys[ahead[:, COPY - guess] == tokens], guess - SKIP) for guess in (COPY, SKIP)]
+    right = [(keys, tokens[:, None] - LOWEST)]
+    right += [(keys[ahead[:, COPY - x] == tokens], x - LOWEST) for x in range(LOWEST, 0)]
     packed = np.concatenate([(np.int64(key) << 32 | guess).ravel() for key, guess in right])
     pairs, counts = np.unique(packed, return_counts=True)
     pairs, counts = pairs[counts > 1], counts[counts > 1]
     distinct, totals = np.unique(keys, return_counts=True)
     chances = 100 * counts // (totals[np.searchsorted(distinct, pairs >> 32)] + 1)
-    entries = np.stack([pairs >> 32, pairs % 2**32 + SKIP, chances], axis=1).astype(np.int32)
+    entries = np.stack([pairs >> 32, pairs % 2**32 + LOWEST, chances], axis=1).astype(np.int32)
     # Each place in the table goes to the entry that was right most often.
     entries = entries[np.argsort(-counts, kind="stable")]
     return entries[np.unique(entries[:, 0] % _TABLE_SIZE, return_index=True)[1]]
@@ -86,14 +98,16 @@ def _keys_and_copies(source: Padded[Array], target_ids: Array) -> tuple[Array, A
     return jax.lax.scan(step, start(source), target_ids)[1]
 
 
-def _ahead(context: Context, source: Padded[Array]) -> Int[Array, "2"]:
-    """The tokens that COPY and SKIP stand for."""
-    return source.ids[jnp.minimum(context.cursor.position + jnp.arange(2), source.lengths - 1)]
+def _ahead(context: Context, source: Padded[Array]) -> Int[Array, "3"]:
+    """The tokens that the guesses from COPY down stand for."""
+    places = context.cursor.position + jnp.arange(-LOWEST)
+    return source.ids[jnp.minimum(places, source.lengths - 1)]
 
 
 def _keys(context: Context, source: Padded[Array]) -> Int[Array, "kinds"]:
     """A hash of each kind of context. Saved guides depend on it."""
-    facts = jnp.hstack([context.recent, _ahead(context, source)[0], context.cursor.idle])
+    ahead = _ahead(context, source)
+    facts = jnp.hstack([context.recent, ahead[0], context.cursor.idle, ahead[1]])
     # From 1 up, so that a fact that is left out differs from every one that is held.
     sums = (jnp.uint32(_CONTEXTS * (facts + 2)) * _FACTORS).sum(axis=1)
     return jnp.int32((sums ^ sums >> 15) >> 1)

@@ -98,14 +98,18 @@ def with_new_sources(
     # The bucket is wide, so a source is encoded at a width of its own.
     floor = max((width for width in CACHED_BUCKETS if width < bucket), default=0)
     widths = [*(width for width in BUCKETS if floor < width < bucket), bucket]
+    widest = jax.eval_shape(network.first_cache, params, Padded(*(x[:at_once] for x in sources)))
 
-    def as_wide_as(old: Array, new: Array) -> Array:
-        lacking = (wide - narrow for wide, narrow in zip(old.shape[1:], new.shape[1:], strict=True))
-        return jnp.pad(new, [(0, count) for count in (0, *lacking)])
+    def as_wide_as(wide: Array, new: Array) -> Array:
+        return jnp.pad(new, [(0, a - b) for a, b in zip(wide.shape, new.shape, strict=True)])
 
     def encode(width: int, some: Padded[Array]) -> RowCache:
         encoded = network.first_cache(params, Padded(some.ids[:, :width], some.lengths))
-        return jax.tree.map(as_wide_as, cache, encoded)
+        return jax.tree.map(as_wide_as, widest, encoded)
+
+    def put(rows: Array, old: Array, new: Array) -> Array:
+        """The entries of the last example's slots stay, since none is read before it is written."""
+        return old.at[rows, *map(slice, new.shape[1:])].set(new, mode="drop")
 
     def encode_some(turn: Array, cache: RowCache) -> RowCache:
         rows = jax.lax.dynamic_slice_in_dim(new_rows, turn * at_once, at_once)
@@ -116,6 +120,6 @@ def with_new_sources(
         some = Padded(jnp.where(is_real[:, None], ids, 0), jnp.where(is_real, lengths, 1))
         branches = [functools.partial(encode, width) for width in widths]
         encoded = jax.lax.switch((jnp.array(widths) < some.lengths.max()).sum(), branches, some)
-        return jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), cache, encoded)
+        return jax.tree.map(functools.partial(put, rows), cache, encoded)
 
     return jax.lax.fori_loop(0, (is_new.sum() + at_once - 1) // at_once, encode_some, cache)

@@ -74,7 +74,7 @@ class SavedModel(NamedTuple):
             return guessing.NO_ENTRIES
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             entries = np.array(storage.read_json(path).get("entries"), np.int32).reshape(-1, 3)
-            if ((entries[:, 1] >= guessing.SKIP) & (entries[:, 1] < vocab_size)).all():
+            if ((entries[:, 1] >= guessing.LOWEST) & (entries[:, 1] < vocab_size)).all():
                 return entries
         raise UserError(f"{path} is damaged. Restore the file, or delete it.")
 
