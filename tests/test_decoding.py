@@ -22,6 +22,7 @@ import bison_jax
 from bison_jax import UserError
 from bison_jax.decoding import strategies
 from bison_jax.inference.batching import Decoder, Job
+from bison_jax.inference.planning import Plan
 from bison_jax.kinds.bison import Bison
 from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.method.layouts.full import FullLayout
@@ -259,6 +260,27 @@ def test_an_output_does_not_depend_on_batch_size_neighbours_or_padding():
     sources = make_sources(list(range(1, 15)) * 3 + [18, 20])  # two buckets, and two chunks at 1
     alone = decode_all("lowest_entropy", sources, batch_size=1)
     assert decode_all("lowest_entropy", sources[::-1], batch_size=4, source_limit=30) == alone[::-1]
+
+
+@pytest.mark.parametrize("lengths", [[5], [5, 20], [*range(1, 23), *[3] * 400]])
+def test_lanes_change_no_output(lengths, monkeypatch):
+    sources, run, lanes_used = make_sources(lengths), devices.run_in_lanes, []
+    monkeypatch.setattr(devices, "most_lanes", lambda: 1)
+    alone = decode_all("left_to_right", sources, None)
+    monkeypatch.setattr(devices, "most_lanes", lambda: 3)
+    monkeypatch.setattr(
+        devices, "run_in_lanes", lambda x, n: lanes_used.append(min(len(x), n)) or run(x, n)
+    )
+    assert decode_all("left_to_right", sources, None) == alone
+    assert max(lanes_used) == min(len(lengths), 3)
+
+
+@pytest.mark.parametrize(("layers", "width", "plan"), [(2, 128, (8, 32)), (12, 768, (3, 8))])
+def test_many_cores_do_not_multiply_a_large_models_cache(layers, width, plan, monkeypatch):
+    monkeypatch.setattr(devices, "most_lanes", lambda: 8)
+    config = dataclasses.replace(ENCODER, layers=layers, width=width)
+    network = Bison(config, BlockLayout(1))
+    assert Plan(network, options_of("left_to_right", T), 512).parts_and_rows(8192) == plan
 
 
 def test_more_sources_need_no_more_compilations():

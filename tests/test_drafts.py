@@ -14,7 +14,7 @@ from support import random_params as encoder_params
 import bison_jax
 from bison_jax.data.batches import pad
 from bison_jax.decoding import guessing
-from bison_jax.inference import batching
+from bison_jax.inference import planning
 from bison_jax.kinds.bison import Bison
 from bison_jax.method import pointer
 from bison_jax.method.layouts.block import BlockLayout
@@ -134,7 +134,7 @@ def workdir(backbone, pairs, tmp_path_factory):
 def test_drafts_are_on_for_few_rows_unless_the_user_or_the_search_says_otherwise(workdir, trained):
     def drafts(folder, rows, **controls):
         decoder = bison_jax.load(folder)._decoder(None, None, controls)
-        return batching.with_drafts(decoder.options, decoder.network, rows, "tpu").drafts
+        return planning.with_drafts(decoder.options, decoder.network, rows, "tpu").drafts
 
     assert [drafts(workdir, rows) for rows in (1, 64, 256)] == [7, 1, 0]
     assert [drafts(workdir, 256, drafts=count) for count in (0, 5)] == [0, 5]

@@ -31,7 +31,7 @@ def generate(trained, tmp_path, command):
 @pytest.fixture
 def chunks(monkeypatch):
     """Notes each chunk that is worked out. Ctrl-C comes during the third."""
-    seen, decode = [], Decoder._decode_chunk
+    seen, decode = [], Decoder._decode_chunks
 
     def noted(*arguments):
         seen.append(arguments)
@@ -39,7 +39,7 @@ def chunks(monkeypatch):
             raise KeyboardInterrupt
         return decode(*arguments)
 
-    monkeypatch.setattr(Decoder, "_decode_chunk", noted)
+    monkeypatch.setattr(Decoder, "_decode_chunks", noted)
     return seen
 
 
@@ -163,7 +163,7 @@ def test_too_little_memory_draws_advice(name, trained, tmp_path, command, monkey
     def fail(*arguments):
         raise ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
 
-    monkeypatch.setattr(Decoder, "_run", fail)
+    monkeypatch.setattr(Decoder, "_decode_chunks", fail)
     monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
     gold = write_table(tmp_path / "a.csv", [("source", "target"), ("a", "b")])
     more = {"generate": ["--text", "a"], "evaluate": ["--task", "pairs", "--gold", gold]}

@@ -1,30 +1,25 @@
 """From any number of sources to a few fixed shapes for the compiled loop, on all devices."""
 
-import collections
 import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from bison_jax.data.batches import Padded, TokenIds, pad, padded_width
+from bison_jax.data.batches import Padded, TokenIds, pad
 from bison_jax.decoding.draft import Draft
 from bison_jax.decoding.options import Options
 from bison_jax.errors import RunError
 from bison_jax.inference import program
 from bison_jax.inference.journal import Journal
+from bison_jax.inference.planning import EXAMPLES_PER_ROW, Plan, rounds, with_drafts
 from bison_jax.kinds.base import Network
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices
-
-# Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
-_EXAMPLES_PER_ROW = 32
-_CPU_PASS_TOKENS, _ACCELERATOR_PASS_TOKENS = 16, 256
-_MOST_DRAFTS = 7
 
 
 class Job(NamedTuple):
@@ -51,54 +46,45 @@ class Decoder:
 
     def decode(self, jobs: Sequence[Job]) -> Iterator[tuple[int, list[Output]]]:
         """Each job's index and outputs, the best first, as they get ready."""
-        widths, buckets = self._widths(), collections.defaultdict(list)
-        for index, job in enumerate(jobs):
-            buckets[next(width for width in widths if width >= len(job.source))].append(index)
-        chunks = []
-        for width, members in buckets.items():
-            rows = self._rows_per_device(len(members))
-            size = devices.device_count() * rows * _EXAMPLES_PER_ROW
-            chunks += [(members[i : i + size], rows, width) for i in range(0, len(members), size)]
-        self._compile({(rows, width) for _, rows, width in chunks})
-        for members, rows, width in sorted(chunks):  # The earliest jobs come first.
-            # Long sources tend to have long outputs. Begun last, they would keep other rows idle.
-            members.sort(key=lambda index: -len(jobs[index].source))
-            some = [jobs[index] for index in members]
-            work = functools.partial(self._decode_chunk, some, rows, width)
-            key = repr((some, rows, width)).encode() if self.journal else b""
-            found = self.journal.result(key, work) if self.journal else work()
+        chunks = self._plan.chunks([len(job.source) for job in jobs])
+        if devices.compiles_ahead():
+            self._compile([(chunk.rows, chunk.width) for chunk in chunks])
+        for some in rounds(chunks, self._plan.lanes):
+            filled = [([jobs[i] for i in members], rows, width) for members, rows, width in some]
+            work = functools.partial(self._decode_chunks, filled)
+            found = self.journal.result(repr(filled).encode(), work) if self.journal else work()
+            members = (index for chunk in some for index in chunk.members)
             for index, outputs in zip(members, found, strict=True):
                 yield index, list(itertools.starmap(Output, outputs))
 
-    def _decode_chunk(self, jobs: list[Job], rows: int, width: int) -> list[list[Output]]:
-        count = devices.device_count()
-        drafts = self._run([jobs[device::count] for device in range(count)], rows, width)
-        places = (divmod(index, count) for index in range(len(jobs)))
-        return [self._outputs(Draft(*(x[device, i] for x in drafts))) for i, device in places]
-
     def warm_up(self, most_sources: int) -> None:
         """Compiles every program that a call with up to so many sources could need."""
-        row_counts = set(map(self._rows_per_device, range(1, most_sources + 1)))
-        shapes = set(itertools.product(row_counts, self._widths()))
-        self._compile(shapes)
-        for shape in shapes:
-            self._run([[]] * devices.device_count(), *shape)
+        row_counts = {self._plan.parts_and_rows(count)[1] for count in range(1, most_sources + 1)}
+        shapes = list(itertools.product(row_counts, self._plan.widths()))
+        if devices.compiles_ahead():
+            self._compile(shapes)
+        self._decode_chunks([([], rows, width) for rows, width in shapes])
 
-    def _compile(self, shapes: set[tuple[int, int]]) -> None:
-        """The programs for these rows and widths, where that is quicker than one by one."""
-        if len(shapes) > 1 and devices.compiles_ahead():
-            empty: list[list[Job]] = [[]] * devices.device_count()
-            devices.compile_side_by_side(self._call(empty, *shape) for shape in shapes)
+    def _decode_chunks(self, chunks: list[tuple[list[Job], int, int]]) -> list[list[Output]]:
+        """Of each chunk's jobs in turn."""
+        if self._plan.lanes > 1:
+            self._compile([(rows, width) for _, rows, width in chunks])
+        found = devices.run_in_lanes([self._call(*chunk) for chunk in chunks], self._plan.lanes)
+        count = devices.device_count()
+        return [
+            self._outputs(Draft(*(x[index % count, index // count] for x in drafts)))
+            for (jobs, *_), drafts in zip(chunks, found, strict=True)
+            for index in range(len(jobs))
+        ]
 
-    def _run(self, shares: list[list[Job]], rows: int, width: int) -> Draft:
-        run, inputs = self._call(shares, rows, width)
-        with devices.LOCK:
-            return jax.device_get(run(*inputs))
+    def _compile(self, shapes: list[tuple[int, int]]) -> None:
+        """The programs for these rows and widths, side by side and each once."""
+        if len(shapes) > 1:
+            devices.compile_side_by_side(self._call([], *shape) for shape in set(shapes))
 
-    def _call(
-        self, shares: list[list[Job]], rows: int, width: int
-    ) -> tuple[Callable[..., Draft], tuple[Any, ...]]:
-        chunks = (make_chunk(share, rows, width, self.options) for share in shares)
+    def _call(self, jobs: list[Job], rows: int, width: int) -> devices.Call:
+        count = devices.device_count()
+        chunks = (make_chunk(jobs[x::count], rows, width, self.options) for x in range(count))
         options = with_drafts(self.options, self.network, rows, devices.platform())
         inputs = jax.tree.map(lambda *x: np.stack(x), *((chunk, options) for chunk in chunks))
         return _compiled(self.network, rows, jax.tree.structure(options)), (self.params, *inputs)
@@ -107,52 +93,13 @@ class Decoder:
         drafts = map(Draft, *found) if found.length.ndim else [found]
         return [_output(draft) for draft in drafts if draft.length >= 0][: self.options.best]
 
-    def _widths(self) -> list[int]:
-        limit, slot_count = self.source_limit, len(self.options.slot_ids)
-        if self.network.cache_config:
-            return program.wide_buckets(limit)
-        # Each step is a whole pass, so its length is to suit the device.
-        step = devices.length_step(devices.platform())
-        return sorted({limit, *(padded_width(w, slot_count, step, limit) for w in program.BUCKETS)})
-
-    def _rows_per_device(self, source_count: int) -> int:
-        return rows_per_device(self.network, self.options, source_count)
-
-
-def rows_per_device(network: Network, options: Options, source_count: int) -> int:
-    """A few sources get fewer rows: a power of two, to keep the number of programs small."""
-    examples = math.ceil(source_count / devices.device_count())
-    most = math.ceil((options.batch_size or 0) / devices.device_count())
-    usual = default_rows(network, examples, devices.platform())
-    most = most or math.ceil(usual / options.beams)
-    return min(most, 1 << (examples - 1).bit_length())
-
-
-def default_rows(network: Network, examples: int, platform: str) -> int:
-    """At most how many rows one device should set to work on so many examples."""
-    if platform != "cpu":
-        return 64 if network.cache_config else 32
-    # A CPU pays in full for a row that idles. From a cache, rows share each reading of the weights.
-    if network.verifies_drafts:  # A row is then only two tokens a pass, so it idles cheaply.
-        rows = max(min(8, examples // 2), min(32, examples // 12))
-    elif network.cache_config:
-        rows = min(8, round(examples**0.5 / 1.5))
-    else:
-        rows = min(4, examples // 16)
-    return 1 << int(math.log2(rows or 1))
-
-
-def with_drafts(options: Options, network: Network, rows: int, platform: str) -> Options:
-    """Unless the user has chosen: as many guesses as fit a pass that costs little more for them."""
-    drafts = options.drafts
-    if options.chooses_drafts:
-        tokens = _CPU_PASS_TOKENS if platform == "cpu" else _ACCELERATOR_PASS_TOKENS
-        drafts = int(np.clip(tokens // (2 * rows) - 1, 0, _MOST_DRAFTS))
-    return replace(options, drafts=drafts, guide=options.guide if drafts else None)
+    @property
+    def _plan(self) -> Plan:
+        return Plan(self.network, self.options, self.source_limit)
 
 
 def make_chunk(jobs: list[Job], rows: int, width: int, options: Options) -> program.Chunk:
-    size = rows * _EXAMPLES_PER_ROW
+    size = rows * EXAMPLES_PER_ROW
     sources = pad([job.source for job in jobs], size, width)
     seeds = pad([job.seed for job in jobs], size, 2)
     chunk = program.Chunk(sources, seeds.ids.view(np.uint32), np.array(len(jobs), np.int32))

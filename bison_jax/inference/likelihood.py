@@ -14,7 +14,7 @@ from bison_jax.data.batches import Padded, pad
 from bison_jax.decoding import rules
 from bison_jax.decoding.options import Options
 from bison_jax.errors import UserError
-from bison_jax.inference import batching, deciding, program
+from bison_jax.inference import deciding, planning, program
 from bison_jax.inference.request import make_options
 from bison_jax.inference.spec import ModelSpec
 from bison_jax.kinds.base import Network
@@ -87,7 +87,7 @@ def _log_probs(
 ) -> dict[int, list[float]]:
     options, count = make_options(spec, "left_to_right", drafts=0), devices.device_count()
     limit, found = spec.settings.max_source_length, dict[int, list[float]]()
-    size = count * (rows or batching.rows_per_device(spec.network, options, len(sources)))
+    size = count * (rows or planning.rows_per_device(spec.network, options, len(sources)))
     widths = np.array(program.wide_buckets(limit))
     own_widths = widths[np.searchsorted(widths, list(map(len, sources)))]
     # A batch waits for its longest target, so those of like length go together.

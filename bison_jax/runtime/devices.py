@@ -4,6 +4,7 @@ Unless a name says "all", it means this host's devices.
 """
 
 import functools
+import os
 import threading
 import timeit
 from collections.abc import Callable, Iterable, Sequence
@@ -19,8 +20,11 @@ from bison_jax.runtime.shapes import Tree
 from bison_jax.runtime.storage import cache_folder
 
 AXIS = "devices"
-# Threads take turns at the devices. Two programs at once would be no faster, and need more memory.
+# Threads take turns at the devices, so that memory does not grow with their number.
 LOCK = threading.Lock()
+_MOST_LANES = 8
+
+Call = tuple[Any, tuple[Any, ...]]  # a mapped function, and its arguments
 
 
 def device_count() -> int:
@@ -43,6 +47,14 @@ def length_step(platform: str) -> int:
 def steps_ahead() -> int:
     """How many steps the host queues before it waits for one. On a CPU they only delay Ctrl-C."""
     return 1 if platform() == "cpu" else 4
+
+
+def most_lanes() -> int:
+    """How many programs can run at once. XLA spreads only a large product over a CPU's cores."""
+    if platform() != "cpu":
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(max((cores or 1) // device_count(), 1), _MOST_LANES)
 
 
 def compiles_ahead() -> bool:
@@ -87,11 +99,24 @@ def map_devices(
     return jax.pmap(function, axis_name=AXIS, donate_argnums=donate, devices=devices or own)
 
 
-def compile_side_by_side(calls: Iterable[tuple[Any, tuple[Any, ...]]]) -> None:
-    """Mapped functions, each for its arguments. Calls like those then wait for no compiler."""
+def compile_side_by_side(calls: Iterable[Call]) -> None:
+    """Calls like these then wait for no compiler."""
     with ThreadPoolExecutor() as pool:
         for job in [pool.submit(mapped.lower(*inputs).compile) for mapped, inputs in calls]:
             job.result()
+
+
+def run_in_lanes(calls: Sequence[Call], lanes: int) -> list[Any]:
+    """Their results, on the host. So many run at once."""
+
+    def run(call: Call) -> Any:
+        return jax.device_get(call[0](*call[1]))
+
+    with LOCK:
+        if min(lanes, len(calls)) == 1:
+            return list(map(run, calls))
+        with ThreadPoolExecutor(lanes) as pool:
+            return list(pool.map(run, calls))
 
 
 def map_all_devices(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Any:

@@ -15,7 +15,7 @@ from jax.stages import Compiled
 from bison_jax.config import Config
 from bison_jax.data.batches import Batch, pad, padded_width
 from bison_jax.errors import UserError, is_out_of_memory
-from bison_jax.inference import batching
+from bison_jax.inference import batching, planning
 from bison_jax.inference.program import decode_chunk
 from bison_jax.inference.request import make_options
 from bison_jax.inference.spec import ModelSpec
@@ -76,7 +76,7 @@ def report(config: Config, accelerator: str) -> Iterator[str]:
         yield f"  advice      {advice}."
 
     rows = math.ceil((config.decode.batch_size or 0) / len(devices))
-    rows = rows or batching.default_rows(network, examples=2**20, platform="tpu")
+    rows = rows or planning.default_rows(network, examples=2**20, platform="tpu")
     yield f"\nLongest generation: {rows} rows a device."
     compiled = _compile(decoding(spec, rows), devices, room)
     yield from _facts(compiled, room, weights)
@@ -116,7 +116,7 @@ def training(
 def decoding(spec: ModelSpec, rows: int) -> Program:
     function = functools.partial(decode_chunk, network=spec.network, row_count=rows)
     options = make_options(spec, spec.settings.strategy)
-    options = batching.with_drafts(options, spec.network, rows, "tpu")
+    options = planning.with_drafts(options, spec.network, rows, "tpu")
     chunk = batching.make_chunk([], rows, spec.settings.max_source_length, options)
     return Program(function, (spec.network.shapes, chunk, options))
 

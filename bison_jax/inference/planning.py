@@ -1,0 +1,134 @@
+"""How sources are shared out: into buckets by length, chunks, lanes and rows.
+
+A chunk is what one run of the compiled loop works through. A lane runs one chunk at a time.
+"""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bison_jax.data.batches import padded_width
+from bison_jax.decoding.options import Options
+from bison_jax.inference import program
+from bison_jax.kinds.base import Network
+from bison_jax.runtime import devices
+
+# Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
+EXAMPLES_PER_ROW = 32
+_CPU_PASS_TOKENS, _ACCELERATOR_PASS_TOKENS = 16, 256
+_MOST_DRAFTS = 7
+_CPU_CACHE_BYTES, _FEWEST_ROWS = 2**30, 8
+_CACHED_LANE_EXAMPLES = 16  # Fewer do better in one lane, where they share each pass.
+
+
+class Share(NamedTuple):
+    """The jobs of one chunk, and its shape."""
+
+    members: list[int]  # the jobs' indices
+    rows: int  # on each device
+    width: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    network: Network
+    options: Options
+    source_limit: int
+
+    def chunks(self, lengths: list[int]) -> list[Share]:
+        """Those with the earliest jobs come first."""
+        widths, buckets, chunks = self.widths(), collections.defaultdict(list), []
+        for index, length in enumerate(lengths):
+            buckets[next(width for width in widths if width >= length)].append(index)
+        for width, members in buckets.items():
+            parts, rows = self.parts_and_rows(len(members))
+            size = parts * _chunk_size(rows)
+            for start in range(0, len(members), size):
+                # Long sources tend to have long outputs. Begun last, they would keep rows idle.
+                some = sorted(members[start : start + size], key=lambda index: -lengths[index])
+                chunks += [Share(some[i::parts], rows, width) for i in range(parts)[: len(some)]]
+        return sorted(chunks, key=lambda chunk: min(chunk.members))
+
+    def widths(self) -> list[int]:
+        limit, slot_count = self.source_limit, len(self.options.slot_ids)
+        if self.network.cache_config:
+            return program.wide_buckets(limit)
+        # Each step is a whole pass, so its length is to suit the device.
+        step = devices.length_step(devices.platform())
+        return sorted({limit, *(padded_width(w, slot_count, step, limit) for w in program.BUCKETS)})
+
+    @property
+    def lanes(self) -> int:
+        """How many chunks run at once. A batch size that the user gives counts all rows."""
+        if self.options.batch_size:
+            return 1
+        return min(devices.most_lanes(), self._most_rows // _FEWEST_ROWS)
+
+    @property
+    def _most_rows(self) -> int:
+        """Of all lanes together, so that a CPU's caches stay small however many cores it has."""
+        config, entries = self.network.cache_config, self.source_limit + len(self.options.slot_ids)
+        row_bytes = 2 * 4 * config.layers * config.width * entries if config else 1
+        return max(_CPU_CACHE_BYTES // row_bytes, _FEWEST_ROWS)
+
+    def parts_and_rows(self, source_count: int) -> tuple[int, int]:
+        """Among how many lanes a bucket is dealt out, and the rows of each."""
+        filled = source_count // (_CACHED_LANE_EXAMPLES if self.network.cache_config else 1)
+        parts = min(max(filled, 1), self.lanes)
+        rows = rows_per_device(self.network, self.options, math.ceil(source_count / parts))
+        if self.options.batch_size or devices.platform() != "cpu":
+            return parts, rows
+        most = max(self._most_rows // (self.lanes * self.options.beams), 1)
+        return parts, min(rows, 1 << int(math.log2(most)))
+
+
+def _chunk_size(rows: int) -> int:
+    return devices.device_count() * rows * EXAMPLES_PER_ROW
+
+
+def rounds(chunks: list[Share], lanes: int) -> Iterator[list[Share]]:
+    """Chunks that are run and recorded together: about a full one for each lane."""
+    if lanes == 1:
+        yield from ([chunk] for chunk in chunks)
+        return
+    loads = itertools.accumulate((len(x.members) / _chunk_size(x.rows) for x in chunks), initial=0)
+    for _, some in itertools.groupby(zip(loads, chunks, strict=False), lambda x: x[0] // lanes):
+        # The largest first, so that the lanes end at about the same time.
+        yield sorted((chunk for _, chunk in some), key=lambda x: -len(x.members) * x.width)
+
+
+def rows_per_device(network: Network, options: Options, source_count: int) -> int:
+    """A few sources get fewer rows: a power of two, to keep the number of programs small."""
+    examples = math.ceil(source_count / devices.device_count())
+    most = math.ceil((options.batch_size or 0) / devices.device_count())
+    usual = default_rows(network, examples, devices.platform())
+    most = most or math.ceil(usual / options.beams)
+    return min(most, 1 << (examples - 1).bit_length())
+
+
+def default_rows(network: Network, examples: int, platform: str) -> int:
+    """At most how many rows one device should set to work on so many examples."""
+    if platform != "cpu":
+        return 64 if network.cache_config else 32
+    # A CPU pays in full for a row that idles. From a cache, rows share each reading of the weights.
+    if network.verifies_drafts:  # A row is then only two tokens a pass, so it idles cheaply.
+        rows = max(min(8, examples // 2), min(32, examples // 12))
+    elif network.cache_config:
+        rows = min(8, round(examples**0.5 / 1.5))
+    else:
+        rows = min(4, examples // 16)
+    return 1 << int(math.log2(rows or 1))
+
+
+def with_drafts(options: Options, network: Network, rows: int, platform: str) -> Options:
+    """Unless the user has chosen: as many guesses as fit a pass that costs little more for them."""
+    drafts = options.drafts
+    if options.chooses_drafts:
+        tokens = _CPU_PASS_TOKENS if platform == "cpu" else _ACCELERATOR_PASS_TOKENS
+        drafts = int(np.clip(tokens // (2 * rows) - 1, 0, _MOST_DRAFTS))
+    return replace(options, drafts=drafts, guide=options.guide if drafts else None)
