@@ -12,6 +12,8 @@ from benchmarks.workload import Writing, Written
 from bison_jax.runtime.imports import needed, optional
 
 _BATCHED, _SINGLE = 192, 12  # sources at scale 1
+# `comparison` has timed PyTorch's batches, and drafts are off in a large batch anyway.
+_ONLY_SINGLE = ("PyTorch", "bison_jax, no drafts")
 
 
 class Row(NamedTuple):
@@ -38,7 +40,7 @@ def table(workdir: Path, scale: float, repeats: int) -> Iterator[str]:
                 job = Writing(folder, few, 1, longest, repeats)
                 single: Written = isolation.run(function, job, *how)
                 row = Row(model, runtime, None, None, single.per_second)
-                if runtime != "PyTorch":  # `comparison` has timed that one.
+                if runtime not in _ONLY_SINGLE:
                     job = job._replace(sources=sources, batch_size=None)
                     outputs, speed = isolation.run(function, job, *how)
                     bleu = data_set.tally(outputs, golds).scores()["bleu_4"]

@@ -87,7 +87,8 @@ def _log_probs(
 ) -> dict[int, list[float]]:
     options, count = make_options(spec, "left_to_right", drafts=0), devices.device_count()
     limit, found = spec.settings.max_source_length, dict[int, list[float]]()
-    size = count * (rows or planning.rows_per_device(spec.network, options, len(sources)))
+    _, usual_rows = planning.Plan(spec.network, options, limit).parts_and_rows(len(sources))
+    size = count * (rows or usual_rows)
     widths = np.array(program.wide_buckets(limit))
     own_widths = widths[np.searchsorted(widths, list(map(len, sources)))]
     # A batch waits for its longest target, so those of like length go together.

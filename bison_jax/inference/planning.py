@@ -80,7 +80,7 @@ class Plan:
         """Among how many lanes a bucket is dealt out, and the rows of each."""
         filled = source_count // (_CACHED_LANE_EXAMPLES if self.network.cache_config else 1)
         parts = min(max(filled, 1), self.lanes)
-        rows = rows_per_device(self.network, self.options, math.ceil(source_count / parts))
+        rows = _rows_per_device(self.network, self.options, math.ceil(source_count / parts))
         if self.options.batch_size or devices.platform() != "cpu":
             return parts, rows
         most = max(self._most_rows // (self.lanes * self.options.beams), 1)
@@ -102,7 +102,7 @@ def rounds(chunks: list[Share], lanes: int) -> Iterator[list[Share]]:
         yield sorted((chunk for _, chunk in some), key=lambda x: -len(x.members) * x.width)
 
 
-def rows_per_device(network: Network, options: Options, source_count: int) -> int:
+def _rows_per_device(network: Network, options: Options, source_count: int) -> int:
     """A few sources get fewer rows: a power of two, to keep the number of programs small."""
     examples = math.ceil(source_count / devices.device_count())
     most = math.ceil((options.batch_size or 0) / devices.device_count())
