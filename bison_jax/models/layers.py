@@ -3,7 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import flax.linen as nn
 import jax
@@ -15,6 +15,7 @@ from bison_jax.models.dropout import Dropout
 from bison_jax.runtime.shapes import Bool, Float, Int
 
 Params = dict[str, Any]
+Module = TypeVar("Module", bound=nn.Module)
 
 _NORMAL = nn.initializers.normal(0.02)
 _UNSEEN = -1e30  # finite, so that a filler row with nothing to attend to gives no NaN
@@ -99,18 +100,24 @@ class Past(NamedTuple):
 NO_PAST = Past()
 
 
+def checkpointed(layer: type[Module], config: TransformerConfig) -> type[Module]:
+    return nn.remat(layer) if config.rematerialize else layer
+
+
 def through(layer: nn.Module, *inputs: Any) -> Any:
-    """`layer(*inputs)`. Layers that differ only in their weights are traced once, not each."""
-    if layer.is_initializing() or layer.is_mutable_collection("intermediates"):
+    """`layer(*inputs)`. Layers that differ only in their weights are traced once, not each.
+
+    Not so with dropout, whose draws follow the layer's name, also in runs that are resumed.
+    """
+    drops = layer.has_rng("dropout") and (layer.config.dropout or layer.config.attention_dropout)
+    if drops or layer.is_initializing() or layer.is_mutable_collection("intermediates"):
         return layer(*inputs)
-    rngs = {"dropout": layer.make_rng("dropout")} if layer.has_rng("dropout") else {}
-    return _applied(layer.clone(name=None), layer.variables, rngs, inputs)
+    return _applied(layer.clone(name=None), layer.variables, inputs)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _applied(layer: nn.Module, variables: Params, rngs: Params, inputs: tuple[Any, ...]) -> Any:
-    apply = functools.partial(layer.apply, rngs=rngs)
-    return (jax.checkpoint(apply) if layer.config.rematerialize else apply)(variables, *inputs)
+def _applied(layer: nn.Module, variables: Params, inputs: tuple[Any, ...]) -> Any:
+    return layer.apply(variables, *inputs)
 
 
 def embedding(rows: int, width: int) -> nn.Embed:

@@ -30,7 +30,8 @@ class Stack(nn.Module):
         self.words = layers.embedding(config.vocab_size, config.width)
         if self.is_gpt2:
             self.positions = layers.embedding(config.positions, config.width)
-        self.layer = [_Layer(config, self.is_gpt2, self.has_encoder) for _ in range(config.layers)]
+        layer = layers.checkpointed(_Layer, config)
+        self.layer = [layer(config, self.is_gpt2, self.has_encoder) for _ in range(config.layers)]
         self.norm = Norm(config)
         self.dropout = Dropout(config.dropout)
 

@@ -17,7 +17,7 @@ class Bert(nn.Module):
     config: TransformerConfig
 
     def setup(self) -> None:
-        config = self.config
+        config, layer = self.config, layers.checkpointed(_Layer, self.config)
         width = config.embedding_width or config.width
         self.words = layers.embedding(config.vocab_size, width)
         self.positions = layers.embedding(config.first_position + config.positions, width)
@@ -25,7 +25,7 @@ class Bert(nn.Module):
         self.widen = Dense(config, config.width) if width != config.width else None
         self.norm = Norm(config)
         self.dropout = Dropout(config.dropout)
-        self.layer = [_Layer(config) for _ in range(config.layers)]
+        self.layer = [layer(config) for _ in range(config.layers)]
         self.head = layers.Head(config)
 
     def __call__(self, tokens: Tokens, read: Array | None, past: Past) -> tuple[Array, Cache]:

@@ -21,11 +21,11 @@ class ModernBert(nn.Module):
     config: TransformerConfig
 
     def setup(self) -> None:
-        config = self.config
+        config, layer = self.config, layers.checkpointed(_Layer, self.config)
         self.words = layers.embedding(config.vocab_size, config.width)
         self.norm, self.final_norm = Norm(config), Norm(config)
         self.dropout = Dropout(config.dropout)
-        self.layer = [_Layer(config, is_first=number == 0) for number in range(config.layers)]
+        self.layer = [layer(config, is_first=number == 0) for number in range(config.layers)]
         self.head = layers.Head(config)
 
     def __call__(self, tokens: Tokens, read: Array | None, past: Past) -> tuple[Array, Cache]:
