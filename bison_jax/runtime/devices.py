@@ -101,7 +101,7 @@ def map_devices(
 
 def compile_side_by_side(calls: Iterable[Call]) -> None:
     """Calls like these then wait for no compiler."""
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
         for job in [pool.submit(mapped.lower(*inputs).compile) for mapped, inputs in calls]:
             job.result()
 
