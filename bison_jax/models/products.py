@@ -44,7 +44,7 @@ def scores(dtype: str, queries: Array, keys: Array) -> Array:
         """A CPU repacks the keys for a product with a matrix, but not for one with a vector."""
         return jnp.concatenate([against_keys(x) for x in jnp.split(queries, 2, axis=2)], axis=2)
 
-    if queries.shape[2] != 2:  # as in a step from a cache, in blocks of 1
+    if queries.shape[2] != 2:  # Two are what a step from a cache has, in blocks of 1.
         return against_keys(queries)
     return jax.lax.platform_dependent(queries, cpu=one_by_one, default=against_keys)
 

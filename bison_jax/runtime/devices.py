@@ -49,12 +49,16 @@ def steps_ahead() -> int:
     return 1 if platform() == "cpu" else 4
 
 
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return cores or 1
+
+
 def most_lanes() -> int:
     """How many programs can run at once. XLA spreads only a large product over a CPU's cores."""
     if platform() != "cpu":
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(max((cores or 1) // device_count(), 1), _MOST_LANES)
+    return min(max(_usable_cores() // device_count(), 1), _MOST_LANES)
 
 
 def compiles_ahead() -> bool:
@@ -101,7 +105,7 @@ def map_devices(
 
 def compile_side_by_side(calls: Iterable[Call]) -> None:
     """Calls like these then wait for no compiler."""
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(_usable_cores()) as pool:
         for job in [pool.submit(mapped.lower(*inputs).compile) for mapped, inputs in calls]:
             job.result()
 
