@@ -8,18 +8,17 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from bison_jax.tasks.made_rows.rule_parts import Condition, Frame, parts_of
-from bison_jax.tasks.made_rows.statements import as_clause, capitalized, shortened
+from bison_jax.tasks.made_rows.statements import as_clause
+from bison_jax.tasks.made_rows.wording import worded
 from bison_jax.tasks.sharc_dialogue import Dialogue, Turn
 
 _T = TypeVar("_T")
-_SIZES = (1, 2, 2, 2, 3, 3, 4)  # conditions in a rule
-_REAL_FRAME, _REAL_SCENARIO, _LIST = 0.35, 0.35, 0.5  # shares of the rules
+_SIZES = (1, 2, 2, 2, 3, 3, 3, 4)  # conditions in a rule
+_SHARED_WORDS = (0, 0, 1, 2, 2, 3)
+_REAL_FRAME, _REAL_SCENARIO = 0.25, 0.3  # shares of the rules
 _DENYING, _NEGATED = 0.2, 0.06  # outcomes with "not", and conditions
-_ASKS, _DECIDES = 0.22, 0.3  # at each open condition: the row ends here; the reply settles it
-_LIST_OPENINGS = {
-    True: ("if all of the following apply", "if you meet all of these conditions", "only if"),
-    False: ("if any of the following apply", "if one of these is true", "if either"),
-}
+# Half the rows ask, or else the last reply would give the answer away, as it does in real rows.
+_ASKS, _ASKS_AFTER_SCENARIO = 0.5, 0.3
 
 
 class Composer:
@@ -42,10 +41,11 @@ class Composer:
             rule = frame.opening + "\n".join(f"* {each.text}" for each in conditions)
         else:
             stated = [self._parts.clauses[turn.question] for turn in facts]
-            conditions = list(dict.fromkeys(stated + self._some(self._clauses, size - len(facts))))
+            conditions = list(dict.fromkeys(stated + self._alike(size - len(facts))))
             conditions = [self._maybe_negated(x) for x in self._some(conditions, len(conditions))]
             frame = self._made_frame()
-            rule = self._worded(frame, [each.text for each in conditions])
+            asides = self._some(self._parts.asides, draw.randrange(3))
+            rule = "\n\n".join([*asides, worded(frame, [each.text for each in conditions], draw)])
         history, answer = self._played(frame, conditions, facts)
         scenario = told.scenario if told else ""
         return Dialogue(frame.question, rule, scenario, history, answer, evidence=facts)
@@ -55,41 +55,41 @@ class Composer:
     ) -> tuple[tuple[Turn, ...], str]:
         """A history, and the answer that it and the facts lead to."""
         draw, replies = self._draw, {turn.question: turn.label for turn in facts}
-        history: list[Turn] = []
-        is_met = frame.needs_all
-        for each in sorted(conditions, key=lambda each: each.question not in replies):
-            if each.question in replies:
-                is_met = replies[each.question] == each.meeting_reply
-            elif draw.random() < _ASKS:
-                return tuple(history), each.question
-            else:
-                is_met = frame.needs_all != (draw.random() < _DECIDES)
-                says_yes = is_met == (each.meeting_reply == "yes")
-                history.append(Turn(each.question, "Yes" if says_yes else "No"))
-            if is_met != frame.needs_all:
-                break
-        return tuple(history), "Yes" if is_met == frame.grants else "No"
+        if_settled, if_not = ("No", "Yes") if frame.needs_all == frame.grants else ("Yes", "No")
+
+        def leading_on(condition: Condition) -> str:
+            return "yes" if frame.needs_all == (condition.meeting_reply == "yes") else "no"
+
+        def history(asked: list[Condition]) -> tuple[Turn, ...]:
+            return tuple(Turn(each.question, leading_on(each).title()) for each in asked)
+
+        if any(replies.get(each.question) not in (None, leading_on(each)) for each in conditions):
+            return (), if_settled
+        untold = [each for each in conditions if each.question not in replies]
+        asks = draw.random() < (_ASKS_AFTER_SCENARIO if facts else _ASKS)
+        if not untold or (not asks and draw.random() < 0.5):
+            return history(untold), if_not
+        # The later of two places, since real rows teach the first question well enough.
+        place = max(draw.randrange(len(untold)) for _ in range(2))
+        before, last = history(untold[:place]), untold[place]
+        if asks:
+            return before, last.question
+        return (
+            *before,
+            Turn(last.question, "No" if leading_on(last) == "yes" else "Yes"),
+        ), if_settled
 
     def _made_frame(self) -> Frame:
         question, grants = self._draw.choice(self._parts.outcomes), self._draw.random() > _DENYING
         outcome = as_clause(question, holds=grants) or ""
         return Frame(question, outcome, needs_all=self._draw.random() < 0.5, grants=grants)
 
-    def _worded(self, frame: Frame, texts: list[str]) -> str:
-        draw, joint = self._draw, "and" if frame.needs_all else "or"
-        before = self._some(self._parts.asides, draw.randrange(3))
-        if draw.random() < _LIST:
-            opening = draw.choice(_LIST_OPENINGS[frame.needs_all])
-            if draw.random() < 0.3 and len(texts) > 1:
-                opening, texts = "if", [*texts[:-2], f"{texts[-2]}, {joint}", texts[-1]]
-            rule = "\n* ".join([f"{frame.opening} {opening}:", *texts])
-        else:
-            clauses = f" {joint} ".join(filter(None, [", ".join(texts[:-1]), texts[-1]]))
-            rule = draw.choice(
-                [f"{frame.opening} if {clauses}.", f"if {clauses}, {frame.opening}."]
-            )
-        rule = shortened(rule).replace("'", "’") if draw.random() < 0.7 else rule
-        return "\n\n".join([*before, capitalized(rule)])
+    def _alike(self, count: int) -> list[Condition]:
+        """Conditions that start with the same words, as those of a real rule often do."""
+        words = self._draw.choice(self._clauses).text.split()
+        start = " ".join(words[: self._draw.choice(_SHARED_WORDS)])
+        alike = [each for each in self._clauses if each.text.startswith(start)]
+        return self._some(alike if len(alike) >= count else self._clauses, count)
 
     def _maybe_negated(self, condition: Condition) -> Condition:
         if self._draw.random() > _NEGATED:
