@@ -11,6 +11,7 @@ import numpy as np
 import bison_jax
 from bison_jax.data.batches import Batches
 from bison_jax.data.examples import Request, references
+from bison_jax.data.shapes import MOST_BUCKETS
 from bison_jax.models import hub
 from bison_jax.tasks import TASKS, dailydialog, sharc
 from bison_jax.text.tokenizer import Tokenizer
@@ -122,7 +123,7 @@ def nested_samples(pairs: list[Pair], sizes: Sequence[int]) -> dict[int, list[Pa
 
 
 def epoch_of(config: bison_jax.Config, pairs: list[Pair]) -> Batches:
-    """The batches that `train` would make."""
+    """The batches that `train` would make in a run as long as the paper's."""
     return Batches(
         [pair.source for pair in pairs],
         [pair.target for pair in pairs],
@@ -130,6 +131,7 @@ def epoch_of(config: bison_jax.Config, pairs: list[Pair]) -> Batches:
         source_limit=limits(config)[0],
         slot_count=limits(config)[1],
         seed=0,
+        bucket_count=MOST_BUCKETS,
     )
 
 

@@ -3,14 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bison_jax.data.batches import Batches
-from bison_jax.data.shapes import BUCKET_COUNT
+from bison_jax.data.shapes import FEWEST_BUCKETS, MOST_BUCKETS, bucket_count
 
 
-def make(lengths, batch_size=15, seed=0):
+def make(lengths, batch_size=15, seed=0, **more):
     """Example number i has the target [i]."""
     sources, targets = [[1] * n for n in lengths], [[i] for i in range(len(lengths))]
     return Batches(
-        sources, targets, batch_size=batch_size, source_limit=410, slot_count=3, seed=seed
+        sources, targets, batch_size=batch_size, source_limit=410, slot_count=3, seed=seed, **more
     )
 
 
@@ -33,8 +33,20 @@ def test_an_epoch_shows_each_example_once_on_any_devices(lengths, batch_size, de
         seen += examples.tolist()
         widths.add(batch.sources.ids.shape[-1])
     assert sorted(seen) == list(range(len(lengths)))
-    assert len(widths) <= BUCKET_COUNT
+    assert len(widths) <= FEWEST_BUCKETS
     assert max(widths) <= 410
+
+
+def test_a_long_run_gets_more_buckets_and_less_padding():
+    assert bucket_count(15_000, layers=2, width=128) == FEWEST_BUCKETS
+    assert FEWEST_BUCKETS < bucket_count(1000, layers=12, width=768) < MOST_BUCKETS
+    assert bucket_count(20 * 21_890, layers=12, width=768) == MOST_BUCKETS
+    lengths = np.random.default_rng(0).lognormal(4.4, 0.6, 6000).clip(3, 410).astype(int)
+    for by_target in (False, True):
+        batches = make(lengths, bucket_count=MOST_BUCKETS, by_target=by_target)
+        widths = [batches.width_at(step) for step in range(batches.steps_per_epoch)]
+        assert len(set(widths)) <= MOST_BUCKETS
+        assert np.mean(widths) < 1.15 * lengths.mean()
 
 
 def test_buckets_save_padding_and_stay_well_shuffled():

@@ -9,6 +9,7 @@ from bison_jax.tasks import made_rows
 from bison_jax.tasks.made_rows import renaming, statements, variants
 from bison_jax.tasks.made_rows.composing import Composer
 from bison_jax.tasks.made_rows.rule_parts import Condition, Frame, parts_of
+from bison_jax.tasks.made_rows.wording import worded
 from bison_jax.tasks.sharc_dialogue import Dialogue, Turn
 
 BEES, HIVE, HENS, GOATS = "Do you keep bees?", "Is your hive red?", "Any hens?", "Any goats?"
@@ -108,8 +109,9 @@ def answers_by_reading(row):
     rule = row.rule.lower().replace("n’t", " not")
     replies = {turn.question: turn.label for turn in (*row.history, *row.evidence)}
     stated = {BEES: "keep bees", HIVE: "hive", HENS: "* hens", GOATS: "* goats"}
-    negated = {BEES: "not keep" in rule, HIVE: "not red" in rule}
-    questions = [question for question, words in stated.items() if words in rule]
+    plain = re.sub(r"( (any|all) of the following)?:\n\*", "", rule)
+    negated = {BEES: "not keep" in plain, HIVE: "not red" in plain}
+    questions = [question for question, words in stated.items() if words in rule + plain]
     met = [(replies[x] == "yes") != negated.get(x, False) for x in questions if x in replies]
     needs_all = not re.search(r"\b(or|any|one|either|banned)\b", rule)
     if (not needs_all) not in met and len(met) < len(questions):
@@ -125,6 +127,22 @@ def test_a_composed_row_has_the_answer_that_its_rule_gives():
         assert row.answer in answers_by_reading(row), row
     assert {row.answer for row in made} == {"Yes", "No", BEES, HIVE, HENS, GOATS}
     assert {row.scenario for row in made} == {"", "Mine swarm."}
+
+
+def test_words_that_all_conditions_start_with_may_be_said_once():
+    frame, draw = Frame("Can I stay?", "you can stay", True, True), random.Random(0)
+    rules = {worded(frame, ["you are tall", "you keep bees"], draw) for _ in range(300)}
+    assert "You can stay but you must:\n* be tall\n* keep bees" in rules
+    assert "If you are tall and keep bees, you can stay." in rules
+    assert "You can stay if you are tall and you keep bees." in rules
+    rules = {worded(frame, ["your hive is red", "your hen is old"], draw) for _ in range(100)}
+    assert all("your hen is old" in rule for rule in rules)
+
+
+def test_a_reply_that_leads_on_does_not_give_the_answer_away():
+    composer = Composer(ROWS, random.Random(0))
+    made = [row for row in (composer.row() for _ in range(600)) if row.history]
+    assert 0.2 < sum(row.decision == "ask" for row in made) / len(made) < 0.6
 
 
 def test_a_rare_word_is_renamed_in_all_parts_alike():

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from released import record
 from support import ROOT, python
 
 import bison_jax
+from bison_jax.data import shapes
 
 
 @pytest.fixture(autouse=True)
@@ -27,12 +29,14 @@ def test_a_released_model_writes_the_same_tokens(run):
 
 
 @pytest.mark.parametrize("run", record.RUNS)
-def test_a_stopped_workdir_resumes_to_the_losses_of_an_unbroken_run(run, caplog):
+def test_a_stopped_workdir_resumes_to_the_losses_of_an_unbroken_run(run, caplog, monkeypatch):
+    monkeypatch.setattr(shapes, "bucket_count", lambda *_: shapes.MOST_BUCKETS)  # for new runs
     caplog.set_level("INFO", "bison_jax")
     bison_jax.train_and_evaluate(record.config_of(run), f"{run}/stopped")
     assert f"Resuming at step {record.STOPPED_AT} " in caplog.text
     # Another CPU rounds otherwise, and seventy steps carry that on.
     np.testing.assert_allclose(record.losses(f"{run}/stopped"), expected(run)["losses"], rtol=5e-3)
+    assert json.loads(Path(run, "stopped/config.json").read_text())["bucket_count"] == 4
     assert len(bison_jax.load(f"{run}/stopped").generate(["a b"])) == 1
 
 

@@ -51,7 +51,7 @@ def test_a_run_that_began_before_its_scale_was_revised_keeps_its_steps(tmp_path,
     (tmp_path / "tables.md").touch()
     (tmp_path / run.name).mkdir()
     data = splits.fingerprint(load_splits(earlier.data))
-    Identity(earlier, data).write(epath.Path(tmp_path / run.name), earlier, backbone="")
+    Identity(earlier, data).write(epath.Path(tmp_path / run.name), earlier, backbone="", buckets=4)
     assert listed_steps() == 1500
 
 

@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from bison_jax.data.shapes import bucket_shapes, bucket_widths, first_that_fits
+from bison_jax.data.shapes import FEWEST_BUCKETS, bucket_shapes, bucket_widths, first_that_fits
 from bison_jax.runtime.shapes import Int
 
 TokenIds = Sequence[int] | np.ndarray
@@ -45,7 +45,9 @@ class Batches:
         positions: int = 2**31,
         by_target: bool = False,  # whether the targets' lengths choose the bucket too
         choices: np.ndarray | None = None,
+        bucket_count: int = FEWEST_BUCKETS,  # at most
     ) -> None:
+        self.bucket_count = bucket_count
         self._sources, self._targets = sources, targets
         self._batch_size, self._seed = batch_size, seed
         self._length_step, self._positions = length_step, positions
@@ -54,10 +56,10 @@ class Batches:
         if choices is not None:
             self._lengths[:, 1] = _like_the_written(self._lengths[:, 1], choices > 0)
         if by_target:
-            self._shapes = bucket_shapes(self._lengths, (source_limit, slot_count))
+            self._shapes = bucket_shapes(self._lengths, (source_limit, slot_count), bucket_count)
             self._buckets = first_that_fits(self._shapes, self._lengths)  # of each example
         else:
-            widths = bucket_widths(self._lengths[:, 0], source_limit)
+            widths = bucket_widths(self._lengths[:, 0], source_limit, bucket_count)
             slot_counts = _slot_counts(slot_count, block_size or slot_count)
             self._shapes = np.array([(width, slots) for width in widths for slots in slot_counts])
             self._buckets = np.searchsorted(widths, self._lengths[:, 0])

@@ -1,15 +1,23 @@
 """The few shapes that training pads its batches to. Each costs one compilation of the step."""
 
+import math
 from collections.abc import Callable, Iterable
 
 import numpy as np
 
-BUCKET_COUNT = 4
+FEWEST_BUCKETS, MOST_BUCKETS = 4, 12
+_WORK_OF_A_COMPILATION = 1.5e8  # examples x layers x width², which take a CPU about as long
 _WIDTH_STEP, _SLOT_STEP = 8, 4
 _PERCENTILES = (*range(0, 96, 4), 96, 97, 98, 99, 99.5, 99.8, 100)  # The tail costs most.
 
 
-def bucket_widths(lengths: np.ndarray, limit: int) -> np.ndarray:
+def bucket_count(examples_seen: int, layers: int, width: int) -> int:
+    """Padding falls as 1 / count and compiling grows with it, so the best count is a root."""
+    count = math.sqrt(examples_seen * layers * width**2 / _WORK_OF_A_COMPILATION)
+    return min(max(int(count), FEWEST_BUCKETS), MOST_BUCKETS)
+
+
+def bucket_widths(lengths: np.ndarray, limit: int, count: int) -> np.ndarray:
     """Of the sources, ascending."""
     rounded = np.minimum(lengths + -lengths % _WIDTH_STEP, limit)
     candidates, counts = np.unique(rounded, return_counts=True)
@@ -18,10 +26,10 @@ def bucket_widths(lengths: np.ndarray, limit: int) -> np.ndarray:
         widths = np.sort(widths)
         return int(counts @ widths[np.searchsorted(widths, candidates)])
 
-    return np.sort(_most_saving(candidates[-1], candidates, padded_size))
+    return np.sort(_most_saving(candidates[-1], candidates, padded_size, count))
 
 
-def bucket_shapes(lengths: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
+def bucket_shapes(lengths: np.ndarray, limits: tuple[int, int], count: int) -> np.ndarray:
     """(source width, slots) for lengths [examples, 2], the cheapest first."""
     rounded = np.minimum(lengths + -lengths % (_WIDTH_STEP, _SLOT_STEP), limits)
     needed, counts = np.unique(rounded, axis=0, return_counts=True)
@@ -33,7 +41,7 @@ def bucket_shapes(lengths: np.ndarray, limits: tuple[int, int]) -> np.ndarray:
         shapes = _cheapest_first(shapes)
         return int(counts @ _tokens(shapes)[first_that_fits(shapes, needed)])
 
-    chosen = _most_saving(candidates[-1], candidates, padded_size)
+    chosen = _most_saving(candidates[-1], candidates, padded_size, count)
     # An early choice was made without the later ones, so each is made again beside the others.
     for _ in range(3 * (len(chosen) - 1)):
         others = np.delete(chosen, 1, axis=0)
@@ -54,13 +62,16 @@ def _cheapest_first(shapes: np.ndarray) -> np.ndarray:
 
 
 def _most_saving(
-    largest: object, candidates: Iterable[object], padded_size: Callable[[np.ndarray], int]
+    largest: object,
+    candidates: Iterable[object],
+    padded_size: Callable[[np.ndarray], int],
+    count: int,
 ) -> np.ndarray:
-    """Up to BUCKET_COUNT, each in turn the one that saves the most padding."""
-    chosen = np.array([largest])
-    for _ in range(BUCKET_COUNT - 1):
+    """Up to `count`, each in turn the one that saves the most padding."""
+    chosen, most_left = np.array([largest]), 0.95 if count <= FEWEST_BUCKETS else 0.995
+    for _ in range(count - 1):
         best = min((np.array([*chosen, each]) for each in candidates), key=padded_size)
-        if padded_size(best) > 0.95 * padded_size(chosen):
+        if padded_size(best) > most_left * padded_size(chosen):
             break  # Too little is saved to pay for another compilation.
         chosen = best
     return chosen

@@ -266,10 +266,8 @@ def _warn_if_cased(folder: epath.Path, tokenizer: Any) -> None:
 
 
 def _keys(pieces: list[str], starts: list[int]) -> list[str]:
-    return [
-        "".join(piece.removeprefix(_CONTINUATION) or piece for piece in pieces[start:end])
-        for start, end in itertools.pairwise([*starts, len(pieces)])
-    ]
+    bare = [piece.removeprefix(_CONTINUATION) or piece for piece in pieces]
+    return ["".join(bare[start:end]) for start, end in itertools.pairwise([*starts, len(bare)])]
 
 
 def basic_tokens(texts: Sequence[str]) -> list[str]:

@@ -46,7 +46,8 @@ class _Experiment:
     def __init__(self, config: Config, store: Store, data: splits.Splits) -> None:
         self._store, self._task, latest = store, TASKS[config.data.task], store.latest_step()
         needs_first_weights = latest is None or not trains_all_weights(config)
-        inputs = input_pipeline.prepare(config, data, with_weights=needs_first_weights)
+        buckets = None if latest is None else store.bucket_count()
+        inputs = input_pipeline.prepare(config, data, needs_first_weights, buckets)
         self._config, self._spec, self._parent = inputs.config, inputs.spec, inputs.start.parent
         self._train_rows, limit = data["train"], config.data.eval_limit
         scored = [split for split in data if split != "train" and limit != 0]
@@ -66,7 +67,7 @@ class _Experiment:
 
     def run(self, signals: StopSignals) -> dict[str, Scores]:
         trainer, store = self._trainer, self._store
-        store.begin(self._config, self._spec)
+        store.begin(self._config, self._spec, trainer.batches.bucket_count)
         _log.info(
             f"Training {trainer.total_steps} steps in {self._spec.network.config.dtype}, at a rate "
             f"of {self._config.train.learning_rate:g}, on "

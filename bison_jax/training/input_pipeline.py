@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from etils import epath
 
-from bison_jax.config import Config, DataConfig, ModelConfig
+from bison_jax.config import Config, DataConfig, ModelConfig, TrainConfig
+from bison_jax.data import shapes
 from bison_jax.data.batches import Batches, Padded, pad
 from bison_jax.data.examples import Example, references
 from bison_jax.decoding import guessing, strategies
@@ -23,7 +24,7 @@ from bison_jax.kinds import KINDS
 from bison_jax.method.placeholders import teaches_every_token
 from bison_jax.method.vocabulary import Vocabulary
 from bison_jax.models import hub
-from bison_jax.models.layers import Params
+from bison_jax.models.layers import Params, TransformerConfig
 from bison_jax.runtime import devices
 from bison_jax.tasks import TASKS
 from bison_jax.tasks.splits import Splits
@@ -72,8 +73,8 @@ class Inputs(NamedTuple):
     used: UsedRows | None  # where the vocabulary is cut
 
 
-def prepare(config: Config, data: Splits, with_weights: bool) -> Inputs:
-    """Also logs what the model will not see of the data."""
+def prepare(config: Config, data: Splits, with_weights: bool, buckets: int | None = None) -> Inputs:
+    """Also logs what the model will not see of the data. A resumed run gives its `buckets`."""
     config, start = copy.deepcopy(config), starting_point(config, with_weights)
     network, tokenizer = start.spec.network, start.spec.tokenizer
     strategies.resolve(config.decode.strategy)  # A typo shows before the wait for the tokens.
@@ -118,8 +119,14 @@ def prepare(config: Config, data: Splits, with_weights: bool) -> Inputs:
         positions=positions,
         by_target=teaches_every_token(config.placeholders, block_size),
         choices=_choices(spec, data["train"]),
+        bucket_count=buckets or bucket_count(config.train, len(data["train"]), network.config),
     )
     return Inputs(config, start, spec, framed, batches, _used_rows(spec, corpus["train"]))
+
+
+def bucket_count(train: TrainConfig, rows: int, encoder: TransformerConfig) -> int:
+    seen = train.steps * train.batch_size if train.steps else train.epochs * rows
+    return shapes.bucket_count(seen, encoder.layers, encoder.width)
 
 
 def _choices(spec: ModelSpec, train: list[Example]) -> np.ndarray | None:

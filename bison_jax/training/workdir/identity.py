@@ -10,6 +10,7 @@ from typing import Any
 from etils import epath
 
 from bison_jax.config import FREE_KEYS, Config, assign, flatten, is_as_shipped
+from bison_jax.data.shapes import FEWEST_BUCKETS
 from bison_jax.errors import UserError
 from bison_jax.runtime import LIBRARIES, VERSION, devices, storage
 from bison_jax.training.workdir.place import LOCK
@@ -41,6 +42,7 @@ def _read(workdir: epath.Path) -> dict[str, Any]:
     path = workdir / _CONFIG
     saved = storage.read_json(path) if path.exists() else {}
     kinds = dict.fromkeys([*vars(Config()), "data_fingerprint"], dict) | {"from_data": list}
+    kinds |= {"bucket_count": int}
     if "format_version" in saved:
         storage.check_version(saved, FORMAT_VERSION, path)
         if not all(isinstance(saved.get(key, kind()), kind) for key, kind in kinds.items()):
@@ -55,6 +57,11 @@ def earlier_defaults(workdir: epath.Path) -> dict[str, Any]:
     if any(values[key] == x for key, x in _LATER_VALUES.items()):
         return {}
     return {key: x for key, x in _EARLIER_DEFAULTS.items() if values[key] == x}
+
+
+def saved_bucket_count(workdir: epath.Path) -> int:
+    """The buckets decide which examples share a batch, so a run keeps those that it began with."""
+    return int(_read(workdir).get("bucket_count", FEWEST_BUCKETS))
 
 
 def config_of(workdir: epath.Path) -> Config:
@@ -127,7 +134,7 @@ class Identity:
                 "Restore them, or give another --workdir."
             )
 
-    def write(self, workdir: epath.Path, resolved: Config, backbone: str) -> None:
+    def write(self, workdir: epath.Path, resolved: Config, backbone: str, buckets: int) -> None:
         """Records the run. The backbone's fingerprint is checked here, once it has been read."""
         self.check_backbone(workdir, backbone)
         versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
@@ -136,6 +143,7 @@ class Identity:
             "format_version": FORMAT_VERSION,
             **dataclasses.asdict(resolved),
             "from_data": [key for key in given if given[key] != values[key]],
+            "bucket_count": buckets,
             "versions": {"bison_jax": VERSION, **versions},
             "platform": devices.platform(),
             "device_count": devices.all_device_count(),

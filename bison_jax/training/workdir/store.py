@@ -23,7 +23,7 @@ from bison_jax.training import model_card, selection
 from bison_jax.training.step import State
 from bison_jax.training.workdir import checkpoints, spreadsheet
 from bison_jax.training.workdir.history import History, Logs, Record
-from bison_jax.training.workdir.identity import Identity
+from bison_jax.training.workdir.identity import Identity, saved_bucket_count
 from bison_jax.training.workdir.place import Place
 
 _log = logging.getLogger(__name__)
@@ -71,9 +71,13 @@ class Store(contextlib.ExitStack):
         return state
 
     @on_first
-    def begin(self, config: Config, spec: ModelSpec) -> None:
+    def bucket_count(self) -> int:
+        return saved_bucket_count(self.folder)
+
+    @on_first
+    def begin(self, config: Config, spec: ModelSpec, bucket_count: int) -> None:
         """Called once the config is known to work; till then it can still be mended."""
-        self._identity.write(self.folder, config, spec.backbone_fingerprint())
+        self._identity.write(self.folder, config, spec.backbone_fingerprint(), bucket_count)
         checkpoints.prune(self.folder / "state", keep=self._best_steps())
         self._logs = self.enter_context(contextlib.closing(Logs(self.folder, self.history)))
         self._place.copy_out()  # A place that cannot be written shows now, and not hours later.
