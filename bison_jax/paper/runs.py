@@ -95,13 +95,22 @@ SCALES = {
         },
         revised={
             # From random weights BiSon needs far more steps, so these are made cheaper.
-            "random": {"train.learning_rate": 5e-4, "model.vocabulary": "targets"},
-            "sharc_random": {"train.steps": 3700, "train.eval_every": 3700},
+            # Sources that are cut to one length also keep each slot at one position.
+            "random": {
+                "train.learning_rate": 5e-4,
+                "model.vocabulary": "targets",
+                "data.max_target_length": 24,
+            },
+            "sharc_random": {
+                "train.steps": 3700,
+                "train.eval_every": 3700,
+                "data.max_source_length": 32,
+                "data.keep_source": "end",
+            },
             "dd_random": {
                 "train.steps": 7500,
                 "train.eval_every": 7500,
                 "data.max_source_length": 24,
-                "data.max_target_length": 24,
             },
         },
     ),

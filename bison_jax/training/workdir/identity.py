@@ -41,8 +41,8 @@ _LATER_VALUES = {
 def _read(workdir: epath.Path) -> dict[str, Any]:
     path = workdir / _CONFIG
     saved = storage.read_json(path) if path.exists() else {}
-    kinds = dict.fromkeys([*vars(Config()), "data_fingerprint"], dict) | {"from_data": list}
-    kinds |= {"bucket_count": int}
+    kinds: dict[str, type] = dict.fromkeys([*vars(Config()), "data_fingerprint"], dict)
+    kinds |= {"from_data": list, "bucket_count": int}
     if "format_version" in saved:
         storage.check_version(saved, FORMAT_VERSION, path)
         if not all(isinstance(saved.get(key, kind()), kind) for key, kind in kinds.items()):
