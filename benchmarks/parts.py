@@ -36,6 +36,7 @@ _SAMPLES = {
     "sharc": {"plain": 12, "exact": 64, "single": 16, "batched": 64, "block": 512},
     "dd": {"plain": 4, "exact": 16, "single": 16, "batched": 64, "block": 512},
 }
+_TRAINING_STEPS = {"sharc": 8, "dd": 4}
 _GPT2_BATCH = 16
 
 
@@ -149,8 +150,13 @@ def single(session: Session) -> Iterator[str]:
 
 def training(session: Session) -> Iterator[str]:
     """The paper's batches of 15, with dropout."""
-    yield from _header("ShARC, training", "× plain")
-    job, ours = _training_jobs(session)
+    for data in _TITLES:
+        yield from _training_on(session, data)
+
+
+def _training_on(session: Session, data: str) -> Iterator[str]:
+    yield from _header(f"{_TITLES[data]}, training", "× plain")
+    job, ours = _training_jobs(session, data)
     config, steps = job.config, ours.train_steps
     batches, size = epoch_of(config, ours.pairs), config.train.batch_size
     # Padded to one length, every batch costs the same.
@@ -230,16 +236,16 @@ def alone(session: Session) -> Iterator[str]:
         ("the same, batch 1", dataclasses.replace(session.job("dd_fast", "single"), batch_size=1)),
     ):
         yield _row(title, job, session.measure("ours.generate", job))
-    job, ours = _training_jobs(session)
+    job, ours = _training_jobs(session, "sharc")
     yield _row("ShARC, training", job, session.measure("ours.train", ours))
 
 
-def _training_jobs(session: Session) -> tuple[Job, Job]:
+def _training_jobs(session: Session, data: str) -> tuple[Job, Job]:
     """The peers' and ours, which is given the whole epoch and the steps of it to run."""
-    config = session.config("sharc")
+    config = session.config(data)
     pairs = read_pairs(config)
     batches = epoch_of(config, pairs)
-    steps = typical_steps(batches, math.ceil(8 * session.scale))
+    steps = typical_steps(batches, math.ceil(_TRAINING_STEPS[data] * session.scale))
     some = [pairs[i] for step in steps for i in batches.examples_at(step)]
     return Job(config, some, session.repeats), Job(
         config, pairs, session.repeats, train_steps=steps
