@@ -74,10 +74,8 @@ class Composer:
         before, last = history(untold[:place]), untold[place]
         if asks:
             return before, last.question
-        return (
-            *before,
-            Turn(last.question, "No" if leading_on(last) == "yes" else "Yes"),
-        ), if_settled
+        settling = Turn(last.question, "No" if leading_on(last) == "yes" else "Yes")
+        return (*before, settling), if_settled
 
     def _made_frame(self) -> Frame:
         question, grants = self._draw.choice(self._parts.outcomes), self._draw.random() > _DENYING
