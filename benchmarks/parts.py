@@ -193,6 +193,7 @@ def start(session: Session) -> Iterator[str]:
         isolation.run("ours.save_timing_model", job, folder, steps)
         command = [sys.executable, "-m", "bison_jax.generate", "--model", folder, "--text", text]
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
         yield "\n| from the command | first time, s | again, s |\n|---|---|---|"
         run = functools.partial(subprocess.run, env=environment, check=True, capture_output=True)
         cold, warm = (fastest(lambda: run(command), count)[0] for count in (1, session.repeats))
