@@ -13,6 +13,7 @@ from orbax.checkpoint import v1 as ocp
 from support import ROOT, checkpoint_steps, logged, python, train_arguments
 
 import bison_jax
+from bison_jax.data import shapes
 from bison_jax.errors import RunError
 from bison_jax.training.optimizer import make_optimizer
 from bison_jax.training.step import State
@@ -97,6 +98,24 @@ def test_a_non_finite_loss_stops_the_run_before_it_is_saved(trained, config, tmp
             bison_jax.train_and_evaluate(config, tmp_path)
     assert checkpoint_steps(tmp_path) == [4]
     assert_resumes_to(trained, config, tmp_path)
+
+
+def test_a_run_keeps_the_number_of_buckets_that_it_began_with(config, tmp_path, monkeypatch):
+    advance, counts = Trainer.advance, {}
+
+    def until_step_5(trainer):
+        counts[trainer.step] = trainer.batches.bucket_count
+        if trainer.step == 5:
+            raise RunError("broken off")
+        return advance(trainer)
+
+    monkeypatch.setattr(Trainer, "advance", until_step_5)
+    for count_for_a_new_run in (9, 4):
+        monkeypatch.setattr(shapes, "bucket_count", mock.Mock(return_value=count_for_a_new_run))
+        counts.clear()
+        with pytest.raises(RunError, match="broken off"):
+            bison_jax.train_and_evaluate(config, tmp_path)
+    assert counts == {4: 9, 5: 9}
 
 
 @pytest.mark.parametrize(
