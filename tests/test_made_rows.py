@@ -145,6 +145,28 @@ def test_a_reply_that_leads_on_does_not_give_the_answer_away():
     assert 0.2 < sum(row.decision == "ask" for row in made) / len(made) < 0.6
 
 
+def test_a_scenario_can_overturn_the_replies_before_it():
+    composer = Composer([*ROWS, TOLD], random.Random(0))
+    made = [row for row in (composer.row() for _ in range(600)) if row.scenario and row.history]
+    any_of = [row for row in made if re.search(r"\b(or|any|one|either)\b", row.rule)]
+    assert any(row.history[-1].reply == "No" and row.answer == "Yes" for row in any_of)
+    assert not any(turn.question == BEES for row in made for turn in row.history)
+
+
+def test_a_foreign_scenario_is_one_that_bears_on_its_own_rule():
+    idle = Dialogue("Can I sell honey?", SELLING, "I like tea.", (), BEES)
+    varier = variants.Varier([*ROWS, TOLD, idle], random.Random(0))
+    assert {varier.variant(ROWS[-1]).scenario for _ in range(50)} == {"", TOLD.scenario}
+
+
+def test_a_word_that_the_scenario_paraphrases_is_not_renamed():
+    alike, draw = {"bees": ["fees"], "hive": ["five"]}, random.Random(0)
+    rules = {renaming.renamed(TOLD, alike, draw).rule for _ in range(50)}
+    assert rules == {SELLING, SELLING.replace("hive", "five")}
+    quoting = TOLD._replace(scenario="My bees swarm.")
+    assert any("fees" in renaming.renamed(quoting, alike, draw).scenario for _ in range(50))
+
+
 def test_a_rare_word_is_renamed_in_all_parts_alike():
     animals = [f"{a}{b}ing" for a in "bcdfgh" for b in "aeiouy"]
     rows = [

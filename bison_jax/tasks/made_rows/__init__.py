@@ -8,7 +8,7 @@ from bison_jax.tasks.made_rows.renaming import rare_words_by_ending, renamed
 from bison_jax.tasks.made_rows.variants import Varier, retold
 from bison_jax.tasks.sharc_dialogue import Dialogue
 
-_COMPOSED, _RETOLD = 0.55, 0.1  # shares of the made rows; the rest are variants
+_COMPOSED, _RETOLD = 0.5, 0.12  # shares of the made rows; the rest are variants
 
 
 def made_from(rows: Sequence[Dialogue], count: int, seed: int) -> list[Dialogue]:

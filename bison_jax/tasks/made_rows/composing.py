@@ -15,10 +15,10 @@ from bison_jax.tasks.sharc_dialogue import Dialogue, Turn
 _T = TypeVar("_T")
 _SIZES = (1, 2, 2, 2, 3, 3, 3, 4)  # conditions in a rule
 _SHARED_WORDS = (0, 0, 1, 2, 2, 3)
-_REAL_FRAME, _REAL_SCENARIO = 0.25, 0.3  # shares of the rules
+_REAL_FRAME, _REAL_SCENARIO = 0.25, 0.4  # shares of the rules
 _DENYING, _NEGATED = 0.2, 0.06  # outcomes with "not", and conditions
-# Half the rows ask, or else the last reply would give the answer away, as it does in real rows.
-_ASKS, _ASKS_AFTER_SCENARIO = 0.5, 0.3
+# Many rows ask, or else the last reply would give the answer away, as it does in real rows.
+_ASKS, _ASKS_AFTER_SCENARIO = 0.45, 0.3
 
 
 class Composer:
@@ -63,9 +63,11 @@ class Composer:
         def history(asked: list[Condition]) -> tuple[Turn, ...]:
             return tuple(Turn(each.question, leading_on(each).title()) for each in asked)
 
-        if any(replies.get(each.question) not in (None, leading_on(each)) for each in conditions):
-            return (), if_settled
         untold = [each for each in conditions if each.question not in replies]
+        for place, each in enumerate(conditions):
+            if replies.get(each.question) not in (None, leading_on(each)):
+                # The replies before it point to the other answer, so the scenario must be read.
+                return history([x for x in conditions[:place] if x in untold]), if_settled
         asks = draw.random() < (_ASKS_AFTER_SCENARIO if facts else _ASKS)
         if not untold or (not asks and draw.random() < 0.5):
             return history(untold), if_not

@@ -13,7 +13,7 @@ _WORD = re.compile(r"[A-Za-z]{4,}")
 
 def rare_words_by_ending(rules: set[str]) -> dict[str, list[str]]:
     """For each rare word, those that end as it does, which are mostly of its part of speech."""
-    counts = Counter(word for rule in rules for word in set(_WORD.findall(rule.lower())))
+    counts = Counter(word for rule in rules for word in _words(rule))
     rare = sorted(word for word, count in counts.items() if count <= _RARE * len(rules))
     groups = defaultdict(list)
     for word in rare:
@@ -22,8 +22,10 @@ def rare_words_by_ending(rules: set[str]) -> dict[str, list[str]]:
 
 
 def renamed(row: Dialogue, alike: dict[str, list[str]], draw: random.Random) -> Dialogue:
-    """Some words become others, in all parts alike."""
-    words = [word for word in dict.fromkeys(_WORD.findall(row.rule.lower())) if word in alike]
+    """Some words become others, in all parts alike, but none that the scenario paraphrases."""
+    told = " ".join(turn.question for turn in row.evidence)
+    paraphrased = set(_words(told)) - set(_words(row.scenario))
+    words = [word for word in _words(row.rule) if word in alike and word not in paraphrased]
     new = {word: draw.choice(alike[word]) for word in words if draw.random() < _RENAMED}
 
     def in_its_case(found: re.Match[str]) -> str:
@@ -37,3 +39,8 @@ def renamed(row: Dialogue, alike: dict[str, list[str]], draw: random.Random) -> 
     answer = rename(row.answer) if row.answer and row.decision == "ask" else row.answer
     question, rule, scenario = map(rename, row[:3])
     return Dialogue(question, rule, scenario, history, answer, row.id)
+
+
+def _words(text: str) -> list[str]:
+    """Each once."""
+    return list(dict.fromkeys(_WORD.findall(text.lower())))

@@ -8,14 +8,16 @@ from bison_jax.tasks.made_rows.statements import as_statement
 from bison_jax.tasks.sharc_dialogue import Dialogue
 
 # How often each change is tried.
-_FOREIGN_SCENARIO, _TOLD_TURN = 0.65, 0.25
+_FOREIGN_SCENARIO, _TOLD_TURN = 0.55, 0.25
 _LOOSELY = 0.7  # of the told turns
 
 
 class Varier:
     def __init__(self, rows: Sequence[Dialogue], draw: random.Random):
         self._rows, self._draw = rows, draw
-        self._with_scenario = [row for row in rows if row.scenario.strip()] or rows
+        # Scenarios that bear on a rule of their own, so that none can be learnt by heart as idle.
+        with_scenario = [row for row in rows if row.scenario.strip()] or rows
+        self._with_scenario = [row for row in with_scenario if row.evidence] or with_scenario
         self._relevant = [row for row in rows if row.decision != "irrelevant"] or rows
 
     def variant(self, row: Dialogue) -> Dialogue:
