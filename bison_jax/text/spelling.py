@@ -86,8 +86,10 @@ class Speller:
     """Spells the outputs for one source."""
 
     def __init__(self, spelling: Spelling, source: list[Word]) -> None:
-        seen = _forms_seen(source, _worth_copying(spelling, source))
-        self._spelling, self._copied = spelling, _table(collections.Counter(seen))
+        self._spelling, self._source_keys = spelling, [word.key for word in source]
+        self._copyable: dict[str, list[tuple[int, str]]] = {}  # each word's places and forms
+        for i in _worth_copying(spelling, source):
+            self._copyable.setdefault(source[i].key, []).append((i, source[i].text))
         self._gaps = _gaps(source) if spelling.copies_spaces else {}
 
     def words(self, keys: list[str], typed: Mapping[int, Word]) -> list[Word]:
@@ -106,17 +108,23 @@ class Speller:
                 usual = _usual_space(keys, shapes, i)
                 spaced = _surest(spelling.spaces, _space_contexts(keys, shapes, i), usual)
             words.append(Word(key, typed[i].text if i in typed else self._form(keys, i), spaced))
-            if i not in typed and _surest(spelling.capitals, _capital_contexts(words, i), False):
+            starts = _capital_contexts(words, i)
+            if starts and i not in typed and _surest(spelling.capitals, starts, False):
                 words[i] = words[i]._replace(text=_capitalised(words[i].text))
         return words
 
     def _form(self, keys: list[str], i: int) -> str:
         forms, (alone, *with_neighbour) = self._spelling.forms, _form_contexts(keys, i)
         usual, _, seen = forms.get(alone, (keys[i], 0, 0))
+        learnt, places = _surest(forms, with_neighbour), self._copyable.get(keys[i], ())
+        if all(text == (learnt or usual) for _, text in places):  # as for most words
+            return str(learnt or usual)
+        shown = ((x, text) for j, text in places for x in _form_contexts(self._source_keys, j))
+        copied = _table(collections.Counter(shown))
         return str(
-            _surest(self._copied, with_neighbour)
-            or _surest(forms, with_neighbour)
-            or (seen < _COMMON and _surest(self._copied, [alone]))
+            _surest(copied, with_neighbour)
+            or learnt
+            or (seen < _COMMON and _surest(copied, [alone]))
             or usual
         )
 
