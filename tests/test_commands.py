@@ -29,6 +29,13 @@ def test_help_fits_a_screen_and_needs_no_jax(name):
     assert not imported & {"jax", "transformers", "spacy"}
 
 
+def test_generate_does_not_wait_for_libraries_that_only_training_needs(trained):
+    run = python("-X", "importtime", "-m", "bison_jax.generate", "--model", trained, "--text", "a")
+    imported = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
+    assert (run.returncode, "jax" in imported) == (0, True)
+    assert not imported & {"transformers", "orbax", "spacy"}
+
+
 def test_generate_writes_a_row_per_row_in_order(trained, tmp_path, command):
     rows = [("id", "text"), ("007", "a b c"), ("x", "b " * 30), ("y", ""), ("z", "a b c")]
     table, output = write_table(tmp_path / "in.csv", rows), tmp_path / "out.jsonl"

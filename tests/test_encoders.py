@@ -20,6 +20,7 @@ import bison_jax
 from bison_jax import UserError
 from bison_jax.models import backbone, hub
 from bison_jax.text import template
+from bison_jax.text.tokenizer import Tokenizer
 from bison_jax.training.input_pipeline import starting_point
 
 # Real checkpoints are large, so they are compared only on request.
@@ -94,6 +95,25 @@ def test_logits_and_tokens_agree_with_transformers(case, references):
     if how != "random":
         encoded = tokenizer_of(folder, config.family).encode([str(expected["text"])])
         assert encoded == [expected["text_ids"].tolist()]
+
+
+@pytest.mark.parametrize("name", [*SMALL, *REAL])
+def test_a_saved_tokeniser_is_the_same_without_transformers(name, small, tmp_path):
+    folder = hub.local_folder(str(small.get(name, name)), with_weights=False)
+    family = backbone.encoder_config(backbone.read_description(folder)).family
+    first, second = (epath.Path(tmp_path / x) for x in ("first", "second"))
+    second.mkdir()
+    original = tokenizer_of(folder, family)
+    original.save(first)
+    Tokenizer(first, is_trained=True).save(second)
+
+    def facts(tokenizer):
+        (ids,) = tokenizer.encode([" A  b's Café <mask> [SEP] </s> 語\n"])
+        return ids, tokenizer.raw_text(ids), tokenizer.special, tokenizer.unknown, tokenizer.size
+
+    for saved in (first, second):
+        assert facts(Tokenizer(saved, is_trained=True)) == facts(original)
+        assert facts(tokenizer_of(saved, family)) == facts(original)
 
 
 def test_both_spellings_of_a_modernbert_config_mean_the_same():

@@ -136,6 +136,15 @@ def test_a_malformed_value_in_a_models_files_is_no_traceback(name, trained, tmp_
     assert refused >= whole.keys() - {"architectures", "dtype"}
 
 
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
+@pytest.mark.parametrize("content", [None, "", "{}", '{"cls_token": 1}'])
+def test_a_damaged_tokeniser_is_named(name, content, trained, tmp_path):
+    file = shutil.copytree(trained / "model", tmp_path / "model") / name
+    file.unlink() if content is None else file.write_text(content)
+    with pytest.raises(UserError, match=r"tokeniser in|tokenizer_config\.json"):
+        find_model(tmp_path).spec()
+
+
 def test_a_huge_number_and_a_damaged_workdir_are_explained(trained, config, tmp_path, command):
     with pytest.raises(UserError, match="too large"):
         bison_jax.config.check_value("train.learning_rate", 10**400)

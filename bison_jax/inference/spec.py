@@ -197,8 +197,9 @@ class ModelSpec:
 
 
 def read_spec(
-    folder: epath.Path, settings: Settings, model: ModelConfig, spelling: Spelling
+    folder: epath.Path, settings: Settings, model: ModelConfig, spelling: Spelling | None
 ) -> ModelSpec:
+    """Of a trained model, or without a `spelling` of a backbone."""
     try:
         description, network = KINDS[model.kind].read(folder, model)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -209,7 +210,7 @@ def read_spec(
     network = network.with_config(dtype=dtype, fused_attention=devices.fused_attention(dtype))
     if model.dropout is not None:
         network = network.with_config(dropout=model.dropout, attention_dropout=model.dropout)
-    tokenizer = network.tokenizer(folder)
+    tokenizer = network.tokenizer(folder, is_trained=spelling is not None)
     if tokenizer.size > network.config.vocab_size:
         raise UserError(
             f"The tokeniser in {folder} has {tokenizer.size} tokens, but the model only "
@@ -223,7 +224,7 @@ def read_spec(
         tokenizer = tokenizer.with_marks(network.config.vocab_size - marks.COUNT)
     if isinstance(network, Bison):
         network = _with_added_parts(network, settings, tokenizer)
-    return ModelSpec(description, network, tokenizer, settings, spelling)
+    return ModelSpec(description, network, tokenizer, settings, spelling or Spelling())
 
 
 def _with_added_parts(network: Bison, settings: Settings, tokenizer: Tokenizer) -> Bison:

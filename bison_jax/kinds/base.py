@@ -39,8 +39,9 @@ class Network(abc.ABC):
     def read(cls, folder: epath.Path, model: ModelConfig) -> tuple[Description, Self]:
         """The backbone's config.json, and a network on it."""
 
-    def tokenizer(self, folder: epath.Path) -> Tokenizer:
-        return Tokenizer(folder, FAMILIES[self.config.family].tokenizer_class)
+    def tokenizer(self, folder: epath.Path, is_trained: bool = False) -> Tokenizer:
+        usual_class = FAMILIES[self.config.family].tokenizer_class
+        return Tokenizer(folder, usual_class, is_trained=is_trained)
 
     def with_config(self, **changes: Any) -> Self:
         return replace(self, config=replace(self.config, **changes))

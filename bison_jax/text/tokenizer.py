@@ -5,25 +5,19 @@ import collections
 import copy
 import functools
 import itertools
-import json
-import logging
-import os
 import re
 from collections.abc import Mapping, Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
 from etils import epath
 
-from bison_jax.errors import UserError, first_line
-from bison_jax.text import marks, unknown
+from bison_jax.errors import UserError
+from bison_jax.text import marks, tokenizer_files, unknown
 from bison_jax.text.spelling import Speller, Spelling, Word
 
-_log = logging.getLogger(__name__)
 NO_MARKS = 2**31  # as the id of the first
 _CHARACTERS_A_TOKEN, _SPARE_TOKENS = 8, 128  # The word at a cut may get other tokens.
-_CASED_SHARE = 0.02  # of the words; an uncased vocabulary may have a few
 _CONTINUATION = "##"  # WordPiece marks the pieces within a word,
 _SPACES = ("\u0120", "\u2581")  # and the others those after a space.
 _WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+|\S")
@@ -45,33 +39,24 @@ class Tokenizer:
     """Nothing in it changes once it is made, so threads can share one."""
 
     def __init__(
-        self, folder: epath.Path, usual_class: str = "BertTokenizer", has_only_eos: bool = False
+        self,
+        folder: epath.Path,
+        usual_class: str = "BertTokenizer",
+        has_only_eos: bool = False,
+        is_trained: bool = False,  # The folder is that of a model that bison_jax saved.
     ) -> None:
-        # Without this check transformers builds a tokeniser that knows no word.
-        if not any(
-            (folder / name).exists() for name in ("tokenizer.json", "vocab.txt", "vocab.json")
-        ):
-            raise UserError(f"{folder} has no tokenizer.json or vocab.txt. Add the model's own.")
-        try:
-            kind = getattr(_transformers(), _class_name(folder) or usual_class)
-            self._tokenizer = kind.from_pretrained(os.fspath(folder))
-            self._backend = self._tokenizer.backend_tokenizer
-        except Exception as error:  # The tokenizers library raises the base class.
-            raise UserError(
-                f"Cannot read the tokeniser in {folder}: {first_line(error)}. Copy it again."
-            ) from error
-        self.size, self.first_mark = len(self._tokenizer), NO_MARKS
-        if self.size <= len(self._tokenizer.all_special_ids):
-            raise UserError(
-                f"{kind.__name__} finds no vocabulary in {folder}. Add the model's tokenizer.json, "
-                "or name the right tokenizer_class in its tokenizer_config.json."
-            )
-        _warn_if_cased(folder, self._tokenizer)
-        ids = [getattr(self._tokenizer, f"{name}_token_id") for name in SpecialTokens._fields]
-        self.unknown: int = self._tokenizer.unk_token_id
+        self._backend, roles, self.save = (
+            tokenizer_files.of_trained_model(folder)
+            if is_trained
+            else tokenizer_files.of_backbone(folder, usual_class)
+        )
+        self.size: int = self._backend.get_vocab_size()
+        self.first_mark = NO_MARKS
+        ids: list[Any] = [roles[name] for name in SpecialTokens._fields]
+        self.unknown: Any = roles["unk"]  # None where bytes can spell anything
         if has_only_eos:
             # As GPT-2. Slots that are still open are marked by an id past the vocabulary.
-            end, nothing = self._tokenizer.eos_token_id, 2**30
+            end, nothing = roles["eos"], 2**30
             ids, self.unknown = [end, end, nothing, nothing], nothing
         if None in ids:
             lacking = SpecialTokens._fields[ids.index(None)]
@@ -213,22 +198,15 @@ class Tokenizer:
 
     def labels(self, token_ids: Sequence[int]) -> list[str]:
         """The tokens for a person to read."""
-        return list(map(self._label, map(int, token_ids)))
+        first = self.first_mark
+        return [
+            self._label(x) if x < first else marks.label(x - first) for x in map(int, token_ids)
+        ]
 
     def _label(self, token: int) -> str:
-        if token >= self.first_mark:
-            return marks.label(token - self.first_mark)
-        return self.raw_text([token]).strip() if self.keeps_spelling else self.pieces([token])[0]
-
-    def save(self, folder: epath.Path) -> None:
-        try:
-            self._tokenizer.save_pretrained(os.fspath(folder))
-        except Exception as error:  # as above, also for a full disk
-            raise OSError(first_line(error)) from error
-        # transformers 4 knows the generic class by its old name alone, and 5 by both.
-        path = folder / "tokenizer_config.json"
-        old, new = b'"PreTrainedTokenizerFast"', b'"TokenizersBackend"'
-        path.write_bytes(path.read_bytes().replace(new, old))
+        if self.keeps_spelling:
+            return self.raw_text([token]).strip()
+        return self._backend.id_to_token(token) or ""
 
     def _words(self, text: str, encoding: Any) -> list[Word]:
         ids, offsets = encoding.ids, encoding.offsets
@@ -242,31 +220,10 @@ class Tokenizer:
         return words
 
 
-def _class_name(folder: epath.Path) -> str | None:
-    """As AutoTokenizer has it, which would take seconds longer to import."""
-    for path in (folder / "tokenizer_config.json", folder / "config.json"):
-        name = str(json.loads(path.read_bytes()).get("tokenizer_class")) if path.exists() else ""
-        if "Tokenizer" in name:
-            return name
-    return None
-
-
-def _warn_if_cased(folder: epath.Path, tokenizer: Any) -> None:
-    """Without being told otherwise, transformers takes BERT's vocabulary for an uncased one."""
-    path = folder / "tokenizer_config.json"
-    is_told = path.exists() and "do_lower_case" in json.loads(path.read_bytes())
-    if is_told or not getattr(tokenizer.backend_tokenizer.normalizer, "lowercase", False):
-        return
-    words = [piece for piece in tokenizer.get_vocab() if piece.isalpha()]
-    if sum(word != word.lower() for word in words) > _CASED_SHARE * len(words):
-        _log.warning(
-            f"The vocabulary in {folder} has capitals, but its tokeniser lower-cases all text. If "
-            'the model is a cased one, put {"do_lower_case": false} in its tokenizer_config.json.'
-        )
-
-
 def _keys(pieces: list[str], starts: list[int]) -> list[str]:
     bare = [piece.removeprefix(_CONTINUATION) or piece for piece in pieces]
+    if len(starts) == len(bare):
+        return bare
     return ["".join(bare[start:end]) for start, end in itertools.pairwise([*starts, len(bare)])]
 
 
@@ -279,13 +236,4 @@ def basic_tokens(texts: Sequence[str]) -> list[str]:
 
 @functools.cache
 def _uncased_bert() -> Any:
-    return _transformers().BertTokenizer(do_lower_case=True).backend_tokenizer
-
-
-@functools.cache
-def _transformers() -> ModuleType:
-    """Imported late, since it takes seconds, and without its advice to install PyTorch."""
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    import transformers
-
-    return transformers
+    return tokenizer_files.transformers().BertTokenizer(do_lower_case=True).backend_tokenizer

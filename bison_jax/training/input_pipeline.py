@@ -198,7 +198,7 @@ def starting_point(config: Config, with_weights: bool) -> Start:
         name = kind.usual_backbone if model.name == ModelConfig.name else model.name
         with_weights &= model.pretrained and kind.is_pretrained
         folder = hub.local_folder(name, with_weights, model.revision)
-        return Start(folder, read_spec(folder, settings, model, spelling.Spelling()), None)
+        return Start(folder, read_spec(folder, settings, model, None), None)
     parent = find_model(config.train.init_from)
     was = parent.settings
     if was.kind != model.kind:
