@@ -14,9 +14,11 @@ from etils import epath
 
 from benchmarks.workload import Job, Measurement, Writing, Written, epoch_of, fastest, timed_writing
 from bison_jax.data.batches import Padded, pad
+from bison_jax.decoding import guessing
 from bison_jax.decoding.scheduler import Answer
 from bison_jax.inference import batching, saved_model
 from bison_jax.inference.batching import Decoder, Output
+from bison_jax.inference.model import Model
 from bison_jax.inference.request import make_options
 from bison_jax.inference.spec import ModelSpec
 from bison_jax.kinds.bison import Bison
@@ -75,8 +77,28 @@ def generate(job: Job) -> Measurement:
 
 
 def write(job: Writing, drafts: int | None) -> Written:
-    model = saved_model.find_model(job.folder).load()
+    return _timed(saved_model.find_model(job.folder).load(), job, drafts)
 
+
+def write_with_hindsight(job: Writing) -> Written:
+    """The most that better guesses could gain."""
+    spec, params = saved_model.find_model(job.folder).parts()
+    return _timed(Model(with_hindsight(spec, params, job.sources), params), job, None)
+
+
+def with_hindsight(spec: ModelSpec, params: Params, sources: list[str]) -> ModelSpec:
+    """With a guide that has learnt the model's own outputs for these sources by heart."""
+    outputs = Model(spec, params).generate(sources)
+    columns = (
+        [source.ids for source in spec.encode_sources(sources)],
+        [[*output.token_ids, spec.tokenizer.special.sep] for output in outputs],
+    )
+    # Seen so often, a context that occurs once is as sure as a common one.
+    often = (pad(100 * x, 100 * len(x), max(map(len, x))) for x in columns)
+    return dataclasses.replace(spec, guide=guessing.learn(*often))
+
+
+def _timed(model: Model, job: Writing, drafts: int | None) -> Written:
     def work(sources: list[str]) -> list[str]:
         return [generation.text for generation in model.generate(sources, drafts=drafts)]
 

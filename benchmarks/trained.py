@@ -13,7 +13,7 @@ from bison_jax.runtime.imports import needed, optional
 
 _BATCHED, _SINGLE = 192, 12  # sources at scale 1
 # `comparison` has timed PyTorch's batches, and drafts are off in a large batch anyway.
-_ONLY_SINGLE = ("PyTorch", "bison_jax, no drafts")
+_ONLY_SINGLE = ("PyTorch", "bison_jax, no drafts", "bison_jax, hindsight")
 
 
 class Row(NamedTuple):
@@ -97,7 +97,11 @@ def _longest_output(model: Path, golds: list[list[str]]) -> int:
 
 def _runtimes(model: Path) -> dict[str, tuple[Any, ...]]:
     if (model / "bison.json").exists():
-        return {"bison_jax": ("ours.write", None), "bison_jax, no drafts": ("ours.write", 0)}
+        return {
+            "bison_jax": ("ours.write", None),
+            "bison_jax, no drafts": ("ours.write", 0),
+            "bison_jax, hindsight": ("ours.write_with_hindsight",),
+        }
     converted = {f"CTranslate2 {kind}": ("ctranslate.write", kind) for kind in ("float32", "int8")}
     if not optional("torch", "Timing T5 and GPT-2"):
         return {}

@@ -1,14 +1,19 @@
 """That the benchmark counts and runs the right work. Nothing here is timed."""
 
 import csv
+import dataclasses
 
 import numpy as np
 import pytest
-from support import SPECIAL
+from support import ROOT, SPECIAL
 
 import bison_jax
 from benchmarks import arithmetic, comparison, confidence, e2e_values, ours, workload
 from bison_jax.data.examples import Example
+from bison_jax.decoding import guessing
+from bison_jax.inference.batching import Decoder, Job
+from bison_jax.inference.request import make_options
+from bison_jax.inference.saved_model import find_model
 from bison_jax.models import backbone
 
 
@@ -39,6 +44,20 @@ def test_outputs_are_held_to_the_gold_lengths(config):
     measurement = ours.generate(workload.Job(config, pairs, repeats=1))
     assert list(map(len, measurement.outputs)) == lengths
     assert measurement.steps == 3
+
+
+def test_with_hindsight_every_guess_is_right():
+    spec, params = find_model(ROOT / "tests/released/format_3").parts()
+    sources = ["b a c", "d a b c a"]
+    jobs = [Job(source.ids) for source in spec.encode_sources(sources)]
+
+    def steps(spec):
+        options, limit = make_options(spec, drafts=7), spec.settings.max_source_length
+        return [x.steps for _, (x,) in Decoder(spec.network, params, options, limit).decode(jobs)]
+
+    unguided = dataclasses.replace(spec, guide=guessing.NO_ENTRIES)
+    assert min(steps(unguided)) > 1
+    assert steps(ours.with_hindsight(unguided, params, sources)) == [1, 1]
 
 
 def test_a_row_of_the_comparison_scores_its_entry_against_ours():
