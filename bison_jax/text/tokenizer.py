@@ -198,15 +198,12 @@ class Tokenizer:
 
     def labels(self, token_ids: Sequence[int]) -> list[str]:
         """The tokens for a person to read."""
-        first = self.first_mark
-        return [
-            self._label(x) if x < first else marks.label(x - first) for x in map(int, token_ids)
-        ]
+        return list(map(self._label, map(int, token_ids)))
 
     def _label(self, token: int) -> str:
-        if self.keeps_spelling:
-            return self.raw_text([token]).strip()
-        return self._backend.id_to_token(token) or ""
+        if token >= self.first_mark:
+            return marks.label(token - self.first_mark)
+        return self.raw_text([token]).strip() if self.keeps_spelling else self.pieces([token])[0]
 
     def _words(self, text: str, encoding: Any) -> list[Word]:
         ids, offsets = encoding.ids, encoding.offsets
