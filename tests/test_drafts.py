@@ -13,7 +13,8 @@ from support import random_params as encoder_params
 
 import bison_jax
 from bison_jax.data.batches import pad
-from bison_jax.decoding import guessing
+from bison_jax.decoding import guessing, scheduler
+from bison_jax.decoding.searches.verify import DraftAndVerify
 from bison_jax.inference import planning
 from bison_jax.kinds.bison import Bison
 from bison_jax.method import pointer
@@ -91,6 +92,29 @@ def test_each_token_takes_one_pass_without_drafts(monkeypatch):
     decoded(*model_of({}, has_pointer=True), [[CLS, 3, SEP]], options)
     jax.effects_barrier()
     assert len(passes) == 5
+
+
+def test_an_edit_that_is_seen_after_a_wrong_guess_is_guessed_in_the_next_pass():
+    """The model replaces 7 by 8 and 6 by 9, and goes on alike after either."""
+    follows = np.zeros(DESCRIPTION["vocab_size"], int)
+    follows[[MASK, 1, 7, 8, 2, 6, 9, 3]] = [1, 8, 2, 2, 9, 3, 3, SEP]
+
+    def model(rows, query, memory):
+        before = query.slot_ids[0, query.read - 1]  # Slot -1 is the last, and stays covered.
+        logits = jax.nn.one_hot(jax.numpy.array(follows)[before], len(follows))
+        return scheduler.Answer(logits, jax.numpy.ones(1, bool), memory)
+
+    written = scheduler.decode(
+        DraftAndVerify(options_of("left_to_right", T, drafts=5, guide=NO_GUIDE), 1),
+        model=model,
+        empty_memory=lambda rows: None,
+        sources=jax.device_put(pad([[CLS, 1, 7, 2, 6, 3, SEP]], 1, 8)),
+        keys=jax.random.key(0)[None],
+        count=1,
+        row_count=1,
+    )
+    assert written.slot_ids[0, :6].tolist() == [1, 8, 2, 9, 3, SEP]
+    assert written.steps[0] == 3  # 1 8 | 2 | 9 3 [SEP], of which each would else take a pass
 
 
 def guesses(source, guide, count):

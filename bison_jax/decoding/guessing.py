@@ -14,7 +14,7 @@ from jax import Array
 from bison_jax.data.batches import Padded
 from bison_jax.method import cursor as cursors
 from bison_jax.method.cursor import Cursor
-from bison_jax.runtime.shapes import Int
+from bison_jax.runtime.shapes import Bool, Int
 
 Entries = Int[np.ndarray, "N 3"]  # a context's key, its guess, and how often that was right, in %
 NO_ENTRIES = np.zeros((0, 3), np.int32)
@@ -45,6 +45,20 @@ class Context(NamedTuple):
 
     recent: Int[Array, "3"]
     cursor: Cursor
+
+
+class Spare(NamedTuple):
+    """The model's choices after a wrong guess. A mistake seldom changes what comes words later."""
+
+    contexts: Context  # in which each was made
+    tokens: Int[Array, "K"]
+    is_spare: Bool[Array, "K"]  # The others were written.
+
+    def instead_of(self, guess: Array, context: Context) -> Array:
+        then, now = self.contexts, context
+        fits = self.is_spare & (then.cursor.position == now.cursor.position)
+        fits &= then.recent[:, -1] == now.recent[-1]
+        return jnp.where(fits.any(), self.tokens[fits.argmax()], guess)
 
 
 def start(source: Padded[Array]) -> Context:

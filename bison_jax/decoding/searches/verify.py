@@ -13,7 +13,7 @@ from jax import Array
 from bison_jax.data.batches import Padded
 from bison_jax.decoding import guessing
 from bison_jax.decoding.draft import Draft
-from bison_jax.decoding.guessing import Context
+from bison_jax.decoding.guessing import Context, Spare
 from bison_jax.decoding.options import Options
 from bison_jax.decoding.searches.base import Search
 from bison_jax.decoding.searches.uncover import Uncover
@@ -40,7 +40,7 @@ class DraftAndVerify(Search[Guessed]):
 
     def init(self, source: Padded[Array], template: Padded[Array] | None) -> Guessed:
         draft = self._plain.init(source, template)
-        return self._guessed(draft, source, jnp.int32(0), guessing.start(source))
+        return self._guessed(draft, source, jnp.int32(0), guessing.start(source), None)
 
     def query(self, state: Guessed) -> Query:
         read = state.slot + jnp.arange(len(state.guesses))
@@ -63,7 +63,8 @@ class DraftAndVerify(Search[Guessed]):
         written = written._replace(order=draft.order.at[kept].set(kept, mode="drop"))
         before_last = jax.tree.map(lambda x: x[last], state.contexts)
         context = guessing.after(before_last, picked[last], state.source)
-        return self._guessed(written, state.source, slots[last] + 1, context)
+        spare = Spare(state.contexts, picked, is_spare=slots > slots[last])
+        return self._guessed(written, state.source, slots[last] + 1, context, spare)
 
     def done(self, state: Guessed) -> Array:
         return self._plain.done(state.draft)
@@ -71,9 +72,12 @@ class DraftAndVerify(Search[Guessed]):
     def output(self, state: Guessed) -> Draft:
         return state.draft
 
-    def _guessed(self, draft: Draft, source: Padded, slot: Array, context: Context) -> Guessed:
+    def _guessed(
+        self, draft: Draft, source: Padded, slot: Array, context: Context, spare: Spare | None
+    ) -> Guessed:
         def guess_one(context: Context, _: None) -> tuple[Context, tuple[Array, Context]]:
             token = guessing.guess(context, source, jnp.asarray(self.options.guide))
+            token = spare.instead_of(token, context) if spare else token
             return guessing.after(context, token, source), (token, context)
 
         _, (guesses, contexts) = jax.lax.scan(guess_one, context, length=self.options.drafts + 1)
