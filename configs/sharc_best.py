@@ -9,10 +9,10 @@ def get_config() -> bison_jax.Config:
     config.data.exact_text = False
     config.data.max_source_length = 384
     config.data.max_target_length = 40
-    config.data.made_rows = 6
-    config.model.name = "sentence-transformers/all-MiniLM-L6-v2"
+    config.data.made_rows = 3
+    config.model.name = "cross-encoder/nli-MiniLM2-L6-H768"
     config.model.decisions = "Yes,No,Irrelevant"
     config.train.epochs = 1
-    config.train.learning_rate = 2e-4
+    config.train.learning_rate = 1e-4
     config.train.select = None
     return config
