@@ -12,6 +12,7 @@ from benchmarks import parts
 PARTS = {
     "peak": parts.peak,
     "exact": parts.exact,
+    "bucket": parts.bucket,
     "products": parts.products,
     "block": parts.block,
     "single": parts.single,
@@ -22,7 +23,7 @@ PARTS = {
     "serving": parts.served,
     "alone": parts.alone,
 }
-_NEED_PYTORCH = ("peak", "exact", "products", "block", "single", "training")
+_NEED_PYTORCH = ("peak", "exact", "bucket", "products", "block", "single", "training")
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import math
+import operator
 import os
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from benchmarks.workload import (
     epoch_of,
     fastest,
     limits,
+    middle_bucket,
     nested_samples,
     read_pairs,
     typical_steps,
@@ -36,6 +38,7 @@ _SAMPLES = {
     "sharc": {"plain": 12, "exact": 64, "single": 16, "batched": 64, "block": 512},
     "dd": {"plain": 4, "exact": 16, "single": 16, "batched": 64, "block": 512},
 }
+_BUCKET_SAMPLES = {"sharc": 128, "dd": 64}
 _TRAINING_STEPS = {"sharc": 8, "dd": 4}
 _GPT2_BATCH = 16
 
@@ -104,6 +107,24 @@ def exact(session: Session) -> Iterator[str]:
                 f"{_plain(session, data) / result.seconds:.2f}",
                 _share_of_peak(session, its_job, result),
                 "" if result is ours else f"{same} of {len(its_job.pairs)}",
+            )
+
+
+def bucket(session: Session) -> Iterator[str]:
+    """A small sample leaves each bucket one row. Sources of one bucket run as a large file does."""
+    for data, title in _TITLES.items():
+        config, count = session.config(data), math.ceil(_BUCKET_SAMPLES[data] * session.scale)
+        pairs = nested_samples(middle_bucket(read_pairs(config)), [count])[count]
+        job, title = Job(config, pairs, session.repeats), f"{title}, left to right, one bucket"
+        yield from _header(title, "× tuned", "of peak", "same tokens")
+        tuned, ours = (session.measure(x, job) for x in ("peers.generate_tuned", "ours.generate"))
+        same = sum(map(operator.eq, tuned.outputs, ours.outputs))
+        for name, result in (("tuned", tuned), ("bison_jax", ours)):
+            yield _row(
+                *(name, job, result),
+                f"{tuned.seconds / result.seconds:.2f}",
+                _share_of_peak(session, job, result),
+                "" if result is ours else f"{same} of {len(pairs)}",
             )
 
 

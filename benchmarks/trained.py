@@ -11,7 +11,7 @@ from benchmarks import comparison, isolation
 from benchmarks.workload import Writing, Written
 from bison_jax.runtime.imports import needed, optional
 
-_BATCHED, _SINGLE = 192, 12  # sources at scale 1
+_BATCHED, _SINGLE = 192, 36  # sources at scale 1
 # `comparison` has timed PyTorch's batches, and drafts are off in a large batch anyway.
 _ONLY_SINGLE = ("PyTorch", "bison_jax, no drafts", "bison_jax, hindsight")
 

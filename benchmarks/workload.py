@@ -1,5 +1,7 @@
 """What every contender is given and gives back: real examples, and a measurement."""
 
+import itertools
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +14,7 @@ import bison_jax
 from bison_jax.data.batches import Batches
 from bison_jax.data.examples import Request, references
 from bison_jax.data.shapes import MOST_BUCKETS
+from bison_jax.inference.program import BUCKETS
 from bison_jax.models import hub
 from bison_jax.tasks import TASKS, dailydialog, sharc
 from bison_jax.text.tokenizer import Tokenizer
@@ -120,6 +123,12 @@ def nested_samples(pairs: list[Pair], sizes: Sequence[int]) -> dict[int, list[Pa
         errors = np.abs(costs(pool)[draws].mean(axis=1) / means - 1).max(axis=1)
         samples[size] = pool = [pool[index] for index in draws[errors.argmin()]]
     return samples
+
+
+def middle_bucket(pairs: list[Pair]) -> list[Pair]:
+    """Those that generation puts into one bucket with the source of median length."""
+    buckets = np.searchsorted(BUCKETS, [len(pair.source) for pair in pairs])
+    return list(itertools.compress(pairs, buckets == statistics.median_high(buckets)))
 
 
 def epoch_of(config: bison_jax.Config, pairs: list[Pair]) -> Batches:

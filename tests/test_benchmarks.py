@@ -35,6 +35,11 @@ def test_the_arithmetic_of_the_test_sets_and_of_their_samples(real_data, name, f
     assert gigaflop(arithmetic.full_layout, small, slot_count) == pytest.approx(full, rel=0.05)
 
 
+def test_the_middle_bucket_is_that_of_the_median_source():
+    pairs = [workload.Pair("", [0] * n, []) for n in (5, 16, 17, 32, 20, 33, 300)]
+    assert [len(pair.source) for pair in workload.middle_bucket(pairs)] == [17, 32, 20]
+
+
 def test_outputs_are_held_to_the_gold_lengths(config):
     config.model.layout, config.model.block_size = "block", 2
     lengths = [3, 0, 4, 1]

@@ -20,7 +20,9 @@ from support import (
 
 import bison_jax
 from bison_jax import UserError
+from bison_jax.data.batches import pad
 from bison_jax.decoding import strategies
+from bison_jax.inference import program
 from bison_jax.inference.batching import Decoder, Job
 from bison_jax.inference.planning import Plan
 from bison_jax.kinds.bison import Bison
@@ -254,6 +256,34 @@ def test_the_cached_decoder_encodes_sources_of_one_bucket_at_several_widths():
     expected = [plain_decode(functools.partial(logits, s), "left_to_right", 4) for s in sources]
     for rows in (1, 4):
         assert decode_all("left_to_right", sources, rows, layout=BlockLayout(4)) == expected
+
+
+@pytest.mark.parametrize(
+    ("encoder_width", "layout", "rows", "width", "narrower"),
+    [
+        (768, FULL, 4, 96, (84, 88, 92)),
+        (768, FULL, 2, 160, (144,)),
+        (768, FULL, 32, 16, (4, 8, 12)),
+        (768, FULL, 4, 194, (193,)),  # the limit, just past a bucket
+        (768, FULL, 1, 96, ()),
+        (128, FULL, 4, 96, ()),
+        (768, BlockLayout(1), 4, 128, ()),
+    ],
+)
+def test_only_a_large_encoders_full_buckets_get_further_widths(
+    encoder_width, layout, rows, width, narrower
+):
+    network = Bison(dataclasses.replace(ENCODER, width=encoder_width), layout)
+    assert Plan(network, options_of("left_to_right", T), 194).narrower(rows, width) == narrower
+
+
+@pytest.mark.parametrize(("lengths", "width"), [([1, 4], 4), ([5, 2], 8), ([3, 9], 16)])
+def test_a_step_runs_at_the_first_width_that_all_its_sources_fit(lengths, width):
+    def seen(sources):
+        return np.int32(sources.ids.shape[1])
+
+    sources = jax.device_put(pad([[1] * n for n in lengths], 2, 16))
+    assert program.at_narrowest(seen, sources, (4, 8), lambda _, x: x) == width
 
 
 def test_an_output_does_not_depend_on_batch_size_neighbours_or_padding():

@@ -12,7 +12,7 @@ from support import DESCRIPTION, ENCODER, SPECIAL, decoded, options_of, random_p
 
 from bison_jax.config import PlaceholdersConfig
 from bison_jax.data.batches import Batch, Padded, pad
-from bison_jax.inference import program
+from bison_jax.inference import planning, program
 from bison_jax.kinds.bison import Bison
 from bison_jax.method import cursor, pointer
 from bison_jax.method import loss as loss_module
@@ -217,3 +217,18 @@ def test_a_copied_unknown_token_is_traced_by_its_neighbours_and_else_by_its_orde
     assert unknown.sources_of([2, 0, 9, 1, 0], [1, 0, 5, 5, 2, 0], unknown=0) == {1: 5, 4: 1}
     assert unknown.sources_of([0, 9, 9, 0], [1, 0, 2, 2, 0], unknown=0) == {0: 1, 3: 4}
     assert unknown.sources_of([0], [1], unknown=0) == {}
+
+
+@pytest.mark.parametrize(("vocabulary", "controls"), [(None, {}), (HEAD, {}), (HEAD, {"beams": 2})])
+def test_further_widths_in_a_bucket_change_no_output(vocabulary, controls, monkeypatch):
+    network, params = network_and_params(FullLayout(1), vocabulary)
+    random = np.random.default_rng(0)
+    sources = [[CLS, *random.integers(0, 9, n).tolist(), SEP] for n in [*range(15)] * 2]
+    options = options_of("left_to_right", T, batch_size=4, **controls)
+    expected = decoded(network, params, sources, options)
+    monkeypatch.setattr(planning, "_WIDE", 1)
+    assert planning.Plan(network, options, 24).narrower(4, 16)
+    found = decoded(network, params, sources, options)
+    assert len({tuple(x.token_ids) for x in expected}) > 1
+    assert [x.token_ids for x in found] == [x.token_ids for x in expected]
+    assert [x.score for x in found] == pytest.approx([x.score for x in expected], abs=1e-4)

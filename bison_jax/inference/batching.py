@@ -87,7 +87,9 @@ class Decoder:
         chunks = (make_chunk(jobs[x::count], rows, width, self.options) for x in range(count))
         options = with_drafts(self.options, self.network, rows, devices.platform())
         inputs = jax.tree.map(lambda *x: np.stack(x), *((chunk, options) for chunk in chunks))
-        return _compiled(self.network, rows, jax.tree.structure(options)), (self.params, *inputs)
+        narrower = self._plan.narrower(rows, width)
+        compiled = _compiled(self.network, rows, narrower, jax.tree.structure(options))
+        return compiled, (self.params, *inputs)
 
     def _outputs(self, found: Draft) -> list[Output]:
         drafts = map(Draft, *found) if found.length.ndim else [found]
@@ -119,7 +121,10 @@ def _output(draft: Draft) -> Output:
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(network: Network, rows: int, options: Hashable) -> Callable[..., Draft]:
+def _compiled(
+    network: Network, rows: int, narrower: tuple[int, ...], options: Hashable
+) -> Callable[..., Draft]:
     """`options` is only part of the key, so that programs that are no longer used are freed."""
-    function = functools.partial(program.decode_chunk, network=network, row_count=rows)
-    return devices.map_devices(function)
+    return devices.map_devices(
+        functools.partial(program.decode_chunk, network=network, row_count=rows, narrower=narrower)
+    )

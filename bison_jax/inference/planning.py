@@ -24,6 +24,8 @@ _CPU_PASS_TOKENS, _ACCELERATOR_PASS_TOKENS = 16, 256
 _MOST_DRAFTS = 7
 _CPU_CACHE_BYTES, _FEWEST_ROWS = 2**30, 8
 _CACHED_LANE_EXAMPLES = 16  # Fewer do better in one lane, where they share each pass.
+_MOST_WIDTHS = 4  # in one bucket
+_WIDE = 512  # A narrower encoder runs its padding in less time than a width takes to compile.
 
 
 class Share(NamedTuple):
@@ -61,6 +63,18 @@ class Plan:
         # Each step is a whole pass, so its length is to suit the device.
         step = devices.length_step(devices.platform())
         return sorted({limit, *(padded_width(w, slot_count, step, limit) for w in program.BUCKETS)})
+
+    def narrower(self, rows: int, width: int) -> tuple[int, ...]:
+        """Further widths within a bucket. A chunk is sorted, so its rows are of like lengths.
+
+        Each takes time to compile, which only a bucket with sources for several rows repays.
+        """
+        network = self.network
+        if network.cache_config or devices.platform() != "cpu" or network.config.width < _WIDE:
+            return ()
+        floor = max((x for x in self.widths() if x < width), default=0)
+        count = min(rows, _MOST_WIDTHS, width - floor)
+        return tuple(floor + (width - floor) * part // count for part in range(1, count))
 
     @property
     def lanes(self) -> int:

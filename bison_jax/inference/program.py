@@ -1,6 +1,7 @@
 """One device's program: the scheduler's loop around a network and its cache."""
 
 import functools
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple
 
 import jax
@@ -11,12 +12,13 @@ from bison_jax.data.batches import A, Padded
 from bison_jax.decoding import scheduler
 from bison_jax.decoding.draft import Draft
 from bison_jax.decoding.options import Options
+from bison_jax.decoding.rules import BANNED_LOGIT
 from bison_jax.decoding.searches import SEARCHES
 from bison_jax.kinds.base import Network
 from bison_jax.method.layouts.cached import Memory, RowCache
 from bison_jax.method.sequence import Query
 from bison_jax.models.layers import Params, empty_cache
-from bison_jax.runtime.shapes import Int
+from bison_jax.runtime.shapes import Int, Tree
 
 # What sources are padded to. Each bucket is one compiled program.
 BUCKETS = (
@@ -43,7 +45,13 @@ class Chunk(NamedTuple, Generic[A]):
 
 
 def decode_chunk(
-    params: Params, chunk: Chunk[Array], options: Options, *, network: Network, row_count: int
+    params: Params,
+    chunk: Chunk[Array],
+    options: Options,
+    *,
+    network: Network,
+    row_count: int,
+    narrower: tuple[int, ...] = (),  # widths for the steps whose sources all fit, ascending
 ) -> Draft:
     slot_count, width = len(options.slot_ids), chunk.sources.ids.shape[1]
 
@@ -51,7 +59,8 @@ def decode_chunk(
         sources = jax.tree.map(lambda x: x[rows.examples], chunk.sources)
         if cache:
             cache = with_new_sources(network, params, sources, rows.is_new, cache)
-        answer = network.answer(params, sources, query, cache)
+        ask = functools.partial(network.answer, params, query=query, cache=cache)
+        answer = at_narrowest(ask, sources, narrower, _with_more_tokens)
         if options.strategy.needs_all_tokens:
             return answer.for_all_tokens(network.config.vocab_size)
         return answer
@@ -97,15 +106,10 @@ def with_new_sources(
     (new_rows,) = jnp.nonzero(is_new, size=row_count + at_once, fill_value=row_count)
     # The bucket is wide, so a source is encoded at a width of its own.
     floor = max((width for width in CACHED_BUCKETS if width < bucket), default=0)
-    widths = [*(width for width in BUCKETS if floor < width < bucket), bucket]
-    widest = jax.eval_shape(network.first_cache, params, Padded(*(x[:at_once] for x in sources)))
+    narrower = [width for width in BUCKETS if floor < width < bucket]
 
     def as_wide_as(wide: Array, new: Array) -> Array:
         return jnp.pad(new, [(0, a - b) for a, b in zip(wide.shape, new.shape, strict=True)])
-
-    def encode(width: int, some: Padded[Array]) -> RowCache:
-        encoded = network.first_cache(params, Padded(some.ids[:, :width], some.lengths))
-        return jax.tree.map(as_wide_as, widest, encoded)
 
     def put(rows: Array, old: Array, new: Array) -> Array:
         """The entries of the last example's slots stay, since none is read before it is written."""
@@ -118,8 +122,37 @@ def with_new_sources(
         # this loop, and run it in every step.
         is_real = rows < row_count
         some = Padded(jnp.where(is_real[:, None], ids, 0), jnp.where(is_real, lengths, 1))
-        branches = [functools.partial(encode, width) for width in widths]
-        encoded = jax.lax.switch((jnp.array(widths) < some.lengths.max()).sum(), branches, some)
+        encode = functools.partial(network.first_cache, params)
+        encoded = at_narrowest(encode, some, narrower, functools.partial(jax.tree.map, as_wide_as))
         return jax.tree.map(functools.partial(put, rows), cache, encoded)
 
     return jax.lax.fori_loop(0, (is_new.sum() + at_once - 1) // at_once, encode_some, cache)
+
+
+def at_narrowest(
+    function: Callable[[Padded[Array]], Tree],
+    sources: Padded[Array],
+    narrower: Sequence[int],
+    widen: Callable[[Tree, Tree], Tree],  # gives its second argument the shapes of the first
+) -> Tree:
+    """`function(sources)`, without the padding past the first of these widths that all fit."""
+    if not narrower:
+        return function(sources)
+    # Jitted, so that finding the shapes and the widest branch share one trace.
+    function = jax.jit(function)
+    widest = jax.eval_shape(function, sources)
+
+    def at_width(width: int, sources: Padded[Array]) -> Tree:
+        return widen(widest, function(Padded(sources.ids[:, :width], sources.lengths)))
+
+    branches = [functools.partial(at_width, x) for x in (*narrower, sources.ids.shape[1])]
+    return jax.lax.switch((jnp.array(narrower) < sources.lengths.max()).sum(), branches, sources)
+
+
+def _with_more_tokens(wide: scheduler.Answer, answer: scheduler.Answer) -> scheduler.Answer:
+    """A pointer has a logit for each place of the source, and so for its padding too."""
+    if answer.tokens is None:
+        return answer
+    more = (0, wide.logits.shape[2] - answer.logits.shape[2])
+    logits = jnp.pad(answer.logits, ((0, 0), (0, 0), more), constant_values=BANNED_LOGIT)
+    return answer._replace(logits=logits, tokens=jnp.pad(answer.tokens, ((0, 0), more)))
