@@ -59,8 +59,12 @@ def decode_chunk(
         sources = jax.tree.map(lambda x: x[rows.examples], chunk.sources)
         if cache:
             cache = with_new_sources(network, params, sources, rows.is_new, cache)
-        ask = functools.partial(network.answer, params, query=query, cache=cache)
-        answer = at_narrowest(ask, sources, narrower, _with_more_tokens)
+        answer = at_narrowest(
+            lambda cut: network.answer(params, cut, query, cache),
+            sources,
+            narrower,
+            _with_more_tokens,
+        )
         if options.strategy.needs_all_tokens:
             return answer.for_all_tokens(network.config.vocab_size)
         return answer
