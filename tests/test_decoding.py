@@ -262,7 +262,7 @@ def test_the_cached_decoder_encodes_sources_of_one_bucket_at_several_widths():
     ("encoder_width", "layout", "rows", "width", "narrower"),
     [
         (768, FULL, 4, 96, (84, 88, 92)),
-        (768, FULL, 2, 160, (144,)),
+        (768, FULL, 2, 160, (136, 144, 152)),
         (768, FULL, 32, 16, (4, 8, 12)),
         (768, FULL, 4, 194, (193,)),  # the limit, just past a bucket
         (768, FULL, 1, 96, ()),

@@ -69,11 +69,11 @@ class Plan:
 
         Each takes time to compile, which only a bucket with sources for several rows repays.
         """
-        network = self.network
-        if network.cache_config or devices.platform() != "cpu" or network.config.width < _WIDE:
+        is_costly = self.network.config.width >= _WIDE and not self.network.cache_config
+        if rows == 1 or not is_costly or devices.platform() != "cpu":
             return ()
         floor = max((x for x in self.widths() if x < width), default=0)
-        count = min(rows, _MOST_WIDTHS, width - floor)
+        count = min(_MOST_WIDTHS, width - floor)
         return tuple(floor + (width - floor) * part // count for part in range(1, count))
 
     @property
