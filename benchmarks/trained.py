@@ -55,18 +55,18 @@ def table(workdir: Path, scale: float, repeats: int) -> Iterator[str]:
 
 def chart(measured: dict[str, list[Row]]) -> Any:
     figure = needed("matplotlib.figure", "The chart").Figure(
-        (4.8 * len(measured), 3.6), layout="constrained"
+        (4.8 * len(measured), 4.2), layout="constrained"
     )
     for number, (name, rows) in enumerate(measured.items(), 1):
         axes = figure.add_subplot(1, len(measured), number, title=name, xscale="log")
         for row in rows:
-            if row.runtime in ("bison_jax", "CTranslate2 int8") and row.bleu and row.batched:
+            if row.batched is not None:
                 label = row.model if row.runtime == "bison_jax" else f"{row.model}, {row.runtime}"
                 (line,) = axes.plot([row.single, row.batched], 2 * [row.bleu], "-o", label=label)
                 axes.plot(row.single, row.bleu, "o", color=line.get_color(), markerfacecolor="w")
         axes.set(xlabel="outputs a second: ○ at batch 1, ● batched", ylabel="dev BLEU")
-        axes.margins(0.1, 0.6)
-        axes.legend(fontsize="small")
+        axes.margins(0.1)
+        axes.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2))
     return figure
 
 
