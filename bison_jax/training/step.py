@@ -59,12 +59,21 @@ def train_step(
         return total, tokens.astype(jnp.float32)
 
     one_pass = functools.partial(jax.value_and_grad(pass_loss, has_aux=True), state.params)
-    (total, tokens), gradients = jax.lax.psum(_sum_over_passes(one_pass, batch), devices.AXIS)
+    sums = _sum_over_passes(one_pass, batch)
+    if jax.lax.axis_size(devices.AXIS) > 1:  # A sum over one device would still copy them all.
+        sums = jax.lax.psum(sums, devices.AXIS)
+    (total, tokens), gradients = sums
     tokens = jnp.maximum(tokens, 1)
-    gradients = jax.tree.map(lambda gradient: gradient / tokens, gradients)
-    updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
-    metrics = StepMetrics(total / tokens, optax.tree.norm(gradients), jnp.float32(schedule(step)))
-    return State(optax.apply_updates(state.params, updates), optimizer_state), metrics
+
+    def update(state: State, gradients: Params) -> tuple[State, Array]:
+        gradients = jax.tree.map(lambda gradient: gradient / tokens, gradients)
+        updates, moments = optimizer.update(gradients, state.optimizer, state.params)
+        return State(optax.apply_updates(state.params, updates), moments), optax.tree.norm(
+            gradients
+        )
+
+    state, norm = _in_place(update, state, gradients)
+    return state, StepMetrics(total / tokens, norm, jnp.float32(schedule(step)))
 
 
 def choose_passes(
@@ -77,6 +86,15 @@ def choose_passes(
         tokens = min(tokens, _CACHED_TOKENS)
     fewest = math.ceil(rows / max(1, tokens // length))
     return min(range(fewest, 2 * fewest), key=lambda passes: -rows % passes)
+
+
+def _in_place(function: Callable[..., Tree], *trees: object) -> Tree:
+    """`function(*trees)`, with the device axis of 1 that the state is stored with.
+
+    XLA for CPUs overwrites an array only with one of the same shape, and else copies it first.
+    """
+    results = jax.vmap(function)(*jax.tree.map(lambda x: x[None], trees))
+    return jax.tree.map(lambda x: x[0], results)
 
 
 def _sum_over_passes(function: Callable[[Batch], Tree], batch: Batch) -> Tree:
