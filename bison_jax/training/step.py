@@ -68,9 +68,8 @@ def train_step(
     def update(state: State, gradients: Params) -> tuple[State, Array]:
         gradients = jax.tree.map(lambda gradient: gradient / tokens, gradients)
         updates, moments = optimizer.update(gradients, state.optimizer, state.params)
-        return State(optax.apply_updates(state.params, updates), moments), optax.tree.norm(
-            gradients
-        )
+        params = optax.apply_updates(state.params, updates)
+        return State(params, moments), optax.tree.norm(gradients)
 
     state, norm = _in_place(update, state, gradients)
     return state, StepMetrics(total / tokens, norm, jnp.float32(schedule(step)))
