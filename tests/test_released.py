@@ -25,7 +25,7 @@ def expected(run):
 @pytest.mark.parametrize("run", record.RUNS)
 def test_a_released_model_writes_the_same_tokens(run):
     model = bison_jax.load(f"{run}/model")
-    assert [record.outputs(model, call) for call in record.calls(run)] == expected(run)["outputs"]
+    assert [record.outputs(model, run, call) for call in record.calls(run)] == expected(run)["outputs"]
 
 
 @pytest.mark.parametrize("run", record.RUNS)
