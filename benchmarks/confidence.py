@@ -18,23 +18,23 @@ def main() -> None:
     parser.add_argument("gold", help="a file with the model's columns")
     arguments = parser.parse_args()
     model = bison_jax.load(arguments.model)
-    settings = model._spec.settings
+    settings = model.settings
     task, request = (
         TASKS[settings.task],
         Request("dev", settings.source_column, settings.target_column),
     )
     groups = task.group(list(task.read(arguments.gold, request)))
     texts = [group[0].source for group in groups]
-    jobs = [Job(source.ids) for source in model._spec.encode_sources(texts)]
+    jobs = [Job(source.ids) for source in model.codec.encode_sources(texts)]
 
     def work(decoder: Decoder) -> list[Output]:
-        return [output for _, (output,) in sorted(decoder.decode(jobs))]
+        return [output for (output,) in decoder.decode(jobs)]
 
     print("| strategy | steps per example | ms per example | `bleu_4` |\n|---|---|---|---|")
     for strategy in STRATEGIES:
-        run = functools.partial(work, model._decoder(strategy, None, {}))
+        run = functools.partial(work, model.decoder(strategy))
         result = measure(run, run, 1, len(texts))
-        outputs = list(map(model._spec.decode, result.outputs, texts))
+        outputs = list(map(model.codec.decode, result.outputs, texts))
         cells = (result.steps, 1000 * result.seconds, task.score(outputs, groups)["bleu_4"])
         print("| `{}` | {:.1f} | {:.1f} | {:.2f} |".format(strategy, *cells), flush=True)
 

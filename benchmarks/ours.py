@@ -15,17 +15,14 @@ from etils import epath
 from benchmarks.workload import Job, Measurement, Writing, Written, epoch_of, fastest, timed_writing
 from bison_jax.data.batches import Padded, pad
 from bison_jax.decoding import guessing
-from bison_jax.decoding.scheduler import Answer
 from bison_jax.inference import batching, saved_model
-from bison_jax.inference.batching import Decoder, Output
+from bison_jax.inference.batching import Output
 from bison_jax.inference.model import Model
-from bison_jax.inference.request import make_options
-from bison_jax.inference.spec import ModelSpec
-from bison_jax.kinds.bison import Bison
-from bison_jax.method.sequence import Query
-from bison_jax.models.layers import Cache, Params
+from bison_jax.method.bison import Bison
+from bison_jax.method.passes import Memory, Pass, Query
+from bison_jax.models.layers import Params
 from bison_jax.runtime import devices
-from bison_jax.training.input_pipeline import starting_point
+from bison_jax.training.preparing import starting_point
 from bison_jax.training.trainer import Trainer
 
 
@@ -33,20 +30,15 @@ from bison_jax.training.trainer import Trainer
 class _HeldToGoldLengths(Bison):
     """Its logits choose [SEP] at the gold length, and nowhere else."""
 
-    sep: int
-
-    def source_cache(self, params: Params, sources: Padded[jax.Array]) -> Cache:
-        return super().source_cache(params["bert"], sources)
-
-    def answer(
-        self, params: Params, sources: Padded[jax.Array], query: Query, cache: Any
-    ) -> Answer:
-        answer = super().answer(params["bert"], sources, query, cache)
+    def run_pass(
+        self, params: Params, sources: Padded[jax.Array], query: Query, memory: Memory | None
+    ) -> Pass:
+        found = super().run_pass(params, sources, query, memory)
         # The loop knows an example only by its place in a chunk, so look it up by its source.
         is_same = _checksums(sources.ids)[:, None] == params["checksums"]
         ends = query.read == params["lengths"][is_same.argmax(axis=1), None]
-        logits = answer.logits.at[:, :, self.sep].set(jnp.where(ends, 1e4, -1e4))
-        return answer._replace(logits=logits)
+        logits = found.prediction.logits.at[:, :, self.special.sep].set(jnp.where(ends, 1e4, -1e4))
+        return found._replace(prediction=found.prediction._replace(logits=logits))
 
 
 def _checksums(source_ids: jax.Array) -> jax.Array:
@@ -55,23 +47,21 @@ def _checksums(source_ids: jax.Array) -> jax.Array:
 
 
 def generate(job: Job) -> Measurement:
-    spec, params = _load(job)
-    settings, special = spec.settings, spec.tokenizer.special
-    sources = [pair.source for pair in job.pairs]
+    model = _load(job)
+    sources, limit = [pair.source for pair in job.pairs], model.settings.max_source_length
     lengths = [len(pair.target) - 1 for pair in job.pairs]
-    checksums = _checksums(jnp.asarray(pad(sources, len(sources), settings.max_source_length)[0]))
-    held = devices.replicate({"bert": params, "checksums": checksums, "lengths": np.array(lengths)})
-    del params
-    assert isinstance(spec.network, Bison)
-    network = _HeldToGoldLengths(spec.network.config, spec.network.layout, special.sep)
-    options, limit = make_options(spec, job.strategy, job.batch_size), settings.max_source_length
+    checksums = _checksums(jnp.asarray(pad(sources, len(sources), limit).ids))
+    network: Any = model.network
+    held = _HeldToGoldLengths(network.config, network.special, network.layout)
+    model = Model(model.codec, held, {}).with_params(model.params | {"checksums": checksums})
 
-    def work(held: Params = held) -> list[Output]:
-        decoder = Decoder(network=network, params=held, options=options, source_limit=limit)
-        return [output for _, (output,) in sorted(decoder.decode(list(map(batching.Job, sources))))]
+    def work(lengths: list[int] = lengths) -> list[Output]:
+        decoder = model.with_params(model.params | {"lengths": np.array(lengths)}).decoder(
+            job.strategy, job.batch_size
+        )
+        return [output for (output,) in decoder.decode(list(map(batching.Job, sources)))]
 
-    one_step_each = held | {"lengths": devices.replicate(np.zeros(len(lengths), int))}
-    measurement = measure(work, lambda: work(one_step_each), job.repeats, len(sources))
+    measurement = measure(work, lambda: work([0] * len(lengths)), job.repeats, len(sources))
     assert list(map(len, measurement.outputs)) == lengths
     return measurement
 
@@ -82,20 +72,18 @@ def write(job: Writing, drafts: int | None) -> Written:
 
 def write_with_hindsight(job: Writing) -> Written:
     """The most that better guesses could gain."""
-    spec, params = saved_model.find_model(job.folder).parts()
-    return _timed(Model(with_hindsight(spec, params, job.sources), params), job, None)
+    return _timed(with_hindsight(saved_model.find_model(job.folder).load(), job.sources), job, None)
 
 
-def with_hindsight(spec: ModelSpec, params: Params, sources: list[str]) -> ModelSpec:
+def with_hindsight(model: Model, sources: list[str]) -> Model:
     """With a guide that has learnt the model's own outputs for these sources by heart."""
-    outputs = Model(spec, params).generate(sources)
     columns = (
-        [source.ids for source in spec.encode_sources(sources)],
-        [[*output.token_ids, spec.tokenizer.special.sep] for output in outputs],
+        [source.ids for source in model.codec.encode_sources(sources)],
+        [[*output.token_ids, model.codec.special.sep] for output in model.generate(sources)],
     )
     # Seen so often, a context that occurs once is as sure as a common one.
     often = (pad(100 * x, 100 * len(x), max(map(len, x))) for x in columns)
-    return dataclasses.replace(spec, guide=guessing.learn(*often))
+    return dataclasses.replace(model, guide=guessing.learn(*often))
 
 
 def _timed(model: Model, job: Writing, drafts: int | None) -> Written:
@@ -107,11 +95,9 @@ def _timed(model: Model, job: Writing, drafts: int | None) -> Written:
 
 
 def train(job: Job) -> Measurement:
-    spec, params = _load(job)
-    batches = epoch_of(job.config, job.pairs)
-    trainer = Trainer(job.config, spec, batches)
-    trainer.start(params)
-    del params
+    model, batches = _load(job), epoch_of(job.config, job.pairs)
+    trainer = Trainer(job.config, model.network, batches, model.params)
+    del model
 
     def work(steps: Iterable[int] = job.train_steps) -> list[Output]:
         for trainer.step in steps:
@@ -129,10 +115,11 @@ def save_timing_model(job: Job, folder: str, steps: int) -> None:
     It never writes [SEP], so it takes no fewer either.
     """
     job.config.data.max_target_length = steps
-    spec, params = _load(job)
-    params["head"]["bias"] = params["head"]["bias"].copy()
-    params["head"]["bias"][spec.tokenizer.special.sep] = -1e4
-    saved_model.save_model(epath.Path(folder) / "model", spec, params, 0)
+    model = _load(job)
+    head = model.params["head"]
+    head["bias"] = head["bias"].copy()
+    head["bias"][model.codec.special.sep] = -1e4
+    saved_model.save_model(epath.Path(folder) / "model", model, 0)
 
 
 def peak() -> tuple[str, str, float]:
@@ -141,7 +128,7 @@ def peak() -> tuple[str, str, float]:
     size = 2048 if devices.platform() == "cpu" else 8192
     a = devices.replicate(np.random.default_rng(0).normal(size=(size, size)).astype(dtype))
     precision = "highest" if dtype == "float32" else None
-    product = devices.map_devices(functools.partial(jnp.matmul, precision=precision))
+    product = devices.map_all_devices(functools.partial(jnp.matmul, precision=precision))
     seconds, _ = fastest(lambda: product(a, a).block_until_ready(), repeats=30)
     device = f"{devices.device_count()} x {jax.local_devices()[0].device_kind}"
     return device, dtype, devices.device_count() * 2 * size**3 / seconds
@@ -159,9 +146,9 @@ def products(shapes: list[tuple[int, int]], tokens: int) -> float:
     return fastest(lambda: chain(matrices, x).block_until_ready(), repeats=30)[0]
 
 
-def _load(job: Job) -> tuple[ModelSpec, Params]:
-    start = starting_point(job.config, with_weights=True)
-    return start.spec, start.params(job.config)
+def _load(job: Job) -> Model:
+    start = starting_point(job.config)
+    return dataclasses.replace(start.model, params=start.params(job.config))
 
 
 def measure(

@@ -12,8 +12,8 @@ import numpy as np
 
 import bison_jax
 from bison_jax.data.batches import Batches
+from bison_jax.data.buckets import MOST_BUCKETS
 from bison_jax.data.examples import Request, references
-from bison_jax.data.shapes import MOST_BUCKETS
 from bison_jax.inference.program import BUCKETS
 from bison_jax.models import hub
 from bison_jax.tasks import TASKS, dailydialog, sharc

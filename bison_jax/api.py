@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 def get_config(name: str | os.PathLike[str]) -> Config:
-    """A shipped config by name (`dd`, `sharc`, `pairs`, ...), or that of a Python file."""
+    """A shipped config by name (`dd`, `sharc`, `pairs`, ...), a Python file's or a workdir's."""
     return configs.read(os.fspath(name))
 
 
@@ -20,9 +20,9 @@ def train_and_evaluate(config: Config, workdir: str | os.PathLike[str]) -> dict[
 
     A split that was not scored is left out.
     """
-    from bison_jax.training.experiment import run_experiment
+    from bison_jax.training.run import train
 
-    return run_experiment(config, workdir)
+    return train(config, workdir)
 
 
 def load(model: str | os.PathLike[str]) -> "Model":

@@ -1,13 +1,15 @@
-"""Typed settings. `Config()` is the base that every config file overrides.
+"""Typed settings. `Config()` is the recipe of `pairs`, which every config file overrides.
 
 A key that names a kind, layout, task or strategy is text here: its table holds the choices.
 """
 
+import copy
 import dataclasses
 import math
 import os
 import types
 import typing
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any, Literal
@@ -24,15 +26,10 @@ def _setting(default: Any, low: Any = None, high: float = math.inf, free: bool =
     return field(default=default, metadata={"range": (low, high), "free": free})
 
 
-class _Settings:
+class _Section:
     """Refuses unknown keys at the assignment, so that a typo cannot pass as a setting."""
 
-    __slots__ = ("_shipped",)  # the keys that are still as a shipped config left them
-
     def __setattr__(self, name: str, value: object) -> None:
-        if name == "_shipped":
-            super().__setattr__(name, value)
-            return
         if name not in type(self).__annotations__:
             section = type(self).__name__.removesuffix("Config").lower()
             raise _unknown_key(f"{section}.{name}".lstrip("."))
@@ -43,7 +40,6 @@ class _Settings:
         if name == "freeze" and type(value) is int:
             value = str(value)
         super().__setattr__(name, _plain(value))
-        self._shipped: frozenset[str] = getattr(self, "_shipped", frozenset()) - {name}
 
 
 def _plain(value: object) -> object:
@@ -54,25 +50,25 @@ def _plain(value: object) -> object:
 
 
 @dataclass
-class ModelConfig(_Settings):
+class ModelConfig(_Section):
     name: str = "google-bert/bert-base-uncased"  # hub name or local folder
     pretrained: bool = True
     kind: str = "bison"
     layers: int | None = _setting(None, 1)  # the encoder's first so many; or a baseline's own
-    layout: str = "full"
-    block_size: int = _setting(8, 1)  # slots in a block, for that layout
+    layout: str = "block"
+    block_size: int = _setting(1, 1)  # slots in a block, for that layout
     dtype: DType = "auto"
-    dropout: float | None = _setting(None, 0, 0.99)  # unset: as the backbone's config says
+    dropout: float | None = _setting(0.0, 0, 0.99)  # unset: as the backbone's config says
     revision: str | None = None  # of a hub model: a branch, tag or commit
-    pointer: bool = False  # lets a slot copy from the source
-    vocabulary: Literal["all", "targets"] = "all"  # the tokens that the head covers
+    pointer: bool = True  # lets a slot copy from the source
+    vocabulary: Literal["all", "targets"] = "targets"  # the tokens that the head covers
     lora_rank: int = _setting(0, 0, 1024)  # of the layers' updates; 0 trains all weights
     decisions: str | None = None  # fixed answers for a head on [CLS], as in "Yes,No"
     attention: Literal["additive", "dot"] = "additive"  # how the kind `rnn` scores the source
 
 
 @dataclass
-class DataConfig(_Settings):
+class DataConfig(_Section):
     task: str = "pairs"
     name: str | None = None  # for `tfds`: the data set, whose splits the next three name
     train: str | None = _setting(None, free=True)  # The examples are compared, not the paths.
@@ -86,25 +82,25 @@ class DataConfig(_Settings):
     every_turn: bool = False  # DailyDialog: train on each turn, not only the last
     eval_limit: int | None = _setting(None, 0)  # unset scores all, 0 skips scoring
     seed: int = _setting(0, 0, 2**31 - 1)  # draws ShARC's dev rules and the demo's data
-    exact_text: bool = False  # adds tokens for what the tokeniser would lose of the targets
+    exact_text: bool = True  # adds tokens for what the tokeniser would lose of the targets
     made_rows: int = _setting(0, 0, 100)  # ShARC: so many are added for each training row
 
 
 @dataclass
-class PlaceholdersConfig(_Settings):
-    strategy: str = "gaussian"
+class PlaceholdersConfig(_Section):
+    strategy: str = "auto"
     mean: float = _setting(0.5, 0, 1)
     std: float = _setting(0.6, 0)
-    loss_on: Literal["all", "hidden"] = "all"
-    suffix: float = _setting(0.0, 0, 1)  # share of the examples that hide a suffix instead
+    loss_on: Literal["all", "hidden"] = "hidden"
+    suffix: float = _setting(0.5, 0, 1)  # share of the examples that hide a suffix instead
 
 
 @dataclass
-class TrainConfig(_Settings):
+class TrainConfig(_Section):
     epochs: int = _setting(10, 1)
     steps: int | None = _setting(None, 1)  # wins over `epochs`
-    batch_size: int = _setting(32, 1)  # over all devices
-    learning_rate: float | None = _setting(1e-4, 0)  # unset: by the encoder's size
+    batch_size: int = _setting(16, 1)  # over all devices
+    learning_rate: float | None = _setting(None, 0)  # unset: by the encoder's size
     schedule: Literal["linear", "inverse_sqrt"] = "linear"
     seed: int = _setting(0, 0, 2**31 - 1)
     accumulation: int | None = _setting(None, 1, free=True)  # passes a step; unset: by size
@@ -124,14 +120,14 @@ class TrainConfig(_Settings):
 
 
 @dataclass
-class DecodeConfig(_Settings):
+class DecodeConfig(_Section):
     strategy: str = "left_to_right"
     batch_size: int | None = _setting(None, 1, free=True)  # rows at work; unset: by device
     show: int = _setting(0, 0, free=True)  # held-out answers that `train` prints step by step
 
 
 @dataclass
-class Config(_Settings):
+class Config(_Section):
     """Every setting of a run; docs/configuration.md explains each."""
 
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -155,18 +151,18 @@ def flatten(sections: dict[str, dict[str, Any]]) -> dict[str, Any]:
     return {f"{part}.{name}": x for part, values in sections.items() for name, x in values.items()}
 
 
-def mark_as_shipped(config: Config) -> None:
-    for section in vars(config).values():
-        section._shipped = frozenset(vars(section))
+def values_of(config: Config) -> dict[str, Any]:
+    return flatten(dataclasses.asdict(config))
 
 
-def is_as_shipped(config: Config, key: str) -> bool:
-    """Whether the value comes from a shipped config, and the user has not set it since."""
-    section, name = key.split(".")
-    return name in getattr(config, section)._shipped
+def with_values(config: Config, values: Mapping[str, object]) -> Config:
+    changed = copy.deepcopy(config)
+    for key, value in values.items():
+        _assign(changed, key, value)
+    return changed
 
 
-def assign(config: Config, key: str, value: object) -> None:
+def _assign(config: Config, key: str, value: object) -> None:
     section, name = key.split(".")
     setattr(getattr(config, section), name, value)
 
@@ -206,7 +202,7 @@ def override(config: Config, key: str, text: str) -> None:
         except ValueError:
             value = text  # refused below, in the same words as a value from a file
     check_value(key, value)
-    assign(config, key, value)
+    _assign(config, key, value)
 
 
 def _type_of(key: str) -> tuple[Any, bool]:
@@ -224,7 +220,9 @@ def _unknown_key(key: str) -> UserError:
         typed, name = key.lower().rpartition(".")[2], known.partition(".")[2]
         is_part = len(typed) > 3 and len(name) > 3 and (typed in name or name in typed)
         is_initials = "_" in name and typed == "".join(word[0] for word in name.split("_"))
-        of_name = max(SequenceMatcher(None, typed, name).ratio(), 0.8 * (is_part or is_initials))
+        of_name = SequenceMatcher(None, typed, name).ratio()
+        if is_part or is_initials:
+            of_name = max(of_name, 0.8)
         return of_name, SequenceMatcher(None, key, known).ratio()
 
     best = max(_FIELDS, key=likeness)

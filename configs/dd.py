@@ -11,4 +11,15 @@ def get_config() -> Config:
     config.train.epochs = 40
     config.train.learning_rate = 1e-4
     config.train.batch_size = 15
+
+    # The paper's method, in place of the recipe of `pairs`.
+    config.model.layout = "full"
+    config.model.block_size = 8  # for those who switch to the block layout
+    config.model.pointer = False
+    config.model.vocabulary = "all"
+    config.model.dropout = None  # the backbone's
+    config.data.exact_text = False
+    config.placeholders.strategy = "gaussian"
+    config.placeholders.loss_on = "all"
+    config.placeholders.suffix = 0.0
     return config

@@ -1,16 +1,17 @@
 """The 2-layer BERT on a synthetic task in ShARC's shape: a few minutes on a laptop."""
 
-from bison_jax import Config
+import bison_jax
 
 
-def get_config() -> Config:
-    config = Config()
+def get_config() -> bison_jax.Config:
+    config = bison_jax.get_config("sharc")
     config.model.name = "google/bert_uncased_L-2_H-128_A-2"
     config.model.dropout = 0.0
     config.data.task = "demo"
     config.data.max_source_length = 48
     config.data.max_target_length = 10
     config.train.epochs = 2
+    config.train.batch_size = 32
     config.train.learning_rate = 1e-3
     config.decode.show = 4
     return config

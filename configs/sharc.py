@@ -1,10 +1,10 @@
 """ShARC, as in the paper."""
 
-from bison_jax import Config
+import bison_jax
 
 
-def get_config() -> Config:
-    config = Config()
+def get_config() -> bison_jax.Config:
+    config = bison_jax.get_config("dd")  # for the paper's method
     config.data.task = "sharc"
     config.data.max_source_length = 350
     config.data.max_target_length = 50

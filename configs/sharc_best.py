@@ -14,5 +14,4 @@ def get_config() -> bison_jax.Config:
     config.model.decisions = "Yes,No,Irrelevant"
     config.train.epochs = 1
     config.train.learning_rate = 1e-4
-    config.train.select = None
     return config

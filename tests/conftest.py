@@ -16,7 +16,7 @@ if (_worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_set
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
-from support import make_config, need, write_backbone, write_gpt2, write_pairs  # noqa: E402
+from support import as_in_the_paper, make_config, need, write_backbone, write_gpt2, write_pairs  # noqa: E402
 
 import bison_jax  # noqa: E402
 from bison_jax import commands  # noqa: E402
@@ -94,18 +94,33 @@ def trained(backbone, pairs, tmp_path_factory):
 
 
 @pytest.fixture
+def paper_config(config):
+    return as_in_the_paper(config)
+
+
+@pytest.fixture(scope="session")
+def paper(backbone, pairs, tmp_path_factory):
+    """Likewise, of `paper_config`."""
+    workdir = tmp_path_factory.mktemp("paper")
+    bison_jax.train_and_evaluate(as_in_the_paper(make_config(backbone, pairs)), workdir)
+    return workdir
+
+
+@pytest.fixture
 def script_scores(monkeypatch):
-    """Makes the pairs task's `bleu_4` the given values, in turn, and lists the outputs scored."""
+    """Makes `chrf` and `bleu_4` of pairs these values, in turn, and lists the outputs scored."""
 
     def script(*values):
         scores, scored = iter(values), []
 
         def metrics(outputs, references):
             scored.append(outputs)
-            return bleu.token_scores(outputs, references) | {"bleu_4": next(scores)}
+            return bleu.token_scores(outputs, references) | dict.fromkeys(
+                ("chrf", "bleu_4"), next(scores)
+            )
 
         monkeypatch.setitem(TASKS, "pairs", dataclasses.replace(TASKS["pairs"], metrics=metrics))
-        monkeypatch.setattr("bison_jax.training.experiment.context", lambda *arguments: {})
+        monkeypatch.setattr("bison_jax.training.run.context", lambda *arguments: {})
         return scored
 
     return script

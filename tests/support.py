@@ -1,7 +1,6 @@
 """A tiny BERT and a tiny task, made from seeds."""
 
 import csv
-import dataclasses
 import json
 import os
 import random
@@ -16,17 +15,25 @@ import pytest
 from etils import epath
 
 import bison_jax
-from bison_jax.config import ModelConfig, flatten
+from bison_jax.config import ModelConfig, PlaceholdersConfig, values_of, with_values
 from bison_jax.data.batches import pad
 from bison_jax.decoding import scheduler, strategies
-from bison_jax.decoding.options import Options
+from bison_jax.decoding.controls import Controls
+from bison_jax.decoding.rules import Rules, Sampling
 from bison_jax.decoding.searches.uncover import Uncover
 from bison_jax.inference.batching import Decoder, Job
-from bison_jax.kinds import KINDS
+from bison_jax.inference.demand import Demand
+from bison_jax.inference.planning import Plan
+from bison_jax.method.bison import Bison
+from bison_jax.method.heads.pointer import Pointer
+from bison_jax.method.heads.vocabulary import Cut, Full
+from bison_jax.method.hints.cursor_word import CursorWord
+from bison_jax.method.network import network_class
+from bison_jax.method.passes import Pass, Prediction
 from bison_jax.models import backbone, masked_lm, weights
 from bison_jax.models.families import FAMILIES
 from bison_jax.models.layers import Tokens
-from bison_jax.runtime import devices
+from bison_jax.runtime import runner
 from bison_jax.text.tokenizer import SpecialTokens
 
 ROOT = Path(__file__).parent.parent
@@ -74,26 +81,60 @@ def plain_logits(params, ids, segments, mask, encoder=ENCODER):
 
 
 def network_of(kind, folder, **settings):
-    return KINDS[kind].read(epath.Path(folder), ModelConfig(**settings))[1]
+    return network_class(kind).read(epath.Path(folder), ModelConfig(**settings))
 
 
-def options_of(strategy, slot_count, special=SPECIAL, **options):
-    return Options(
-        strategy=strategies.resolve(strategy),
-        special=special,
-        banned=(special.mask, special.cls, special.pad),
-        **{"slot_ids": np.full(slot_count, special.mask, np.int32), "length": slot_count} | options,
+def bison(layout, encoder=ENCODER):
+    return Bison(encoder, SPECIAL, layout)
+
+
+def with_pointer(layout, vocabulary, encoder=ENCODER):
+    head = Pointer(Cut(vocabulary) if vocabulary else Full())
+    return Bison(encoder, SPECIAL, layout, (CursorWord(SPECIAL.mask),), head)
+
+
+def hiding(**settings):
+    """The paper's placeholders, but for these."""
+    return PlaceholdersConfig(
+        **{"strategy": "gaussian", "loss_on": "all", "suffix": 0.0} | settings
     )
 
 
-def decoded(network, params, sources, options, seeds=None, source_limit=24):
-    params = devices.replicate(params)
-    decoder = Decoder(network=network, params=params, options=options, source_limit=source_limit)
+def demand_of(
+    strategy,
+    slot_count,
+    block_size,
+    special=SPECIAL,
+    banned=None,
+    batch_size=None,
+    guide=None,
+    **given,
+):
+    controls = Controls.of(**given)
+    knobs = {name: given[name] for name in ("temperature", "top_k", "top_p") if name in given}
+    rules = Rules(
+        special,
+        banned or (special.mask, special.cls, special.pad),
+        controls.no_repeat_ngram,
+        controls.min_length,
+        Sampling(**knobs) if controls.is_sampling else None,
+    )
+    sizes = (slot_count, block_size, len(VOCABULARY))
+    plain = Uncover(rules, slot_count, strategies.resolve(strategy), *sizes)
+    return Demand(controls, plain, batch_size, guide)
+
+
+def plan_of(network, strategy, slot_count, source_limit=24, **options):
+    block_size = network.slots_per_block(slot_count)
+    return Plan(network, demand_of(strategy, slot_count, block_size, **options), source_limit)
+
+
+def decoded(plan, params, sources, seeds=None):
     jobs = list(map(Job, sources, seeds or [()] * len(sources)))
-    return [output for _, (output,) in sorted(decoder.decode(jobs))]
+    return [output for (output,) in Decoder(plan, runner.place(params)).decode(jobs)]
 
 
-def scripted_drafts(tables, strategy, rows=2, on_step=None, block_size=None, **options):
+def scripted(tables, strategy, rows=2, on_step=None, block_size=None, **options):
     """Runs the compiled loop on fixed logits [T, V] for each example."""
     slot_count = len(tables[0])
 
@@ -101,21 +142,22 @@ def scripted_drafts(tables, strategy, rows=2, on_step=None, block_size=None, **o
         if on_step:
             jax.debug.callback(on_step)
         logits = jnp.asarray(np.stack(tables))[rows.examples[:, None], query.read]
-        return scheduler.Answer(logits, jnp.ones(len(logits), bool), memory)
+        return Pass(Prediction.of_all_tokens(logits), jnp.ones(len(logits), bool), memory)
 
     @jax.jit
-    def run(options):
+    def run(search):
         return scheduler.decode(
-            Uncover(options, block_size or slot_count),
+            search,
             model=model,
-            empty_memory=lambda rows: None,
+            empty_memory=lambda rows, query: None,
             sources=jax.device_put(pad([], len(tables) + 2, 1)),
             keys=jax.random.split(jax.random.key(0), len(tables) + 2),  # two more than count
             count=len(tables),
             row_count=rows,
         )
 
-    return jax.device_get(run(options_of(strategy, slot_count, **options)))
+    demand = demand_of(strategy, slot_count, block_size or slot_count, **options)
+    return jax.device_get(run(demand.plain))
 
 
 def write_backbone(folder):
@@ -138,7 +180,7 @@ def write_gpt2(folder):
     sizes = {"vocab_size": len(vocabulary), "n_embd": 32, "n_layer": 2, "n_head": 2}
     (folder / "config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}))
     network = network_of("gpt2", folder)
-    params = network.fresh_params(None, seed=0)
+    params = network.completed({}, seed=0)
     weights.save(params, network.naming, epath.Path(folder / "model.safetensors"), {})
     return folder
 
@@ -160,7 +202,7 @@ def write_table(path, rows, **dialect):
 
 
 def make_config(backbone, pairs):
-    """Three epochs of four steps, with dropout, and saves that fall between the logged steps."""
+    """The default recipe for three epochs of four steps. Saves fall between the logged steps."""
     config = bison_jax.Config()
     config.model.name = backbone
     config.model.dtype = "float32"
@@ -172,9 +214,14 @@ def make_config(backbone, pairs):
     return config
 
 
-def use_the_pairs_recipe(config):
-    config.model.layout, config.model.block_size, config.model.pointer = "block", 1, True
-    config.model.vocabulary, config.placeholders.strategy = "targets", "auto"
+def as_in_the_paper(config):
+    """With the paper's method and dropout, in place of the default recipe."""
+    dd = values_of(bison_jax.get_config("dd"))
+    keys = [key for key in dd if key.startswith("placeholders.")] + ["data.exact_text"]
+    keys += [
+        f"model.{name}" for name in ("layout", "block_size", "pointer", "vocabulary", "dropout")
+    ]
+    return with_values(config, {key: dd[key] for key in keys})
 
 
 def assert_same_results(ours, theirs):
@@ -184,8 +231,9 @@ def assert_same_results(ours, theirs):
 
 
 def train_arguments(config, workdir):
-    settings = flatten(dataclasses.asdict(config))
-    flags = [f"--config.{key}={value}" for key, value in settings.items()]
+    """As a user types them: only what differs from the default."""
+    usual = values_of(bison_jax.Config())
+    flags = [f"--config.{key}={x}" for key, x in values_of(config).items() if x != usual[key]]
     return ["--config", "pairs", "--workdir", str(workdir), *flags]
 
 

@@ -16,6 +16,7 @@ from support import (
     DESCRIPTION,
     ENCODER,
     ROOT,
+    as_in_the_paper,
     logged,
     need,
     plain_logits,
@@ -24,10 +25,9 @@ from support import (
 )
 
 import bison_jax
-from bison_jax.inference import batching
 from bison_jax.models import fused, layers, masked_lm
-from bison_jax.runtime import devices, tpus
-from bison_jax.training import memory, tpu_plan
+from bison_jax.runtime import devices, runner, tpus
+from bison_jax.training import arithmetic, memory, tpu_plan
 from bison_jax.training.trainer import Trainer
 
 
@@ -47,24 +47,31 @@ def test_bfloat16_follows_the_float32_curve(config, tmp_path):
     assert 0 < np.abs(rounded - exact).max() < 0.05
 
 
-def test_padding_rematerialising_and_running_ahead_change_no_loss(config, tmp_path, monkeypatch):
-    config.model.dropout = 0.0
-    plain = losses(config, tmp_path / "plain")
+def test_padding_rematerialising_and_running_ahead_change_no_loss(
+    paper_config, tmp_path, monkeypatch
+):
+    paper_config.model.dropout = 0.0
+    plain = losses(paper_config, tmp_path / "plain")
     monkeypatch.setattr(devices, "length_step", lambda platform: 32)
     monkeypatch.setattr(devices, "steps_ahead", lambda: 2)
     monkeypatch.setattr(devices, "compiles_ahead", lambda: True)
     monkeypatch.setattr(devices, "peak_operations", lambda dtype: 1e6)
-    lengths, unread, advance, work_at = set(), [], Trainer.advance, Trainer.work_at
-    monkeypatch.setattr(
-        Trainer, "advance", lambda self: lengths.add(self.length_at(self.step)) or advance(self)
-    )
-    monkeypatch.setattr(  # It is called as a step is read.
-        Trainer,
-        "work_at",
-        lambda self, step: unread.append(self.step - step - 1) or work_at(self, step),
-    )
-    config.train.rematerialize, config.train.profile_steps = True, 2
-    np.testing.assert_allclose(losses(config, tmp_path / "other"), plain, rtol=1e-4)
+    lengths, started, unread = set(), [], []
+    advance, work_at = Trainer.advance, arithmetic.work_at
+
+    def noted_advance(trainer):
+        lengths.add(trainer.length_at(trainer.step))
+        started.append(trainer.step)
+        return advance(trainer)
+
+    def noted_work(network, batches, step):  # It is called as a step is read.
+        unread.append(started[-1] - step)
+        return work_at(network, batches, step)
+
+    monkeypatch.setattr(Trainer, "advance", noted_advance)
+    monkeypatch.setattr(arithmetic, "work_at", noted_work)
+    paper_config.train.rematerialize, paper_config.train.profile_steps = True, 2
+    np.testing.assert_allclose(losses(paper_config, tmp_path / "other"), plain, rtol=1e-4)
     assert (lengths, max(unread)) == ({32}, 2)
     assert list((tmp_path / "other/plugins/profile").glob("*/*.xplane.pb"))
     last = json.loads((tmp_path / "other/metrics.jsonl").read_text().splitlines()[-1])
@@ -75,7 +82,7 @@ def test_padding_rematerialising_and_running_ahead_change_no_loss(config, tmp_pa
 
 def test_programs_that_were_compiled_side_by_side_are_not_compiled_again(trained, monkeypatch):
     model, threads = bison_jax.load(trained), []
-    batching._compiled.cache_clear()
+    runner._program.cache_clear()
     monkeypatch.setattr(devices, "compiles_ahead", lambda: True)
 
     def listen(event, *_, **__):
@@ -101,40 +108,53 @@ def test_layers_that_are_alike_are_traced_once(monkeypatch):
 @pytest.mark.parametrize("rematerialize", [False, True])
 def test_rematerialising_reaches_each_layer_of_the_step(config, rematerialize):
     config.train.rematerialize = rematerialize
-    program = tpu_plan.training(*tpu_plan.resolved(config), rows=2, passes=1)
-    jaxpr = jax.make_jaxpr(program.function, axis_env=[(devices.AXIS, 1)])(*program.arguments)
+    step, shapes = tpu_plan.training(*tpu_plan.resolved(config), 2, 1, jax.devices()[:1])
+    jaxpr = jax.make_jaxpr(step)(*shapes)
     assert len(re.findall(r"= (?:remat2|checkpoint)\[", str(jaxpr))) == 2 * rematerialize
 
 
-@pytest.mark.parametrize("implementation", ["xla", "cudnn"])
-def test_fused_attention_agrees_with_the_plain_kind_or_gives_way_to_it(implementation, monkeypatch):
+@pytest.mark.parametrize(("implementation", "is_used"), [("xla", True), ("cudnn", False)])
+def test_fused_attention_is_used_where_it_agrees_with_the_plain_kind(
+    implementation, is_used, monkeypatch
+):
+    """XLA's stands in for one that works. cuDNN takes no float32, so it fails on a GPU too."""
     ids = np.random.default_rng(0).integers(0, 12, (2, 8))
     inputs = (ids, 0 * ids, (np.arange(8) < np.array([[5], [8]]))[:, None])
-    config = type(ENCODER)(**vars(ENCODER) | {"fused_attention": implementation})
-    states = [
-        jax.jit(functools.partial(plain_logits, encoder=c))(random_params(0.3), *inputs)
-        for c in (ENCODER, config)
-    ]
-    np.testing.assert_allclose(*states, atol=1e-4)
-    # cuDNN takes no float32, so it must give way on a GPU too.
-    assert fused.works(implementation, "float32", (2, 2, 8, 16), (2, 2, 8, 16), (2, 1, 8)) == (
-        implementation == "xla"
+    assert (
+        fused.works(implementation, "float32", (2, 2, 8, 16), (2, 2, 8, 16), (2, 1, 8)) == is_used
     )
+    calls, attend = [], fused.attend
+    monkeypatch.setattr(fused, "attend", lambda *x: calls.append(x[0]) or attend(*x))
+    plain, found = (
+        jax.jit(functools.partial(plain_logits, encoder=encoder))(random_params(0.3), *inputs)
+        for encoder in (ENCODER, dataclasses.replace(ENCODER, fused_attention=implementation))
+    )
+    assert bool(calls) == is_used
+    np.testing.assert_allclose(found, plain, atol=1e-4)
 
 
-@pytest.mark.parametrize(("platform", "target"), [("gpu", "cuda"), ("tpu", "tpu")])
-@pytest.mark.parametrize("layout", ["full", "block"])
-def test_both_programs_lower_with_bfloat16_products(config, layout, platform, target):
-    config.model.dtype, config.model.layout, config.model.block_size = "auto", layout, 2
-    config, spec = tpu_plan.resolved(config)
-    for program in (
-        tpu_plan.training(config, spec, 2, 2, platform),
-        tpu_plan.decoding(spec, 16),
+def test_a_fused_attention_that_runs_and_is_wrong_is_not_used(monkeypatch):
+    attend = fused.attend
+
+    def without_the_mask(name, query, keys, values, mask):
+        return attend("xla", query, keys, values, mask if name == "xla" else mask | True)
+
+    monkeypatch.setattr(fused, "attend", without_the_mask)
+    assert not fused.works("wrong", "float32", (2, 2, 8, 16), (2, 2, 8, 16), (2, 1, 8))
+
+
+@pytest.mark.parametrize(("target", "is_paper"), [("cuda", False), ("tpu", False), ("tpu", True)])
+def test_both_programs_lower_with_bfloat16_products(config, is_paper, target):
+    config.model.dtype, one = "auto", jax.devices()[:1]
+    config, model = tpu_plan.resolved(as_in_the_paper(config) if is_paper else config)
+    for function, shapes in (
+        tpu_plan.training(config, model, 2, 2, one),
+        tpu_plan.decoding(model, 16, one),
     ):
-        function, shapes = program.mapped(jax.devices()[:1])
         text = jax.jit(function).trace(*shapes).lower(lowering_platforms=(target,)).as_text()
         operands = re.findall(r"dot_general.*: \(tensor<\S*x(\w+)>, tensor<\S*x(\w+)>\)", text)
-        assert set(operands) == {("bf16", "bf16")}
+        # The pointer sums its probabilities over equal tokens in float32.
+        assert operands.count(("bf16", "bf16")) >= len(operands) - (0 if is_paper else 1) > 5
 
 
 def test_running_out_of_memory_gives_advice_and_no_dump(config, tmp_path, command, monkeypatch):
@@ -160,14 +180,16 @@ def test_plan_says_how_to_get_the_compiler(command, monkeypatch):
     assert 'pip install "jax[tpu]"' in errors
 
 
-def test_plan_advises_what_fits_with_the_cpu_in_place_of_a_tpu(config, monkeypatch):
+def test_plan_advises_what_fits_with_the_cpu_in_place_of_a_tpu(paper_config, monkeypatch):
     monkeypatch.setattr(tpu_plan, "_devices", lambda accelerator: jax.devices()[:1])
     monkeypatch.setitem(tpus.TPUS, "small", tpus.Tpu("", 0.25))
-    config.train.batch_size, config.train.accumulation = 1024, 1
-    report = "\n".join(tpu_plan.report(config, "small"))
+    paper_config.train.batch_size, paper_config.train.accumulation = 1024, 1
+    report = "\n".join(tpu_plan.report(paper_config, "small"))
     assert "does not fit" in report
-    config.train.accumulation = int(re.search(r"fits with \S+accumulation=(\d+)\.", report)[1])
-    report = "\n".join(tpu_plan.report(config, "small"))
+    paper_config.train.accumulation = int(
+        re.search(r"fits with \S+accumulation=(\d+)\.", report)[1]
+    )
+    report = "\n".join(tpu_plan.report(paper_config, "small"))
     assert (report.count("a device: fits"), "does not fit" in report) == (2, False)
 
 
@@ -195,10 +217,14 @@ def plan(*words):
 
 
 @pytest.mark.parametrize("accelerator", tpus.TPUS)
-def test_plan_compiles_for_each_tpu(config, tmp_path, accelerator):
-    config.model.dtype, config.train.accumulation = "auto", 2
+def test_plan_compiles_for_each_tpu(paper_config, tmp_path, accelerator):
+    paper_config.model.dtype, paper_config.train.accumulation = "auto", 2
     report = plan(
-        *train_arguments(config, tmp_path)[4:], "--config", "pairs", "--accelerator", accelerator
+        *train_arguments(paper_config, tmp_path)[4:],
+        "--config",
+        "pairs",
+        "--accelerator",
+        accelerator,
     )
     assert f"{8 if accelerator in ('v5e-8', 'v6e-8') else 4} devices" in report
     assert report.count("a device: fits") == 2

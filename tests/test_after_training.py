@@ -7,39 +7,41 @@ import numpy as np
 import openpyxl
 import pytest
 from etils import epath
-from support import ENCODER, logged, network_of, random_params, use_the_pairs_recipe, write_table
+from support import ENCODER, logged, network_of, random_params, write_table
 
 import bison_jax
 from bison_jax import UserError
 from bison_jax.config import TrainConfig, override
 from bison_jax.data.batches import pad
 from bison_jax.inference.saved_model import find_model
+from bison_jax.method.bison import Bison
 from bison_jax.method.sequence import source_tokens
 from bison_jax.models import masked_lm
-from bison_jax.training import optimizer, partial
+from bison_jax.training import optimizer, trainable
+from bison_jax.training.trainable import Trainable
 from bison_jax.training.trainer import Trainer
 from bison_jax.training.workdir import checkpoints
 
 
 def weights(folder):
     saved = find_model(folder)
-    return saved.spec().network.load_params(saved.folder)
+    return saved.without_weights().network.load_params(saved.folder)
 
 
 def test_a_merged_update_computes_what_lora_trained():
-    trained, fixed = partial.Trained(1, rank=2).split(random_params(0.3), seed=0)
-    assert set(trained) == {"head", "layer_1"}
-    trained = jax.tree.map(lambda x: x + np.float32(0.1), trained)
-    tokens, apart = source_tokens(pad([[1, 2, 3]], 1, 3)), partial.joined(trained, fixed)
+    lora = Trainable(("words", "positions", "segments", "norm", "layer_0"), rank=2)
+    shares = lora.split(random_params(0.3), seed=0)
+    assert set(shares.trained) == {"head", "layer_1"}
+    shares = shares._replace(trained=jax.tree.map(lambda x: x + np.float32(0.1), shares.trained))
+    tokens, apart = source_tokens(pad([[1, 2, 3]], 1, 3)), trainable.joined(*shares[:2])
     encode = jax.jit(lambda params: masked_lm.encode(ENCODER, params, tokens)[0])
-    np.testing.assert_allclose(encode(apart), encode(partial.merged(apart)), atol=1e-4)
+    np.testing.assert_allclose(encode(apart), encode(lora.merge(shares)), atol=1e-4)
     assert np.abs(encode(apart) - encode(random_params(0.3))).max() > 0.01
 
 
 def test_lora_above_a_frozen_layer_resumes_and_any_checkpoint_becomes_a_model(
     config, backbone, tmp_path, command, script_scores
 ):
-    use_the_pairs_recipe(config)
     config.model.lora_rank, config.train.freeze, config.data.test = 2, 1, None
     script_scores(1, 3, 2, 1, 3, 3, 2)
     unbroken, run = tmp_path / "unbroken", tmp_path / "run"
@@ -52,9 +54,11 @@ def test_lora_above_a_frozen_layer_resumes_and_any_checkpoint_becomes_a_model(
     assert logged(run) == logged(unbroken)
 
     state, _ = checkpoints.restore(epath.Path(run / "state"), 12, optimizer.make_optimizer(float))
-    assert set(state.params) == {"head", "layer_1", "pointer"}
+    assert set(state.params) == {"head", "layer_1", "pointer", "cursor"}
     first, best = network_of("bison", backbone).load_params(epath.Path(backbone)), weights(run)
-    for part in ("words", "positions", "layer_0"):
+    words = first["words"]["embedding"]  # The marks come after them.
+    np.testing.assert_array_equal(words, best["words"]["embedding"][: len(words)])
+    for part in ("positions", "layer_0"):
         jax.tree.map(np.testing.assert_array_equal, first[part], best[part])
     change = best["layer_1"]["expand"]["weight"] - first["layer_1"]["expand"]["weight"]
     assert np.linalg.matrix_rank(change, tol=1e-5) == 2
@@ -78,11 +82,11 @@ def test_lora_above_a_frozen_layer_resumes_and_any_checkpoint_becomes_a_model(
 @pytest.mark.parametrize(("freeze", "trained"), [("embeddings", "01"), ("1", "1"), ("2", "")])
 def test_freezing_leaves_the_layers_above(config, freeze, trained):
     config.train.freeze = freeze
-    found, _ = partial.Trained.of(config, layers=2).split(random_params(0.3), seed=0)
+    found = Trainable.of(config, Bison(ENCODER)).split(random_params(0.3), seed=0).trained
     assert set(found) == {"head", *(f"layer_{number}" for number in trained)}
     config.train.freeze = "3"
     with pytest.raises(UserError, match="how many of the 2 layers"):
-        partial.Trained.of(config, layers=2)
+        Trainable.of(config, Bison(ENCODER))
 
 
 def test_warm_up_and_weight_decay_follow_their_keys():

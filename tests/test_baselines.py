@@ -7,14 +7,13 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
-from support import ENCODER, SPECIAL, decoded, network_of, options_of
+from support import ENCODER, SPECIAL, decoded, network_of, plan_of
 
 import bison_jax
 from bison_jax import UserError
 from bison_jax.config import TrainConfig
 from bison_jax.data.batches import Padded
 from bison_jax.models.backbone import encoder_config, load_params
-from bison_jax.runtime import devices
 from bison_jax.training.optimizer import make_schedule
 
 KINDS = ["encoder_decoder", "bert_decoder", "gpt2", "rnn"]
@@ -24,7 +23,6 @@ KINDS = ["encoder_decoder", "bert_decoder", "gpt2", "rnn"]
 @pytest.mark.slow
 def test_a_small_one_learns_the_task(kind, config, small_gpt2, tmp_path):
     config.model.kind, config.model.dropout, config.data.dev = kind, 0.0, None
-    config.model.layout = "block"  # as in `pairs`; a baseline ignores it
     config.train.steps, config.train.checkpoint_every, config.train.log_every = 1500, 9999, 500
     if kind == "gpt2":
         config.model.name, config.train.learning_rate = small_gpt2, 5e-3
@@ -45,7 +43,7 @@ def test_a_small_one_learns_the_task(kind, config, small_gpt2, tmp_path):
     if kind == "bert_decoder":
         before = load_params(ENCODER, epath.Path(config.model.name))
         del before["head"]
-        after = devices.first_copy(model._params["frozen"])
+        after = jax.device_get(model.params["frozen"])
         jax.tree.map(np.testing.assert_array_equal, before, after)
 
 
@@ -65,8 +63,8 @@ def test_the_cached_loop_equals_whole_passes_without_padding(kind, attention, ba
 
     sources = [[SPECIAL.cls, *random.integers(0, 12, n), SPECIAL.sep] for n in (3, 17) * 3]
     # Sampled, so that the outputs differ, and end at any length.
-    options = options_of("left_to_right", 6, is_sampling=True, batch_size=2)
-    outputs = decoded(network, params, sources, options, [[number, 0] for number in range(6)])
+    plan = plan_of(network, "left_to_right", 6, temperature=1.0, batch_size=2)
+    outputs = decoded(plan, params, sources, [[number, 0] for number in range(6)])
     assert sum(len(output.token_ids) for output in outputs) > 10
     for number, (tokens, order, log_probs, *_) in enumerate(outputs):
         # What follows a token is filled with noise, which it must not see.
@@ -78,7 +76,7 @@ def test_the_cached_loop_equals_whole_passes_without_padding(kind, attention, ba
 def test_an_rnn_keeps_its_scoring_and_shows_what_it_attends_to(config, command, tmp_path):
     config.model.kind, config.model.attention, config.data.eval_limit = "rnn", "dot", 0
     bison_jax.train_and_evaluate(config, tmp_path / "run")
-    network = bison_jax.load(tmp_path / "run")._spec.network
+    network = bison_jax.load(tmp_path / "run").network
     assert network.scoring == "dot"
 
     (tmp_path / "in.txt").write_text("c a b\n")

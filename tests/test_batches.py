@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bison_jax.data.batches import Batches
-from bison_jax.data.shapes import FEWEST_BUCKETS, MOST_BUCKETS, bucket_count
+from bison_jax.data.buckets import FEWEST_BUCKETS, MOST_BUCKETS, bucket_count
 
 
 def make(lengths, batch_size=15, seed=0, **more):
@@ -28,7 +28,7 @@ def test_an_epoch_shows_each_example_once_on_any_devices(lengths, batch_size, de
         examples = batch.targets.ids[real][:, 0]
         assert batch.sources.ids.shape[:2] == (devices, passes)
         assert examples.tolist() == make(lengths, batch_size).examples_at(step).tolist()
-        assert batch.rows[real].tolist() == list(range(len(examples)))
+        assert batch.places[real].tolist() == list(range(len(examples)))
         assert batch.sources.lengths[real].tolist() == [lengths[i] for i in examples]
         seen += examples.tolist()
         widths.add(batch.sources.ids.shape[-1])

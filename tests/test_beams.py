@@ -1,6 +1,5 @@
 """Beam search with a real model and its cache, against searches in plain Python."""
 
-import dataclasses
 import functools
 import itertools
 import json
@@ -8,19 +7,16 @@ import json
 import jax
 import numpy as np
 import pytest
-from support import ENCODER, ROOT, SPECIAL, options_of, plain_logits, random_params, write_table
+from support import ENCODER, ROOT, SPECIAL, bison, plain_logits, plan_of, random_params, write_table
 
 import bison_jax
 from bison_jax import UserError
 from bison_jax.data.batches import Batch, pad
-from bison_jax.decoding.searches import beam
-from bison_jax.inference import batching
+from bison_jax.decoding.searches.beam import BeamSearch
 from bison_jax.inference.batching import Decoder, Job
-from bison_jax.kinds.bison import Bison
 from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.method.layouts.full import FullLayout
-from bison_jax.method.loss import Keys
-from bison_jax.runtime import devices
+from bison_jax.method.passes import Keys
 
 CLS, SEP, MASK, PAD = SPECIAL
 T, WRITABLE = 4, [0, 1, SEP]
@@ -52,11 +48,9 @@ def ranked(source, candidates, block_size, penalty):
 
 
 def searched(block_size, beams, **options):
-    options = options_of("left_to_right", T, beams=beams, best=beams, batch_size=2, **options)
-    banned = tuple(set(range(ENCODER.vocab_size)) - set(WRITABLE))
-    options = dataclasses.replace(options, banned=banned)
-    decoder = Decoder(Bison(ENCODER, LAYOUTS[block_size]), devices.replicate(PARAMS), options, 8)
-    return [outputs for _, outputs in sorted(decoder.decode(list(map(Job, SOURCES))))]
+    options |= {"banned": tuple(set(range(ENCODER.vocab_size)) - set(WRITABLE)), "batch_size": 2}
+    plan = plan_of(bison(LAYOUTS[block_size]), "left_to_right", T, 8, best=beams, **options)
+    return list(Decoder(plan, PARAMS).decode(list(map(Job, SOURCES))))
 
 
 def closed(output):
@@ -89,10 +83,8 @@ def test_a_narrow_beam_keeps_the_best_of_each_step():
 
 def test_one_beam_is_greedy_search(monkeypatch):
     greedy = searched(3, 1, no_repeat_ngram=2)
-    monkeypatch.setattr(beam.BeamSearch, "suits", lambda options: True)
-    batching._compiled.cache_clear()
+    monkeypatch.setattr(BeamSearch, "of", lambda plain, *_: BeamSearch(plain, 1.0, beams=1))
     one_beam = searched(3, 1, no_repeat_ngram=2)
-    batching._compiled.cache_clear()
     for (ours,), (expected,) in zip(one_beam, greedy, strict=True):
         assert ours[:2] == expected[:2]
         assert ours.score == pytest.approx(expected.score, abs=1e-5)
@@ -101,10 +93,10 @@ def test_one_beam_is_greedy_search(monkeypatch):
 def test_a_baselines_beams_have_the_scores_of_its_training_loss():
     model = bison_jax.load(ROOT / "tests/released/format_2_baseline/model")
     found = model.generate(["a b c", "d c b a e"], best=3, length_penalty=0)
-    network, special = model._spec.network, model._spec.tokenizer.special
-    loss = jax.jit(functools.partial(network.loss, devices.first_copy(model._params)))
+    network, special = model.network, model.codec.special
+    loss = jax.jit(functools.partial(network.loss, model.params, placeholders=None))
     for each in found:
-        ((source, _),) = model._spec.encode_sources([each.source])
+        ((source, _),) = model.codec.encode_sources([each.source])
         target = [*each.token_ids, special.sep][:5]
         batch = Batch(pad([source], 1, 8), pad([target], 1, 5), np.zeros(1, np.int32))
         # The loss leaves a little probability to the tokens that are never written.
@@ -113,14 +105,12 @@ def test_a_baselines_beams_have_the_scores_of_its_training_loss():
 
 
 def test_the_command_writes_the_best_outputs_of_each_row_under_the_controls(
-    trained, tmp_path, command
+    paper, tmp_path, command
 ):
     table = write_table(tmp_path / "in.csv", [("id", "source"), ("x", "a b c"), ("y", "d")])
 
     def rows(*flags):
-        _, output, _ = command(
-            "generate", "--model", trained, "--input", table, "--beams", 3, *flags
-        )
+        _, output, _ = command("generate", "--model", paper, "--input", table, "--beams", 3, *flags)
         return list(map(json.loads, output.splitlines()))
 
     found = rows("--best", 2, "--template", "_ c _", "--no_repeat_ngram", 1)

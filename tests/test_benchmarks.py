@@ -11,9 +11,7 @@ import bison_jax
 from benchmarks import arithmetic, comparison, confidence, e2e_values, ours, workload
 from bison_jax.data.examples import Example
 from bison_jax.decoding import guessing
-from bison_jax.inference.batching import Decoder, Job
-from bison_jax.inference.request import make_options
-from bison_jax.inference.saved_model import find_model
+from bison_jax.inference.batching import Job
 from bison_jax.models import backbone
 
 
@@ -40,29 +38,27 @@ def test_the_middle_bucket_is_that_of_the_median_source():
     assert [len(pair.source) for pair in workload.middle_bucket(pairs)] == [17, 32, 20]
 
 
-def test_outputs_are_held_to_the_gold_lengths(config):
-    config.model.layout, config.model.block_size = "block", 2
+def test_outputs_are_held_to_the_gold_lengths(paper_config):
+    paper_config.model.layout, paper_config.model.block_size = "block", 2
     lengths = [3, 0, 4, 1]
     pairs = [
         workload.Pair("", [SPECIAL.cls, n, SPECIAL.sep], [1] * n + [SPECIAL.sep]) for n in lengths
     ]
-    measurement = ours.generate(workload.Job(config, pairs, repeats=1))
+    measurement = ours.generate(workload.Job(paper_config, pairs, repeats=1))
     assert list(map(len, measurement.outputs)) == lengths
     assert measurement.steps == 3
 
 
 def test_with_hindsight_every_guess_is_right():
-    spec, params = find_model(ROOT / "tests/released/format_3").parts()
-    sources = ["b a c", "d a b c a"]
-    jobs = [Job(source.ids) for source in spec.encode_sources(sources)]
+    model, sources = bison_jax.load(ROOT / "tests/released/format_3"), ["b a c", "d a b c a"]
+    jobs = [Job(source.ids) for source in model.codec.encode_sources(sources)]
 
-    def steps(spec):
-        options, limit = make_options(spec, drafts=7), spec.settings.max_source_length
-        return [x.steps for _, (x,) in Decoder(spec.network, params, options, limit).decode(jobs)]
+    def steps(model):
+        return [output.steps for (output,) in model.decoder(drafts=7).decode(jobs)]
 
-    unguided = dataclasses.replace(spec, guide=guessing.NO_ENTRIES)
+    unguided = dataclasses.replace(model, guide=guessing.NO_ENTRIES)
     assert min(steps(unguided)) > 1
-    assert steps(ours.with_hindsight(unguided, params, sources)) == [1, 1]
+    assert steps(ours.with_hindsight(unguided, sources)) == [1, 1]
 
 
 def test_a_row_of_the_comparison_scores_its_entry_against_ours():
@@ -92,21 +88,22 @@ def test_values_are_counted_as_stated_or_made_up():
 
 
 def test_each_row_of_the_confidence_table_scores_its_strategy(
-    trained, pairs, script_scores, monkeypatch, capsys
+    paper, pairs, script_scores, monkeypatch, capsys
 ):
     scored = script_scores(1, 2)
     # The model is unsure, so only a low threshold uncovers several slots at once.
     strategies = ("left_to_right", "confidence@0.01")
     monkeypatch.setattr(confidence, "STRATEGIES", strategies)
-    monkeypatch.setattr("sys.argv", ["confidence", str(trained), str(pairs / "dev.csv")])
+    monkeypatch.setattr("sys.argv", ["confidence", str(paper), str(pairs / "dev.csv")])
     confidence.main()
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()[2:]]
 
     with open(pairs / "dev.csv") as file:
         sources = list(dict.fromkeys(row["source"] for row in csv.DictReader(file)))
-    model = bison_jax.load(trained)
+    model = bison_jax.load(paper)
     slow, fast = (model.generate(sources, strategy=strategy) for strategy in strategies)
     assert scored == [[generation.text for generation in run] for run in (slow, fast)]
     steps = np.mean([len(generation.token_ids) + 1 for generation in slow])
     assert steps > 1
-    assert [(row[1], row[3]) for row in rows] == [(f"{steps:.1f}", "1.00 |"), ("1.0", "2.00 |")]
+    assert [row[1] for row in rows] == [f"{steps:.1f}", "1.0"]
+    assert [row[3] for row in rows] == ["1.00 |", "2.00 |"]

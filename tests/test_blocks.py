@@ -5,17 +5,13 @@ import functools
 import jax
 import numpy as np
 import pytest
-from support import DESCRIPTION, ENCODER, SPECIAL, random_params
+from support import DESCRIPTION, ENCODER, SPECIAL, bison, hiding, random_params
 
-from bison_jax.config import PlaceholdersConfig
 from bison_jax.data.batches import Batches, pad
-from bison_jax.kinds.bison import Bison
 from bison_jax.method.layouts import block
 from bison_jax.method.layouts.block import BlockLayout
-from bison_jax.method.layouts.cached import RowCache
 from bison_jax.method.layouts.full import FullLayout
-from bison_jax.method.loss import Keys, summed_loss
-from bison_jax.method.sequence import Query
+from bison_jax.method.passes import Keys, Memory, Query
 from bison_jax.models import backbone, masked_lm
 from bison_jax.models.layers import empty_cache
 
@@ -76,21 +72,21 @@ def test_a_hidden_token_is_seen_only_by_later_blocks(slot):
 @pytest.mark.parametrize("is_folded", [False, True])
 def test_training_sees_what_the_cached_decoder_sees(encoder, is_folded, monkeypatch):
     monkeypatch.setattr(block, "_FREE_TOKENS", 100 * is_folded)
-    network, params = Bison(encoder, BlockLayout(K)), random_params(0.3, encoder)
-    step = jax.jit(functools.partial(network.answer, params, SOURCES))
-    source_cache = jax.jit(network.source_cache)(params, SOURCES)
-    room = empty_cache(encoder, 2, network.slot_entries(T, drafts=0))
+    network, params = bison(BlockLayout(K), encoder), random_params(0.3, encoder)
+    step = jax.jit(functools.partial(network.run_pass, params, SOURCES))
+    source_cache = jax.jit(network.prefill)(params, SOURCES).layers
+    room = empty_cache(encoder, 2, network.slot_entries(T, read_count=K))
     layers = jax.tree.map(lambda *parts: np.concatenate(parts, axis=2), source_cache, room)
-    cache, logits = RowCache(layers, np.zeros(2, np.int32)), []
+    cache, logits = Memory(layers, np.zeros(2, np.int32)), []
     for start in range(0, T, K):
         slot_ids = np.where(HIDDEN & (np.arange(T) >= start), MASK, TARGET)
         query = Query(slot_ids, np.ones((2, T), bool), np.tile(start + np.arange(K), (2, 1)))
         if start and not is_folded:  # The block before is run once more, with its final tokens.
-            _, is_ready, cache, _ = step(query, cache)
+            _, is_ready, cache = step(query, cache)
             assert not is_ready.any()
-        result, is_ready, cache, _ = step(query, cache)
+        result, is_ready, cache = step(query, cache)
         assert is_ready.all()
-        logits.append(result)
+        logits.append(result.logits)
     expected = training_logits(TARGET, encoder)
     np.testing.assert_allclose(np.hstack(logits)[:, :T], expected, atol=1e-4)
 
@@ -116,8 +112,7 @@ def test_blocks_past_the_longest_target_are_left_out_and_change_no_loss():
             0, devices=1, passes=1
         )
         batch = jax.device_put(jax.tree.map(lambda x: x[0, 0], batch))
-        fixed = {"encoder": ENCODER, "special": SPECIAL, "placeholders": PlaceholdersConfig()}
-        loss = jax.jit(functools.partial(summed_loss, layout=BlockLayout(K), **fixed))
+        loss = jax.jit(functools.partial(bison(BlockLayout(K)).loss, placeholders=hiding()))
         return loss(PARAMS, batch, Keys(jax.random.key(1), None))[0], batch.targets.ids.shape[1]
 
     targets = [[1, 2, 3, 4, 5, 6, SEP], [7, 8, SEP]]

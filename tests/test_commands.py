@@ -76,11 +76,11 @@ def test_evaluate_agrees_with_train_by_model_and_by_file(trained, pairs, tmp_pat
 
 
 def test_a_strategy_can_come_from_a_module_in_the_current_folder(
-    trained, tmp_path, command, monkeypatch
+    paper, tmp_path, command, monkeypatch
 ):
     (tmp_path / "my_ideas.py").write_text("def at_once(log_probs, covered):\n    return covered\n")
     monkeypatch.chdir(tmp_path)
-    generate = ["generate", "--model", trained, "--text", "a b c d a", "--strategy"]
+    generate = ["generate", "--model", paper, "--text", "a b c d a", "--strategy"]
     status, output, _ = command(*generate, "my_ideas:at_once")
     assert (status, output) == (0, command(*generate, "one_step_greedy")[1])
 
@@ -131,7 +131,7 @@ def test_a_summary_takes_the_place_of_the_json(trained, config, command):
     lines = [" ".join(line.split()) for line in output.strip().splitlines()]
     assert (status, "{" in output) == (0, False)
     assert lines[0].startswith("Scores on the 9 test examples")
-    assert lines[1].startswith(f"bleu_4 {scores['bleu_4']:.1f} (") and " gets " in lines[2]
+    assert lines[1].startswith(f"chrf {scores['chrf']:.1f} (") and " gets " in lines[2]
     assert f"bison-jax chat --model {trained} --show" in lines
 
 
@@ -144,6 +144,8 @@ def test_a_summary_needs_no_lookup_among_the_results(config):
     ("words", "message"),
     [
         ("train --config sharcc", "Did you mean sharc?"),
+        ("train", "Give --config to begin a run, or --workdir alone"),
+        ("train --workdir none", "none is not a workdir"),
         ("train --config pairs", "data.train is not set"),
         ("train --config pairs --config.data.train=none.csv", "Cannot open none.csv"),
         ("train --config pairs --config.train.lerning_rate=1", "Did you mean train.learning_rate?"),

@@ -6,7 +6,6 @@ from support import ROOT
 
 from bison_jax import Config, UserError, get_config
 from bison_jax.config import flatten, override
-from bison_jax.inference.spec import Settings
 from bison_jax.training.configs import validate
 
 
@@ -19,10 +18,23 @@ def test_the_papers_configs_have_the_papers_values(name, expected):
     keys += " data.max_source_length data.max_target_length"
     assert operator.attrgetter(*keys.split())(config) == expected
     assert dataclasses.astuple(config.placeholders) == ("gaussian", 0.5, 0.6, "all", 0)
+    model = config.model
+    assert (model.layout, model.pointer, model.vocabulary, model.dropout) == (
+        "full",
+        False,
+        "all",
+        None,
+    )
+    assert not config.data.exact_text
     assert config == get_config(name)
     config.model.layout, config.placeholders.suffix = "block", 0.5
     config.placeholders.loss_on = "hidden"
     assert config == get_config(f"{name}_fast")
+
+
+def test_the_base_config_is_the_recipe_of_pairs():
+    assert Config() == get_config("pairs")
+    assert (Config().model.layout, Config().model.pointer) == ("block", True)
 
 
 def test_a_typo_in_a_config_file_is_reported_with_its_line(tmp_path):
@@ -68,8 +80,8 @@ def test_every_key_is_documented():
 
 
 @pytest.mark.parametrize("kind", ["bison", "gpt2"])
-def test_a_models_settings_refuse_an_unknown_layout(kind):
+def test_an_unknown_layout_is_refused_even_where_it_is_ignored(kind):
     config = Config()
     config.model.kind, config.model.layout = kind, "spiral"
     with pytest.raises(UserError, match=r"model\.layout cannot be 'spiral'"):
-        Settings.of(config)
+        validate(config)

@@ -7,13 +7,11 @@ import json
 import jax
 import numpy as np
 import pytest
-from support import SPECIAL, VOCABULARY, scripted_drafts
+from support import SPECIAL, VOCABULARY, scripted
 
 import bison_jax
 from bison_jax import UserError
-from bison_jax.inference import batching
-from bison_jax.inference.analysis import attention
-from bison_jax.runtime import devices
+from bison_jax.runtime import runner
 
 V, SEP = len(VOCABULARY), SPECIAL.sep
 LEFT_TO_RIGHT = "left_to_right"
@@ -21,8 +19,8 @@ SOURCES = ["a b c", "d a b c a", "b", "c c d"]
 
 
 def outputs(tables, strategy=LEFT_TO_RIGHT, **options):
-    drafts = scripted_drafts(tables, strategy, **options)
-    return [drafts.slot_ids[i, : drafts.length[i]].tolist() for i in range(len(tables))]
+    found = scripted(tables, strategy, **options)
+    return [found.slot_ids[i, : found.length[i]].tolist() for i in range(len(tables))]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +37,7 @@ def outputs(tables, strategy=LEFT_TO_RIGHT, **options):
 def test_samples_follow_the_distribution_that_is_asked_for(knobs, weights):
     table = np.full((8, V), -50, np.float32)
     table[:, :4], table[:, SPECIAL.mask] = np.log([4, 3, 2, 1]), 9
-    drawn = np.array(outputs([table] * 500, is_sampling=True, rows=50, **knobs))
+    drawn = np.array(outputs([table] * 500, rows=50, **{"temperature": 1.0} | knobs))
     shares, expected = (
         np.bincount(drawn.ravel(), minlength=4) / drawn.size,
         np.divide(weights, sum(weights)),
@@ -90,15 +88,15 @@ def test_no_ngram_repeats_in_any_order_of_uncovering(name, block_size, size):
 def test_log_probabilities_are_the_models_own():
     table = np.random.default_rng(0).normal(size=(4, V)).astype(np.float32)
     table[:, SEP] = 3
-    drafts = scripted_drafts([table], LEFT_TO_RIGHT, min_length=4)
+    found = scripted([table], LEFT_TO_RIGHT, min_length=4)
     table[:, [SPECIAL.mask, SPECIAL.pad, SPECIAL.cls]] = -np.inf
-    expected = jax.nn.log_softmax(table)[np.arange(4), drafts.slot_ids[0]]
-    np.testing.assert_allclose(drafts.log_probs[0], expected, rtol=1e-5)
+    expected = jax.nn.log_softmax(table)[np.arange(4), found.slot_ids[0]]
+    np.testing.assert_allclose(found.log_probs[0], expected, rtol=1e-5)
 
 
 @pytest.fixture(scope="module")
-def model(trained):
-    return bison_jax.load(trained)
+def model(paper):
+    return bison_jax.load(paper)
 
 
 def test_a_sample_depends_on_its_seed_and_not_on_the_batch(model):
@@ -124,10 +122,10 @@ def test_pairs_never_write_the_unknown_token(model):
 
 
 @pytest.mark.parametrize("layout", ["full", "block"])
-def test_a_template_fixes_its_words_and_each_blank_gets_one_token(trained, tmp_path, layout):
+def test_a_template_fixes_its_words_and_each_blank_gets_one_token(paper, tmp_path, layout):
     folder = tmp_path / "model"
     folder.mkdir()
-    for file in (trained / "model").iterdir():
+    for file in (paper / "model").iterdir():
         (folder / file.name).write_bytes(file.read_bytes())
     settings = json.loads((folder / "bison.json").read_text()) | {"layout": layout, "block_size": 2}
     (folder / "bison.json").write_text(json.dumps(settings))
@@ -168,9 +166,9 @@ def test_a_wrong_control_is_explained(model, controls, message):
         model.stream(["a"], **controls)
 
 
-def test_the_command_passes_the_controls_on(model, trained, command):
+def test_the_command_passes_the_controls_on(model, paper, command):
     flags = "--samples 2 --top_k 3 --seed 4 --min_length 3 --no_repeat_ngram 1 --log_probs"
-    _, output, _ = command("generate", "--model", trained, "--text", "a b", *flags.split())
+    _, output, _ = command("generate", "--model", paper, "--text", "a b", *flags.split())
     expected = model.generate(["a b"], samples=2, top_k=3, seed=4, min_length=3, no_repeat_ngram=1)
     for line, generation in zip(output.splitlines(), expected, strict=True):
         row = json.loads(line)
@@ -178,9 +176,9 @@ def test_the_command_passes_the_controls_on(model, trained, command):
         assert row["log_probs"] == pytest.approx(generation.log_probs, abs=1e-4)
 
 
-def test_a_warm_model_compiles_nothing_more_and_serves_several_threads(trained):
-    batching._compiled.cache_clear()  # of what other tests have compiled
-    model, compilations = bison_jax.load(trained), []
+def test_a_warm_model_compiles_nothing_more_and_serves_several_threads(paper):
+    runner._program.cache_clear()  # of what other tests have compiled
+    model, compilations = bison_jax.load(paper), []
     jax.monitoring.register_event_duration_secs_listener(
         lambda event, *_, **__: event.endswith("to_mlir_module_duration") and compilations.append(1)
     )
@@ -196,13 +194,16 @@ def test_a_warm_model_compiles_nothing_more_and_serves_several_threads(trained):
     assert len(compilations) == 3
 
 
-@pytest.mark.parametrize("module", [batching, attention])
-def test_generation_and_analysis_run_only_while_they_hold_the_devices(model, module, monkeypatch):
-    was_held, compiled = [], module._compiled
+def test_generation_and_analysis_run_only_while_they_hold_the_devices(model, monkeypatch):
+    was_held, program = {}, runner.Call.program
 
-    def watched(*key):
-        return lambda *inputs: was_held.append(devices.LOCK.locked()) or compiled(*key)(*inputs)
+    def watched(call):
+        def run(*inputs):
+            was_held[call.function.__name__] = runner.LOCK.locked()
+            return program(call)(*inputs)
 
-    monkeypatch.setattr(module, "_compiled", watched)
+        return run
+
+    monkeypatch.setattr(runner.Call, "program", watched)
     model.analyze(["a b c"]).table()
-    assert set(was_held) == {True}
+    assert was_held == {"decode_chunk": True, "_attention": True}

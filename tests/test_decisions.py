@@ -5,11 +5,11 @@ import math
 import shutil
 
 import pytest
-from support import make_config, use_the_pairs_recipe, write_table
+from support import make_config, write_table
 
 import bison_jax
 from bison_jax import UserError
-from bison_jax.method import decisions
+from bison_jax.codec import answers
 
 SOURCES = [" ".join(words) for words in itertools.product("abc", "defg", "hijk")]
 
@@ -21,7 +21,6 @@ def target_of(source):
 @pytest.fixture(scope="module")
 def deciding(backbone, pairs, tmp_path_factory):
     folder, config = tmp_path_factory.mktemp("deciding"), make_config(backbone, pairs)
-    use_the_pairs_recipe(config)
     rows = [("source", "target"), *((source, target_of(source)) for source in SOURCES)]
     config.data.train = write_table(folder / "train.csv", rows)
     config.data.dev = config.data.test = None
@@ -48,6 +47,16 @@ def test_a_score_is_that_of_generation_and_the_choices_share_one_probability(dec
     assert sum(math.exp(sum(score.log_probs)) for score in scores) <= 1 + 1e-5
 
 
+def test_beams_give_a_fixed_answer_once_and_rank_what_is_written(deciding):
+    found = bison_jax.load(deciding).generate(["a e i", "c d h"], best=2)
+    assert [(each.source, each.sample) for each in found] == [
+        ("a e i", 0),
+        ("c d h", 0),
+        ("c d h", 1),
+    ]
+    assert [each.text for each in found[:2]] == ["Yes", "d h"]
+
+
 def test_a_template_or_a_least_length_makes_it_write(deciding):
     model = bison_jax.load(deciding)
     assert model.generate(["a e i"], template="e _")[0].text.startswith("e")
@@ -69,19 +78,19 @@ def test_a_folder_without_the_head_is_refused(deciding, tmp_path):
     shutil.copytree(deciding / "model", tmp_path / "model")
     (file,) = tmp_path.glob("model/decisions-*")
     file.unlink()
-    with pytest.raises(UserError, match=r"decisions-step-250\.safetensors is missing"):
+    with pytest.raises(UserError, match=r"needs \S+decisions-step-250\.safetensors"):
         bison_jax.load(tmp_path / "model")
 
 
 def test_the_full_layout_is_refused(config, tmp_path):
-    config.model.decisions = "Yes,No"
+    config.model.decisions, config.model.layout = "Yes,No", "full"
     with pytest.raises(UserError, match="would see the answer"):
         bison_jax.train_and_evaluate(config, tmp_path)
 
 
 def test_the_answers_are_a_row_of_csv():
-    assert decisions.answers_of('Yes, "No, thanks" ,N/A') == ("Yes", "No, thanks", "N/A")
-    assert decisions.choices(["Yes", "No, thanks"], ["no,  THANKS", "Yes?"]).tolist() == [2, 0]
+    assert answers.parse('Yes, "No, thanks" ,N/A') == ("Yes", "No, thanks", "N/A")
+    assert answers.choices(["Yes", "No, thanks"], ["no,  THANKS", "Yes?"]) == [2, 0]
     for setting in ("Yes,,No", "Yes,yes", " "):
         with pytest.raises(UserError, match="different answers"):
-            decisions.answers_of(setting)
+            answers.parse(setting)

@@ -11,11 +11,12 @@ from support import (
     ROOT,
     SPECIAL,
     VOCABULARY,
+    bison,
     decoded,
-    options_of,
     plain_logits,
+    plan_of,
     random_params,
-    scripted_drafts,
+    scripted,
 )
 
 import bison_jax
@@ -24,11 +25,9 @@ from bison_jax.data.batches import pad
 from bison_jax.decoding import strategies
 from bison_jax.inference import program
 from bison_jax.inference.batching import Decoder, Job
-from bison_jax.inference.planning import Plan
-from bison_jax.kinds.bison import Bison
 from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.method.layouts.full import FullLayout
-from bison_jax.runtime import devices
+from bison_jax.runtime import devices, runner
 
 T, V = 6, len(VOCABULARY)
 SEP, MASK = SPECIAL.sep, SPECIAL.mask
@@ -84,10 +83,10 @@ SCRIPTS = {
 
 
 def run_scripts(tables, strategy, **options):
-    drafts = scripted_drafts(tables, strategy, **options)
+    found = scripted(tables, strategy, **options)
     return [
-        (drafts.slot_ids[i, :length].tolist(), drafts.order[i, :length].tolist())
-        for i, length in enumerate(drafts.length[: len(tables)])
+        (found.slot_ids[i, :length].tolist(), found.order[i, :length].tolist())
+        for i, length in enumerate(found.length[: len(tables)])
     ]
 
 
@@ -134,7 +133,7 @@ def test_a_strategy_that_chooses_nothing_or_the_uncovered_still_advances():
 
 def test_nan_logits_end_the_output_and_never_write_a_banned_token():
     # Sampled from NaN, no token is left, and argmax names the id 0: [PAD] in BERT's vocabulary.
-    table, options = np.full((T, V), np.nan, np.float32), {"is_sampling": True}
+    table, options = np.full((T, V), np.nan, np.float32), {"temperature": 1.0}
     special = SPECIAL._replace(pad=0)
     assert run_scripts([table], "left_to_right", special=special, **options) == [([], [])]
 
@@ -150,8 +149,8 @@ class Threshold:
 
 
 @pytest.mark.parametrize("wrap", [float, lambda least: np.full(5, least)], ids=["number", "array"])
-def test_a_strategy_may_be_a_dataclass_and_may_change_between_calls(trained, wrap):
-    model, strategy = bison_jax.load(trained), Threshold(wrap(-99))
+def test_a_strategy_may_be_a_dataclass_and_may_change_between_calls(paper, wrap):
+    model, strategy = bison_jax.load(paper), Threshold(wrap(-99))
 
     def order():
         return model.generate(["a b"], strategy=strategy, min_length=3)[0].order[:3]
@@ -164,7 +163,7 @@ def test_a_strategy_may_be_a_dataclass_and_may_change_between_calls(trained, wra
 
 def test_the_strategy_in_the_docs_runs():
     namespace = {}
-    exec((ROOT / "docs/strategies.md").read_text().split("```python")[1].split("```")[0], namespace)
+    exec((ROOT / "docs/research.md").read_text().split("```python")[1].split("```")[0], namespace)
     outputs = run_scripts([SCRIPTS["no sep"]], namespace["widest_margin"])
     assert outputs == [([1, 2, 3, 4, 5, 6], [4, 0, 2, 1, 5, 3])]
 
@@ -213,11 +212,8 @@ def make_sources(lengths):
 
 
 def decode_all(name, sources, batch_size, source_limit=24, layout=FULL):
-    network, options = Bison(ENCODER, layout), options_of(name, T, batch_size=batch_size)
-    outputs = decoded(
-        network, model_params(layout is not FULL), sources, options, None, source_limit
-    )
-    return [output[:2] for output in outputs]
+    plan = plan_of(bison(layout), name, T, source_limit, batch_size=batch_size)
+    return [output[:2] for output in decoded(plan, model_params(layout is not FULL), sources)]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -273,8 +269,8 @@ def test_the_cached_decoder_encodes_sources_of_one_bucket_at_several_widths():
 def test_only_a_large_encoders_full_buckets_get_further_widths(
     encoder_width, layout, rows, width, narrower
 ):
-    network = Bison(dataclasses.replace(ENCODER, width=encoder_width), layout)
-    assert Plan(network, options_of("left_to_right", T), 194).narrower(rows, width) == narrower
+    network = bison(layout, dataclasses.replace(ENCODER, width=encoder_width))
+    assert plan_of(network, "left_to_right", T, 194).narrower(rows, width) == narrower
 
 
 @pytest.mark.parametrize(("lengths", "width"), [([1, 4], 4), ([5, 2], 8), ([3, 9], 16)])
@@ -294,13 +290,11 @@ def test_an_output_does_not_depend_on_batch_size_neighbours_or_padding():
 
 @pytest.mark.parametrize("lengths", [[5], [5, 20], [*range(1, 23), *[3] * 400]])
 def test_lanes_change_no_output(lengths, monkeypatch):
-    sources, run, lanes_used = make_sources(lengths), devices.run_in_lanes, []
+    sources, run, lanes_used = make_sources(lengths), runner.run, []
     monkeypatch.setattr(devices, "most_lanes", lambda: 1)
     alone = decode_all("left_to_right", sources, None)
     monkeypatch.setattr(devices, "most_lanes", lambda: 3)
-    monkeypatch.setattr(
-        devices, "run_in_lanes", lambda x, n: lanes_used.append(min(len(x), n)) or run(x, n)
-    )
+    monkeypatch.setattr(runner, "run", lambda x, n: lanes_used.append(min(len(x), n)) or run(x, n))
     assert decode_all("left_to_right", sources, None) == alone
     assert max(lanes_used) == min(len(lengths), 3)
 
@@ -309,8 +303,8 @@ def test_lanes_change_no_output(lengths, monkeypatch):
 def test_many_cores_do_not_multiply_a_large_models_cache(layers, width, plan, monkeypatch):
     monkeypatch.setattr(devices, "most_lanes", lambda: 8)
     config = dataclasses.replace(ENCODER, layers=layers, width=width)
-    network = Bison(config, BlockLayout(1))
-    assert Plan(network, options_of("left_to_right", T), 512).parts_and_rows(8192) == plan
+    network = bison(BlockLayout(1), config)
+    assert plan_of(network, "left_to_right", T, 512).parts_and_rows(8192) == plan
 
 
 def test_more_sources_need_no_more_compilations():
@@ -321,9 +315,8 @@ def test_more_sources_need_no_more_compilations():
         if event.endswith("jaxpr_to_mlir_module_duration"):
             compilations.append(details.get("fun_name", ""))
 
-    params = devices.replicate(model_params())
-    network, options = Bison(ENCODER, FULL), options_of("left_to_right", T, batch_size=4)
-    decoder = Decoder(network=network, params=params, options=options, source_limit=24)
+    plan = plan_of(bison(FULL), "left_to_right", T, batch_size=4)
+    decoder = Decoder(plan, runner.place(model_params()))
     jax.monitoring.register_event_duration_secs_listener(listen)
     list(decoder.decode(list(map(Job, make_sources(list(range(1, 14)) * 11)))))
     assert not compilations

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DESCRIPTION, SPECIAL, decoded, make_config, options_of, use_the_pairs_recipe
+from support import DESCRIPTION, SPECIAL, bison, decoded, demand_of, plan_of, with_pointer
 from support import random_params as encoder_params
 
 import bison_jax
@@ -16,11 +16,11 @@ from bison_jax.data.batches import pad
 from bison_jax.decoding import guessing, scheduler
 from bison_jax.decoding.searches.verify import DraftAndVerify
 from bison_jax.inference import planning
-from bison_jax.kinds.bison import Bison
-from bison_jax.method import pointer
+from bison_jax.method.bison import Bison
 from bison_jax.method.layouts.block import BlockLayout
+from bison_jax.method.passes import Pass, Prediction
 from bison_jax.models import backbone
-from bison_jax.training.input_pipeline import learn_guide
+from bison_jax.training.preparing import learn_guide
 
 CLS, SEP, MASK, PAD = SPECIAL
 T = 9
@@ -33,10 +33,9 @@ def model_of(family, has_pointer):
     encoder = backbone.encoder_config(DESCRIPTION | family)
     params = encoder_params(0.3, encoder)
     if not has_pointer:
-        return Bison(encoder, BlockLayout(1)), params
-    own = {"pointer": pointer.init_params(encoder, jax.random.key(0))}
-    head = {"pointer": pointer.Pointer(MASK), "vocabulary": (1, 2, 9, SEP)}
-    return Bison(encoder, BlockLayout(1), **head), params | own
+        return bison(BlockLayout(1), encoder), params
+    network = with_pointer(BlockLayout(1), (1, 2, 9, SEP), encoder)
+    return network, network.completed(params, seed=0)
 
 
 @pytest.mark.parametrize(
@@ -44,7 +43,7 @@ def model_of(family, has_pointer):
     [
         ({}, True, 3, {"batch_size": 1}),
         ({}, True, 12, {"batch_size": 2, "no_repeat_ngram": 2}),
-        (MODERN, True, 2, {"batch_size": 4, "is_sampling": True, "temperature": 0.7}),
+        (MODERN, True, 2, {"batch_size": 4, "temperature": 0.7}),
         ({}, False, 1, {"batch_size": 2}),
     ],
 )
@@ -61,8 +60,8 @@ def test_drafts_change_no_output(family, has_pointer, drafts, controls):
         sources, seeds = [[CLS, *text, SEP] for text in texts], [(i, 7) for i in range(len(texts))]
 
         def run(**more):
-            options = options_of("left_to_right", T, min_length=min_length, **controls, **more)
-            return decoded(network, params, sources, options, seeds)
+            plan = plan_of(network, "left_to_right", T, min_length=min_length, **controls, **more)
+            return decoded(plan, params, sources, seeds)
 
         plain, guide = run(), NO_GUIDE
         if is_guided:  # by half of these very outputs, so that long runs of guesses are right
@@ -81,15 +80,15 @@ def test_drafts_change_no_output(family, has_pointer, drafts, controls):
 
 
 def test_each_token_takes_one_pass_without_drafts(monkeypatch):
-    passes, answer = [], Bison.answer
+    passes, answer = [], Bison.run_pass
 
     def counted(*arguments):
         jax.debug.callback(lambda: passes.append(1))
         return answer(*arguments)
 
-    monkeypatch.setattr(Bison, "answer", counted)
-    options = options_of("left_to_right", 5, min_length=5)
-    decoded(*model_of({}, has_pointer=True), [[CLS, 3, SEP]], options)
+    monkeypatch.setattr(Bison, "run_pass", counted)
+    network, params = model_of({}, has_pointer=True)
+    decoded(plan_of(network, "left_to_right", 5, min_length=5), params, [[CLS, 3, SEP]])
     jax.effects_barrier()
     assert len(passes) == 5
 
@@ -102,12 +101,12 @@ def test_an_edit_that_is_seen_after_a_wrong_guess_is_guessed_in_the_next_pass():
     def model(rows, query, memory):
         before = query.slot_ids[0, query.read - 1]  # Slot -1 is the last, and stays covered.
         logits = jax.nn.one_hot(jax.numpy.array(follows)[before], len(follows))
-        return scheduler.Answer(logits, jax.numpy.ones(1, bool), memory)
+        return Pass(Prediction.of_all_tokens(logits), jax.numpy.ones(1, bool), memory)
 
     written = scheduler.decode(
-        DraftAndVerify(options_of("left_to_right", T, drafts=5, guide=NO_GUIDE), 1),
+        DraftAndVerify(demand_of("left_to_right", T, 1).plain, jax.numpy.array(NO_GUIDE), drafts=5),
         model=model,
-        empty_memory=lambda rows: None,
+        empty_memory=lambda rows, query: None,
         sources=jax.device_put(pad([[CLS, 1, 7, 2, 6, 3, SEP]], 1, 8)),
         keys=jax.random.key(0)[None],
         count=1,
@@ -146,30 +145,21 @@ def test_guesses_drop_a_word_of_two_tokens_and_keep_one_that_starts_alike():
     assert guesses([3, 6, 8, 4], guide, 4) == [3, 6, 8, 4]
 
 
-@pytest.fixture(scope="module")
-def workdir(backbone, pairs, tmp_path_factory):
-    config, folder = make_config(backbone, pairs), tmp_path_factory.mktemp("drafts")
-    use_the_pairs_recipe(config)
-    config.data.eval_limit = 0
-    bison_jax.train_and_evaluate(config, folder)
-    return folder
-
-
-def test_drafts_are_on_for_few_rows_unless_the_user_or_the_search_says_otherwise(workdir, trained):
+def test_drafts_are_on_for_few_rows_unless_the_user_or_the_search_says_otherwise(trained, paper):
     def drafts(folder, rows, **controls):
-        decoder = bison_jax.load(folder)._decoder(None, None, controls)
-        return planning.with_drafts(decoder.options, decoder.network, rows, "tpu").drafts
+        demand = bison_jax.load(folder).decoder(**controls).plan.demand
+        return getattr(demand.search(planning.usual_drafts(rows, "tpu")), "drafts", 0)
 
-    assert [drafts(workdir, rows) for rows in (1, 64, 256)] == [7, 1, 0]
-    assert [drafts(workdir, 256, drafts=count) for count in (0, 5)] == [0, 5]
-    assert drafts(workdir, 1, beams=2) == drafts(workdir, 1, template="_ a", drafts=3) == 0
-    assert drafts(trained, 1, drafts=3) == 0
+    assert [drafts(trained, rows) for rows in (1, 64, 256)] == [7, 1, 0]
+    assert [drafts(trained, 256, drafts=count) for count in (0, 5)] == [0, 5]
+    assert drafts(trained, 1, beams=2) == drafts(trained, 1, template="_ a", drafts=3) == 0
+    assert drafts(paper, 1, drafts=3) == 0
 
 
-def test_the_guide_is_saved_and_a_model_writes_the_same_without_it(workdir, tmp_path, command):
-    folder = shutil.copytree(workdir / "model", tmp_path / "model")
+def test_the_guide_is_saved_and_a_model_writes_the_same_without_it(trained, tmp_path, command):
+    folder = shutil.copytree(trained / "model", tmp_path / "model")
     entries = json.loads((folder / "guide.json").read_text())["entries"]
-    assert entries and bison_jax.load(folder)._spec.guide.tolist() == entries
+    assert entries and bison_jax.load(folder).guide.tolist() == entries
 
     def generate(drafts):
         return command("generate", "--model", folder, "--text", "a b c d a", "--drafts", drafts)

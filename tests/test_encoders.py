@@ -14,14 +14,23 @@ import transformers
 from etils import epath
 from safetensors.numpy import load_file, save_file
 from small_encoders import FAMILIES, NEAR_BERT, tokenizer_of, write_encoder
-from support import DESCRIPTION, ORACLE, ROOT, make_config, need, plain_logits, write_table
+from support import (
+    DESCRIPTION,
+    ORACLE,
+    ROOT,
+    as_in_the_paper,
+    make_config,
+    need,
+    plain_logits,
+    write_table,
+)
 
 import bison_jax
 from bison_jax import UserError
 from bison_jax.models import backbone, hub
 from bison_jax.text import template
 from bison_jax.text.tokenizer import Tokenizer
-from bison_jax.training.input_pipeline import starting_point
+from bison_jax.training.preparing import starting_point
 
 # Real checkpoints are large, so they are compared only on request.
 REAL = os.environ.get("BISON_TEST_ENCODERS", "").split()
@@ -43,7 +52,8 @@ def small(tmp_path_factory):
 def train(small, pairs, tmp_path_factory):
     @functools.cache
     def run(family, layout):
-        config, workdir = make_config(small[family], pairs), tmp_path_factory.mktemp("run")
+        config = as_in_the_paper(make_config(small[family], pairs))
+        workdir = tmp_path_factory.mktemp("run")
         config.model.layout, config.model.block_size, config.model.dropout = layout, 2, 0.0
         config.train.steps = config.train.eval_every = config.train.checkpoint_every = 300
         config.train.learning_rate, config.train.log_every = 3e-3, 100
@@ -198,7 +208,7 @@ def test_an_encoder_without_a_head_gets_one_and_learns_the_task(small, pairs, tm
     body = {n.removeprefix("distilbert."): x for n, x in tensors.items() if "vocab_" not in n}
     save_file(body, folder / "model.safetensors")
     config = make_config(folder, pairs)
-    config.model.layout, config.model.dropout, config.data.eval_limit = "block", 0.0, 0
+    config.data.eval_limit = 0
     config.train.steps, config.train.checkpoint_every, config.train.learning_rate = 300, 300, 3e-3
     caplog.set_level("INFO", "bison_jax")
     bison_jax.train_and_evaluate(config, tmp_path / "run")

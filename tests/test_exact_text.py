@@ -12,7 +12,7 @@ from support import CASES
 import bison_jax
 from bison_jax.data import pairs
 from bison_jax.data.examples import Request, references
-from bison_jax.training import input_pipeline
+from bison_jax.training.preparing import starting_point
 
 TINY = "google/bert_uncased_L-2_H-128_A-2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -29,38 +29,35 @@ PARTS = [
 TEXT = st.text(max_size=20) | st.lists(st.sampled_from(PARTS), max_size=10).map("".join)
 
 
-def spec_of(name, rows, **settings):
+def codec_of(name, rows, **settings):
     config = bison_jax.get_config("pairs")
     config.model = replace(config.model, name=str(name), **settings)
-    spec = input_pipeline.starting_point(config, with_weights=False).spec
-    return replace(
-        spec, spelling=input_pipeline.learn_spelling(spec.tokenizer, rows, spec.spelling)
-    )
+    return starting_point(config, with_weights=False).model.codec.fit(rows)
 
 
 @pytest.fixture(scope="module", params=[TINY, "no pointer", MULTILINGUAL, *small_encoders.FAMILIES])
-def spec(request, tmp_path_factory):
+def codec(request, tmp_path_factory):
     if request.param in small_encoders.FAMILIES:
         folder = small_encoders.write_encoder(request.param, tmp_path_factory.mktemp("encoder"))
-        return spec_of(folder, ROWS)
+        return codec_of(folder, ROWS)
     if request.param == "no pointer":
-        return spec_of(TINY, ROWS, pointer=False)
-    return spec_of(request.param, ROWS)
+        return codec_of(TINY, ROWS, pointer=False)
+    return codec_of(request.param, ROWS)
 
 
 @given(source=TEXT, targets=st.lists(TEXT, min_size=8, max_size=8))
 @example(source="", targets=references(ROWS))
-def test_any_text_comes_back(spec, source, targets):
+def test_any_text_comes_back(codec, source, targets):
     targets = [*targets, source, source + targets[0], targets[0] + source]
-    encoded = spec.encode_targets([source] * len(targets), targets)
-    assert [spec.decode(ids, source) for ids in encoded] == targets
-    assert not {token for ids in encoded for token in ids} & set(spec.tokenizer.special)
+    encoded = codec.encode_targets([source] * len(targets), targets)
+    assert [codec.decode(ids, source) for ids in encoded] == targets
+    assert not {token for ids in encoded for token in ids} & set(codec.tokenizer.special)
 
 
 def test_marks_stand_only_where_the_rules_would_guess_wrong():
-    spec, text = spec_of(TINY, ROWS), "It costs more, at Café Rouge."
-    assert spec.encode_targets(["near Café Rouge"], [text]) == spec.tokenizer.encode([text])
-    labels = spec.tokenizer.labels(*spec.encode_targets([""], ["Go\nNOW"]))
+    codec, text = codec_of(TINY, ROWS), "It costs more, at Café Rouge."
+    assert codec.encode_targets(["near Café Rouge"], [text]) == codec.tokenizer.encode([text])
+    labels = codec.tokenizer.labels(*codec.encode_targets([""], ["Go\nNOW"]))
     assert labels == ["go", "[line]", "[upper]", "now"]
 
 
@@ -73,9 +70,9 @@ def test_marks_stand_only_where_the_rules_would_guess_wrong():
 )
 def test_real_targets_come_back(name, path, columns, real_data):
     rows = list(pairs.read(str(real_data / path), Request("dev", *columns)))
-    spec, sources = spec_of(name, rows[::10]), [row.source for row in rows]
-    encoded = spec.encode_targets(sources, references(rows))
-    assert list(map(spec.decode, encoded, sources)) == references(rows)
+    codec, sources = codec_of(name, rows[::10]), [row.source for row in rows]
+    encoded = codec.encode_targets(sources, references(rows))
+    assert list(map(codec.decode, encoded, sources)) == references(rows)
 
 
 def test_a_model_writes_back_what_it_has_learnt_by_heart(tmp_path):
@@ -90,8 +87,8 @@ def test_a_model_writes_back_what_it_has_learnt_by_heart(tmp_path):
 
 @pytest.mark.parametrize("keep_end", [False, True])
 def test_little_more_of_a_long_source_is_tokenised_than_is_kept(keep_end):
-    spec, text = spec_of(TINY, ROWS), " ".join(map(str, range(30_000)))
+    codec, text = codec_of(TINY, ROWS), " ".join(map(str, range(30_000)))
     kept = slice(-512, None) if keep_end else slice(512)
-    part = spec.tokenizer.clipped(text, 512, keep_end)
-    whole, clipped = spec.tokenizer.encode([text, part])
+    part = codec.tokenizer.clipped(text, 512, keep_end)
+    whole, clipped = codec.tokenizer.encode([text, part])
     assert clipped[kept] == whole[kept] and len(part) < 10_000

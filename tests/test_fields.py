@@ -11,7 +11,7 @@ import bison_jax
 from bison_jax import UserError
 from bison_jax.data.batches import Padded
 from bison_jax.data.examples import Example
-from bison_jax.method.fields import Fields
+from bison_jax.method.hints.field_signs import FieldSigns
 from bison_jax.scoring import sharc as scoring
 from bison_jax.tasks.sharc_dialogue import LABELS, Dialogue, Turn
 from bison_jax.text import fields
@@ -43,7 +43,7 @@ def test_the_page_finds_the_tokens_of_fields_in_the_text(kind, backbone, small_g
 def test_a_token_is_told_its_field_and_where_else_its_runs_stand():
     first, second, sep, pad = 1, 2, 9, 0
     ids = np.array([8, first, sep, 4, 5, 6, second, sep, 4, 5, 7, 6, sep, pad])
-    signs = np.array(Fields((first, second), sep).signs(Padded(ids, np.array(13))), int).T
+    signs = np.array(FieldSigns((first, second), sep).signs(Padded(ids, np.array(13))), int).T
     assert ["".join(map(str, row)) for row in signs] == [
         "01111100000000",  # in the first field
         "00000011111100",  # in the second

@@ -17,7 +17,6 @@ from support import (
     logged,
     python,
     train_arguments,
-    use_the_pairs_recipe,
 )
 
 import bison_jax
@@ -86,7 +85,6 @@ def assert_same_run(workdir, other):
 def test_two_hosts_with_swapped_numbers_survive_a_preemption_and_a_kill_and_equal_one(
     is_killed, config, tmp_path
 ):
-    use_the_pairs_recipe(config)
     bison_jax.train_and_evaluate(config, tmp_path / "one")
     two = tmp_path / "two"
     statuses, streams = finish(start_hosts(config, two, ["none 0", "term 1"]))

@@ -9,14 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import ENCODER, SPECIAL, plain_logits, random_params
+from support import ENCODER, SPECIAL, bison, hiding, plain_logits, random_params
 
-from bison_jax.config import PlaceholdersConfig, TrainConfig
+from bison_jax.config import TrainConfig
 from bison_jax.data.batches import Batch, pad
 from bison_jax.method import cross_entropy
-from bison_jax.method import loss as loss_module
+from bison_jax.method.heads import vocabulary
 from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.method.layouts.full import FullLayout
+from bison_jax.method.passes import Keys
 from bison_jax.method.placeholders import draw, draw_hidden
 from bison_jax.models import masked_lm
 from bison_jax.training.optimizer import make_optimizer, make_schedule
@@ -33,7 +34,7 @@ TARGETS = [[3, 2, 1, SEP], [SEP], [1, 2, 3, 4, 5, 6, 7, 8]]  # the last is cut, 
 def draws(tokens=10, **settings):
     """20,000 draws for a target of `tokens` tokens in 14 slots."""
     one = functools.partial(
-        draw_hidden, is_token=jnp.arange(14) < tokens, settings=PlaceholdersConfig(**settings)
+        draw_hidden, is_token=jnp.arange(14) < tokens, settings=hiding(**settings)
     )
     hidden = np.asarray(jax.jit(jax.vmap(one))(jax.random.split(KEY, 20_000)))
     assert hidden[:, tokens:].all()  # the closing [SEP], and all that follows it
@@ -60,7 +61,7 @@ def test_all_hides_everything():
 
 
 def suffix_draws(share, block_size, tokens=10):
-    settings = PlaceholdersConfig(suffix=share, loss_on="hidden")
+    settings = hiding(suffix=share, loss_on="hidden")
     layout = BlockLayout(block_size) if block_size else FULL
 
     def one(key):
@@ -107,16 +108,8 @@ def make_batch(targets=TARGETS, width=8, rows=4):
 
 
 def summed_loss(params, batch, encoder=ENCODER, **settings):
-    settings, batch = PlaceholdersConfig(**settings), jax.device_put(batch)
-    return loss_module.summed_loss(
-        params,
-        batch,
-        loss_module.Keys(KEY, None),
-        encoder=encoder,
-        layout=FULL,
-        special=SPECIAL,
-        placeholders=settings,
-    )
+    network, batch = bison(FULL, encoder), jax.device_put(batch)
+    return network.loss(params, batch, Keys(KEY, None), hiding(**settings))
 
 
 def plain_loss(params, loss_on):
@@ -124,7 +117,7 @@ def plain_loss(params, loss_on):
     total, count = 0.0, 0
     for row, (source, target) in enumerate(zip(SOURCES, TARGETS, strict=True)):
         is_token = np.array([i < len(target) and target[i] != SEP for i in range(T)])
-        hidden = draw_hidden(jax.random.fold_in(KEY, row), is_token, PlaceholdersConfig())
+        hidden = draw_hidden(jax.random.fold_in(KEY, row), is_token, hiding())
         slots = jnp.where(hidden, MASK, np.array(target + [MASK] * (T - len(target))))
         ids = jnp.concatenate([jnp.array(source), slots])[None]
         positions = jnp.arange(ids.size)[None]
@@ -155,12 +148,12 @@ def test_loss_and_gradients_equal_the_plain_computation(loss_on, monkeypatch):
 def encoder_inputs(batch, monkeypatch):
     seen = []
 
-    def spy(config, params, tokens, read, dropout_key):
+    def spy(config, params, tokens, read, past, dropout_key):
         seen.append(tokens)
         return jnp.zeros((*read.shape, config.width)), ()
 
     monkeypatch.setattr(masked_lm, "encode", spy)
-    monkeypatch.setattr(loss_module, "cross_entropy", lambda *arguments: 0.0)
+    monkeypatch.setattr(vocabulary, "cross_entropy", lambda *arguments: 0.0)
     summed_loss(random_params(0.3), batch, strategy="all")
     return seen[0]
 

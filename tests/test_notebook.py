@@ -11,7 +11,7 @@ from support import ROOT
 # What is written to Drive is only safe once it has been flushed.
 FAKE_COLAB = """
 import os, shutil, sys, types
-import jax, bison_jax.training.experiment  # before they can take the fake for the real Colab
+import jax, bison_jax.training.run  # before they can take the fake for the real Colab
 STEPS, CHECK_SIZE, USE_DRIVE, DRIVE = 12, "tiny", True, os.path.abspath("drive")
 drive = types.SimpleNamespace(
     mount=lambda path: os.makedirs(f"{path}/MyDrive"),

@@ -130,10 +130,10 @@ def test_a_malformed_value_in_a_models_files_is_no_traceback(name, trained, tmp_
         for value in (None, "x", -1, 10**400, [[1]], {"a": 1}):
             file.write_text(json.dumps(whole | {key: value}))
             try:
-                find_model(tmp_path).spec()
+                find_model(tmp_path).without_weights()
             except UserError:
                 refused.add(key)
-    assert refused >= whole.keys() - {"architectures", "dtype"}
+    assert refused >= whole.keys() - {"architectures", "dtype", "bison_first_mark"}
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
@@ -142,7 +142,7 @@ def test_a_damaged_tokeniser_is_named(name, content, trained, tmp_path):
     file = shutil.copytree(trained / "model", tmp_path / "model") / name
     file.unlink() if content is None else file.write_text(content)
     with pytest.raises(UserError, match=r"tokeniser in|tokenizer_config\.json"):
-        find_model(tmp_path).spec()
+        find_model(tmp_path).without_weights()
 
 
 def test_a_huge_number_and_a_damaged_workdir_are_explained(trained, config, tmp_path, command):

@@ -13,12 +13,15 @@ import bison_jax
 from bison_jax import UserError
 
 
-def test_a_dry_run_reports_and_writes_nothing(config, tmp_path, command):
+def test_a_dry_run_reports_and_writes_nothing(paper_config, tmp_path, command):
     rows = [("source", "target"), ("a " * 10 + "b c", "c z"), *[("a", "b")] * 3]
-    config.data.train, config.data.keep_source = write_table(tmp_path / "a.csv", rows), "end"
-    config.placeholders.strategy = "all"
+    paper_config.data.train, paper_config.data.keep_source = (
+        write_table(tmp_path / "a.csv", rows),
+        "end",
+    )
+    paper_config.placeholders.strategy = "all"
     status, output, errors = command(
-        "train", "--dry_run", *train_arguments(config, tmp_path / "run")
+        "train", "--dry_run", *train_arguments(paper_config, tmp_path / "run")
     )
     assert (status, (tmp_path / "run").exists()) == (0, False)
     lines = [" ".join(line.split()) for line in output.splitlines()]
@@ -84,13 +87,8 @@ def test_a_model_works_offline_and_writes_nothing_to_its_folder(trained, tmp_pat
     assert not any(path.stat().st_mtime for path in paths)
 
 
-def test_a_model_of_format_one_opens_and_a_later_one_needs_its_spelling(trained, tmp_path):
+def test_a_model_needs_its_spelling(trained, tmp_path):
     folder = shutil.copytree(trained / "model", tmp_path / "model")
     (folder / "spelling.json").unlink()
     with pytest.raises(UserError, match=r"spelling\.json"):
         bison_jax.load(folder)
-    first = {"format_version": 1, "task": "pairs", "source_column": "a", "target_column": "b"}
-    first |= {"max_source_length": 12, "max_target_length": 5, "layout": "full", "block_size": 8}
-    first |= {"dtype": "float32", "strategy": "left_to_right", "batch_size": None}
-    (folder / "bison.json").write_text(json.dumps(first))
-    assert bison_jax.load(folder).generate(["a b"]) == bison_jax.load(trained).generate(["a b"])

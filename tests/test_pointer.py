@@ -8,22 +8,30 @@ import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DESCRIPTION, ENCODER, SPECIAL, decoded, options_of, random_params
+from support import (
+    DESCRIPTION,
+    ENCODER,
+    SPECIAL,
+    decoded,
+    hiding,
+    plan_of,
+    random_params,
+    with_pointer,
+)
 
-from bison_jax.config import PlaceholdersConfig
 from bison_jax.data.batches import Batch, Padded, pad
 from bison_jax.inference import planning, program
-from bison_jax.kinds.bison import Bison
-from bison_jax.method import cursor, pointer
-from bison_jax.method import loss as loss_module
+from bison_jax.method import bison
+from bison_jax.method.heads import pointer
+from bison_jax.method.hints import tracks
+from bison_jax.method.hints.cursor_word import CursorWord
 from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.method.layouts.full import FullLayout
-from bison_jax.method.loss import Keys
+from bison_jax.method.passes import Keys, Query, by_token
 from bison_jax.method.placeholders import Draw
-from bison_jax.method.sequence import Query
 from bison_jax.models import backbone
 from bison_jax.text import unknown
-from bison_jax.training.used_rows import UsedRows
+from bison_jax.training.trainable import Trainable, joined
 
 CLS, SEP, MASK, PAD = SPECIAL
 T, HEAD = 7, (1, 2, 9, SEP)
@@ -34,15 +42,15 @@ MODERN = {"model_type": "modernbert", "num_hidden_layers": 2, "local_attention":
 
 
 def network_and_params(layout, vocabulary=HEAD, encoder=ENCODER):
-    network = Bison(encoder, layout, pointer=pointer.Pointer(MASK), vocabulary=vocabulary)
+    network = with_pointer(layout, vocabulary, encoder)
     random = np.random.default_rng(1)
     own = jax.tree.map(lambda x: np.float32(random.normal(0, 0.2, x.shape)), network.shapes)
-    return network, random_params(0.3, encoder) | {"pointer": own["pointer"]}
+    return network, own | random_params(0.3, encoder)
 
 
 @jax.jit
 def _cursors(source, written):
-    return cursor.along(cursor.start(source), written, source, MASK)[1]
+    return tracks.in_blocks([CursorWord(MASK)], len(written), written, written, source)["cursor"]
 
 
 def cursors(source, written):
@@ -102,11 +110,11 @@ def answers(network, params, hidden):
 
     @jax.jit
     def first():
-        memory = program.empty_memory(network, params, 2, 9, options_of("left_to_right", T))
+        memory = program.empty_memory(network, params, 9, 2, Query(np.ones(T), None, np.ones(size)))
         is_new = jax.numpy.ones(2, bool)
         return memory and program.with_new_sources(network, params, sources, is_new, memory)
 
-    memory, found, step = first(), [], jax.jit(functools.partial(network.answer, params, sources))
+    memory, found, step = first(), [], jax.jit(functools.partial(network.run_pass, params, sources))
     for start in range(0, T, size):
         slot_ids = np.where(hidden & (np.arange(T) >= start), MASK, BATCH.targets.ids)
         query = Query(slot_ids, np.ones((2, T), bool), np.tile(start + np.arange(size), (2, 1)))
@@ -114,13 +122,14 @@ def answers(network, params, hidden):
         if not answer.is_ready.all():
             answer = step(query, answer.memory)
         memory = answer.memory
-        found.append(jax.nn.log_softmax(answer.for_all_tokens(network.config.vocab_size).logits))
+        logits = jax.vmap(by_token, (0, 0, None))(*answer.prediction[:2], ENCODER.vocab_size)
+        found.append(jax.nn.log_softmax(logits))
     return np.hstack(found)[:, :T]
 
 
-def loss_of(network, params, batch=BATCH, special=SPECIAL):
-    hiding = {"special": special, "placeholders": PlaceholdersConfig("auto")}
-    return network.loss(params, jax.device_put(batch), Keys(jax.random.key(0), None), **hiding)
+def loss_of(network, params, batch=BATCH):
+    keys = Keys(jax.random.key(0), None)
+    return network.loss(params, jax.device_put(batch), keys, hiding(strategy="auto"))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +151,7 @@ def test_the_loss_is_that_of_the_probabilities_in_generation(
     def draw(key, length, **rest):
         return Draw(jax.numpy.array(hidden), np.arange(T) < length)
 
-    monkeypatch.setattr(loss_module, "draw", draw)
+    monkeypatch.setattr(bison, "draw", draw)
     total, tokens = jax.jit(loss_of, static_argnums=0)(network, params)
     log_probs = answers(network, params, hidden)
     wanted = [log_probs[row, slot, x] for row in (0, 1) for slot, x in enumerate(TARGETS[row])]
@@ -156,7 +165,7 @@ def test_the_gradient_is_the_slope_of_the_loss():
     network, params = network_and_params(BlockLayout(1))
     both = jax.jit(jax.value_and_grad(lambda params: loss_of(network, params).total))
     gradient = both(params)[1]
-    for part in ("pointer", "head", "words"):
+    for part in ("pointer", "cursor", "head", "words"):
         norm = optax.tree.norm(gradient[part])
 
         def moved(step, part=part, norm=norm):
@@ -166,14 +175,15 @@ def test_the_gradient_is_the_slope_of_the_loss():
         np.testing.assert_allclose((moved(0.005) - moved(-0.005)) / 0.01, norm, rtol=0.02)
 
 
-def test_renumbering_the_used_rows_changes_no_loss_and_unwritable_tokens_carry_none():
+def test_tables_of_the_used_rows_change_no_loss_and_unwritable_tokens_carry_none():
     network, params = network_and_params(BlockLayout(1))
     batch = BATCH._replace(targets=pad([TARGETS[0], [1, 4, 4, SEP]], 2, T))
-    used = UsedRows(np.array([0, 1, 2, 3, 4, 5, 6, 9, *sorted(SPECIAL)]))
-    loss = jax.jit(loss_of, static_argnums=(0, 3))
-    whole = loss(network, params, batch, SPECIAL)
-    cut = loss(used.network(network), used.cut(params), used.batch(batch), used.special(SPECIAL))
-    np.testing.assert_allclose(cut, whole, rtol=1e-5)
+    trainable = Trainable(tokens=np.array([0, 1, 2, 3, 4, 5, 6, 9, *sorted(SPECIAL)]))
+    shares, loss = trainable.split(params, seed=0), jax.jit(loss_of, static_argnums=0)
+    assert len(shares.trained["words"]["embedding"]) == 12
+    jax.tree.map(np.testing.assert_array_equal, trainable.merge(shares), params)
+    whole = loss(network, params, batch)
+    np.testing.assert_allclose(loss(network, joined(*shares[:2]), batch), whole, rtol=1e-5)
     assert whole.tokens == len(TARGETS[0]) + 2 and whole.total < 1000
 
 
@@ -181,19 +191,19 @@ def test_renumbering_the_used_rows_changes_no_loss_and_unwritable_tokens_carry_n
     ("layout", "strategy", "controls"),
     [
         (BlockLayout(3), "lowest_entropy", {"no_repeat_ngram": 2}),
-        (FullLayout(1), "right_to_left", {"is_sampling": True}),
+        (FullLayout(1), "right_to_left", {"temperature": 1.0}),
     ],
 )
 def test_every_row_writes_only_from_the_head_and_its_own_source(layout, strategy, controls):
     network, params = network_and_params(layout)
     sources = [[CLS, *[token] * (token - 2), SEP] for token in (3, 4, 5, 6, 7, 8)]
-    options = options_of(strategy, T, min_length=T, batch_size=2, **controls)
-    outputs = decoded(network, params, sources, options)
+    plan = plan_of(network, strategy, T, min_length=T, batch_size=2, **controls)
+    outputs = decoded(plan, params, sources)
     for source, output in zip(sources, outputs, strict=True):
         assert set(output.token_ids) <= {source[1], *HEAD}
     assert any(source[1] in each.token_ids for source, each in zip(sources, outputs, strict=True))
     # A row that took its example from another has nothing left of that one's cursor.
-    assert decoded(network, params, sources[::-1], options)[0].token_ids == outputs[-1].token_ids
+    assert decoded(plan, params, sources[::-1])[0].token_ids == outputs[-1].token_ids
 
 
 def leftmost_if_given_all_tokens(log_probs, covered):
@@ -204,7 +214,7 @@ def leftmost_if_given_all_tokens(log_probs, covered):
 def test_a_users_strategy_sees_all_tokens_and_gets_what_the_few_writable_ones_give():
     network, params = network_and_params(BlockLayout(3))
     ours, own = (
-        decoded(network, params, SOURCES, options_of(strategy, T, min_length=5, no_repeat_ngram=1))
+        decoded(plan_of(network, strategy, T, min_length=5, no_repeat_ngram=1), params, SOURCES)
         for strategy in ("left_to_right", leftmost_if_given_all_tokens)
     )
     assert [each.token_ids for each in ours] == [each.token_ids for each in own]
@@ -224,11 +234,11 @@ def test_further_widths_in_a_bucket_change_no_output(vocabulary, controls, monke
     network, params = network_and_params(FullLayout(1), vocabulary)
     random = np.random.default_rng(0)
     sources = [[CLS, *random.integers(0, 9, n).tolist(), SEP] for n in [*range(15)] * 2]
-    options = options_of("left_to_right", T, batch_size=4, **controls)
-    expected = decoded(network, params, sources, options)
+    plan = plan_of(network, "left_to_right", T, batch_size=4, **controls)
+    expected = decoded(plan, params, sources)
     monkeypatch.setattr(planning, "_WIDE", 1)
-    assert planning.Plan(network, options, 24).narrower(4, 16)
-    found = decoded(network, params, sources, options)
+    assert plan.narrower(4, 16)
+    found = decoded(plan, params, sources)
     assert len({tuple(x.token_ids) for x in expected}) > 1
     assert [x.token_ids for x in found] == [x.token_ids for x in expected]
     assert [x.score for x in found] == pytest.approx([x.score for x in expected], abs=1e-4)

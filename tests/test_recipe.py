@@ -8,13 +8,12 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
-from released import record
+from released.record import RUNS, sources
 from rouge_score.rouge_scorer import RougeScorer
 from support import ROOT, VOCABULARY, WORDS, logged, write_table
 
 import bison_jax
 from bison_jax import UserError
-from bison_jax.config import TrainConfig
 from bison_jax.data.batches import Batches
 from bison_jax.models.backbone import encoder_config
 from bison_jax.scoring import overlap
@@ -98,7 +97,9 @@ def test_a_stopped_run_resumes_to_the_same_logs_and_one_pointer_file(run, tmp_pa
     assert [path.name for path in tmp_path.glob("model/point*")] == ["pointer-step-150.safetensors"]
 
 
-@pytest.mark.parametrize("name", ["pointer-step-150.safetensors", "vocabulary.json"])
+@pytest.mark.parametrize(
+    "name", ["pointer-step-150.safetensors", "cursor-step-150.safetensors", "vocabulary.json"]
+)
 def test_a_model_that_lacks_one_of_its_own_files_is_refused(run, tmp_path, name):
     shutil.copytree(run[1] / "model", tmp_path / "model")
     (tmp_path / "model" / name).unlink()
@@ -116,11 +117,11 @@ def test_the_dev_loss_is_the_mean_of_what_score_gives(run, model):
     assert right.score > wrong.score > impossible.score == impossible.log_probs[1] == -math.inf
 
 
-@pytest.mark.parametrize("name", record.RUNS)
+@pytest.mark.parametrize("name", RUNS)
 def test_score_gives_a_generation_its_own_score_in_every_layout_and_kind(name):
     model = bison_jax.load(ROOT / "tests/released" / name / "model")
-    generations = model.generate(record.SOURCES)
-    scored = model.score(record.SOURCES, [each.text for each in generations])
+    generations = model.generate(sources(name))
+    scored = model.score(sources(name), [each.text for each in generations])
     for found, generation in zip(scored, generations, strict=True):
         assert found.tokens == generation.tokens
         np.testing.assert_allclose(found.log_probs, generation.log_probs, atol=1e-4)
@@ -185,9 +186,7 @@ def test_a_child_keeps_its_parents_head_and_is_picked_by_the_users_function(
 def test_the_lowest_loss_is_the_best(config, tmp_path, script_scores, monkeypatch):
     script_scores(3, 1, 2)
     losses = iter([2.0, 1.0, 1.5])
-    monkeypatch.setattr(
-        "bison_jax.training.dev_loss.DevLoss.__call__", lambda *_: {"loss": next(losses)}
-    )
+    monkeypatch.setattr("bison_jax.training.scorer.dev_loss", lambda *_: {"loss": next(losses)})
     monkeypatch.setattr(selection, "check", lambda *_: None)
     config.train.select, config.data.test = "loss", None
     dev = bison_jax.train_and_evaluate(config, tmp_path)["dev"]
@@ -211,11 +210,10 @@ def test_a_faulty_select_is_refused_before_training(config, tmp_path, select, me
 
 
 def test_the_learning_rate_is_the_papers_for_bert_base_and_higher_for_small_encoders():
-    unset, small = TrainConfig(learning_rate=None), {"hidden_size": 128, "num_hidden_layers": 2}
+    small = {"hidden_size": 128, "num_hidden_layers": 2}
     small["num_attention_heads"] = 2
-    assert optimizer.learning_rate(unset, encoder_config({})) == 1e-4
-    assert optimizer.learning_rate(unset, encoder_config(small)) == 1.5e-3
-    assert optimizer.learning_rate(TrainConfig(), encoder_config(small)) == 1e-4
+    assert optimizer.usual_rate(encoder_config({})) == 1e-4
+    assert optimizer.usual_rate(encoder_config(small)) == 1.5e-3
 
 
 def test_batches_by_target_hold_every_example_once_in_few_and_tight_shapes():

@@ -6,11 +6,16 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from etils import epath
 from released import record
 from support import ROOT, python
 
 import bison_jax
-from bison_jax.data import shapes
+from bison_jax import formats
+from bison_jax.data import buckets
+from bison_jax.tasks import load_splits, splits
+from bison_jax.training import optimizer
+from bison_jax.training.workdir.identity import Identity
 
 
 @pytest.fixture(autouse=True)
@@ -24,20 +29,44 @@ def expected(run):
 
 @pytest.mark.parametrize("run", record.RUNS)
 def test_a_released_model_writes_the_same_tokens(run):
-    model = bison_jax.load(f"{run}/model")
-    assert [record.outputs(model, run, call) for call in record.calls(run)] == expected(run)["outputs"]
+    model, wanted = bison_jax.load(f"{run}/model"), expected(run)
+    for call, outputs in zip(record.calls(run), wanted["outputs"], strict=True):
+        found = record.outputs(model, run, call)
+        if "seed" in call and model.codec.answers:  # A sampled decision is drawn otherwise now.
+            pairs = [x for x in zip(found, outputs, strict=True) if x[0][2] != [0] != x[1][2]]
+            found, outputs = zip(*pairs, strict=True)
+        assert found == outputs
+    if "scores" in wanted:
+        scores = [each.score for each in model.generate(record.sources(run))]
+        assert scores == pytest.approx(wanted["scores"], abs=1e-4)
 
 
 @pytest.mark.parametrize("run", record.RUNS)
-def test_a_stopped_workdir_resumes_to_the_losses_of_an_unbroken_run(run, caplog, monkeypatch):
-    monkeypatch.setattr(shapes, "bucket_count", lambda *_: shapes.MOST_BUCKETS)  # for new runs
-    caplog.set_level("INFO", "bison_jax")
-    bison_jax.train_and_evaluate(record.config_of(run), f"{run}/stopped")
-    assert f"Resuming at step {record.STOPPED_AT} " in caplog.text
+def test_a_stopped_workdir_resumes_by_itself_to_the_losses_of_an_unbroken_run(
+    run, command, monkeypatch
+):
+    monkeypatch.setattr(buckets, "bucket_count", lambda *_: buckets.MOST_BUCKETS)  # for new runs
+    monkeypatch.setattr(optimizer, "usual_rate", lambda *_: 1.0)
+    status, _, errors = command("train", "--workdir", f"{run}/stopped")
+    assert (status, f"Resuming at step {record.STOPPED_AT} " in errors) == (0, True), errors
     # Another CPU rounds otherwise, and seventy steps carry that on.
     np.testing.assert_allclose(record.losses(f"{run}/stopped"), expected(run)["losses"], rtol=5e-3)
-    assert json.loads(Path(run, "stopped/config.json").read_text())["bucket_count"] == 4
-    assert len(bison_jax.load(f"{run}/stopped").generate(["a b"])) == 1
+    saved = json.loads(Path(run, "stopped/config.json").read_text())
+    assert (saved["format_version"], saved["bucket_count"]) == (formats.VERSION, 4)
+    select = {"format_3_decisions": "combined"}.get(
+        run, "chrf" if run in record.COMMANDS else "bleu_4"
+    )
+    assert saved["train"]["select"] == select
+    assert bison_jax.load(f"{run}/stopped").codec.settings.task == saved["data"]["task"]
+
+
+@pytest.mark.parametrize("run", record.COMMANDS)
+def test_the_command_that_began_a_run_of_format_3_is_still_its_own(run):
+    config = record.config_of(run)
+    Identity(config, splits.fingerprint(load_splits(config.data))).check(epath.Path(run, "stopped"))
+    config.train.seed = 1
+    with pytest.raises(bison_jax.UserError, match=r"experiment: train\.seed was 0 and is now 1\. "):
+        bison_jax.train_and_evaluate(config, f"{run}/stopped")
 
 
 def test_a_users_script_runs_unchanged():
@@ -47,13 +76,10 @@ def test_a_users_script_runs_unchanged():
     assert bison_jax.__all__ == [*public, "train_and_evaluate"]
 
 
-def test_the_command_that_began_a_run_with_the_earlier_pairs_resumes_it(command):
-    flags = [f"--config.{key}={value}" for key, value in record.EARLIER_PAIRS.items()]
-    words = ["train", "--config", "pairs", "--workdir", "format_2_pairs/stopped", *flags]
-    status, _, error = command(*words, "--config.model.pointer=true")
-    assert status and "model.pointer was False and is now True" in error
-    for message in (f"Resuming at step {record.STOPPED_AT} ", "is finished"):
-        status, _, error = command(*words)
-        assert status == 0 and message in error and "keeps model.block_size=8" in error
-    wanted = expected("format_2_pairs")["losses"]
-    np.testing.assert_allclose(record.losses("format_2_pairs/stopped"), wanted, rtol=5e-3)
+def test_a_command_whose_defaults_have_changed_is_refused_with_the_one_that_resumes(command):
+    flags = ["--config.data.train=train.csv", "--config.data.dev=dev.csv"]
+    status, _, error = command(
+        "train", "--config", "pairs", "--workdir", "format_2_pairs/stopped", *flags
+    )
+    assert (status, "model.pointer was False and is now True" in error) == (2, True)
+    assert error.endswith(f"run: bison-jax train --workdir {Path.cwd()}/format_2_pairs/stopped\n")

@@ -1,17 +1,13 @@
-import dataclasses
 import json
 import re
 
 import pytest
-from etils import epath
 from test_readers import entry
 
 import bison_jax
 from bison_jax.data.examples import Example
 from bison_jax.paper import cost, markdown, runs, study, tables
 from bison_jax.paper.runs import SCALES, Run
-from bison_jax.tasks import load_splits, splits
-from bison_jax.training.workdir.identity import Identity
 
 
 def test_the_papers_scale_has_its_runs_seeds_and_settings():
@@ -36,32 +32,13 @@ def test_an_override_reaches_the_runs_that_it_names():
     ]
 
 
-def test_a_run_that_began_before_its_scale_was_revised_keeps_its_steps(tmp_path, backbone):
-    flags = [("config.data.task", "demo"), ("config.model.name", str(backbone))]
-    flags += [(f"config.data.max_{part}_length", "16") for part in ("source", "target")]
-    run, scale = Run("dd", "random"), SCALES["cpu"]
-
-    def listed_steps():
-        begun = study.Study(str(tmp_path), "cpu", flags)
-        lines = begun.listing([table for table in begun.tables if table.number == "5"])
-        return next(int(line.split()[1]) for line in lines if line.startswith(run.name))
-
-    assert listed_steps() == 7500
-    earlier = runs.config_of(run, dataclasses.replace(scale, revised={}), flags)
-    (tmp_path / "tables.md").touch()
-    (tmp_path / run.name).mkdir()
-    data = splits.fingerprint(load_splits(earlier.data))
-    Identity(earlier, data).write(epath.Path(tmp_path / run.name), earlier, backbone="", buckets=4)
-    assert listed_steps() == 1500
-
-
-def test_the_cost_counts_the_block_layouts_clean_copy(config):
-    config.train.steps, config.train.batch_size = 1, 1
+def test_the_cost_counts_the_block_layouts_clean_copy(paper_config):
+    paper_config.train.steps, paper_config.train.batch_size = 1, 1
     for layout, slots in (("full", 5), ("block", 10)):
-        config.model.layout, config.model.block_size = layout, 1
+        paper_config.model.layout, paper_config.model.block_size = layout, 1
         # The layers have 15,008 weights, and the head 32 for each of 26 tokens.
         expected = 6 * (15_008 * (4 + slots) + 32 * 26 * 3)
-        assert cost.of(config, [Example("a b", "c")]).operations == expected
+        assert cost.of(paper_config, [Example("a b", "c")]).operations == expected
 
 
 def test_a_half_done_table_shows_mean_spread_and_the_quoted_figure():

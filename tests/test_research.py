@@ -6,20 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import ROOT, SPECIAL, logged, scripted_drafts, write_table
+from support import ROOT, SPECIAL, logged, scripted, write_table
 
 import bison_jax
 from bison_jax import UserError
 from bison_jax.decoding.searches.uncover import STEPS_A_SLOT
 from bison_jax.inference import probing
-from bison_jax.inference.saved_model import find_model
 
 SOURCES = ["a b c", "b b a d c", "c a a"]
 
 
 @pytest.fixture(scope="module")
-def model(trained):
-    return bison_jax.load(trained)
+def model(paper):
+    return bison_jax.load(paper)
 
 
 def test_logits_are_those_that_generation_saw(model):
@@ -39,7 +38,7 @@ def test_logits_are_those_that_generation_saw(model):
             model.logits(["a"], slots)
 
 
-def test_each_row_may_have_its_own_template_as_text_or_ids(model, trained, command, tmp_path):
+def test_each_row_may_have_its_own_template_as_text_or_ids(model, paper, command, tmp_path):
     templates = ["_ c", [3, None, None, 1], "d d _"]
     together = model.generate(SOURCES, template=templates)
     pairs = zip(SOURCES, templates, strict=True)
@@ -52,7 +51,7 @@ def test_each_row_may_have_its_own_template_as_text_or_ids(model, trained, comma
             model.generate(SOURCES, template=wrong)
     rows = [("source", "form"), (SOURCES[0], templates[0]), (SOURCES[2], templates[2])]
     words = ["--input", write_table(tmp_path / "a.csv", rows), "--template_column", "form"]
-    lines = command("generate", "--model", trained, *words)[1].splitlines()
+    lines = command("generate", "--model", paper, *words)[1].splitlines()
     assert [json.loads(line)["output"] for line in lines] == [x.text for x in together[::2]]
 
 
@@ -68,9 +67,7 @@ def test_a_strategy_may_take_the_step_and_one_with_a_default_of_its_own_does_not
     def with_a_default(log_probs, covered, step=2):
         return jnp.arange(3) == step
 
-    orders = [
-        scripted_drafts([table(0, 1, 2)], x).order[0] for x in (from_the_middle, with_a_default)
-    ]
+    orders = [scripted([table(0, 1, 2)], x).order[0] for x in (from_the_middle, with_a_default)]
     assert np.array(orders).tolist() == [[2, 0, 1], [1, 2, 0]]
 
 
@@ -82,35 +79,35 @@ def test_covering_again_ends_within_its_bound_and_a_covered_end_frees_later_slot
         def cover(self, log_probs, written, step):
             return written
 
-    found = scripted_drafts([table(0, SPECIAL.sep, 2, 3)], Restless())
+    found = scripted([table(0, SPECIAL.sep, 2, 3)], Restless())
     assert (found.steps[0], found.length[0]) == (4 * STEPS_A_SLOT + 1, 1)
-    in_blocks = scripted_drafts([table(0, 1, 2, 3)], Restless(), block_size=2)
+    in_blocks = scripted([table(0, 1, 2, 3)], Restless(), block_size=2)
     assert in_blocks.order[0].tolist() == 2 * [2 * STEPS_A_SLOT] + 2 * [4 * STEPS_A_SLOT + 1]
 
 
-def test_the_mask_predict_example_writes_the_least_sure_tokens_last(trained, command, monkeypatch):
+def test_the_mask_predict_example_writes_the_least_sure_tokens_last(paper, command, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
-    found = scripted_drafts([table(*range(8))], "mask_predict:four_rounds")
+    found = scripted([table(*range(8))], "mask_predict:four_rounds")
     assert found.order[0].tolist() == [0, 0, 1, 1, 2, 2, 3, 3]
     words = ["--text", "a b c", "--strategy", "mask_predict:four_rounds", "--template", "_ _ d _ _"]
-    row = json.loads(command("generate", "--model", trained, *words)[1])
+    row = json.loads(command("generate", "--model", paper, *words)[1])
     assert (row["token_ids"][2], row["order"][2], max(row["order"])) == (3, -1, 3)
 
 
-def test_a_function_of_ones_own_chooses_the_placeholders(config, tmp_path, monkeypatch):
+def test_a_function_of_ones_own_chooses_the_placeholders(paper_config, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "hiding.py").write_text(
         "def everything(key, is_token, settings): return is_token\n"
         "def wrong(key, is_token, settings): return is_token.sum()\n"
     )
-    config.train.steps, config.data.eval_limit = 2, 0
+    paper_config.train.steps, paper_config.data.eval_limit = 2, 0
     for name in ("all", "hiding:everything"):
-        config.placeholders.strategy = name
-        bison_jax.train_and_evaluate(config, tmp_path / name[:3])
+        paper_config.placeholders.strategy = name
+        bison_jax.train_and_evaluate(paper_config, tmp_path / name[:3])
     assert logged(tmp_path / "all") == logged(tmp_path / "hid")
-    config.placeholders.strategy = "hiding:wrong"
+    paper_config.placeholders.strategy = "hiding:wrong"
     with pytest.raises(UserError, match="hiding:wrong returned"):
-        bison_jax.train_and_evaluate(config, tmp_path / "wrong")
+        bison_jax.train_and_evaluate(paper_config, tmp_path / "wrong")
 
 
 def test_max_length_cuts_alike_with_drafts_and_beams_and_a_copy_is_traced():
@@ -123,11 +120,8 @@ def test_max_length_cuts_alike_with_drafts_and_beams_and_a_copy_is_traced():
         assert cut.token_ids == expected.token_ids[:2]
         assert cut.score == pytest.approx(sum(expected.log_probs[:2]), abs=1e-4)
     assert len(model.generate(source, min_length=1, max_length=1, beams=2)[0].token_ids) == 1
-    spec, params = find_model(folder).parts()
-    ((source_ids, _),), traced = (
-        spec.encode_sources(source),
-        probing.sources_of(spec, params, whole),
-    )
+    ((source_ids, _),) = model.codec.encode_sources(source)
+    traced = probing.sources_of(model, whole)
     copies = [
         (token, x) for token, (is_copy, x) in zip(whole.token_ids, traced, strict=True) if is_copy
     ]

@@ -13,7 +13,7 @@ from orbax.checkpoint import v1 as ocp
 from support import ROOT, checkpoint_steps, logged, python, train_arguments
 
 import bison_jax
-from bison_jax.data import shapes
+from bison_jax.data import buckets
 from bison_jax.errors import RunError
 from bison_jax.training.optimizer import make_optimizer
 from bison_jax.training.step import State
@@ -44,7 +44,7 @@ def assert_resumes_to(unbroken, config, workdir):
 
 def weights_in(workdir):
     last = ocp.load_checkpointables(workdir / "state/12", {"state": None})
-    return jax.device_get(bison_jax.load(workdir)._params), last
+    return jax.device_get(bison_jax.load(workdir).params), last
 
 
 def names_in(folder):
@@ -52,7 +52,7 @@ def names_in(folder):
 
 
 @pytest.mark.slow
-def test_sigkill_in_a_step_a_save_and_the_scoring(trained, config, tmp_path):
+def test_sigkill_in_a_step_a_save_and_the_scoring(paper, paper_config, tmp_path):
     faults = [
         ("kill", 3, None),  # before any checkpoint, with step 2 logged
         ("kill_in_save", 6, 4),
@@ -60,11 +60,11 @@ def test_sigkill_in_a_step_a_save_and_the_scoring(trained, config, tmp_path):
         ("kill_in_export", 9, 12),
     ]
     for fault, step, checkpoint in faults:
-        result = run_with(fault, step, config, tmp_path)
+        result = run_with(fault, step, paper_config, tmp_path)
         assert result.returncode == -signal.SIGKILL, (fault, result.stderr)
         assert max(checkpoint_steps(tmp_path), default=None) == checkpoint
     assert len(bison_jax.load(tmp_path).generate(["a b c"])) == 1  # The earlier model is whole.
-    assert_resumes_to(trained, config, tmp_path)
+    assert_resumes_to(paper, paper_config, tmp_path)
 
 
 def test_signals_and_a_full_disk_then_sigkill_in_the_final_scoring(trained, config, tmp_path):
@@ -111,7 +111,7 @@ def test_a_run_keeps_the_number_of_buckets_that_it_began_with(config, tmp_path, 
 
     monkeypatch.setattr(Trainer, "advance", until_step_5)
     for count_for_a_new_run in (9, 4):
-        monkeypatch.setattr(shapes, "bucket_count", mock.Mock(return_value=count_for_a_new_run))
+        monkeypatch.setattr(buckets, "bucket_count", mock.Mock(return_value=count_for_a_new_run))
         counts.clear()
         with pytest.raises(RunError, match="broken off"):
             bison_jax.train_and_evaluate(config, tmp_path)

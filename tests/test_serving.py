@@ -18,7 +18,6 @@ from playwright.sync_api import expect, sync_playwright
 from support import need
 
 import bison_jax
-from bison_jax.inference.saved_model import find_model
 from bison_jax.serving import batcher, limits
 from bison_jax.serving.engine import Engine
 
@@ -43,14 +42,14 @@ def serving(model):
 
 
 @pytest.fixture(scope="module")
-def server(trained):
-    with serving(trained) as server:
+def server(paper):
+    with serving(paper) as server:
         yield server
 
 
 @pytest.fixture(scope="module")
-def model(trained):
-    return bison_jax.load(trained)
+def model(paper):
+    return bison_jax.load(paper)
 
 
 def send(server, path, body, key=KEY, method="POST"):
@@ -113,12 +112,13 @@ def test_openais_client_works(server, model):
         (b"[" * 2**19, 422, "JSON object"),
         (b" " * (limits.BODY_BYTES + 1), 413, "larger than"),
         (iter([b" " * limits.BODY_BYTES, b" "]), 413, "larger than"),
-        ({"sources": "a"}, 422, "list of texts"),
-        ({"sources": ["a"] * 65}, 422, "1 to 64"),
-        ({"sources": ["a" * 20_001]}, 422, "longer than"),
-        ({"sources": ["\ud800"]}, 422, "whole Unicode"),
+        ({"sources": "a"}, 422, "sources: Input should be a valid list"),
+        ({"sources": ["a"] * 65}, 422, "at most 64 items"),
+        ({"sources": ["a" * 20_001]}, 422, "at most 20000 characters"),
+        ({"sources": ["\ud800"]}, 422, "unicode string"),
         ({"sources": ["a"], "\ud800": 1}, 422, "Unknown field"),
         ({"sources": ["a", "b"], "samples": 129}, 422, "fewer"),
+        ({"sources": ["a"], "beams": "2"}, 422, "beams: Input should be a valid integer"),
         ({"sources": ["a"], "beams": 17}, 422, "fewer"),
         ({"sources": ["a"], "temprature": 1}, 422, "Did you mean temperature"),
         ({"sources": ["a"], "temperature": float("nan")}, 422, "must be a number"),
@@ -138,8 +138,8 @@ def test_every_route_that_runs_the_model_wants_the_key(server, path):
     assert [ask(server, path, {}, key=key)[0] for key in ("", "é", KEY)] == [401, 401, 422]
 
 
-def test_requests_cannot_ask_for_ever_more_programs(trained, monkeypatch):
-    engine = Engine(*find_model(trained).parts(), {"strategy": None, "batch_size": None})
+def test_requests_cannot_ask_for_ever_more_programs(paper, monkeypatch):
+    engine = Engine(bison_jax.load(paper), {"strategy": None, "batch_size": None})
     monkeypatch.setattr(engine, "_generate", lambda sources, controls: sources)
 
     def generate(**controls):
@@ -161,7 +161,7 @@ def test_what_waits_together_runs_together_and_a_full_queue_refuses():
 
     async def run(queue):
         works = [("x", 1, 1), ("y", 2, 1), ("x", 4, 1), ("y", 0, 1), *4 * [("z", 1, 256)]]
-        waits = (queue.results(batcher.Work(kind, invert, [x], cost)) for kind, x, cost in works)
+        waits = (queue.results(batcher.Ticket(kind, invert, [x], cost)) for kind, x, cost in works)
         return await asyncio.gather(*waits, return_exceptions=True)
 
     found = asyncio.run(run(batcher.Batcher()))

@@ -5,13 +5,13 @@ import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bison_jax.codec.spelled import Spelled
 from bison_jax.data import pairs
 from bison_jax.data.examples import Example, Request
 from bison_jax.models import hub
 from bison_jax.text import fit
 from bison_jax.text.spelling import Spelling
 from bison_jax.text.tokenizer import Tokenizer, basic_tokens
-from bison_jax.training.input_pipeline import learn_spelling
 
 
 @pytest.fixture(scope="module")
@@ -19,9 +19,13 @@ def tokenizer():
     return Tokenizer(hub.local_folder("google/bert_uncased_L-2_H-128_A-2", with_weights=False))
 
 
+def learn_spelling(tokenizer, rows):
+    return Spelled(None, tokenizer, positions=512, size=tokenizer.size).fit(rows).learnt
+
+
 def there_and_back(tokenizer, text, source="", taught=()):
     rows = [Example(*pair) for pair in taught]
-    spelling = learn_spelling(tokenizer, rows * 2, Spelling()) if rows else Spelling()
+    spelling = learn_spelling(tokenizer, rows * 2) if rows else Spelling()
     return tokenizer.decode(tokenizer.encode([text])[0], spelling, source)
 
 
@@ -63,7 +67,7 @@ def test_e2e_references_come_back_readable(tokenizer, real_data):
         list(pairs.read(str(real_data / f"e2e/{name}set.csv"), request))
         for name in ("train", "dev")
     )
-    spelling = learn_spelling(tokenizer, train, Spelling())
+    spelling = learn_spelling(tokenizer, train)
     golds = [row.target for row in dev]
     restored = [
         tokenizer.decode(ids, spelling, row.source)

@@ -9,7 +9,7 @@ import pytest
 from etils import epath
 from etils.epath import backend
 from object_store import ObjectStore
-from support import ROOT, logged, need, train_arguments, use_the_pairs_recipe
+from support import ROOT, logged, need, train_arguments
 
 import bison_jax
 from bison_jax import UserError
@@ -85,7 +85,6 @@ def test_an_empty_file_reaches_a_bucket(store, tmp_path):
 def test_a_bucket_always_holds_the_pointer_that_belongs_to_its_encoder(
     config, store, script_scores
 ):
-    use_the_pairs_recipe(config)
     script_scores(1, 2, 2, 3, 0)
 
     def fail_between_the_two_files(name):

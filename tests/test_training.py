@@ -30,7 +30,7 @@ def losses(workdir):
 
 def test_a_run_leaves_its_config_logs_results_and_model(trained):
     saved = json.loads((trained / "config.json").read_text())
-    assert (saved["train"]["batch_size"], saved["format_version"]) == (15, 3)
+    assert (saved["train"]["batch_size"], saved["format_version"]) == (15, 4)
     assert {"versions", "device_count", "data_fingerprint"} <= set(saved)
     records = logged(trained)
     assert [record["step"] for record in records if "loss" in record] == [2, 4, 6, 8, 10, 12]
@@ -53,13 +53,17 @@ def test_tensorboard_has_the_logged_losses(trained):
 
 
 @pytest.mark.parametrize("layout", ["full", "block"])
-def test_it_learns_the_task_from_random_weights(config, tmp_path, layout):
-    config.model.layout, config.model.block_size = layout, 2
-    config.model.pretrained, config.model.dropout = False, 0.0
-    config.train.steps, config.train.checkpoint_every, config.train.log_every = 300, 1000, 100
-    config.train.learning_rate = 5e-3
-    config.data.dev = None
-    results = bison_jax.train_and_evaluate(config, tmp_path)
+def test_it_learns_the_task_from_random_weights(paper_config, tmp_path, layout):
+    paper_config.model.layout, paper_config.model.block_size = layout, 2
+    paper_config.model.pretrained, paper_config.model.dropout = False, 0.0
+    paper_config.train.steps, paper_config.train.checkpoint_every, paper_config.train.log_every = (
+        300,
+        1000,
+        100,
+    )
+    paper_config.train.learning_rate = 5e-3
+    paper_config.data.dev = None
+    results = bison_jax.train_and_evaluate(paper_config, tmp_path)
     assert set(results) == {"test"}
     assert results["test"]["bleu_1"] == 100
     outputs = bison_jax.load(tmp_path).generate(["c a b", "d a b c a"])
@@ -83,8 +87,8 @@ def test_the_best_model_is_kept_and_tested_and_can_be_written_again(
     config.decode.batch_size = 4
     assert bison_jax.train_and_evaluate(config, tmp_path) == results
     assert json.loads((tmp_path / "model/bison.json").read_text())["batch_size"] == 4
-    bias = bison_jax.load(tmp_path)._params["head"]["bias"]
-    np.testing.assert_array_equal(bias, model._params["head"]["bias"])
+    bias = bison_jax.load(tmp_path).params["head"]["bias"]
+    np.testing.assert_array_equal(bias, model.params["head"]["bias"])
 
 
 def test_devices_and_accumulation_change_neither_losses_nor_outputs(config, tmp_path):

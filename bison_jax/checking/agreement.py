@@ -15,14 +15,13 @@ from bison_jax.checking import subject
 from bison_jax.checking.finding import Finding
 from bison_jax.config import PlaceholdersConfig
 from bison_jax.data.batches import Batch, Padded, pad
+from bison_jax.data.examples import references
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.model import Model
-from bison_jax.inference.spec import ModelSpec
-from bison_jax.kinds.base import Network
-from bison_jax.method.loss import Keys
-from bison_jax.method.sequence import Query
+from bison_jax.method.network import Network
+from bison_jax.method.passes import Keys, Query
 from bison_jax.models.layers import Params
-from bison_jax.runtime import devices
+from bison_jax.runtime import devices, runner
 
 # The relative errors of logits and of gradients, and the error of a log-probability.
 _LIMITS = {"float32": (1e-4, 1e-3, 2e-3), "bfloat16": (0.04, 0.12, 0.2)}
@@ -32,24 +31,27 @@ _RELATIVE = "relative error"
 
 def findings(backbone: epath.Path, params: Params) -> Iterator[Finding]:
     cpu = functools.partial(jax.device_put, device=jax.local_devices(backend="cpu")[0])
-    reference = {x: subject.spec(backbone, "float32", is_cached=x) for x in (False, True)}
+    reference = {x: subject.model(backbone, "float32", is_cached=x) for x in (False, True)}
     paper, rows, on_cpu = reference[False], subject.examples(_ROWS), cpu(params)
-    texts = paper.tokenizer.encode([row.target or "" for row in rows])
-    targets = pad([[*ids, paper.tokenizer.special.sep] for ids in texts], _ROWS, subject.SLOTS)
+    texts, special = paper.codec.tokenizer.encode(references(rows)), paper.codec.special
+    targets = pad([[*ids, special.sep] for ids in texts], _ROWS, subject.SLOTS)
     batch = Batch(_sources(paper, [row.source for row in rows]), targets, np.arange(_ROWS))
-    expected = jax.device_get(jax.jit(functools.partial(_pass, paper))(on_cpu, cpu(batch)))
-    replicated = devices.replicate(params)
+    one_pass = functools.partial(_pass, paper.network, special.mask)
+    expected = jax.device_get(jax.jit(one_pass)(on_cpu, cpu(batch)))
+    placed = runner.place(params)
+    for_each_device = jax.tree.map(lambda x: np.concatenate([x] * devices.device_count()), batch)
     for dtype, (*limits, token_limit) in _LIMITS.items():
-        spec = subject.spec(backbone, dtype, is_cached=False)
-        run = devices.map_devices(functools.partial(_pass, spec))
-        found = run(replicated, devices.replicate(batch))
+        network = subject.model(backbone, dtype, is_cached=False).network
+        (found,) = runner.run(
+            [runner.Call(_pass, (network, special.mask), (placed,), for_each_device)]
+        )
         for name, *pair, limit in zip(
             ("logits", "gradients"), found, expected, limits, strict=True
         ):
             yield Finding(f"{dtype} {name}", _relative_error(*pair), limit, _RELATIVE)
         del found
         for is_cached, title in ((False, "full layout"), (True, "cache and pointer")):
-            model = Model(subject.spec(backbone, dtype, is_cached), replicated)
+            model = subject.model(backbone, dtype, is_cached).with_params(placed)
             sources = [row.source for row in subject.examples(_examples_to_write())]
             write = functools.partial(model.generate, sources, min_length=subject.SLOTS)
             # One from each device, as they take the sources in turn.
@@ -66,33 +68,32 @@ def _examples_to_write() -> int:
     return devices.device_count() * (4 if devices.platform() == "cpu" else 512)
 
 
-def _sources(spec: ModelSpec, texts: list[str]) -> Padded[np.ndarray]:
-    return pad([each.ids for each in spec.encode_sources(texts)], len(texts), subject.SOURCE_LIMIT)
+def _sources(model: Model, texts: list[str]) -> Padded[np.ndarray]:
+    return pad(
+        [each.ids for each in model.codec.encode_sources(texts)], len(texts), subject.SOURCE_LIMIT
+    )
 
 
-def _pass(spec: ModelSpec, params: Params, batch: Batch[Array]) -> tuple[Array, Params]:
-    """The logits with every other slot covered, and the gradient of the training loss."""
-    special, slots = spec.tokenizer.special, jnp.indices(batch.targets.ids.shape)[1]
-    slot_ids = jnp.where(slots % 2, special.mask, batch.targets.ids)
-    logits = _logits(spec.network, params, batch.sources, Query(slot_ids, slots >= 0, slots))
-    keys, hiding = Keys(jax.random.key(0), None), PlaceholdersConfig("bernoulli")
-
-    def loss(params: Params) -> Array:
-        return spec.network.loss(params, batch, keys, special=special, placeholders=hiding).total
-
-    return logits, jax.grad(loss)(params)
+def _pass(network: Network, placeholder: int, params: Params, batch: Batch[Array]) -> Any:
+    """The logits with every other slot covered, and the loss's gradient, under a device axis."""
+    slots = jnp.indices(batch.targets.ids.shape)[1]
+    slot_ids = jnp.where(slots % 2 == 1, placeholder, batch.targets.ids)
+    logits = _logits(network, params, batch.sources, Query(slot_ids, slots >= 0, slots))
+    keys, hiding = Keys(jax.random.key(0), None), PlaceholdersConfig("bernoulli", 0.5, 0, "all", 0)
+    gradient = jax.grad(lambda params: network.loss(params, batch, keys, hiding).total)(params)
+    return jax.tree.map(lambda x: x[None], (logits, gradient))
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _logits(network: Network, params: Params, sources: Padded[Array], query: Query) -> Array:
-    return network.answer(params, sources, query, None).logits
+    return network.run_pass(params, sources, query, None).prediction.logits
 
 
 def _relative_error(found: Any, expected: Any) -> float:
     """Of the device that is furthest off."""
 
     def of_device(number: int) -> float:
-        own = jax.tree.map(lambda x, y: np.asarray(x.addressable_data(number)) - y, found, expected)
+        own = jax.tree.map(lambda x, y: x[number] - y[0], found, expected)
         return _norm(own) / _norm(expected)
 
     return float(np.max(list(map(of_device, range(devices.device_count())))))
@@ -103,20 +104,20 @@ def _norm(tree: Any) -> float:
 
 
 def _token_error(
-    spec: ModelSpec, params: Params, cpu: Callable[[Any], Any], generation: Generation
+    model: Model, params: Params, cpu: Callable[[Any], Any], generation: Generation
 ) -> float:
     """The CPU is shown the tokens before each slot, so that a near tie cannot set the two apart.
 
     The error is how far a token lies below its best one, or from the device's own figure for it.
     """
-    special, slots = spec.tokenizer.special, np.arange(subject.SLOTS)
+    special, slots = model.codec.special, np.arange(subject.SLOTS)
     if len(generation.token_ids) != len(slots):
         return np.inf
     slot_ids = np.where(slots < slots[:, None], generation.token_ids, special.mask)
-    sources = _sources(spec, [generation.source] * len(slots))
+    sources = _sources(model, [generation.source] * len(slots))
     query = Query._make([slot_ids, np.ones_like(slot_ids, bool), slots[:, None]])
-    logits = np.array(_logits(spec.network, params, *cpu((sources, query))))[:, 0]
-    logits[:, [special.mask, special.pad, special.cls, spec.tokenizer.unknown]] = -np.inf
+    logits = np.array(_logits(model.network, params, *cpu((sources, query))))[:, 0]
+    logits[:, list(model.codec.banned)] = -np.inf
     log_probs = logits - np.logaddexp.reduce(np.float64(logits), axis=1, keepdims=True)
     own, best = log_probs[slots, generation.token_ids], np.delete(log_probs, special.sep, 1).max(1)
     return float(np.max([best - own, np.abs(own - generation.log_probs)]))

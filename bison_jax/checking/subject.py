@@ -3,12 +3,13 @@
 import numpy as np
 from etils import epath
 
-from bison_jax.config import Config
+from bison_jax.config import Config, with_values
 from bison_jax.data.examples import Example
-from bison_jax.inference.spec import ModelSpec
+from bison_jax.inference.model import Model
 from bison_jax.models.layers import Params
 from bison_jax.runtime import storage
-from bison_jax.training import input_pipeline
+from bison_jax.training import configs
+from bison_jax.training.preparing import starting_point
 
 SIZES = {
     "base": {"vocab_size": 30522, "hidden_size": 768, "num_hidden_layers": 12},
@@ -39,24 +40,23 @@ def examples(
 
 
 def config(backbone: epath.Path, dtype: str = "auto", is_cached: bool = False) -> Config:
-    """The paper's model, or else that of `pairs`."""
-    made = Config()
-    made.model.name, made.model.pretrained = str(backbone), False
-    made.model.dtype = dtype  # type: ignore[assignment]
-    made.data.max_source_length, made.data.max_target_length = SOURCE_LIMIT, SLOTS
+    """The paper's model, or else one with the cache and the pointer of `pairs`."""
+    values = {"model.name": str(backbone), "model.pretrained": False, "model.dtype": dtype}
+    values |= {"data.max_source_length": SOURCE_LIMIT, "data.max_target_length": SLOTS}
+    values |= {"data.task": "pairs", "train.learning_rate": 1e-4}
     if is_cached:
-        made.model.layout, made.model.block_size, made.model.pointer = "block", 1, True
-    return made
+        values |= {"model.layout": "block", "model.block_size": 1, "model.pointer": True}
+    return with_values(configs.read("dd"), values)
 
 
-def spec(backbone: epath.Path, dtype: str, is_cached: bool) -> ModelSpec:
-    return input_pipeline.starting_point(config(backbone, dtype, is_cached), False).spec
+def model(backbone: epath.Path, dtype: str, is_cached: bool) -> Model:
+    return starting_point(config(backbone, dtype, is_cached)).model
 
 
 def params(backbone: epath.Path) -> Params:
     """Sharper than fresh ones, whose attention is so even that a fault in it would hardly show."""
-    network = spec(backbone, "float32", is_cached=True).network
-    found = network.fresh_params(None, seed=0)
+    network = model(backbone, "float32", is_cached=True).network
+    found = network.completed({}, seed=0)
     for number in range(network.config.layers):
         for name in ("query", "key"):
             dense = found[f"layer_{number}"]["attention"][name]

@@ -13,7 +13,8 @@ from bison_jax.checking import subject
 from bison_jax.checking.finding import Finding
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, hosts
-from bison_jax.training import input_pipeline
+from bison_jax.training import arithmetic
+from bison_jax.training.preparing import prepare
 from bison_jax.training.trainer import Trainer
 from bison_jax.training.workdir import checkpoints
 from bison_jax.training.workdir.history import History
@@ -27,9 +28,9 @@ def findings(backbone: epath.Path, params: Params) -> Iterator[Finding]:
     config.data.max_source_length, config.data.max_target_length = _SOURCE_LIMIT, _SLOTS
     config.train.batch_size, config.train.steps = rows * devices.all_device_count(), 3 * steps
     data = {"train": subject.examples(config.train.batch_size, _SOURCE_LIMIT - 2, _SLOTS)}
-    inputs = input_pipeline.prepare(config, data, with_weights=False)
-    trainer = Trainer(inputs.config, inputs.spec, inputs.batches)
-    trainer.start(inputs.spec.network.completed(params, seed=0))
+    run = prepare(config, data)
+    network = run.model.network
+    trainer = Trainer(run.config, network, run.batches, network.completed(params, seed=0))
 
     def losses() -> np.ndarray:
         return np.array(
@@ -46,13 +47,12 @@ def findings(backbone: epath.Path, params: Params) -> Iterator[Finding]:
     yield Finding("learning", float(unbroken[-1] / first[0]), 0.999, "last loss over first")
     spread = devices.first_copy(devices.map_all_devices(_spread)(trainer.state.params))
     yield Finding("copies of the weights", float(spread), 1e-6, "relative difference")
-    del trainer.state
     trainer.resume(hosts.on_first(checkpoints.restore)(folder, steps, trainer.optimizer)[0], steps)
     # An accelerator may add in another order each time.
     difference = float(np.abs(losses() - unbroken).max())
     yield Finding("resuming", difference, 1e-6 if devices.platform() == "cpu" else 5e-3, "loss")
 
-    work, dtype = trainer.work_at(0), inputs.spec.network.config.dtype
+    work, dtype = arithmetic.work_at(network, run.batches, 0), network.config.dtype
     peak = devices.peak_operations(dtype)
     yield Finding("training", speed * work.tokens, note=f"tokens/s in {dtype}, on all devices")
     note = f"% of the {peak / 1e12:.3g} TFLOP/s of a large matrix product"

@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     def answer(source: str) -> str:
         (generation,) = model.generate([source], **controls)
         if generation.truncated:
-            lost = "start" if saved.settings.keeps_source_end else "end"
+            lost = "start" if model.codec.keeps_source_end else "end"
             _log.warning("This is more than the model can read, so its %s was cut.", lost)
         if arguments.show:
             _show(generation)
@@ -43,10 +43,9 @@ def run(arguments: argparse.Namespace) -> None:
         return generation.text
 
     _log.info("Type /reset to start again, and /quit or Ctrl-D to leave.")
-    columns = [name.strip() for name in saved.settings.source_column.split(",")]
     with contextlib.suppress(EOFError):
         while True:
-            _hold(flags.task(saved.settings.task).conversation(columns), answer)
+            _hold(model.codec.task.conversation(model.settings.source_columns), answer)
 
 
 def _hold(conversation: Conversation, answer: Callable[[str], str]) -> None:
@@ -79,6 +78,7 @@ def _ask(prompt: str) -> str:
 
 def _show(generation: Generation) -> None:
     blank = " ".join(itertools.repeat("_", len(generation.tokens)))
-    for draft in (blank, *uncovering(generation.tokens, generation.order).values()):
-        print(f"       {printable(draft)}", flush=True)
-        time.sleep(_SECONDS_A_STEP * sys.stdout.isatty())
+    for slots in (blank, *uncovering(generation.tokens, generation.order).values()):
+        print(f"       {printable(slots)}", flush=True)
+        if sys.stdout.isatty():
+            time.sleep(_SECONDS_A_STEP)

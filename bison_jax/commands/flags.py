@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING, Any
 from bison_jax.config import Config, override
 from bison_jax.data import files, plain_lines
 from bison_jax.data.examples import Example, Request
-from bison_jax.decoding.options import CONTROLS
+from bison_jax.decoding.controls import CONTROLS
 from bison_jax.errors import UserError, check_choice
+from bison_jax.settings import Settings
 from bison_jax.training import configs
 
 if TYPE_CHECKING:
-    from bison_jax.inference.spec import Settings
     from bison_jax.tasks.base import Task
 
 _log = logging.getLogger(__name__)
 
 
-def add_config(parser: argparse.ArgumentParser) -> None:
+def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
     summary = "a Python file, or pairs, dd[_fast], sharc[_fast], e2e_cleaned, demo"
-    parser.add_argument("--config", required=True, metavar="FILE_OR_NAME", help=summary)
+    parser.add_argument("--config", required=required, metavar="FILE_OR_NAME", help=summary)
     parser.set_defaults(overrides=[])
 
 
@@ -68,7 +68,7 @@ def add_controls(parser: argparse.ArgumentParser, without: Sequence[str] = ()) -
     shown = []
     for name, control in CONTROLS.items():
         if name not in without:
-            parser.add_argument(f"--{name}", type=control.type, help=argparse.SUPPRESS)
+            parser.add_argument(f"--{name}", type=control.metadata["kind"], help=argparse.SUPPRESS)
             shown.append(f"--{name} {control.metadata['shown']}")
     parser.epilog = f"controls: {', '.join(shown)}"
 
@@ -92,7 +92,7 @@ def add_input_format(parser: argparse.ArgumentParser) -> None:
 
 
 def read_sources(
-    arguments: argparse.Namespace, model: "Settings", column: str | None = None
+    arguments: argparse.Namespace, model: Settings, column: str | None = None
 ) -> Iterator[Example]:
     """The rows of --input, with that column as their target.
 
@@ -112,7 +112,7 @@ def read_sources(
     return itertools.chain([first], rows)
 
 
-def inputs(arguments: argparse.Namespace, model: "Settings") -> list[str | None]:
+def inputs(arguments: argparse.Namespace, model: Settings) -> list[str | None]:
     """The files that --input stands for."""
     request = Request(source=arguments.source or model.source_column, target=None)
     return [arguments.input, *(plain_lines.parallel_files(arguments.input or "", request) or [])]

@@ -1,6 +1,7 @@
 """The `generate` command."""
 
 import argparse
+import dataclasses
 import inspect
 import itertools
 import logging
@@ -59,7 +60,8 @@ def run(arguments: argparse.Namespace) -> None:
     controls |= {"strategy": arguments.strategy, "batch_size": arguments.batch_size}
     cut = empty = 0
     with output_file.opened(arguments.output or "-") as (output, record):
-        model = saved.load(Journal(record, _purpose(saved, controls)) if record else None)
+        journal = Journal(record, _purpose(saved, controls)) if record else None
+        model = dataclasses.replace(saved.load(), journal=journal)
         if column:
             ahead, templates = itertools.tee(ahead)
             controls["template"] = (row.target for row in templates)
@@ -69,7 +71,10 @@ def run(arguments: argparse.Namespace) -> None:
                 output.truncate()
             if generation.sample == 0:
                 row = next(rows)
-                cut, empty = cut + generation.truncated, empty + (not row.source.strip())
+                if generation.truncated:
+                    cut += 1
+                if not row.source.strip():
+                    empty += 1
             output.write(to_line(to_row(generation, controls, arguments.log_probs), row.id))
             output.flush()
     flags.warn_of_cut_sources(cut)

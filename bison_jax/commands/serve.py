@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
         if not (key or ipaddress.ip_address(host).is_loopback):
             _log.warning("Anyone who can reach %s can use the model. Set BISON_API_KEY.", host)
         defaults = {"strategy": arguments.strategy, "batch_size": arguments.batch_size}
-        engine = Engine(*saved.parts(), defaults)
+        engine = Engine(saved.load(), defaults)
         _log.info("Compiling. That takes a minute or more, the first time.")
         engine.warm_up()
         app = make_app(

@@ -21,7 +21,7 @@ def closing_lines(config: Config, workdir: str, results: dict[str, Scores]) -> s
     if split := next((split for split in ("test", "dev") if split in results), None):
         scores = results[split]
         lines += [f"Scores on the {scores['examples']} {split} examples, from 0 to 100:"]
-        shown = ("micro_accuracy", selection.name_of(config), TASKS[config.data.task].selection)
+        shown = ("micro_accuracy", selection.name_of(config), "bleu_4")
         for name in dict.fromkeys(shown):
             if name in scores:
                 lines += [f"  {name:<15}{scores[name]:6.1f}"]
@@ -50,11 +50,11 @@ def examples(config: Config, workdir: str) -> str:
     distinct: dict[str, dict[str, Any]] = {}
     for _, record in json_files.parse_lines(path.read_bytes().decode().split("\n"), str(path)):
         distinct.setdefault(record["references"][0], record)
-    tokenizer = find_model(folder).spec().tokenizer
+    tokenizer = find_model(folder).without_weights().codec.tokenizer
     lines = ["", f"Held-out answers ({TASKS[config.data.task].title}), step by step:"]
     for reference, record in list(distinct.items())[: config.decode.show]:
         source = textwrap.wrap(f"source     {record['source']}", 79, subsequent_indent=11 * " ")
-        drafts = uncovering(tokenizer.labels(record["token_ids"]), record["order"])
-        lines += ["", *source, *(f"  step {step:<3} {draft}" for step, draft in drafts.items())]
+        steps = uncovering(tokenizer.labels(record["token_ids"]), record["order"])
+        lines += ["", *source, *(f"  step {step:<3} {slots}" for step, slots in steps.items())]
         lines += [f"output     {record['output']}", f"reference  {reference}"]
     return "\n".join(map(printable, lines))

@@ -5,16 +5,20 @@ from pathlib import Path
 
 from bison_jax import api
 from bison_jax.commands import flags
+from bison_jax.errors import UserError
+from bison_jax.training import configs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --config FILE_OR_NAME [--workdir DIR] [--dry_run]\n"
-    parser.usage += "                       [--summary] [--config.KEY=VALUE ...]"
+    parser.usage += "                       [--summary] [--config.KEY=VALUE ...]\n"
+    parser.usage += "       %(prog)s --workdir DIR"
     parser.epilog = (
         "Any setting can be overridden, as in --config.data.train=pairs.csv or "
-        "--config.train.epochs=3. The same command again resumes a run that was stopped."
+        "--config.train.epochs=3. The same command again resumes a run that was stopped, and "
+        "so does --workdir alone."
     )
-    flags.add_config(parser)
+    flags.add_config(parser, required=False)
     add = parser.add_argument
     add("--workdir", metavar="DIR", help="a folder or gs:// path (runs/NAME)")
     add("--dry_run", action="store_true", help="show the data and the expected time, and stop")
@@ -22,7 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    config = flags.config(arguments)
+    if arguments.config is None and arguments.workdir is None:
+        raise UserError("Give --config to begin a run, or --workdir alone to resume one.")
+    given = (
+        configs.read(arguments.config) if arguments.config else configs.of_run(arguments.workdir)
+    )
+    config = flags.overridden(given, arguments.overrides)
     if arguments.dry_run:
         from bison_jax.training.dry_run import dry_run
 

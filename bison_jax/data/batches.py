@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
+from jaxtyping import Int
 
-from bison_jax.data.shapes import FEWEST_BUCKETS, bucket_shapes, bucket_widths, first_that_fits
-from bison_jax.runtime.shapes import Int
+from bison_jax.data.buckets import FEWEST_BUCKETS, bucket_shapes, bucket_widths, first_that_fits
 
 TokenIds = Sequence[int] | np.ndarray
 A = TypeVar("A")  # NumPy's arrays on the host, and JAX's on a device
@@ -24,8 +24,7 @@ class Padded(NamedTuple, Generic[A]):
 class Batch(NamedTuple, Generic[A]):
     sources: Padded[A]  # with [CLS] and [SEP]
     targets: Padded[A]  # with the closing [SEP]; of length 0 in a filler row
-    rows: Int[A, "B"]  # each row's place in the global batch
-    choices: Int[A, "B"] | None = None  # for a decision head; 0 is to write the target
+    places: Int[A, "B"]  # each row's, in the global batch
 
 
 class Batches:
@@ -44,7 +43,7 @@ class Batches:
         length_step: int = 1,  # what suits the device; it changes the padding, not the examples
         positions: int = 2**31,
         by_target: bool = False,  # whether the targets' lengths choose the bucket too
-        choices: np.ndarray | None = None,
+        is_fixed: np.ndarray | None = None,  # whether each target is a fixed answer
         bucket_count: int = FEWEST_BUCKETS,  # at most
     ) -> None:
         self.bucket_count = bucket_count
@@ -52,9 +51,8 @@ class Batches:
         self._batch_size, self._seed = batch_size, seed
         self._length_step, self._positions = length_step, positions
         self._lengths = np.array([list(map(len, sources)), list(map(len, targets))]).T
-        self._choices = choices
-        if choices is not None:
-            self._lengths[:, 1] = _like_the_written(self._lengths[:, 1], choices > 0)
+        if is_fixed is not None:
+            self._lengths[:, 1] = _like_the_written(self._lengths[:, 1], is_fixed)
         if by_target:
             self._shapes = bucket_shapes(self._lengths, (source_limit, slot_count), bucket_count)
             self._buckets = first_that_fits(self._shapes, self._lengths)  # of each example
@@ -100,11 +98,8 @@ class Batches:
         sources = pad([self._sources[i] for i in examples], size, self.width_at(step))
         slots = self.slots_at(step)  # A fixed answer may be longer, but its tokens are not used.
         targets = pad([self._targets[i][:slots] for i in examples], size, slots)
-        rows = split(np.arange(size, dtype=np.int32))
-        batch = Batch(Padded(*map(split, sources)), Padded(*map(split, targets)), rows)
-        if self._choices is None:
-            return batch
-        return batch._replace(choices=split(np.resize(self._choices[examples], size)))
+        places = np.arange(size, dtype=np.int32)
+        return Batch(Padded(*map(split, sources)), Padded(*map(split, targets)), split(places))
 
     def _draw_epoch(self, epoch: int) -> list[np.ndarray]:
         random = np.random.default_rng([self._seed, epoch])

@@ -1,8 +1,11 @@
 """What every reader yields."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+_SAMPLED_CHARACTERS = 3000  # of each text
 
 
 class Example(NamedTuple):
@@ -39,3 +42,11 @@ def group_by_source(rows: Iterable[Example]) -> list[Group]:
 
 def references(group: Group) -> list[str]:
     return [row.target or "" for row in group]
+
+
+def sample_of(rows: Sequence[Example], most: int) -> list[Example]:
+    """Rows from all over the file, without the tails of long texts."""
+    return [
+        Example(row.source[:_SAMPLED_CHARACTERS], (row.target or "")[:_SAMPLED_CHARACTERS])
+        for row in rows[:: math.ceil(len(rows) / most)]
+    ]

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from bison_jax.data import columns, files, formats, nested
+from bison_jax.data import columns, files, nested, readers
 from bison_jax.data.examples import Example, Records, Request
 from bison_jax.errors import UserError
 
@@ -17,7 +17,7 @@ _LOOK_AHEAD = 1000  # records whose keys count as the file's columns
 
 def read(path: str, request: Request) -> Iterator[Example]:
     """Streams the rows. Cells are text as written: "NA" and "007" stay what they are."""
-    return to_examples(formats.read(path, request), path, request)
+    return to_examples(readers.read(path, request), path, request)
 
 
 def to_examples(records: Records, name: str, request: Request) -> Iterator[Example]:

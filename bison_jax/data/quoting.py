@@ -12,7 +12,7 @@ from bison_jax.errors import UserError
 
 _log = logging.getLogger(__name__)
 
-Rows = Iterator[tuple[int, list[str]]]  # each with the line that it starts on
+ParsedLines = Iterator[tuple[int, list[str]]]  # each with the line that it starts on
 
 _LOOK_AHEAD = 10_000  # lines from the first quote, which tell what quotes mean in a TSV file
 _CELL = r'(?:"(?:[^"]|"")*+"|[^"\t\n]*+)'
@@ -32,7 +32,7 @@ class Dialect(NamedTuple):
         return len(cells) >= self.width and not "".join(cells[self.width :]).strip()
 
 
-def rows(lines: Iterator[str], dialect: Dialect, path: str, first: int) -> Rows:
+def rows(lines: Iterator[str], dialect: Dialect, path: str, first: int) -> ParsedLines:
     """`first` is the number of the first of the lines."""
     if dialect.delimiter != "\t":
         yield from _quoted(lines, dialect, path, first)
@@ -51,11 +51,11 @@ def rows(lines: Iterator[str], dialect: Dialect, path: str, first: int) -> Rows:
             yield from _bare(rest, number)
 
 
-def _bare(lines: Iterator[str] | list[str], first: int) -> Rows:
+def _bare(lines: Iterator[str] | list[str], first: int) -> ParsedLines:
     return enumerate((line.removesuffix("\n").split("\t") for line in lines), first)
 
 
-def _quoted(lines: Iterator[str], dialect: Dialect, path: str, first: int) -> Rows:
+def _quoted(lines: Iterator[str], dialect: Dialect, path: str, first: int) -> ParsedLines:
     csv.field_size_limit(max(csv.field_size_limit(), files.FIELD_LIMIT))
     taken: list[str] = []  # the lines of the row that is being read
 

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Bool, Int
 
 from bison_jax.data.batches import Padded
 from bison_jax.method import cursor as cursors
 from bison_jax.method.cursor import Cursor
-from bison_jax.runtime.shapes import Bool, Int
 
 Entries = Int[np.ndarray, "N 3"]  # a context's key, its guess, and how often that was right, in %
 NO_ENTRIES = np.zeros((0, 3), np.int32)
@@ -87,6 +87,7 @@ def as_table(entries: Entries) -> Int[np.ndarray, "size 3"]:
 def learn(sources: Padded[np.ndarray], targets: Padded[np.ndarray]) -> Entries:
     """The guide's entries. What only one place in the targets did is left out."""
     is_real = np.arange(targets.ids.shape[1]) < targets.lengths[:, None]
+    is_real &= targets.ids[:, :1] >= 0  # A fixed answer is not written.
     keys, ahead = (np.asarray(x)[is_real] for x in _keys_and_copies(sources, targets.ids))
     tokens = targets.ids[is_real]
     # A token may have been right as itself and as a copy. The copy says more, and wins a tie.

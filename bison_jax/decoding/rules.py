@@ -5,89 +5,111 @@ A slot has C logits, and `tokens` [C] says which token each is for.
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
+from jaxtyping import Bool, Float, Int
 
-from bison_jax.decoding.draft import Draft
-from bison_jax.decoding.options import Options
+from bison_jax.decoding.canvas import Canvas
+from bison_jax.decoding.controls import LARGEST
+from bison_jax.method.passes import IMPOSSIBLE
 from bison_jax.runtime.arrays import first_true
-from bison_jax.runtime.shapes import Float, Int
-
-BANNED_LOGIT = -1e9  # finite, so that p · log p is 0 and not NaN
+from bison_jax.text.tokenizer import SpecialTokens
 
 
-def writable(logits: Float[Array, "... C"], tokens: Array, options: Options) -> Array:
-    """Without the tokens that are never written."""
-    return jnp.where(jnp.isin(tokens, jnp.array(options.banned)), BANNED_LOGIT, logits)
+class Sampling(struct.PyTreeNode):
+    temperature: float = 1.0
+    top_k: int = LARGEST
+    top_p: float = 1.0
+
+    def with_noise(self, logits: Float[Array, "C"], key: Array) -> Float[Array, "C"]:
+        """Scores whose argmax is a sample, by the Gumbel trick."""
+        logits = logits - logits.max()
+        kept = logits >= _cutoff(logits, jnp.ones_like(logits), self.top_k)
+        scaled = jnp.where(kept, logits / self.temperature, -jnp.inf)
+        nucleus = logits >= _cutoff(logits, jax.nn.softmax(scaled), self.top_p)
+        return jnp.where(nucleus, scaled + jax.random.gumbel(key, logits.shape), -jnp.inf)
 
 
-def allowed(
-    logits: Float[Array, "K C"], tokens: Array, slots: Array, draft: Draft, options: Options
-) -> Array:
-    """Without what the user's controls ban from these slots."""
-    is_banned = (slots < options.min_length)[:, None] & (tokens == options.special.sep)
-    if options.continuations is not None:
-        starts_word = jnp.append(options.first_slot_starts_word, draft.fixed(options.special.mask))
-        is_banned |= starts_word.at[slots].get(mode="clip")[:, None] & options.continuations[tokens]
-    return jnp.where(is_banned, BANNED_LOGIT, logits)
+class Blanks(struct.PyTreeNode):
+    """A template's blank starts a word where it follows a fixed token."""
+
+    continuations: Bool[Array, "V"]  # the tokens that go on with a word
+    first_starts_word: bool
 
 
-def without_repeats(
-    logits: Float[Array, "C"], tokens: Array, draft: Array, slot: Array, options: Options
-) -> Array:
-    """Without the tokens that, written at `slot` of the draft, would repeat an n-gram."""
-    repeats = _would_repeat(draft, slot, options.no_repeat_ngram, options.special.mask)
-    banned = jnp.where(repeats & (draft != options.special.sep), draft, -1)
-    return jnp.where(jnp.isin(tokens, banned), BANNED_LOGIT, logits)
+class Rules(struct.PyTreeNode):
+    special: SpecialTokens = struct.field(pytree_node=False)
+    banned: tuple[int, ...] = struct.field(pytree_node=False)  # the tokens that are never written
+    no_repeat_ngram: int = struct.field(pytree_node=False, default=0)
+    min_length: int = 0
+    sampling: Sampling | None = None
+    blanks: Blanks | None = None  # with templates
+
+    def writable(self, logits: Float[Array, "K C"], tokens: Int[Array, "C"]) -> Float[Array, "K C"]:
+        """Without the tokens that are never written."""
+        return jnp.where(jnp.isin(tokens, jnp.array(self.banned)), IMPOSSIBLE, logits)
+
+    def allowed(
+        self, logits: Float[Array, "K C"], tokens: Array, slots: Int[Array, "K"], canvas: Canvas
+    ) -> Float[Array, "K C"]:
+        """Without what the user's controls ban from these slots."""
+        is_banned = (slots < self.min_length)[:, None] & (tokens == self.special.sep)
+        if self.blanks:
+            starts = jnp.append(self.blanks.first_starts_word, canvas.fixed(self.special.mask))
+            starts_word = starts.at[slots].get(mode="clip")
+            is_banned |= starts_word[:, None] & self.blanks.continuations[tokens]
+        return jnp.where(is_banned, IMPOSSIBLE, logits)
+
+    def without_repeats(
+        self, logits: Float[Array, "C"], tokens: Array, slot_ids: Int[Array, "T"], slot: Array
+    ) -> Float[Array, "C"]:
+        """Without the tokens that, written at `slot`, would repeat an n-gram."""
+        repeats = _would_repeat(slot_ids, slot, self.no_repeat_ngram, self.special.mask)
+        banned = jnp.where(repeats & (slot_ids != self.special.sep), slot_ids, -1)
+        return jnp.where(jnp.isin(tokens, banned), IMPOSSIBLE, logits)
+
+    def column(self, logits: Float[Array, "C"], key: Array) -> Int[Array, ""]:
+        """That of the highest logit, or of a sample."""
+        scores = self.sampling.with_noise(logits, key) if self.sampling else logits
+        return first_true(scores == scores.max())
+
+    def pick(
+        self,
+        logits: Float[Array, "K C"],
+        tokens: Int[Array, "C"],
+        *,
+        slots: Int[Array, "K"],  # T where the slot stays covered
+        slot_ids: Int[Array, "T"],  # with a placeholder in each slot that was dropped
+        key: Array,
+    ) -> Int[Array, "K"]:
+        """The tokens of one example's step."""
+
+        def pick_one(logits: Array, slot: Array) -> Array:
+            token = tokens[self.column(logits, jax.random.fold_in(key, slot))]
+            # Else the output ends: the bans have left no token, or the logits are NaN.
+            has_choice = logits.max() > IMPOSSIBLE / 2
+            # Writing a placeholder would keep the loop from ever ending.
+            has_choice &= ~jnp.isin(token, jnp.array(self.banned))
+            return jnp.where(has_choice, token, self.special.sep)
+
+        if not self.no_repeat_ngram:
+            return jax.vmap(pick_one)(logits, slots)
+
+        # In turn, since two tokens of the same step could make a repeat between them.
+        def pick_and_write(slot_ids: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
+            logits, slot = inputs
+            token = pick_one(self.without_repeats(logits, tokens, slot_ids, slot), slot)
+            return slot_ids.at[slot].set(token, mode="drop"), token
+
+        return jax.lax.scan(pick_and_write, slot_ids, (logits, slots))[1]
 
 
-def pick(
-    logits: Float[Array, "K C"],
-    tokens: Int[Array, "C"],
-    *,
-    slots: Int[Array, "K"],  # T where the slot stays covered
-    draft: Int[Array, "T"],  # with a placeholder in each slot that was dropped
-    key: Array,
-    options: Options,
-) -> Int[Array, "K"]:
-    """The tokens of one example's step."""
-
-    def pick_one(logits: Array, slot: Array) -> Array:
-        # Else the output ends: the bans have left no token, or the logits are NaN.
-        has_choice = logits.max() > BANNED_LOGIT / 2
-        if options.is_sampling:
-            logits = _with_noise(logits, jax.random.fold_in(key, slot), options)
-        token = tokens[first_true(logits == logits.max())]
-        # Writing a placeholder would keep the loop from ever ending.
-        has_choice &= ~jnp.isin(token, jnp.array(options.banned))
-        return jnp.where(has_choice, token, options.special.sep)
-
-    if not options.no_repeat_ngram:
-        return jax.vmap(pick_one)(logits, slots)
-
-    # In turn, since two tokens of the same step could make a repeat between them.
-    def pick_and_write(draft: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
-        logits, slot = inputs
-        token = pick_one(without_repeats(logits, tokens, draft, slot, options), slot)
-        return draft.at[slot].set(token, mode="drop"), token
-
-    return jax.lax.scan(pick_and_write, draft, (logits, slots))[1]
-
-
-def log_prob(logits: Float[Array, "C"], tokens: Int[Array, "C"], token: Array) -> Array:
+def log_prob(logits: Float[Array, "C"], tokens: Int[Array, "C"], token: Array) -> Float[Array, ""]:
     """Hugely negative for a token that has no logit."""
-    return jnp.where(tokens == token, logits, BANNED_LOGIT).max() - jax.nn.logsumexp(logits)
+    return jnp.where(tokens == token, logits, IMPOSSIBLE).max() - jax.nn.logsumexp(logits)
 
 
-def _with_noise(logits: Array, key: Array, options: Options) -> Array:
-    """Scores [C] whose argmax is a sample, by the Gumbel trick."""
-    logits = logits - logits.max()
-    kept = logits >= _cutoff(logits, jnp.ones_like(logits), options.top_k)
-    scaled = jnp.where(kept, logits / options.temperature, -jnp.inf)
-    nucleus = logits >= _cutoff(logits, jax.nn.softmax(scaled), options.top_p)
-    return jnp.where(nucleus, scaled + jax.random.gumbel(key, logits.shape), -jnp.inf)
-
-
-def _cutoff(logits: Array, weights: Array, wanted: float) -> Array:
+def _cutoff(logits: Array, weights: Array, wanted: Array | float) -> Array:
     """The highest logit from which up the weights sum to `wanted`. Quicker than sorting."""
 
     def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -100,17 +122,17 @@ def _cutoff(logits: Array, weights: Array, wanted: float) -> Array:
     return jax.lax.fori_loop(0, 32, halve, (jnp.float32(-256), jnp.float32(0)))[0]
 
 
-def _would_repeat(draft: Array, slot: Array, size: int, mask: int) -> Array:
-    """For each token [T] of the draft: written at `slot`, would it make an n-gram occur twice?
+def _would_repeat(slot_ids: Array, slot: Array, size: int, mask: int) -> Array:
+    """For each token in the slots: written at `slot`, would it make an n-gram occur twice?
 
     No other token can. The n-gram may reach to either side, since slots come in any order.
     """
-    starts = jnp.arange(len(draft) - size + 1)
+    starts = jnp.arange(len(slot_ids) - size + 1)
     own_starts = jnp.clip(slot - jnp.arange(size), 0, len(starts) - 1)
 
     def repeats(token: Array) -> Array:
-        grams = draft.at[slot].set(token, mode="drop")[starts[:, None] + jnp.arange(size)]
+        grams = slot_ids.at[slot].set(token, mode="drop")[starts[:, None] + jnp.arange(size)]
         is_equal = ((grams[own_starts, None] == grams) & (grams != mask)).all(axis=2)
         return (is_equal & (own_starts[:, None] != starts)).any()
 
-    return jax.vmap(repeats)(draft)
+    return jax.vmap(repeats)(slot_ids)

@@ -12,16 +12,13 @@ from typing import Any, Generic, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Bool, Int
 
 from bison_jax.data.batches import Padded
-from bison_jax.decoding.draft import Draft
-from bison_jax.decoding.options import Options
-from bison_jax.decoding.rules import BANNED_LOGIT
-from bison_jax.decoding.searches.base import Search, State
-from bison_jax.method.sequence import Query
-from bison_jax.runtime.shapes import Bool, Float, Int, Tree
-
-jax.tree_util.register_pytree_node(Options, Options.flatten, Options.unflatten)
+from bison_jax.decoding.canvas import Canvas
+from bison_jax.decoding.searches.base import Progress, Search
+from bison_jax.method.passes import Memory, Pass, Query
+from bison_jax.runtime.arrays import Tree
 
 
 class Rows(NamedTuple):
@@ -29,54 +26,32 @@ class Rows(NamedTuple):
     is_new: Bool[Array, "B"]  # it has just taken its example
 
 
-class Answer(NamedTuple, Generic[Tree]):
-    logits: Float[Array, "B K C"]
-    is_ready: Bool[Array, "B"]  # A row that is not is asked again.
-    memory: Tree  # whatever the model keeps between steps: arrays [B, ...]
-    # The token of each logit, where a row can write only a few. None is all tokens, in order.
-    # A token may stand here twice, and then has only one logit that is not hugely negative.
-    tokens: Int[Array, "B C"] | None = None
-
-    @property
-    def logit_tokens(self) -> Int[Array, "B C"]:
-        rows, _, count = self.logits.shape
-        return jnp.tile(jnp.arange(count), (rows, 1)) if self.tokens is None else self.tokens
-
-    def for_all_tokens(self, vocab_size: int) -> "Answer[Tree]":
-        def spread(logits: Array, tokens: Array) -> Array:
-            return jnp.full((len(logits), vocab_size), BANNED_LOGIT).at[:, tokens].max(logits)
-
-        if self.tokens is None:
-            return self
-        return self._replace(logits=jax.vmap(spread)(self.logits, self.tokens), tokens=None)
-
-
-class _Carry(NamedTuple, Generic[State, Tree]):
+class _Carry(NamedTuple, Generic[Progress]):
     rows: Rows  # A row whose example is `count` or beyond is idle.
-    states: State  # the search's, for each row
-    memory: Tree
-    outputs: Draft  # for each example
+    states: Progress  # the search's, for each row
+    memory: Memory | None
+    outputs: Canvas  # for each example
 
 
 def decode(
     search: Search,
     *,
-    model: Callable[[Rows, Query, Tree], Answer[Tree]],
-    empty_memory: Callable[[int], Tree],  # for so many rows
+    model: Callable[[Rows, Query, Memory | None], Pass],
+    empty_memory: Callable[[int, Query], Memory | None],  # for so many rows, and such queries
     sources: Padded[Array],  # [N, S]
     keys: Array,  # [N], each example's random key
-    count: Array,  # only the first so many examples are real
+    count: Array | int,  # only the first so many examples are real
     row_count: int,
     templates: Padded[Array] | None = None,  # [N, T]
-) -> Draft:
+) -> Canvas:
     blanks = jax.vmap(search.init)(sources, templates)
 
     def blanks_of(examples: Array) -> Any:
         return jax.tree.map(lambda x: x[jnp.minimum(examples, count - 1)], blanks)
 
     # To the model, each of a search's hypotheses is a row of its own.
-    axes = jax.eval_shape(jax.vmap(search.query), blanks).slot_ids.shape[1:-1]
-    hypotheses = math.prod(axes)
+    query_shapes = jax.eval_shape(jax.vmap(search.query), blanks)
+    hypotheses = math.prod(query_shapes.slot_ids.shape[1:-1])
     for_each_hypothesis = functools.partial(jnp.repeat, repeats=hypotheses)
 
     def advance(carry: _Carry) -> _Carry:
@@ -85,12 +60,14 @@ def decode(
         rows = Rows(jnp.minimum(examples, count - 1), carry.rows.is_new & is_busy)
         query = jax.vmap(search.query)(carry.states)
         flat_query = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), query)
-        answer = model(jax.tree.map(for_each_hypothesis, rows), flat_query, carry.memory)
+        found = model(jax.tree.map(for_each_hypothesis, rows), flat_query, carry.memory)
 
-        logits = answer.logits.reshape(*query.read.shape, -1)
-        is_ready, tokens = answer.is_ready[::hypotheses], answer.logit_tokens[::hypotheses]
-        stepped = jax.vmap(search.step)(carry.states, logits, tokens, keys[rows.examples])
-        states, memory = _where(is_ready, stepped, carry.states), answer.memory
+        # All but the logits are the same for an example's hypotheses.
+        prediction, is_ready = jax.tree.map(lambda x: x[::hypotheses], found[:2])
+        logits = found.prediction.logits.reshape(*query.read.shape, -1)
+        prediction = prediction._replace(logits=logits)
+        stepped = jax.vmap(search.step)(carry.states, prediction, keys[rows.examples])
+        states, memory = _where(is_ready, stepped, carry.states), found.memory
         if (parents := jax.vmap(search.parents)(states)) is not None:
             parents = jnp.where(is_ready[:, None], parents, jnp.arange(hypotheses))
             parents += hypotheses * jnp.arange(row_count)[:, None]
@@ -98,8 +75,10 @@ def decode(
 
         is_done = jax.vmap(search.done)(states)
         places = jnp.where(is_done & is_busy, examples, len(keys))
-        drafts = jax.vmap(search.output)(states)
-        outputs = jax.tree.map(lambda x, y: x.at[places].set(y, mode="drop"), carry.outputs, drafts)
+        canvases = jax.vmap(search.output)(states)
+        outputs = jax.tree.map(
+            lambda x, y: x.at[places].set(y, mode="drop"), carry.outputs, canvases
+        )
         # Examples are handed out in order, so the first that waits follows the highest at work.
         rows = Rows(jnp.where(is_done, examples.max() + jnp.cumsum(is_done), examples), is_done)
         return _Carry(rows, _where(is_done, blanks_of(rows.examples), states), memory, outputs)
@@ -107,7 +86,7 @@ def decode(
     start: _Carry = _Carry(
         rows=Rows(jnp.arange(row_count), is_new=jnp.ones(row_count, bool)),
         states=blanks_of(jnp.arange(row_count)),
-        memory=empty_memory(row_count * hypotheses),
+        memory=empty_memory(row_count * hypotheses, query_shapes),
         outputs=jax.vmap(search.output)(blanks),
     )
     return jax.lax.while_loop(lambda c: (c.rows.examples < count).any(), advance, start).outputs

@@ -18,10 +18,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Bool, Float
 
 from bison_jax.errors import UserError, first_line, suggest
 from bison_jax.runtime.imports import import_function
-from bison_jax.runtime.shapes import Bool, Float
 
 Choose = Callable[..., Bool[Array, "T"]]
 Cover = Callable[[Float[Array, "T"], Bool[Array, "T"], Array], Bool[Array, "T"]]

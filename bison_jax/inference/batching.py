@@ -3,23 +3,21 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
-from bison_jax.data.batches import Padded, TokenIds, pad
-from bison_jax.decoding.draft import Draft
-from bison_jax.decoding.options import Options
+from bison_jax.data.batches import TokenIds, pad
+from bison_jax.decoding.canvas import Canvas
 from bison_jax.errors import RunError
 from bison_jax.inference import program
 from bison_jax.inference.journal import Journal
-from bison_jax.inference.planning import EXAMPLES_PER_ROW, Plan, rounds, with_drafts
-from bison_jax.kinds.base import Network
+from bison_jax.inference.planning import EXAMPLES_PER_ROW, Plan, rounds, usual_drafts
 from bison_jax.models.layers import Params
-from bison_jax.runtime import devices
+from bison_jax.runtime import devices, runner
 
 
 class Job(NamedTuple):
@@ -35,96 +33,101 @@ class Output(NamedTuple):
     steps: int
     score: float  # the sum of the log-probabilities, with the closing token's
 
+    def spelled_as(self, token_ids: list[int]) -> "Output":
+        """A fixed answer is chosen in one step, whose probability its first token carries."""
+        count = len(token_ids)
+        order, log_probs = (
+            (self.order + [0] * count)[:count],
+            (self.log_probs + [0.0] * count)[:count],
+        )
+        return Output(token_ids, order, log_probs, self.steps, self.score)
+
 
 @dataclass(frozen=True)
 class Decoder:
-    network: Network
-    params: Params  # replicated
-    options: Options
-    source_limit: int
+    plan: Plan
+    params: Params
     journal: Journal | None = None
 
-    def decode(self, jobs: Sequence[Job]) -> Iterator[tuple[int, list[Output]]]:
-        """Each job's index and outputs, the best first, as they get ready."""
-        chunks = self._plan.chunks([len(job.source) for job in jobs])
+    def decode(
+        self, jobs: Sequence[Job], on_done: Callable[[int], object] = int
+    ) -> Iterator[list[Output]]:
+        """Each job's outputs, the best first, as soon as those of the jobs before it are there.
+
+        `on_done` is told each time that so many more jobs are finished, in whatever order.
+        """
+        chunks = self.plan.chunks([len(job.source) for job in jobs])
         if devices.compiles_ahead():
             self._compile([(chunk.rows, chunk.width) for chunk in chunks])
-        for some in rounds(chunks, self._plan.lanes):
+        ready, due = dict[int, list[Output]](), 0
+        for some in rounds(chunks, self.plan.lanes):
             filled = [([jobs[i] for i in members], rows, width) for members, rows, width in some]
             work = functools.partial(self._decode_chunks, filled)
             found = self.journal.result(repr(filled).encode(), work) if self.journal else work()
             members = (index for chunk in some for index in chunk.members)
             for index, outputs in zip(members, found, strict=True):
-                yield index, list(itertools.starmap(Output, outputs))
+                ready[index] = list(itertools.starmap(Output, outputs))
+            on_done(len(found))
+            while due in ready:
+                yield ready.pop(due)
+                due += 1
 
     def warm_up(self, most_sources: int) -> None:
         """Compiles every program that a call with up to so many sources could need."""
-        row_counts = {self._plan.parts_and_rows(count)[1] for count in range(1, most_sources + 1)}
-        shapes = list(itertools.product(row_counts, self._plan.widths()))
+        row_counts = {self.plan.parts_and_rows(count)[1] for count in range(1, most_sources + 1)}
+        shapes = list(itertools.product(row_counts, self.plan.widths()))
         if devices.compiles_ahead():
             self._compile(shapes)
         self._decode_chunks([([], rows, width) for rows, width in shapes])
 
+    def call(self, jobs: list[Job], rows: int, width: int, device_count: int) -> runner.Call:
+        """The devices take the jobs in turn."""
+        demand, size = self.plan.demand, rows * EXAMPLES_PER_ROW
+
+        def chunk(own: list[Job]) -> program.Chunk[np.ndarray]:
+            templates = pad([job.template for job in own], size, demand.plain.slot_count)
+            return program.Chunk(
+                sources=pad([job.source for job in own], size, width),
+                seeds=pad([job.seed for job in own], size, 2).ids.view(np.uint32),
+                real_count=np.array([len(own)], np.int32),
+                templates=templates if demand.has_templates else None,
+            )
+
+        chunks = (chunk(jobs[number::device_count]) for number in range(device_count))
+        return runner.Call(
+            program.decode_chunk,
+            static=(self.plan.network, rows, self.plan.narrower(rows, width)),
+            shared=(self.params, demand.search(usual_drafts(rows, self.plan.platform))),
+            examples=jax.tree.map(lambda *parts: np.concatenate(parts), *chunks),
+        )
+
     def _decode_chunks(self, chunks: list[tuple[list[Job], int, int]]) -> list[list[Output]]:
         """Of each chunk's jobs in turn."""
-        if self._plan.lanes > 1:
+        if self.plan.lanes > 1:
             self._compile([(rows, width) for _, rows, width in chunks])
-        found = devices.run_in_lanes([self._call(*chunk) for chunk in chunks], self._plan.lanes)
         count = devices.device_count()
-        return [
-            self._outputs(Draft(*(x[index % count, index // count] for x in drafts)))
-            for (jobs, *_), drafts in zip(chunks, found, strict=True)
-            for index in range(len(jobs))
-        ]
+        found = runner.run([self.call(*chunk, count) for chunk in chunks], self.plan.lanes)
+        outputs = []
+        for (jobs, rows, _), canvases in zip(chunks, found, strict=True):
+            for index in range(len(jobs)):
+                place = index % count * rows * EXAMPLES_PER_ROW + index // count
+                outputs.append(self._outputs(Canvas(*(x[place] for x in canvases))))
+        return outputs
 
     def _compile(self, shapes: list[tuple[int, int]]) -> None:
         """The programs for these rows and widths, side by side and each once."""
         if len(shapes) > 1:
-            devices.compile_side_by_side(self._call([], *shape) for shape in set(shapes))
+            runner.compile_ahead(self.call([], *x, devices.device_count()) for x in set(shapes))
 
-    def _call(self, jobs: list[Job], rows: int, width: int) -> devices.Call:
-        count = devices.device_count()
-        chunks = (make_chunk(jobs[x::count], rows, width, self.options) for x in range(count))
-        options = with_drafts(self.options, self.network, rows, devices.platform())
-        inputs = jax.tree.map(lambda *x: np.stack(x), *((chunk, options) for chunk in chunks))
-        narrower = self._plan.narrower(rows, width)
-        compiled = _compiled(self.network, rows, narrower, jax.tree.structure(options))
-        return compiled, (self.params, *inputs)
-
-    def _outputs(self, found: Draft) -> list[Output]:
-        drafts = map(Draft, *found) if found.length.ndim else [found]
-        return [_output(draft) for draft in drafts if draft.length >= 0][: self.options.best]
-
-    @property
-    def _plan(self) -> Plan:
-        return Plan(self.network, self.options, self.source_limit)
+    def _outputs(self, found: Canvas) -> list[Output]:
+        canvases = map(Canvas, *found) if found.length.ndim else [found]
+        outputs = [_output(canvas) for canvas in canvases if canvas.length >= 0]
+        return outputs[: self.plan.demand.controls.best]
 
 
-def make_chunk(jobs: list[Job], rows: int, width: int, options: Options) -> program.Chunk:
-    size = rows * EXAMPLES_PER_ROW
-    sources = pad([job.source for job in jobs], size, width)
-    seeds = pad([job.seed for job in jobs], size, 2)
-    chunk = program.Chunk(sources, seeds.ids.view(np.uint32), np.array(len(jobs), np.int32))
-    if not options.has_templates:
-        return chunk
-    ids, lengths = pad([job.template for job in jobs], size, len(options.slot_ids))
-    ids[np.arange(ids.shape[1]) >= lengths[:, None]] = options.special.mask
-    return chunk._replace(templates=Padded(ids, lengths))
-
-
-def _output(draft: Draft) -> Output:
-    token_ids, order, log_probs = (x[: draft.length].tolist() for x in draft[:3])
-    score = float(draft.log_probs[: draft.length + 1].sum())
+def _output(canvas: Canvas) -> Output:
+    token_ids, order, log_probs = (x[: canvas.length].tolist() for x in canvas[:3])
+    score = float(canvas.log_probs[: canvas.length + 1].sum())
     if not math.isfinite(score):
         raise RunError("The model gives probabilities that are not finite. Check its weights.")
-    return Output(token_ids, order, log_probs, int(draft.steps), score)
-
-
-@functools.lru_cache(maxsize=256)
-def _compiled(
-    network: Network, rows: int, narrower: tuple[int, ...], options: Hashable
-) -> Callable[..., Draft]:
-    """`options` is only part of the key, so that programs that are no longer used are freed."""
-    return devices.map_devices(
-        functools.partial(program.decode_chunk, network=network, row_count=rows, narrower=narrower)
-    )
+    return Output(token_ids, order, log_probs, int(canvas.steps), score)

@@ -1,29 +1,31 @@
-"""A trained model: texts in, generations out."""
+"""The model: texts in, generations out."""
 
 import functools
 import hashlib
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from tqdm import tqdm
 
+from bison_jax.codec import Codec
 from bison_jax.config import check_value
 from bison_jax.data.files import checked_text
-from bison_jax.decoding.options import Options
+from bison_jax.decoding import guessing
 from bison_jax.decoding.strategies import Given
 from bison_jax.errors import UserError
-from bison_jax.inference import deciding, probing
-from bison_jax.inference.batching import Decoder, Job, Output
+from bison_jax.inference import likelihood, probing
+from bison_jax.inference.batching import Decoder, Job
+from bison_jax.inference.demand import Demand, demand_for, read_template, unhonoured
 from bison_jax.inference.generation import Generation, Generations
 from bison_jax.inference.journal import Journal
-from bison_jax.inference.likelihood import Likelihood, of_pairs
-from bison_jax.inference.request import make_options, read_template, unhonoured
-from bison_jax.inference.spec import ModelSpec
+from bison_jax.inference.planning import Plan
+from bison_jax.method.network import Network
 from bison_jax.models.layers import Params
-from bison_jax.runtime import log
+from bison_jax.runtime import log, runner
+from bison_jax.settings import Settings
 from bison_jax.text.template import Template, for_each_source
 
 if TYPE_CHECKING:
@@ -33,14 +35,16 @@ _log = logging.getLogger(__name__)
 _WINDOW = 8192  # outputs in memory at a time; within a window they are sorted into buckets
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Model:
     """Get one from `bison_jax.load`. Several threads may use it at once."""
 
-    def __init__(self, spec: ModelSpec, params: Params, journal: Journal | None = None) -> None:
-        self._spec = spec
-        self._params = params  # replicated over the devices
-        self._journal = journal
-        self._warned: set[str] = set()
+    codec: Codec
+    network: Network
+    params: Params
+    guide: guessing.Entries = field(default_factory=guessing.NO_ENTRIES.copy)  # for drafts
+    journal: Journal | None = None  # of a command that can be stopped and resumed
+    _warned: set[str] = field(default_factory=set, init=False)
 
     def generate(
         self,
@@ -71,28 +75,29 @@ class Model:
         **controls: Any,
     ) -> Iterator[Generation]:
         """As `generate`, but lazily, so that memory does not grow with the number of sources."""
-        decoder, texts = self._decoder(strategy, batch_size, controls), _checked("Source", sources)
-        pairs = self._requests(texts, decoder.options, least=controls.get("min_length", 0))
-        requests = ((*pair, sample) for pair in pairs for sample in range(decoder.options.samples))
+        decoder, texts = self.decoder(strategy, batch_size, **controls), _checked("Source", sources)
+        demand = decoder.plan.demand
+        pairs = self._with_templates(texts, demand)
+        wanted = ((*pair, sample) for pair in pairs for sample in range(demand.controls.samples))
 
         def in_windows() -> Iterator[Generation]:
             bar = log.progress(desc="generate", unit=" examples", leave=False, disable=not progress)
             with bar:
-                while window := list(itertools.islice(requests, _WINDOW)):
+                while window := list(itertools.islice(wanted, _WINDOW)):
                     bar.total = bar.n + len(window)
                     bar.refresh()
-                    yield from self._generate(window, decoder, bar)
+                    yield from self._generate(window, decoder, bar.update)
 
         return in_windows()
 
-    def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[Likelihood]:
+    def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[likelihood.Likelihood]:
         """How probable each target is after its source, token by token from left to right."""
         sources, targets = list(_checked("Source", sources)), list(_checked("Target", targets))
         if len(sources) != len(targets):
             raise UserError(
                 f"There are {len(sources)} sources and {len(targets)} targets. Give one for each."
             )
-        return of_pairs(self._spec, self._params, sources, targets) if sources else []
+        return likelihood.of_pairs(self, sources, targets)
 
     def logits(
         self, sources: Iterable[str], slots: Iterable[Iterable[int | None]]
@@ -107,9 +112,7 @@ class Model:
                 f"There are {len(sources)} sources and {len(slots)} lists of slots. "
                 "Give one for each."
             )
-        return list(
-            map(functools.partial(probing.logits, self._spec, self._params), sources, slots)
-        )
+        return list(map(functools.partial(probing.logits, self), sources, slots))
 
     def warm_up(
         self,
@@ -121,33 +124,50 @@ class Model:
     ) -> None:
         """Compiles now what calls with these arguments, and up to so many sources, will need."""
         check_value("train.epochs", most_sources, name="most_sources")
-        decoder = self._decoder(strategy, batch_size, controls)
-        decoder.warm_up(min(most_sources * decoder.options.samples, _WINDOW))
-        deciding.warm_up(self._spec, self._params)
+        decoder = self.decoder(strategy, batch_size, **controls)
+        decoder.warm_up(min(most_sources * decoder.plan.demand.controls.samples, _WINDOW))
 
     def analyze(self, sources: Iterable[str], layer: int | None = None) -> "Analysis":
         """Generates left to right, and measures where `layer` looks: the last, or one from 1 up."""
         from bison_jax.inference.analysis.analysis import Analysis  # Matplotlib takes a second.
 
-        return Analysis(self._spec, self._params, self.generate, sources, layer)
+        return Analysis(self, sources, layer)
 
-    def _decoder(self, strategy: Given | None, batch_size: int | None, controls: dict) -> Decoder:
-        options = make_options(self._spec, strategy, batch_size, **controls)
-        self._warn(unhonoured(self._spec, options))
-        limit = self._spec.settings.max_source_length
-        return Decoder(self._spec.network, self._params, options, limit, self._journal)
+    # What follows is for the package itself.
+
+    @property
+    def settings(self) -> Settings:
+        return self.codec.settings
+
+    @functools.cached_property
+    def guide_table(self) -> Any:
+        return runner.place(guessing.as_table(self.guide))
+
+    def with_codec(self, codec: Codec) -> "Model":
+        return replace(self, codec=codec, network=self.network.built_for(codec))
+
+    def with_params(self, params: Params) -> "Model":
+        return replace(self, params=runner.place(params))
+
+    def decoder(
+        self, strategy: Given | None = None, batch_size: int | None = None, /, **controls: Any
+    ) -> Decoder:
+        demand = demand_for(self, strategy, batch_size, **controls)
+        self._warn(unhonoured(demand.plain))
+        plan = Plan(self.network, demand, self.settings.max_source_length)
+        return Decoder(plan, self.params, self.journal)
 
     def _warn(self, warnings: Iterable[str]) -> None:
         for warning in sorted(set(warnings) - self._warned):
             self._warned.add(warning)
             _log.warning("%s", warning)
 
-    def _requests(
-        self, texts: Iterator[str], options: Options, least: int
+    def _with_templates(
+        self, texts: Iterator[str], demand: Demand
     ) -> Iterator[tuple[str, Template]]:
         def read(given: object) -> Template:
-            found = read_template(self._spec, given, least=least, most=options.length)
-            self._warn(unhonoured(self._spec, options, found.ids))
+            found = read_template(self.codec, demand, given)
+            self._warn(unhonoured(demand.plain, found.ids))
             return found
 
         def paired(text: str | None, given: object) -> tuple[str, Template]:
@@ -155,41 +175,37 @@ class Model:
                 raise UserError("Give one template for all sources, or exactly one for each.")
             return text, read(given)
 
-        if not options.has_templates:
+        if not demand.has_templates:
             return zip(texts, itertools.repeat(Template([], {})))
-        templates, is_shared = for_each_source(options.template)
+        templates, is_shared = for_each_source(demand.controls.template)
         if is_shared:
             return zip(texts, itertools.repeat(read(next(templates))))
         return itertools.starmap(paired, itertools.zip_longest(texts, templates))
 
     def _generate(
-        self, window: list[tuple[str, Template, int]], decoder: Decoder, bar: tqdm
+        self,
+        window: list[tuple[str, Template, int]],
+        decoder: Decoder,
+        on_done: Callable[[int], object],
     ) -> Iterator[Generation]:
-        encoded = self._spec.encode_sources([source for source, _, _ in window])
+        codec, seed = self.codec, decoder.plan.demand.controls.seed
+        encoded = codec.encode_sources([source for source, _, _ in window])
         jobs = [
-            Job(each.ids, _seed(each.ids, sample, decoder.options.seed), template.ids)
+            Job(each.ids, _seed(each.ids, sample, seed), template.ids)
             for each, (_, template, sample) in zip(encoded, window, strict=True)
         ]
-        decided = deciding.decide(self._spec, self._params, jobs, decoder.options)
-        to_write = [index for index, decision in enumerate(decided) if decision.answer is None]
-        finishing, ready = decoder.decode([jobs[i] for i in to_write]), dict[int, list[Output]]()
-        bar.update(len(jobs) - len(to_write))
-        for index, (source, template, sample) in enumerate(window):
-            answer = decided[index].answer
-            while answer is None and index not in ready:
-                number, outputs = next(finishing)
-                ready[to_write[number]] = outputs
-                bar.update()
-            for rank, output in enumerate(decided[index].outputs(ready.pop(index, []))):
-                ids = output.token_ids
+        for index, outputs in enumerate(decoder.decode(jobs, on_done)):
+            source, template, sample = window[index]
+            for rank, output in enumerate(outputs):
+                shown = output.spelled_as(codec.shown_tokens(output.token_ids))
                 yield Generation(
                     source=source,
-                    text=answer or self._spec.decode(ids, source, template.typed),
-                    token_ids=ids,
-                    order=output.order,
+                    text=codec.decode(output.token_ids, source, template.typed),
+                    token_ids=shown.token_ids,
+                    order=shown.order,
                     truncated=encoded[index].was_cut,
-                    tokens=self._spec.tokenizer.labels(ids),
-                    log_probs=output.log_probs,
+                    tokens=codec.tokenizer.labels(shown.token_ids),
+                    log_probs=shown.log_probs,
                     sample=sample + rank,  # A call has samples or beams, and never both.
                     score=output.score,
                 )

@@ -7,15 +7,13 @@ import collections
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from bison_jax.data.batches import padded_width
-from bison_jax.decoding.options import Options
 from bison_jax.inference import program
-from bison_jax.kinds.base import Network
+from bison_jax.inference.demand import Demand
+from bison_jax.method.network import Network
 from bison_jax.runtime import devices
 
 # Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
@@ -39,8 +37,10 @@ class Share(NamedTuple):
 @dataclass(frozen=True)
 class Plan:
     network: Network
-    options: Options
+    demand: Demand
     source_limit: int
+    fixed_rows: int | None = None  # on each device, however many sources there are
+    platform: str = field(default_factory=devices.platform)
 
     def chunks(self, lengths: list[int]) -> list[Share]:
         """Those with the earliest jobs come first."""
@@ -57,11 +57,11 @@ class Plan:
         return sorted(chunks, key=lambda chunk: min(chunk.members))
 
     def widths(self) -> list[int]:
-        limit, slot_count = self.source_limit, len(self.options.slot_ids)
-        if self.network.cache_config:
+        limit, slot_count = self.source_limit, self.demand.plain.slot_count
+        if self.network.cache_config or self.fixed_rows:
             return program.wide_buckets(limit)
         # Each step is a whole pass, so its length is to suit the device.
-        step = devices.length_step(devices.platform())
+        step = devices.length_step(self.platform)
         return sorted({limit, *(padded_width(w, slot_count, step, limit) for w in program.BUCKETS)})
 
     def narrower(self, rows: int, width: int) -> tuple[int, ...]:
@@ -70,7 +70,7 @@ class Plan:
         Each takes time to compile, which only a bucket with sources for several rows repays.
         """
         is_costly = self.network.config.width >= _WIDE and not self.network.cache_config
-        if rows == 1 or not is_costly or devices.platform() != "cpu":
+        if rows == 1 or self.fixed_rows or not is_costly or self.platform != "cpu":
             return ()
         floor = max((x for x in self.widths() if x < width), default=0)
         count = min(_MOST_WIDTHS, width - floor)
@@ -79,26 +79,41 @@ class Plan:
     @property
     def lanes(self) -> int:
         """How many chunks run at once. A batch size that the user gives counts all rows."""
-        if self.options.batch_size:
+        if self.demand.batch_size or self.fixed_rows:
             return 1
         return min(devices.most_lanes(), self._most_rows // _FEWEST_ROWS)
 
     @property
     def _most_rows(self) -> int:
         """Of all lanes together, so that a CPU's caches stay small however many cores it has."""
-        config, entries = self.network.cache_config, self.source_limit + len(self.options.slot_ids)
+        config, entries = (
+            self.network.cache_config,
+            self.source_limit + self.demand.plain.slot_count,
+        )
         row_bytes = 2 * 4 * config.layers * config.width * entries if config else 1
         return max(_CPU_CACHE_BYTES // row_bytes, _FEWEST_ROWS)
 
     def parts_and_rows(self, source_count: int) -> tuple[int, int]:
         """Among how many lanes a bucket is dealt out, and the rows of each."""
+        if self.fixed_rows:
+            return 1, self.fixed_rows
         filled = source_count // (_CACHED_LANE_EXAMPLES if self.network.cache_config else 1)
         parts = min(max(filled, 1), self.lanes)
-        rows = _rows_per_device(self.network, self.options, math.ceil(source_count / parts))
-        if self.options.batch_size or devices.platform() != "cpu":
+        rows = self._rows_per_device(math.ceil(source_count / parts))
+        if self.demand.batch_size or self.platform != "cpu":
             return parts, rows
-        most = max(self._most_rows // (self.lanes * self.options.beams), 1)
+        most = max(self._most_rows // (self.lanes * self.demand.controls.beams), 1)
         return parts, min(rows, 1 << int(math.log2(most)))
+
+    def _rows_per_device(self, source_count: int) -> int:
+        """A few sources get fewer rows: a power of two, to keep the number of programs small."""
+        examples = math.ceil(source_count / devices.device_count())
+        if self.demand.batch_size:
+            most = math.ceil(self.demand.batch_size / devices.device_count())
+        else:
+            usual = default_rows(self.network, examples, self.platform)
+            most = math.ceil(usual / self.demand.controls.beams)
+        return min(most, 1 << (examples - 1).bit_length())
 
 
 def _chunk_size(rows: int) -> int:
@@ -116,15 +131,6 @@ def rounds(chunks: list[Share], lanes: int) -> Iterator[list[Share]]:
         yield sorted((chunk for _, chunk in some), key=lambda x: -len(x.members) * x.width)
 
 
-def _rows_per_device(network: Network, options: Options, source_count: int) -> int:
-    """A few sources get fewer rows: a power of two, to keep the number of programs small."""
-    examples = math.ceil(source_count / devices.device_count())
-    most = math.ceil((options.batch_size or 0) / devices.device_count())
-    usual = default_rows(network, examples, devices.platform())
-    most = most or math.ceil(usual / options.beams)
-    return min(most, 1 << (examples - 1).bit_length())
-
-
 def default_rows(network: Network, examples: int, platform: str) -> int:
     """At most how many rows one device should set to work on so many examples."""
     if platform != "cpu":
@@ -139,10 +145,7 @@ def default_rows(network: Network, examples: int, platform: str) -> int:
     return 1 << int(math.log2(rows or 1))
 
 
-def with_drafts(options: Options, network: Network, rows: int, platform: str) -> Options:
-    """Unless the user has chosen: as many guesses as fit a pass that costs little more for them."""
-    drafts = options.drafts
-    if options.chooses_drafts:
-        tokens = _CPU_PASS_TOKENS if platform == "cpu" else _ACCELERATOR_PASS_TOKENS
-        drafts = int(np.clip(tokens // (2 * rows) - 1, 0, _MOST_DRAFTS))
-    return replace(options, drafts=drafts, guide=options.guide if drafts else None)
+def usual_drafts(rows: int, platform: str) -> int:
+    """As many guesses as fit a pass that costs little more for them."""
+    tokens = _CPU_PASS_TOKENS if platform == "cpu" else _ACCELERATOR_PASS_TOKENS
+    return min(max(tokens // (2 * rows) - 1, 0), _MOST_DRAFTS)

@@ -1,116 +1,122 @@
-"""Single passes over partly covered outputs: what the model predicts, and what it draws on."""
+"""Single passes over partly covered outputs: what the model predicts, and what it draws on.
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+Each step of a generation follows from its output. So it is run once more here, and the loop stays
+as it is.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Float
 
 from bison_jax.data.batches import Padded, pad
 from bison_jax.errors import UserError
-from bison_jax.inference import program
 from bison_jax.inference.generation import Generation
-from bison_jax.inference.spec import ModelSpec
-from bison_jax.kinds.base import Network
-from bison_jax.kinds.bison import Bison
-from bison_jax.kinds.rnn import Recurrent
-from bison_jax.method.sequence import Query
-from bison_jax.models import masked_lm
+from bison_jax.method.network import Network
+from bison_jax.method.passes import Query, by_token
 from bison_jax.models.layers import Params
-from bison_jax.runtime import devices
-from bison_jax.runtime.shapes import Float
+from bison_jax.runtime import devices, runner
 from bison_jax.text import template
 
+if TYPE_CHECKING:
+    from bison_jax.inference.model import Model
+
 _FEWEST_READ = 8  # slots. More are rounded up to a power of two, to keep the programs few.
+_WIDTH_STEP = 32  # of the sources, likewise
+_ACCELERATOR_ROWS = 8  # A CPU is as fast with one.
 
 
 def logits(
-    spec: ModelSpec, params: Params, source: str, slots: Iterable[int | None]
+    model: "Model", source: str, slots: Iterable[int | None]
 ) -> Float[np.ndarray, "slots V"]:
-    if not isinstance(spec.network, Bison):
-        raise UserError(f"The kind {spec.settings.kind} has no placeholders. Use `score` for it.")
-    ids = template.slot_ids(slots, spec.tokenizer.special.mask, spec.network.config.vocab_size)
-    if len(ids) > (most := spec.settings.max_target_length):
+    if not model.network.has_placeholders:
+        raise UserError(f"The kind {model.settings.kind} has no placeholders. Use `score` for it.")
+    ids = template.slot_ids(slots, model.codec.special.mask, model.codec.size)
+    if len(ids) > (most := model.settings.max_target_length):
         raise UserError(f"There are {len(ids)} slots, and this model has {most}. Give fewer.")
     read = np.arange(min(max(1 << (len(ids) - 1).bit_length(), _FEWEST_READ), most))
-    return _run(_logits, spec, params, source, _query(spec, ids, read))[: len(ids)]
+    return _run(_logits, model, source, _queries(model, [ids], read[None]))[0, : len(ids)]
 
 
-def sources_of(
-    spec: ModelSpec, params: Params, generation: Generation
-) -> list[tuple[bool, Float[np.ndarray, "S"]]]:
+def attention(
+    model: "Model", generation: Generation, layer: int
+) -> Float[np.ndarray, "steps heads entries"]:
+    """Of each token's slot as it was uncovered, and then of the closing one, if there was room.
+
+    The entries are the source's, with some padding, and then the T slots.
+    """
+    return _run(_attention, model, generation.source, _steps(model, generation), layer)
+
+
+def source_weights(model: "Model", generation: Generation) -> Float[np.ndarray, "tokens S"]:
+    """A recurrent model's attention, or each position's share in the token under a pointer."""
+    tokens = np.array([*generation.token_ids, model.codec.special.sep], np.int32)
+    steps = _steps(model, generation)
+    weights = _run(_source_weights, model, generation.source, (steps, tokens[: len(steps.read)]))
+    (source,) = model.codec.encode_sources([generation.source])
+    return weights[: len(generation.token_ids), : len(source.ids)]
+
+
+def sources_of(model: "Model", generation: Generation) -> list[tuple[bool, Float[np.ndarray, "S"]]]:
     """For each token, whether it was copied, and the source positions' shares in it.
 
     Those are the pointer's if it gave most of the token's probability, and else the last layer's
-    attention. Each step is run again, from the output's tokens that stood before it.
+    attention.
     """
-    steps = _each_step(spec, params, generation)
-    return [(True, copied) if copied.sum() > 0.5 else (False, seen) for copied, seen in steps]
+    attended = attention(model, generation, model.network.config.layers - 1).mean(axis=1)
+    return [
+        (True, copied) if copied.sum() > 0.5 else (False, seen[: len(copied)])
+        for copied, seen in zip(source_weights(model, generation), attended, strict=False)
+    ]
 
 
-def source_weights(
-    spec: ModelSpec, params: Params, generation: Generation
-) -> Float[np.ndarray, "tokens S"]:
-    """A recurrent model's attention, or each position's share in the token under a pointer."""
-    ids, ((source, _),) = generation.token_ids, spec.encode_sources([generation.source])
-    if isinstance(spec.network, Recurrent):
-        slot_ids = pad([ids], 1, spec.settings.max_target_length).ids
-        rows = _run(Recurrent.source_weights, spec, params, generation.source, slot_ids)[0]
-    else:
-        rows = [copied for copied, _ in _each_step(spec, params, generation)]
-    return np.reshape([row[: len(source)] for row in rows[: len(ids)]], (len(ids), len(source)))
+def _steps(model: "Model", generation: Generation) -> Query:
+    """For each token and the closing one, the query with the tokens that stood before it."""
+    ids, order = np.array(generation.token_ids, int), np.array(generation.order, int)
+    steps = [*order, np.inf][: model.settings.max_target_length]
+    before = [np.where((order < x) | (order < 0), ids, model.codec.special.mask) for x in steps]
+    return _queries(model, before, np.arange(len(steps))[:, None])
 
 
-def _each_step(spec: ModelSpec, params: Params, generation: Generation) -> Iterator[Any]:
-    ids, order = np.array(generation.token_ids), np.array(generation.order)
-    for slot, token in enumerate(ids):
-        before = np.where((order < order[slot]) | (order < 0), ids, spec.tokenizer.special.mask)
-        query = _query(spec, before.tolist(), np.array([slot]))
-        yield _run(_shares, spec, params, generation.source, query, np.int32(token))
-
-
-def _query(spec: ModelSpec, ids: list[int], read: np.ndarray) -> Any:
-    """As in generation, the slots right of a [SEP] are dropped."""
-    special, slots = spec.tokenizer.special, np.arange(spec.settings.max_target_length)
-    slot_ids = np.array([*ids, *[special.mask] * (len(slots) - len(ids))], np.int32)
-    visible = slots <= np.append(slot_ids == special.sep, True).argmax()
-    return jax.tree.map(lambda x: x[None], Query._make([slot_ids, visible, np.int32(read)]))
+def _queries(model: "Model", outputs: Sequence[Any], read: np.ndarray) -> Query:
+    """As in generation, placeholders fill the rest, and the slots right of a [SEP] are dropped."""
+    special, slot_count = model.codec.special, model.settings.max_target_length
+    ids, lengths = pad(outputs, len(outputs), slot_count)
+    slot_ids = np.where(np.arange(slot_count) < lengths[:, None], ids, special.mask)
+    is_end = slot_ids == special.sep
+    visible = is_end.cumsum(axis=1) == np.where(is_end, 1, 0)
+    return Query._make([slot_ids.astype(np.int32), visible, read.astype(np.int32)])
 
 
 def _run(
-    function: Callable[..., Any], spec: ModelSpec, params: Params, source: str, *rest: Any
-) -> Any:
-    ((ids, _),), limit = spec.encode_sources([source]), spec.settings.max_source_length
-    width = next(width for width in program.wide_buckets(limit) if width >= len(ids))
-    inputs = jax.tree.map(
-        lambda x: np.stack([x] * devices.device_count()), (pad([ids], 1, width), *rest)
-    )
-    with devices.LOCK:
-        return devices.first_copy(_compiled(function, spec.network)(params, *inputs))
+    function: Callable[..., Array], model: "Model", source: str, examples: Any, *static: Hashable
+) -> np.ndarray:
+    """The examples are all for one source."""
+    ((ids, _),) = model.codec.encode_sources([source])
+    width = min(len(ids) + -len(ids) % _WIDTH_STEP, model.settings.max_source_length)
+    count = len(jax.tree.leaves(examples)[0])
+    examples = (pad([ids] * count, count, width), examples)
+    call = runner.Call(function, (model.network, *static), (model.params,), examples)
+    rows = 1 if devices.platform() == "cpu" or count == 1 else _ACCELERATOR_ROWS
+    return runner.run_in_batches(call, rows)[:count]
 
 
-@functools.lru_cache(maxsize=16)
-def _compiled(function: Callable[..., Any], network: Network) -> Callable[..., Any]:
-    return devices.map_devices(functools.partial(function, network))
+def _logits(network: Network, params: Params, examples: tuple[Padded, Query]) -> Array:
+    found, size = network.run_pass(params, *examples, None).prediction, network.config.vocab_size
+    return jax.vmap(by_token, (0, 0, None))(found.logits, found.tokens, size)
 
 
-def _logits(network: Bison, params: Params, source: Padded[Array], query: Query) -> Array:
-    answer = network.answer(params, source, query, None)
-    return answer.for_all_tokens(network.config.vocab_size).logits[0]
+def _attention(
+    network: Network, layer: int, params: Params, examples: tuple[Padded, Query]
+) -> Array:
+    return network.attention(params, *examples, layer)
 
 
-def _shares(
-    network: Bison, params: Params, source: Padded[Array], query: Query, token: Array
-) -> tuple[Array, Array]:
-    config, width = network.config, source.ids.shape[1]
-    tokens, _ = network.sequence(params, source, query.slot_ids, query.visible)
-    read, last = width + query.read, config.layers - 1
-    weights = masked_lm.attention_weights(config, params, tokens, read=read, layer=last)
-    attended = weights[0, :, 0, :width].mean(axis=0)
-    if (points := network.whole_pass(params, source, query)[1]) is None:
-        return jnp.zeros(width), attended
-    logit = _logits(network, params, source, query)[0, token]
-    return jnp.where(source.ids[0] == token, jnp.exp(points[0, 0] - logit), 0), attended
+def _source_weights(
+    network: Network, params: Params, examples: tuple[Padded, tuple[Query, Array]]
+) -> Array:
+    sources, (query, tokens) = examples
+    return network.source_weights(params, sources, query, tokens)

@@ -7,18 +7,16 @@ from typing import Generic, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Int
 
 from bison_jax.data.batches import A, Padded
 from bison_jax.decoding import scheduler
-from bison_jax.decoding.draft import Draft
-from bison_jax.decoding.options import Options
-from bison_jax.decoding.rules import BANNED_LOGIT
-from bison_jax.decoding.searches import SEARCHES
-from bison_jax.kinds.base import Network
-from bison_jax.method.layouts.cached import Memory, RowCache
-from bison_jax.method.sequence import Query
+from bison_jax.decoding.canvas import Canvas
+from bison_jax.decoding.searches import Search
+from bison_jax.method.network import Network
+from bison_jax.method.passes import IMPOSSIBLE, Memory, Pass, Query
 from bison_jax.models.layers import Params, empty_cache
-from bison_jax.runtime.shapes import Int, Tree
+from bison_jax.runtime.arrays import Tree
 
 # What sources are padded to. Each bucket is one compiled program.
 BUCKETS = (
@@ -40,67 +38,56 @@ class Chunk(NamedTuple, Generic[A]):
 
     sources: Padded[A]
     seeds: Int[A, "N 2"]  # the words of each example's random key
-    real_count: A  # The others only fill it up.
+    real_count: Int[A, "1"]  # The others only fill it up.
     templates: Padded[A] | None = None  # of T slots each
 
 
 def decode_chunk(
-    params: Params,
-    chunk: Chunk[Array],
-    options: Options,
-    *,
     network: Network,
     row_count: int,
-    narrower: tuple[int, ...] = (),  # widths for the steps whose sources all fit, ascending
-) -> Draft:
-    slot_count, width = len(options.slot_ids), chunk.sources.ids.shape[1]
-
-    def model(rows: scheduler.Rows, query: Query, cache: Memory) -> scheduler.Answer:
+    narrower: tuple[int, ...],  # widths for the steps whose sources all fit, ascending
+    params: Params,
+    search: Search,
+    chunk: Chunk[Array],
+) -> Canvas:
+    def model(rows: scheduler.Rows, query: Query, memory: Memory | None) -> Pass:
         sources = jax.tree.map(lambda x: x[rows.examples], chunk.sources)
-        if cache:
-            cache = with_new_sources(network, params, sources, rows.is_new, cache)
-        answer = at_narrowest(
-            lambda cut: network.answer(params, cut, query, cache),
-            sources,
-            narrower,
-            _with_more_tokens,
-        )
-        if options.strategy.needs_all_tokens:
-            return answer.for_all_tokens(network.config.vocab_size)
-        return answer
+        if memory:
+            memory = with_new_sources(network, params, sources, rows.is_new, memory)
+        run_pass = functools.partial(network.run_pass, params, query=query, memory=memory)
+        return at_narrowest(run_pass, sources, narrower, _with_more_columns)
 
-    search = next(search for search in SEARCHES if search.suits(options))
     return scheduler.decode(
-        search(options, network.slots_per_block(slot_count)),
+        search,
         model=model,
-        empty_memory=lambda rows: empty_memory(network, params, rows, width, options),
+        empty_memory=functools.partial(empty_memory, network, params, chunk.sources.ids.shape[1]),
         sources=chunk.sources,
         keys=jax.random.wrap_key_data(chunk.seeds, impl="threefry2x32"),
-        count=chunk.real_count,
+        count=chunk.real_count[0],
         row_count=row_count,
         templates=chunk.templates,
     )
 
 
 def empty_memory(
-    network: Network, params: Params, rows: int, width: int, options: Options
-) -> Memory:
+    network: Network, params: Params, width: int, rows: int, query: Query
+) -> Memory | None:
     if (config := network.cache_config) is None:
         return None
     sources = Padded(jnp.zeros((rows, width), jnp.int32), jnp.zeros(rows, jnp.int32))
-    shapes = jax.eval_shape(network.first_cache, params, sources)
-    entries = network.slot_entries(len(options.slot_ids), options.drafts)
+    shapes = jax.eval_shape(network.prefill, params, sources)
+    entries = network.slot_entries(query.slot_ids.shape[-1], query.read.shape[-1])
     return jax.tree.map(jnp.zeros_like, shapes)._replace(
         layers=empty_cache(config, rows, width + entries),
-        cursors=jax.tree.map(
-            lambda x: jnp.zeros((rows, entries + 1, *x.shape[2:]), x.dtype), shapes.cursors
+        tracks=jax.tree.map(
+            lambda x: jnp.zeros((rows, entries + 1, *x.shape[2:]), x.dtype), shapes.tracks
         ),
     )
 
 
 def with_new_sources(
-    network: Network, params: Params, sources: Padded[Array], is_new: Array, cache: RowCache
-) -> RowCache:
+    network: Network, params: Params, sources: Padded[Array], is_new: Array, memory: Memory
+) -> Memory:
     """Encodes the sources of the rows that have just taken an example, a few at a time.
 
     Done here and not before the loop, the cache needs room for the rows, not the chunk.
@@ -119,18 +106,18 @@ def with_new_sources(
         """The entries of the last example's slots stay, since none is read before it is written."""
         return old.at[rows, *map(slice, new.shape[1:])].set(new, mode="drop")
 
-    def encode_some(turn: Array, cache: RowCache) -> RowCache:
+    def encode_some(turn: Array, memory: Memory) -> Memory:
         rows = jax.lax.dynamic_slice_in_dim(new_rows, turn * at_once, at_once)
         ids, lengths = (x.at[rows].get(mode="clip") for x in sources)
         # This `where` also ties a lone row to the turn. Else XLA would lift the encoder out of
         # this loop, and run it in every step.
         is_real = rows < row_count
         some = Padded(jnp.where(is_real[:, None], ids, 0), jnp.where(is_real, lengths, 1))
-        encode = functools.partial(network.first_cache, params)
+        encode = functools.partial(network.prefill, params)
         encoded = at_narrowest(encode, some, narrower, functools.partial(jax.tree.map, as_wide_as))
-        return jax.tree.map(functools.partial(put, rows), cache, encoded)
+        return jax.tree.map(functools.partial(put, rows), memory, encoded)
 
-    return jax.lax.fori_loop(0, (is_new.sum() + at_once - 1) // at_once, encode_some, cache)
+    return jax.lax.fori_loop(0, (is_new.sum() + at_once - 1) // at_once, encode_some, memory)
 
 
 def at_narrowest(
@@ -153,10 +140,10 @@ def at_narrowest(
     return jax.lax.switch((jnp.array(narrower) < sources.lengths.max()).sum(), branches, sources)
 
 
-def _with_more_tokens(wide: scheduler.Answer, answer: scheduler.Answer) -> scheduler.Answer:
+def _with_more_columns(wide: Pass, found: Pass) -> Pass:
     """A pointer has a logit for each place of the source, and so for its padding too."""
-    if answer.tokens is None:
-        return answer
-    more = (0, wide.logits.shape[2] - answer.logits.shape[2])
-    logits = jnp.pad(answer.logits, ((0, 0), (0, 0), more), constant_values=BANNED_LOGIT)
-    return answer._replace(logits=logits, tokens=jnp.pad(answer.tokens, ((0, 0), more)))
+    narrow = found.prediction
+    more = (0, wide.prediction.logits.shape[2] - narrow.logits.shape[2])
+    logits = jnp.pad(narrow.logits, ((0, 0), (0, 0), more), constant_values=IMPOSSIBLE)
+    tokens = jnp.pad(narrow.tokens, ((0, 0), more))
+    return found._replace(prediction=narrow._replace(logits=logits, tokens=tokens))

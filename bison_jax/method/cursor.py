@@ -1,17 +1,15 @@
 """Where in the source a copy would go on, given the tokens before a slot. Not in the paper.
 
-Nothing here is learnt, so training and generation agree. Most functions take one example.
+Nothing here is learnt, so training and generation agree. The functions take one example.
 """
 
-import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Bool, Int
 
 from bison_jax.data.batches import Padded
-from bison_jax.runtime.shapes import Bool, Int
 
 LONGEST_MATCH, MOST_IDLE, MOST_COVERED = 3, 3, 7
 # In tenths: what a match earns for each token, and loses for each position from the cursor.
@@ -40,66 +38,14 @@ def after(cursor: Cursor, token: Array, source: Padded[Array], placeholder: int)
     lengths = jnp.where(holds_it, jnp.minimum(cursor.matches + 1, LONGEST_MATCH), 0)
     ahead = places - cursor.position
     lost = jnp.minimum(jnp.maximum(_PER_AHEAD * ahead, -_PER_BEHIND * ahead), _MOST_LOST)
-    scores = _PER_TOKEN * lengths - lost - _IF_COPIED * cursor.copied
+    scores = _PER_TOKEN * lengths - lost - jnp.where(cursor.copied, _IF_COPIED, 0)
     moves, is_covered = scores.max() > 0, token == placeholder
+    idle = jnp.where(is_covered, cursor.idle, cursor.idle + 1)
+    covered = jnp.where(is_covered, cursor.covered + 1, cursor.covered)
     return Cursor(
         position=jnp.where(moves, scores.argmax() + 1, cursor.position),
         matches=jnp.roll(lengths, 1),
-        idle=jnp.where(moves, 0, jnp.minimum(cursor.idle + ~is_covered, MOST_IDLE)),
-        covered=jnp.where(moves, 0, jnp.minimum(cursor.covered + is_covered, MOST_COVERED)),
+        idle=jnp.where(moves, 0, jnp.minimum(idle, MOST_IDLE)),
+        covered=jnp.where(moves, 0, jnp.minimum(covered, MOST_COVERED)),
         copied=cursor.copied | (moves & (places == scores.argmax())),
     )
-
-
-def along(
-    first: Cursor, slot_ids: Int[Array, "T"], source: Padded[Array], placeholder: int
-) -> tuple[Cursor, Cursor]:
-    """The cursor after the last of these slots, and that of each [T]."""
-
-    def step(cursor: Cursor, token: Array) -> tuple[Cursor, Cursor]:
-        return after(cursor, token, source, placeholder), cursor
-
-    return jax.lax.scan(step, first, slot_ids)
-
-
-def renewed(
-    cursors: Cursor,  # of each slot
-    first: Array,
-    slot_ids: Int[Array, "T"],
-    source: Padded[Array],
-    *,
-    count: int,
-    placeholder: int,
-) -> Cursor:
-    """With those of the `count` slots after `first` worked out again."""
-
-    def step(cursor: Cursor, token: Array) -> tuple[Cursor, Cursor]:
-        moved = after(cursor, token, source, placeholder)
-        return moved, moved
-
-    slots = first + jnp.arange(count)
-    start = jax.tree.map(lambda x: x[first], cursors)
-    _, later = jax.lax.scan(step, start, slot_ids.at[slots].get(mode="clip"))
-    return jax.tree.map(lambda old, new: old.at[slots + 1].set(new, mode="drop"), cursors, later)
-
-
-def in_blocks(
-    slot_ids: Int[Array, "T"],
-    finished_ids: Int[Array, "T"],  # what a slot sees of the blocks before its own
-    source: Padded[Array],
-    placeholder: int,
-    block_size: int,
-) -> Cursor:
-    """That of each slot [T]."""
-    walk = functools.partial(along, source=source, placeholder=placeholder)
-    if block_size >= len(slot_ids):
-        return walk(start(source), slot_ids)[1]
-    firsts = jax.tree.map(lambda x: x[::block_size], walk(start(source), finished_ids)[1])
-    blocks = jnp.pad(slot_ids, (0, -len(slot_ids) % block_size)).reshape(-1, block_size)
-    _, cursors = jax.vmap(walk)(firsts, blocks)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(slot_ids)], cursors)
-
-
-def at(cursors: Cursor, slots: Int[Array, "B K"]) -> Cursor:
-    """Of a batch's cursors [B, T], those of these slots."""
-    return jax.tree.map(lambda x: x[jnp.arange(len(slots))[:, None], slots], cursors)

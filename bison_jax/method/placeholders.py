@@ -10,12 +10,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Bool
 
 from bison_jax.config import PlaceholdersConfig
 from bison_jax.errors import UserError, first_line
 from bison_jax.method.layouts.full import FullLayout
 from bison_jax.runtime.imports import import_function
-from bison_jax.runtime.shapes import Bool
 
 
 def gaussian(key: Array, is_token: Array, settings: PlaceholdersConfig) -> Array:

@@ -3,23 +3,39 @@
 In the array, the sources are padded to one width S, and the slots follow the padding.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Bool, Int
 
 from bison_jax.data.batches import Padded
-from bison_jax.models.layers import Cache, Tokens
-from bison_jax.runtime.shapes import Bool, Int
+from bison_jax.models.layers import NO_PAST, Past, Tokens
 
 
-class Query(NamedTuple):
-    """What generation asks of the model in one step."""
+class View(NamedTuple):
+    """What one pass shows the encoder: the source, unless that is in the past, and then slots."""
 
-    slot_ids: Int[Array, "B T"]  # a token or the placeholder in each
-    visible: Bool[Array, "B T"]  # the slots that can be attended to
-    read: Int[Array, "B K"]  # the slots whose logits are wanted, all in one block
+    tokens: Tokens
+    open_count: int  # The last so many tokens are the open slots, which may hold placeholders.
+    read: Int[Array, "B K"] | None = None  # among those; None is all of them
+    past: Past = NO_PAST
+
+    @property
+    def has_source(self) -> bool:
+        return self.past.cache is None
+
+    @property
+    def first_open(self) -> int:
+        return self.tokens.ids.shape[1] - self.open_count
+
+    def tokens_read(self, of_source: int) -> Int[Array, "B read"] | None:
+        """So many of the source's first, and then the slots. None is all, where no slot is open."""
+        if not self.open_count:
+            return None
+        rows = len(self.tokens.ids)
+        slots = jnp.indices((rows, self.open_count))[1] if self.read is None else self.read
+        return jnp.hstack([jnp.indices((rows, of_source))[1], self.first_open + slots])
 
 
 def source_tokens(sources: Padded[Array]) -> Tokens:
@@ -41,11 +57,3 @@ def with_slots(
         segments=jnp.hstack([source.segments, jnp.ones_like(slot_ids)]),
         mask=jnp.concatenate([source.mask, visible[:, None]], axis=2),
     )
-
-
-def source_and_slots(
-    encode: Callable[..., tuple[Array, Cache]], tokens: Tokens, width: int, read: Int[Array, "B K"]
-) -> list[Array]:
-    """From one pass, the states of the first `width` tokens, and of those that are `read`."""
-    both, _ = encode(tokens, read=jnp.hstack([jnp.indices((len(read), width))[1], read]))
-    return jnp.split(both, [width], axis=1)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 from etils import epath
 
+from bison_jax import formats
 from bison_jax.errors import UserError
 from bison_jax.models import tensor_files, weights
 from bison_jax.models.layers import Params
@@ -35,17 +36,17 @@ def load(
     """The encoder's parameters and the parts', of the same step even while a run replaces them."""
     while True:
         with tensor_files.reading(folder):
-            step = tensor_files.saved_step(folder)
-            found = {x: tensor_files.read_if_there(_file(folder, x, step)) for x in shapes}
+            step, tensors = tensor_files.saved_step(folder), tensor_files.Tensors()
+            for part in shapes:
+                tensors |= tensor_files.read_if_there(_file(folder, part, step))
             params = load_encoder(folder)
             if step == tensor_files.saved_step(folder):
                 break
-    for part, tensors in found.items():
-        if tensors is None:
-            file = _file(folder, part, step)
-            raise UserError(f"{file} is missing, and the model needs it. Copy the folder again.")
-        params |= weights.as_params(tensors, {part: shapes[part]}, weights.Naming(), folder)
-    return params
+    tensors = formats.todays_weights(tensors)
+    if lacking := shapes.keys() - {name.partition(".")[0] for name in tensors}:
+        files = " and ".join(str(_file(folder, part, step)) for part in sorted(lacking))
+        raise UserError(f"The model needs {files}. Copy the folder again.")
+    return params | weights.as_params(tensors, shapes, weights.Naming(), folder)
 
 
 def _file(folder: epath.Path, part: str, step: int | None) -> epath.Path:

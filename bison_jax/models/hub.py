@@ -4,6 +4,7 @@ import atexit
 import os
 import shutil
 import tempfile
+from collections.abc import Sequence
 from typing import Any
 
 import huggingface_hub
@@ -12,15 +13,12 @@ from etils import epath
 from tqdm.auto import tqdm
 
 from bison_jax.errors import UserError, first_line
-from bison_jax.models import added_weights, tensor_files
+from bison_jax.models import tensor_files
 from bison_jax.runtime import storage
 
 _DESCRIPTION = [
     "config.json",
     "bison.json",
-    "spelling.json",
-    "vocabulary.json",
-    "guide.json",
     "vocab.txt",
     "vocab.json",
     "merges.txt",
@@ -37,8 +35,10 @@ class _NoBar(tqdm):
         super().__init__(*args, **kwargs)
 
 
-def local_folder(name: str, with_weights: bool, revision: str | None = None) -> epath.Path:
-    """The folder `name`, or else the hub's cache of the repository `name`."""
+def local_folder(
+    name: str, with_weights: bool, revision: str | None = None, more: Sequence[str] = ()
+) -> epath.Path:
+    """The folder `name`, or else the hub's cache of that repository, with `more` of its files."""
     path = os.path.expanduser(name)
     if revision and (storage.is_remote(name) or os.path.exists(path)):
         raise UserError(f"model.revision is for a model on the hub, and not for {name}. Unset it.")
@@ -53,7 +53,7 @@ def local_folder(name: str, with_weights: bool, revision: str | None = None) -> 
     # A repository may hold the weights in several formats; only the first that is there is fetched.
     for file in tensor_files.READERS:
         whole_or_shards = [file, f"{file}.index.json", file.replace(".", "-*.")]
-        folder = _fetch(name, [*whole_or_shards, added_weights.PATTERN, *_DESCRIPTION], revision)
+        folder = _fetch(name, [*whole_or_shards, *_DESCRIPTION, *more], revision)
         if tensor_files.holds(folder, file):
             break
     return folder

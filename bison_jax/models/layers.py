@@ -9,10 +9,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Bool, Float, Int
 
 from bison_jax.models import fused, products
 from bison_jax.models.dropout import Dropout
-from bison_jax.runtime.shapes import Bool, Float, Int
 
 Params = dict[str, Any]
 Module = TypeVar("Module", bound=nn.Module)
@@ -201,8 +201,8 @@ def _rotated(x: Array, angles: Float[Array, "B L H/heads/2"] | None) -> Array:
     return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
-class Head(nn.Module):
-    """The masked-LM head, tied to the word embeddings."""
+class MaskedLmHead(nn.Module):
+    """Tied to the word embeddings."""
 
     config: TransformerConfig
 

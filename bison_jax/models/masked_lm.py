@@ -1,15 +1,20 @@
 """Any of the encoders, with its masked-LM head, as functions of the parameters."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jaxtyping import Float, Int
 
 from bison_jax.models.families import FAMILIES
 from bison_jax.models.layers import NO_PAST, Cache, Params, Past, Tokens, TransformerConfig
-from bison_jax.runtime.shapes import Float, Int
+
+# Where the tables hold only some of the tokens, as in training, this parameter has each one's row.
+TOKEN_ROWS = "token_rows"
 
 
 def encode(
@@ -23,7 +28,10 @@ def encode(
 ) -> tuple[Float[Array, "B K H"], Cache]:
     """The last layer's states, and the keys and values that the tokens attended to."""
     rngs = {} if dropout_key is None else {"dropout": dropout_key}
-    result: Any = _module(config).apply({"params": params}, tokens, read, past, rngs=rngs)
+    tokens = tokens._replace(ids=token_rows(params, tokens.ids))
+    result: Any = _module_for(config, params).apply(
+        {"params": params}, tokens, read, past, rngs=rngs
+    )
     return result
 
 
@@ -41,11 +49,18 @@ def attention_weights(
 
 def logits(config: TransformerConfig, params: Params, states: Array) -> Float[Array, "... V"]:
     """In float32. It needs only `head_params(params)`."""
-    return jnp.asarray(_module(config).apply({"params": params}, states, method="project"))
+    return jnp.asarray(
+        _module_for(config, params).apply({"params": params}, states, method="project")
+    )
 
 
 def head_params(params: Params) -> Params:
     return {"head": params["head"], "words": params["words"]}
+
+
+def token_rows(params: Params, ids: Array | np.ndarray) -> Array:
+    """The tokens' rows in the embedding table."""
+    return jnp.asarray(params[TOKEN_ROWS])[ids] if TOKEN_ROWS in params else jnp.asarray(ids)
 
 
 def with_token_rows(params: Params, change: Callable[..., Any], *others: Params) -> Params:
@@ -55,9 +70,23 @@ def with_token_rows(params: Params, change: Callable[..., Any], *others: Params)
     return params | {"words": {"embedding": embedding}, "head": params["head"] | {"bias": bias}}
 
 
+def grown(params: Params, vocab_size: int, seed: int) -> Params:
+    """Tokens that the tables lack get rows like those that they have."""
+    random = np.random.default_rng(seed)
+
+    def grow(rows: np.ndarray) -> np.ndarray:
+        if len(rows) == vocab_size:
+            return rows
+        some, shape = rows[:: 1 + len(rows) // 2000], (vocab_size - len(rows), *rows.shape[1:])
+        added = random.normal(some.mean(axis=0), some.std(axis=0), shape)
+        return np.concatenate([rows, added], dtype=rows.dtype)
+
+    return with_token_rows(params, grow)
+
+
 def embedded(config: TransformerConfig, params: Params, ids: Array, positions: Array) -> Array:
     """The words' embeddings, and the positions' if the family has a table of them."""
-    words = jnp.asarray(params["words"]["embedding"])[ids]
+    words = jnp.asarray(params["words"]["embedding"])[token_rows(params, ids)]
     if "positions" not in params:
         return words
     return words + jnp.asarray(params["positions"]["embedding"])[config.first_position + positions]
@@ -72,6 +101,10 @@ def init_params(config: TransformerConfig, key: Array) -> Params:
         return module.project(module(tokens, None, NO_PAST)[0])
 
     return dict(_module(config).init(key, method=run)["params"])
+
+
+def _module_for(config: TransformerConfig, params: Params) -> nn.Module:
+    return _module(replace(config, vocab_size=len(params["words"]["embedding"])))
 
 
 def _module(config: TransformerConfig) -> nn.Module:

@@ -75,10 +75,10 @@ def read_tensors(folder: epath.Path) -> Tensors:
         return tensors
 
 
-def read_if_there(file: epath.Path) -> Tensors | None:
+def read_if_there(file: epath.Path) -> Tensors:
     with contextlib.suppress(FileNotFoundError):
         return _safetensors(file)
-    return None
+    return {}
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ import numpy as np
 from bison_jax.config import Config
 from bison_jax.data.examples import Example, references
 from bison_jax.training import arithmetic
-from bison_jax.training.input_pipeline import starting_point
+from bison_jax.training.preparing import starting_point
 
 _SAMPLE = 500
 
@@ -20,16 +20,16 @@ class Cost(NamedTuple):
 
 
 def of(config: Config, train: list[Example]) -> Cost:
-    spec = starting_point(config, with_weights=False).spec
+    model = starting_point(config, with_weights=False).model
     sample = train[:: math.ceil(len(train) / _SAMPLE)]
 
     def mean_length(texts: list[str], limit: int | None) -> float:
-        lengths = [len(ids) + 2 for ids in spec.tokenizer.encode(texts)]
+        lengths = [len(ids) + 2 for ids in model.codec.tokenizer.encode(texts)]
         return float(np.minimum(lengths, limit or math.inf).mean())
 
     sources = mean_length([row.source for row in sample], config.data.max_source_length)
     targets = mean_length(references(sample), config.data.max_target_length)
     slots, batch_size = config.data.max_target_length or targets, config.train.batch_size
-    each = arithmetic.work(spec.network, examples=1, sources=sources, targets=targets, slots=slots)
+    each = arithmetic.work(model.network, examples=1, sources=sources, targets=targets, slots=slots)
     steps = config.train.steps or config.train.epochs * math.ceil(len(train) / batch_size)
-    return Cost(steps, arithmetic.weight_count(spec.network), steps * batch_size * each.operations)
+    return Cost(steps, arithmetic.weight_count(model.network), steps * batch_size * each.operations)

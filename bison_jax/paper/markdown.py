@@ -36,7 +36,7 @@ def render(heading: str, tables: Sequence[Table], measured: Measured) -> str:
 def _cells(table: Table, row: Row, measured: Measured) -> Iterator[str]:
     results = [result for run in row.runs if (result := measured(run, row.measure))]
     is_partial = 0 < len(results) < len(row.runs) and row.measure != OFFICIAL_TEST
-    yield row.label + f" ({len(results)} of {len(row.runs)} seeds)" * is_partial
+    yield f"{row.label} ({len(results)} of {len(row.runs)} seeds)" if is_partial else row.label
     for place, path in enumerate(table.columns.values()):
         keys = (*row.within, *path.split("."))
         values = [_at(result, keys) for result in results]

@@ -1,6 +1,5 @@
 """The runs behind the paper's tables, and their configs at each scale."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,10 +10,10 @@ from bison_jax.training import configs
 
 DATA = {"sharc": "ShARC", "dd": "DailyDialog"}  # the shipped configs
 
-Settings = Mapping[str, Any]  # by config key
+Changes = Mapping[str, Any]  # by config key
 
 _FROM_SCRATCH = {"train.epochs": 50, "train.schedule": "inverse_sqrt", "train.learning_rate": 0.1}
-VARIANTS: dict[str, Settings] = {
+VARIANTS: dict[str, Changes] = {
     "bison": {},
     "random": {"model.pretrained": False, "train.epochs": 40},
     "encoder_decoder": {"model.kind": "encoder_decoder", **_FROM_SCRATCH},
@@ -46,7 +45,8 @@ class Run(NamedTuple):
         if self.point == PAPERS_POINT:
             return f"{self.data}_{self.variant}_seed{self.seed}"
         strategy, mean, std = self.point
-        return f"{self.data}_{strategy}_{mean}" + f"_{std}" * (strategy == "gaussian")
+        name = f"{self.data}_{strategy}_{mean}"
+        return f"{name}_{std}" if strategy == "gaussian" else name
 
 
 @dataclass(frozen=True)
@@ -55,9 +55,7 @@ class Scale:
     seeds: int  # where the paper has three
     sweep: tuple[Point, ...]
     # For the runs that a name fits: "config" all, or a data set, a variant, or both as "dd_gpt2".
-    changes: Mapping[str, Settings] = field(default_factory=dict)
-    # Likewise, but a run that an earlier release began without them goes on without.
-    revised: Mapping[str, Settings] = field(default_factory=dict)
+    changes: Mapping[str, Changes] = field(default_factory=dict)
 
 
 _SMALL = "google/bert_uncased_L-2_H-128_A-2"
@@ -92,8 +90,6 @@ SCALES = {
                 "train.learning_rate": 1e-4,
                 "train.steps": 100,
             },
-        },
-        revised={
             # From random weights BiSon needs far more steps, so these are made cheaper.
             # Sources that are cut to one length also keep each slot at one position.
             "random": {
@@ -143,8 +139,8 @@ def config_of(run: Run, scale: Scale, overrides: Sequence[tuple[str, str]]) -> C
     point = {f"placeholders.{name}": value for name, value in run.point._asdict().items()}
     names = ("config", run.data, run.variant, f"{run.data}_{run.variant}")
     settings = {"train.seed": run.seed, **point, **VARIANTS[run.variant]}
-    for changes, name in itertools.product((scale.changes, scale.revised), names):
-        settings |= changes.get(name, {})
+    for name in names:
+        settings |= scale.changes.get(name, {})
     for name in names:
         for flag, value in overrides:
             given, _, key = flag.partition(".")

@@ -1,6 +1,5 @@
 """A folder of runs that the tables share. Whatever is finished in it is never done again."""
 
-import dataclasses
 import functools
 import json
 import logging
@@ -22,9 +21,9 @@ from bison_jax.runtime import storage
 from bison_jax.runtime.hosts import on_first
 from bison_jax.tasks import TASKS, load_splits, sharc, splits
 from bison_jax.tasks.context import context
-from bison_jax.training.experiment import run_experiment
+from bison_jax.training.run import train
 from bison_jax.training.workdir import place_of
-from bison_jax.training.workdir.identity import Identity, began_with
+from bison_jax.training.workdir.identity import Identity
 
 _log = logging.getLogger(__name__)
 _OWN_SCORES = ("test", "sweep")
@@ -52,7 +51,8 @@ class Study:
             total += 0 if is_trained else operations
             state = "trained" if is_trained else "begun" if folder.exists() else "to do"
             left = [m for m in measures if m not in _OWN_SCORES and not self.measured(run, m)]
-            state += f"; then {', '.join(left)}" * bool(left)
+            if left:
+                state += f"; then {', '.join(left)}"
             size = f"{steps:>8}{parameters / 1e6:>8.0f} M{operations / 1e12:>12,.1f}"
             yield f"{run.name:<30}{size}  {state}"
         yield f"Left to train: about {total / 1e12:,.0f} TFLOP, without padding and scoring."
@@ -63,7 +63,7 @@ class Study:
         for run, measures in _needs(tables).items():
             if on_first(self.measured)(run, "test") is None:
                 _log.info("Run %s.", run.name)
-                run_experiment(self._config(run), self._folder / run.name)
+                train(self._config(run), self._folder / run.name)
             self._complete(run, measures)
             jax.clear_caches()
         for table in tables:
@@ -75,7 +75,7 @@ class Study:
         heading = f"The paper's tables at the scale `{self._scale_name}`: {self._scale.summary}"
         text = markdown.render(heading, tables, self.measured)
         flags = " ".join(f"--{flag}={value}" for flag, value in self._overrides)
-        return text + f"\nOverrides: `{flags}`\n" * bool(flags)
+        return f"{text}\nOverrides: `{flags}`\n" if flags else text
 
     def measured(self, run: Run, measure: str) -> dict[str, Any] | None:
         path = self._folder / run.name / f"{'results' if measure in _OWN_SCORES else measure}.json"
@@ -86,9 +86,6 @@ class Study:
 
     def _config(self, run: Run) -> Config:
         config = runs.config_of(run, self._scale, self._overrides)
-        earlier = runs.config_of(run, dataclasses.replace(self._scale, revised={}), self._overrides)
-        if earlier != config and began_with(self._folder / run.name, earlier):
-            config = earlier
         if config.data.eval_limit == 0:
             raise UserError("The tables need scores. Raise data.eval_limit.")
         return config

@@ -110,7 +110,7 @@ def _tables_of(data: str, scale: Scale) -> Iterator[Table]:
     rows = [
         Row(
             f"{point.strategy}, mean {point.mean}"
-            + f", deviation {point.std}" * (point.strategy == PAPERS_POINT.strategy),
+            + (f", deviation {point.std}" if point.strategy == PAPERS_POINT.strategy else ""),
             (Run(data, point=point),),
             measure="sweep",
         )

@@ -1,9 +1,12 @@
-"""Array operations in the form that XLA runs fastest."""
+"""Trees of arrays, and an operation in the form that XLA runs fastest."""
+
+from typing import TypeVar
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Bool, Int
 
-from bison_jax.runtime.shapes import Bool, Int
+Tree = TypeVar("Tree")  # any nest of arrays
 
 
 def first_true(marks: Bool[Array, "... N"]) -> Int[Array, "..."]:

@@ -1,11 +1,10 @@
-"""The only module that knows of devices. Steps are written per device and mapped here.
+"""What the devices are like, and how the train step is mapped over them.
 
-Unless a name says "all", it means this host's devices.
+Unless a name says "all", it means this host's devices. All other programs go through runner.py.
 """
 
 import functools
 import os
-import threading
 import timeit
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,15 +15,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from bison_jax.runtime import hosts, mappings
-from bison_jax.runtime.shapes import Tree
+from bison_jax.runtime.arrays import Tree
 from bison_jax.runtime.storage import cache_folder
 
 AXIS = "devices"
-# Threads take turns at the devices, so that memory does not grow with their number.
-LOCK = threading.Lock()
 _MOST_LANES = 8
-
-Call = tuple[Any, tuple[Any, ...]]  # a mapped function, and its arguments
 
 
 def device_count() -> int:
@@ -93,39 +88,20 @@ def compute_dtype(setting: str) -> str:
     return "bfloat16" if has_bfloat16 else "float32"
 
 
-def map_devices(
+def map_all_devices(
     function: Callable[..., Any],
     donate: tuple[int, ...] = (),
     devices: Sequence[jax.Device] | None = None,
 ) -> Any:
-    """Compiles `function` to run on every device. All arrays gain a leading device axis."""
-    own = jax.local_devices() if hosts.count() > 1 else None
-    return jax.pmap(function, axis_name=AXIS, donate_argnums=donate, devices=devices or own)
+    """For the train step. All arrays gain a leading device axis, and sums go over all hosts."""
+    return jax.pmap(function, axis_name=AXIS, donate_argnums=donate, devices=devices)
 
 
-def compile_side_by_side(calls: Iterable[Call]) -> None:
-    """Calls like these then wait for no compiler."""
+def compile_side_by_side(lowered: Iterable[jax.stages.Lowered]) -> None:
+    """Calls of these programs then wait for no compiler."""
     with ThreadPoolExecutor(_usable_cores()) as pool:
-        for job in [pool.submit(mapped.lower(*inputs).compile) for mapped, inputs in calls]:
+        for job in [pool.submit(program.compile) for program in lowered]:
             job.result()
-
-
-def run_in_lanes(calls: Sequence[Call], lanes: int) -> list[Any]:
-    """Their results, on the host. So many run at once."""
-
-    def run(call: Call) -> Any:
-        return jax.device_get(call[0](*call[1]))
-
-    with LOCK:
-        if min(lanes, len(calls)) == 1:
-            return list(map(run, calls))
-        with ThreadPoolExecutor(lanes) as pool:
-            return list(pool.map(run, calls))
-
-
-def map_all_devices(function: Callable[..., Any], donate: tuple[int, ...] = ()) -> Any:
-    """The same, but sums go over all hosts, which must each call it with their own arrays."""
-    return jax.pmap(function, axis_name=AXIS, donate_argnums=donate)
 
 
 @functools.cache
@@ -138,12 +114,12 @@ def highest_of_hosts(number: int) -> jax.Array:
     return _highest()(np.full(device_count(), number, np.int32))
 
 
-def replicate(tree: Tree, for_use_by: Callable[..., Any] = map_devices) -> Tree:
-    """A copy of the host's arrays on every device."""
+def replicate(tree: Tree) -> Tree:
+    """A copy of the host's arrays on every device, with the train step's device axis."""
     stacked = jax.tree.map(lambda x: np.broadcast_to(x, (device_count(), *np.shape(x))), tree)
     # Placed by a mapped function, the arrays are sharded just as a step's results are.
     # Any other spelling of the same placement makes the second step compile again.
-    return for_use_by(lambda tree: tree)(stacked)
+    return map_all_devices(lambda tree: tree)(stacked)
 
 
 def first_copy(tree: Tree) -> Tree:

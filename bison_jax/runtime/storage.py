@@ -111,17 +111,6 @@ def read_json(path: epath.Path) -> dict[str, Any]:
     return value
 
 
-def check_version(saved: dict[str, Any], supported: int, path: epath.Path) -> None:
-    version = saved.get("format_version")
-    if not isinstance(version, int):
-        raise UserError(f"{path} has no format_version. Restore the file.")
-    if version > supported:
-        raise UserError(
-            f"{path} has format version {version}, and this bison_jax reads up to version "
-            f"{supported}. Upgrade bison_jax."
-        )
-
-
 def remove(path: epath.Path) -> None:
     if path.is_dir():
         path.rmtree()

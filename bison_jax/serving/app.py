@@ -5,17 +5,19 @@ import json
 import logging
 import math
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
-from fastapi import FastAPI, Request
-from fastapi.responses import JSONResponse, Response
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import Response
+from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from bison_jax.errors import RunError, UserError, is_out_of_memory
 from bison_jax.inference.generation import to_row
-from bison_jax.serving import completions, limits, page
+from bison_jax.serving import bodies, completions, limits, page
 from bison_jax.serving.batcher import Busy
 from bison_jax.serving.engine import Engine
 
@@ -27,77 +29,68 @@ _FILES = {
 }
 # Nothing is fetched from elsewhere, and no text in the page can become a script.
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
-Body = dict[str, Any]
+_NO_OBJECT = 'The body must be a JSON object, such as {"sources": ["..."]}.'
+Json = dict[str, Any]
 
 
 def make_app(engine: Engine, name: str, key: str | None) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    class Guarded(APIRoute):
+        """Wants the key before it reads a body, and turns each error into a refusal."""
 
-    def authorize(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        is_right = secrets.compare_digest(given.strip().encode("latin-1"), (key or "").encode())
-        if key and not (is_right and scheme.lower() == "bearer"):
-            advice = "Send the API key as the header 'Authorization: Bearer KEY'."
-            raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
 
-    def post(path: str) -> Callable[[Callable[[Body], Awaitable[Body | Response]]], None]:
-        def add(answer: Callable[[Body], Awaitable[Body | Response]]) -> None:
-            @app.post(path)
-            async def route(request: Request) -> Response:
-                authorize(request)
+            async def guarded(request: Request) -> Response:
+                _authorize(request, key)
                 try:
-                    found = await answer(await _body(request))
+                    return await handle(await _as_json(request))
                 except Exception as error:
                     raise _as_refusal(error) from error
-                return found if isinstance(found, Response) else JSONResponse(found)
 
-        return add
+            return guarded
 
-    @post("/generate")
-    async def generate(body: Body) -> Body:
-        sources, log_probs = body.pop("sources", None), body.pop("log_probs", False)
-        if not isinstance(log_probs, bool):
-            raise UserError("log_probs must be true or false.")
-        groups = await engine.generate(sources, body)
-        return {"generations": [to_row(x, body, log_probs) for group in groups for x in group]}
+    app, guarded = FastAPI(openapi_url=None), APIRouter(route_class=Guarded)
 
-    @post("/score")
-    async def score(body: Body) -> Body:
-        sources, targets = body.pop("sources", None), body.pop("targets", None)
-        if body:
-            raise UserError("Give only sources and targets.")
-        found = await engine.score(sources, targets)
+    @guarded.post("/generate")
+    async def generate(body: bodies.Generate) -> Json:
+        groups = await engine.generate(body.sources, controls := body.controls())
+        rows = [to_row(each, controls, body.log_probs) for group in groups for each in group]
+        return {"generations": rows}
+
+    @guarded.post("/score")
+    async def score(body: bodies.Score) -> Json:
+        found = await engine.score(body.sources, body.targets)
         return {
             "scores": [_finite(each.score) for each in found],
             "tokens": [each.tokens for each in found],
             "log_probs": [list(map(_finite, each.log_probs)) for each in found],
         }
 
-    @post("/v1/completions")
-    async def complete(body: Body) -> Body | Response:
-        completion = await completions.complete(engine, name, body)
-        if not body.get("stream"):
-            return completion
+    @guarded.post("/v1/completions")
+    async def complete(body: bodies.Completion) -> Response:
+        completion = json.dumps(await completions.complete(engine, name, body))
+        if not body.stream:
+            return Response(completion, media_type="application/json")
         # Tokens come in any order, so the stream is one event.
-        events = f"data: {json.dumps(completion)}\n\ndata: [DONE]\n\n"
-        return Response(events, media_type="text/event-stream")
+        return Response(f"data: {completion}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
 
-    @post("/page/explain")
-    async def explain(body: Body) -> Body:
-        return await page.explained(engine, body)
+    @guarded.post("/page/explain")
+    async def explain(body: bodies.Explain) -> Json:
+        return await page.explained(engine, body.source, body.controls())
 
-    @post("/page/turn")
-    async def turn(body: Body) -> Body:
-        return page.about(engine.spec, name) | page.next_turn(engine.spec, body.get("replies"))
+    @guarded.post("/page/turn")
+    async def turn(body: bodies.Turn) -> Json:
+        return page.about(engine.model, name) | page.next_turn(engine.model, body.replies)
 
-    @app.get("/v1/models")
-    async def models(request: Request) -> Body:
-        authorize(request)
+    @guarded.get("/v1/models")
+    async def models() -> Json:
         model = {"id": name, "object": "model", "created": 0, "owned_by": "bison_jax"}
         return {"object": "list", "data": [model]}
 
+    app.include_router(guarded)
+
     @app.get("/health")
-    async def health() -> Body:
+    async def health() -> Json:
         return {"status": "ready"}
 
     async def file(request: Request) -> Response:
@@ -117,8 +110,16 @@ def make_app(engine: Engine, name: str, key: str | None) -> FastAPI:
     return app
 
 
-async def _body(request: Request) -> Body:
-    """Without the fields that are null."""
+def _authorize(request: Request, key: str | None) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    is_right = secrets.compare_digest(given.strip().encode("latin-1"), (key or "").encode())
+    if key and not (is_right and scheme.lower() == "bearer"):
+        advice = "Send the API key as the header 'Authorization: Bearer KEY'."
+        raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+
+
+async def _as_json(request: Request) -> Request:
+    """With a body within the limit, which is JSON whatever its type: `curl -d` calls it a form."""
     too_large = HTTPException(413, f"The body is larger than {limits.BODY_BYTES:,} bytes.")
     if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
         raise too_large
@@ -127,18 +128,29 @@ async def _body(request: Request) -> Body:
         content += part
         if len(content) > limits.BODY_BYTES:
             raise too_large
-    try:
-        body = json.loads(content)
-    except (ValueError, RecursionError):
-        body = None
-    if not isinstance(body, dict):
-        raise UserError('The body must be a JSON object, such as {"sources": ["..."]}.')
-    return {key: value for key, value in body.items() if value is not None}
+
+    async def receive() -> Json:
+        return {"type": "http.request", "body": bytes(content)}
+
+    headers = [(b"content-type", b"application/json")]
+    return Request({**request.scope, "headers": headers}, receive)
+
+
+def _complaint(error: RequestValidationError) -> str:
+    first = error.errors()[0]
+    place = ".".join(map(str, first["loc"][1:]))
+    if first["type"] == "value_error":
+        return str(first["ctx"]["error"])
+    if first["type"] == "json_invalid" or not place:
+        return _NO_OBJECT
+    return f"{place}: {first['msg']}."
 
 
 def _as_refusal(error: Exception) -> HTTPException:
-    if isinstance(error, HTTPException):
-        return error
+    if isinstance(error, RequestValidationError):
+        return HTTPException(422, _complaint(error))
+    if isinstance(error, HTTPException):  # FastAPI's 400 is for a body that it cannot parse.
+        return HTTPException(422, _NO_OBJECT) if error.status_code == 400 else error
     if isinstance(error, (UserError, ClientDisconnect)):
         return HTTPException(422, str(error))
     if isinstance(error, Busy):

@@ -12,14 +12,14 @@ class Busy(Exception):
     """The queue is full."""
 
 
-class Work(NamedTuple):
-    kind: Hashable  # Work of one kind has the same function.
+class Ticket(NamedTuple):
+    kind: Hashable  # Tickets of one kind have the same function.
     function: Callable[[list[Any]], Sequence[Any]]  # gives a result for each item
     items: list[Any]
     cost: int  # in outputs
 
 
-_Waiting = tuple[Work, asyncio.Future[Sequence[Any]]]
+_Waiting = tuple[Ticket, asyncio.Future[Sequence[Any]]]
 
 
 class Batcher:
@@ -31,12 +31,12 @@ class Batcher:
         self._runner: asyncio.Task[None] | None = None
         self._thread = ThreadPoolExecutor(1, "model")
 
-    async def results(self, work: Work) -> Sequence[Any]:
-        if self._load + work.cost > limits.QUEUE:
+    async def results(self, ticket: Ticket) -> Sequence[Any]:
+        if self._load + ticket.cost > limits.QUEUE:
             raise Busy(f"More than {limits.QUEUE} outputs would be waiting. Try again shortly.")
         done = asyncio.get_running_loop().create_future()
-        self._waiting.append((work, done))
-        self._load += work.cost
+        self._waiting.append((ticket, done))
+        self._load += ticket.cost
         if self._runner is None or self._runner.done():
             self._runner = asyncio.create_task(self._run())
         return await done
@@ -44,24 +44,31 @@ class Batcher:
     async def _run(self) -> None:
         while self._waiting:
             batch, rest, cost = list[_Waiting](), list[_Waiting](), 0
-            for work, done in self._waiting:
-                fits = work.kind == self._waiting[0][0].kind and cost + work.cost <= limits.OUTPUTS
-                (batch if fits else rest).append((work, done))
-                cost += work.cost * fits
-            self._waiting, works = rest, [work for work, _ in batch]
-            outcomes = await asyncio.wrap_future(self._thread.submit(_outcomes, works))
+            for ticket, done in self._waiting:
+                fits = (
+                    ticket.kind == self._waiting[0][0].kind and cost + ticket.cost <= limits.OUTPUTS
+                )
+                if fits:
+                    batch.append((ticket, done))
+                    cost += ticket.cost
+                else:
+                    rest.append((ticket, done))
+            self._waiting, tickets = rest, [ticket for ticket, _ in batch]
+            outcomes = await asyncio.wrap_future(self._thread.submit(_outcomes, tickets))
             self._load -= cost
             for (_, done), outcome in zip(batch, outcomes, strict=True):
-                if not done.cancelled():
-                    (done.set_exception if isinstance(outcome, Exception) else done.set_result)(
-                        outcome
-                    )
+                if done.cancelled():
+                    continue
+                if isinstance(outcome, Exception):
+                    done.set_exception(outcome)
+                else:
+                    done.set_result(outcome)
 
 
-def _outcomes(works: list[Work]) -> list[Any]:
+def _outcomes(tickets: list[Ticket]) -> list[Any]:
     """Each one's results or error. If a batch fails, each runs alone, so that only one fails."""
     try:
-        results = iter(works[0].function([item for work in works for item in work.items]))
-        return [[next(results) for _ in work.items] for work in works]
+        results = iter(tickets[0].function([item for ticket in tickets for item in ticket.items]))
+        return [[next(results) for _ in ticket.items] for ticket in tickets]
     except Exception as error:
-        return [error] if len(works) == 1 else [_outcomes([work])[0] for work in works]
+        return [error] if len(tickets) == 1 else [_outcomes([ticket])[0] for ticket in tickets]

@@ -4,35 +4,22 @@ import secrets
 import time
 from typing import Any
 
-from bison_jax.errors import UserError
 from bison_jax.inference.generation import Generation
-from bison_jax.serving.engine import Engine, texts
-
-_CONTROLS = {"max_tokens": "max_length", "n": "samples"}
-_CONTROLS |= {name: name for name in ("temperature", "top_p", "seed")}
-_OTHERS = {"model", "prompt", "stop", "logprobs", "stream", "stream_options", "user"}
-# The only values that these can have here.
-_NEUTRAL = {"best_of": 1, "echo": False, "suffix": "", "logit_bias": {}}
-_NEUTRAL |= {"frequency_penalty": 0, "presence_penalty": 0}
+from bison_jax.serving.bodies import Completion
+from bison_jax.serving.engine import Engine
 
 
-async def complete(engine: Engine, name: str, body: dict[str, Any]) -> dict[str, Any]:
-    """Further fields are our own controls, which a client sends as its `extra_body`."""
-    for key in body.keys() & _NEUTRAL:
-        if body[key] != _NEUTRAL[key]:
-            raise UserError(f"This server has no {key}. Leave it out.")
-    controls = {_CONTROLS.get(k, k): x for k, x in body.items() if k not in {*_OTHERS, *_NEUTRAL}}
+async def complete(engine: Engine, name: str, body: Completion) -> dict[str, Any]:
+    controls = body.controls()
     is_sampling = (
         controls.get("temperature") or "top_p" in controls or controls.get("samples", 1) != 1
     )
     if is_sampling:  # Without a seed, these clients expect another sample each time.
         controls.setdefault("seed", secrets.randbelow(2**31))
-    prompts = texts("prompt", _listed(body.get("prompt")))
-    stops = texts("stop", _listed(body["stop"])) if body.get("stop") else []
-    groups = await engine.generate(prompts, controls)
+    groups = await engine.generate(body.prompt, controls)
     generations = [generation for group in groups for generation in group]
-    most = min(engine.spec.settings.max_target_length, controls.get("max_length", 2**31))
-    read = sum(len(each.ids) for each in engine.spec.encode_sources(prompts))
+    most = min(engine.model.settings.max_target_length, controls.get("max_length", 2**31))
+    read = sum(len(each.ids) for each in engine.model.codec.encode_sources(body.prompt))
     written = sum(len(generation.token_ids) for generation in generations)
     return {
         "id": f"cmpl-{secrets.token_hex(12)}",
@@ -40,7 +27,7 @@ async def complete(engine: Engine, name: str, body: dict[str, Any]) -> dict[str,
         "created": int(time.time()),
         "model": name,
         "choices": [
-            {"index": index, **_choice(generation, stops, most, "logprobs" in body)}
+            {"index": index, **_choice(generation, body.stop, most, body.logprobs is not None)}
             for index, generation in enumerate(generations)
         ],
         "usage": {
@@ -49,10 +36,6 @@ async def complete(engine: Engine, name: str, body: dict[str, Any]) -> dict[str,
             "total_tokens": read + written,
         },
     }
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 def _choice(generation: Generation, stops: list[str], most: int, logprobs: bool) -> dict[str, Any]:

@@ -5,99 +5,85 @@ import json
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from bison_jax.data.files import checked_text
-from bison_jax.decoding.options import CONTROLS, Options
-from bison_jax.errors import UserError, suggest
+import jax
+
+from bison_jax.errors import UserError
 from bison_jax.inference import likelihood, probing
+from bison_jax.inference.demand import Demand, demand_for, unhonoured
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.model import Model
-from bison_jax.inference.request import make_options, unhonoured
-from bison_jax.inference.spec import ModelSpec
-from bison_jax.kinds.bison import Bison
-from bison_jax.models.layers import Params
 from bison_jax.serving import limits
-from bison_jax.serving.batcher import Batcher, Work
+from bison_jax.serving.batcher import Batcher, Ticket
 from bison_jax.text import fields
 
-_SCORED_AT_ONCE = 4  # pairs a device; always so many, so that there is one program for a width
+_SCORED_AT_ONCE = 4  # pairs a device
 
 
 class Engine:
-    def __init__(self, spec: ModelSpec, params: Params, defaults: dict[str, Any]) -> None:
+    def __init__(self, model: Model, defaults: dict[str, Any]) -> None:
         """The `defaults` are arguments of `generate`, from whoever starts the server."""
-        self.spec, self._params, self._defaults = spec, params, defaults
-        self._model, self._batcher = Model(spec, params), Batcher()
+        self.model, self._defaults, self._batcher = model, defaults, Batcher()
         self._variants: set[Hashable] = set()
-        self._admit(self._options({}))
+        self._admit(self._demand({}))
 
     def warm_up(self) -> None:
-        self._model.generate([""], **self._defaults)
-        self._model.warm_up(limits.OUTPUTS, **self._defaults)
-        likelihood.warm_up(self.spec, self._params, _SCORED_AT_ONCE)
+        self.model.generate([""], **self._defaults)
+        self.model.warm_up(limits.OUTPUTS, **self._defaults)
+        likelihood.decoder(self.model, _SCORED_AT_ONCE).warm_up(1)
 
     async def generate(
-        self, sources: object, controls: dict[str, Any]
+        self, sources: list[str], controls: dict[str, Any]
     ) -> Sequence[list[Generation]]:
         """The outputs for each source."""
-        sources, options = self._sources(sources), self._options(controls)
-        cost = len(sources) * options.samples * options.beams
-        if cost > limits.OUTPUTS or options.beams > limits.BEAMS:
+        self._check(sources)
+        demand = self._demand(controls)
+        cost = len(sources) * demand.controls.samples * demand.controls.beams
+        if cost > limits.OUTPUTS or demand.controls.beams > limits.BEAMS:
             raise UserError(
                 f"A request may have {limits.BEAMS} beams, and {limits.OUTPUTS} sources times "
                 "samples or beams. Ask for fewer."
             )
-        self._admit(options)
+        self._admit(demand)
         is_by_source = isinstance(controls.get("template"), list)
         kind = object() if is_by_source else json.dumps(controls, sort_keys=True)
         function = functools.partial(self._generate, controls=controls)
-        return await self._batcher.results(Work(kind, function, sources, cost))
+        return await self._batcher.results(Ticket(kind, function, sources, cost))
 
-    async def score(self, sources: object, targets: object) -> Sequence[likelihood.Likelihood]:
-        sources, targets = self._sources(sources), texts("targets", targets)
+    async def score(
+        self, sources: list[str], targets: list[str]
+    ) -> Sequence[likelihood.Likelihood]:
+        self._check(sources)
         if len(sources) != len(targets):
             raise UserError("Give as many targets as sources.")
         pairs = list(zip(sources, targets, strict=True))
-        return await self._batcher.results(Work("score", self._score, pairs, len(pairs)))
+        return await self._batcher.results(Ticket("score", self._score, pairs, len(pairs)))
 
     async def sources_of(self, generation: Generation) -> Sequence[Any]:
         """See `probing.sources_of`. A baseline has none."""
-        if not isinstance(self.spec.network, Bison):
+        if not self.model.network.has_placeholders:
             return []
-        trace = functools.partial(probing.sources_of, self.spec, self._params)
+        trace = functools.partial(probing.sources_of, self.model)
         cost = min(len(generation.token_ids), limits.OUTPUTS)
-        work = Work(object(), lambda items: list(map(trace, items)), [generation], cost)
-        return (await self._batcher.results(work))[0]
+        ticket = Ticket(object(), lambda items: list(map(trace, items)), [generation], cost)
+        return (await self._batcher.results(ticket))[0]
 
     def warnings(self, controls: dict[str, Any], generation: Generation) -> list[str]:
         pairs = zip(generation.token_ids, generation.order, strict=True)
-        template = [
-            token if step < 0 else self.spec.tokenizer.special.mask for token, step in pairs
-        ]
-        return list(unhonoured(self.spec, self._options(controls), template))
+        template = [token if step < 0 else self.model.codec.special.mask for token, step in pairs]
+        return list(unhonoured(self._demand(controls).plain, template))
 
-    def _sources(self, given: object) -> list[str]:
-        """Checked before they join a batch, where a fault would fail other requests too."""
-        sources = texts("sources", given)
+    def _check(self, sources: list[str]) -> None:
+        """Before they join a batch, where a fault would fail other requests too."""
         for source in sources:
-            fields.check(source, self.spec.settings.labels)
-        return sources
+            fields.check(source, self.model.codec.task.field_labels)
 
-    def _options(self, controls: dict[str, Any]) -> Options:
-        for name in controls.keys() - {*CONTROLS, "strategy"}:
-            raise UserError(
-                f"Unknown field {name[:40]!r}. {suggest(name[:40], [*CONTROLS, 'strategy'])}"
-            )
-        strategy = controls.get("strategy", "")
-        if not isinstance(strategy, str) or ":" in strategy or len(strategy) > 40:
-            raise UserError("A request can name only a strategy that is built in.")
-        if len(str(controls.get("template"))) > limits.CHARACTERS:
-            raise UserError(f"The templates are longer than {limits.CHARACTERS:,} characters.")
+    def _demand(self, controls: dict[str, Any]) -> Demand:
         given = self._defaults | controls
-        return make_options(self.spec, given.pop("strategy"), given.pop("batch_size"), **given)
+        return demand_for(self.model, given.pop("strategy"), given.pop("batch_size"), **given)
 
-    def _admit(self, options: Options) -> None:
+    def _admit(self, demand: Demand) -> None:
         """A variant compiles a bounded number of programs: one for each width and row count."""
-        variant = options.flatten()[1], options.has_templates, options.chooses_drafts
+        variant = tuple(jax.tree.structure(demand.search(usual_drafts)) for usual_drafts in (0, 1))
         if variant not in self._variants and len(self._variants) >= limits.VARIANTS:
             raise UserError(
                 f"This server has compiled its limit of {limits.VARIANTS} combinations of "
@@ -108,7 +94,7 @@ class Engine:
 
     def _generate(self, sources: list[str], controls: dict[str, Any]) -> list[list[Generation]]:
         groups: list[list[Generation]] = []
-        for generation in self._model.generate(sources, **self._defaults | controls):
+        for generation in self.model.generate(sources, **self._defaults | controls):
             if generation.sample == 0:
                 groups.append([])
             groups[-1].append(generation)
@@ -116,14 +102,4 @@ class Engine:
 
     def _score(self, pairs: list[tuple[str, str]]) -> list[likelihood.Likelihood]:
         sources, targets = zip(*pairs, strict=True)
-        return likelihood.of_pairs(self.spec, self._params, sources, targets, _SCORED_AT_ONCE)
-
-
-def texts(name: str, given: object) -> list[str]:
-    if not (isinstance(given, list) and all(isinstance(text, str) for text in given)):
-        raise UserError(f'{name} must be a list of texts, as in {{"{name}": ["..."]}}.')
-    if not 0 < len(given) <= limits.SOURCES:
-        raise UserError(f"A request may have from 1 to {limits.SOURCES} {name}, not {len(given)}.")
-    if max(map(len, given)) > limits.CHARACTERS:
-        raise UserError(f"One of the {name} is longer than {limits.CHARACTERS:,} characters.")
-    return [checked_text(text, name) for text in given]
+        return likelihood.of_pairs(self.model, sources, targets, _SCORED_AT_ONCE)

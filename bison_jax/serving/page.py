@@ -4,17 +4,14 @@ import math
 from typing import Any
 
 from bison_jax.decoding.strategies import STRATEGIES
-from bison_jax.errors import UserError
-from bison_jax.inference.spec import ModelSpec
-from bison_jax.serving.engine import Engine, texts
-from bison_jax.tasks import TASKS
+from bison_jax.inference.model import Model
+from bison_jax.serving.engine import Engine
 from bison_jax.tasks.conversation import Source
-from bison_jax.text import fields
 
 
-def about(spec: ModelSpec, name: str) -> dict[str, Any]:
-    settings, task = spec.settings, TASKS[spec.settings.task]
-    has_orders = spec.network.slots_per_block(settings.max_target_length) > 1
+def about(model: Model, name: str) -> dict[str, Any]:
+    settings, task = model.settings, model.codec.task
+    has_orders = model.network.slots_per_block(settings.max_target_length) > 1
     return {
         "name": name,
         "task": task.title,
@@ -24,25 +21,23 @@ def about(spec: ModelSpec, name: str) -> dict[str, Any]:
     }
 
 
-def next_turn(spec: ModelSpec, replies: object) -> dict[str, str]:
-    """The server keeps no conversation, so the page sends all that was said, by both sides."""
-    columns = [name.strip() for name in spec.settings.source_column.split(",")]
-    conversation = TASKS[spec.settings.task].conversation(columns)
+def next_turn(model: Model, replies: list[str]) -> dict[str, str]:
+    conversation = model.codec.task.conversation(model.settings.source_columns)
     turn = next(conversation)
     try:
-        for reply in texts("replies", replies) if replies != [] else ():
+        for reply in replies:
             turn = conversation.send(reply)
     except StopIteration:
         return {}
     return {"source" if isinstance(turn, Source) else "prompt": turn}
 
 
-async def explained(engine: Engine, body: dict[str, Any]) -> dict[str, Any]:
+async def explained(engine: Engine, source: str, controls: dict[str, Any]) -> dict[str, Any]:
     """One output, with what each of its tokens drew on."""
-    source = body.pop("source", None)
-    if not body.keys() <= {"strategy", "template"}:
-        raise UserError("Give a source, and at most a strategy and a template.")
-    ((generation, *_),) = await engine.generate([source], body)
+    ((generation, *_),) = await engine.generate([source], controls)
+    warnings = engine.warnings(controls, generation)
+    if generation.truncated:
+        warnings.append("The source is longer than the model can read, and was cut.")
     tokens = [
         {"label": label, "step": step, "probability": math.exp(log_prob), "shares": []}
         for label, step, log_prob in zip(
@@ -56,17 +51,16 @@ async def explained(engine: Engine, body: dict[str, Any]) -> dict[str, Any]:
     return {
         "output": generation.text,
         "tokens": tokens,
-        "source": _pieces(engine.spec, generation.source),
-        "warnings": engine.warnings(body, generation)
-        + ["The source is longer than the model can read, and was cut."] * generation.truncated,
+        "source": _pieces(engine.model, generation.source),
+        "warnings": warnings,
     }
 
 
-def _pieces(spec: ModelSpec, source: str) -> list[tuple[str, list[int]]]:
+def _pieces(model: Model, source: str) -> list[tuple[str, list[int]]]:
     """The text in parts, each with the positions of its tokens. Bytes may share a character."""
-    located = fields.located(spec.tokenizer, spec.settings.labels, source)
-    room = spec.settings.max_source_length - 2
-    located = located[-room:] if spec.settings.keeps_source_end else located[:room]
+    located = model.codec.located(source)
+    room = model.settings.max_source_length - 2
+    located = located[-room:] if model.codec.keeps_source_end else located[:room]
     pieces: list[tuple[str, list[int]]] = []
     reached = 0
     for position, (_, start, end) in enumerate(located, 1):

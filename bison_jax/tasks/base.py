@@ -28,7 +28,7 @@ class Task:
     close_cut_targets: bool = True  # whether a target that is cut still ends in [SEP]
     several_references: bool = False  # whether rows with the same source are one example
     writes_unknown: bool = True  # whether [UNK] may be generated
-    labels: tuple[str, ...] = ()  # of a source's fields, if it has them; see text/fields.py
+    field_labels: tuple[str, ...] = ()  # if a source has fields; see text/fields.py
     has_own_ids: bool = False  # whether an id names an example, however its source is written
     extensions: tuple[str, ...] = ()  # of its own files; others are read as pairs
     conversation: Callable[[list[str]], Conversation] = without_history  # of the source's columns

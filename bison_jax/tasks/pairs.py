@@ -25,6 +25,7 @@ TASK = Task(
     splits=_splits,
     metrics=bleu.pairs_scores,
     tally=bleu.pairs_tally,
+    selection="chrf",  # It sees case and accents, in any script.
     scores_copy=True,
     close_cut_targets=False,
     several_references=True,

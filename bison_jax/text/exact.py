@@ -57,7 +57,7 @@ def _of_words(
         ids, kept = [token for unit in units for token in unit.ids], []
         words = tokenizer.spelled(ids, speller, pair.source, {}, pair.copies)
         for unit, word in zip(units, words, strict=True):
-            text, gap = pair.target[unit.start : unit.end], " " * word.spaced
+            text, gap = pair.target[unit.start : unit.end], word.gap
             if word.text == text:
                 kept.append(_Unit(unit.ids, unit.start, unit.end, gap))
             elif cases := [mark for mark, case in marks.CASES.items() if case(word.key) == text]:

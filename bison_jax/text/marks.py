@@ -41,7 +41,7 @@ def applied(words: Sequence[Word], before: Mapping[int, Sequence[int]]) -> str:
     """The text of these words, with marks before some of them or after the last."""
     parts = []
     for number, word in enumerate(words):
-        space, text = " " * word.spaced, word.text
+        space, text = word.gap, word.text
         if marks := before.get(number):
             cased = (CASES[mark](word.key) for mark in marks if mark in CASES)
             space, text = gap(marks, space), next(cased, text)

@@ -23,18 +23,22 @@ class Word(NamedTuple):
     text: str  # as it was written: "Café"
     spaced: bool  # a space stood before it
 
+    @property
+    def gap(self) -> str:
+        return " " if self.spaced else ""
+
 
 # A context to what was most often seen in it, how often that was, and how often the context was.
-Table = dict[str, tuple[Any, int, int]]
+Counts = dict[str, tuple[Any, int, int]]
 
 
 @dataclass(frozen=True)
 class Spelling:
     """Saved as spelling.json. Empty, it still copies from the source and spaces as English does."""
 
-    forms: Table = field(default_factory=dict)
-    spaces: Table = field(default_factory=dict)
-    capitals: Table = field(default_factory=dict)  # at the start of a sentence
+    forms: Counts = field(default_factory=dict)
+    spaces: Counts = field(default_factory=dict)
+    capitals: Counts = field(default_factory=dict)  # at the start of a sentence
     copies_forms: bool = True
     copies_spaces: bool = True
 
@@ -246,15 +250,15 @@ def _capitalised(text: str) -> str:
     return capitalised if capitalised.lower() == text else text
 
 
-def _table(seen: collections.Counter[tuple[str, Any]]) -> Table:
-    table: Table = {}
+def _table(seen: collections.Counter[tuple[str, Any]]) -> Counts:
+    table: Counts = {}
     for (context, value), count in seen.most_common():
         best, best_count, total = table.get(context, (value, count, 0))
         table[context] = (best, best_count, total + count)
     return table
 
 
-def _surest(table: Table, contexts: list[str], default: Any = None) -> Any:
+def _surest(table: Counts, contexts: list[str], default: Any = None) -> Any:
     best, highest = default, -1.0
     for context in contexts:
         if (row := table.get(context)) and (sureness := row[1] / (row[2] + 1)) > highest:

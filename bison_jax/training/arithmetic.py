@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import jax
 
-from bison_jax.kinds.base import Network
-from bison_jax.kinds.bison import Bison
+from bison_jax.data.batches import Batches
+from bison_jax.method.network import Network
 
 
 class Work(NamedTuple):
@@ -17,11 +17,18 @@ class Work(NamedTuple):
 
 def work(network: Network, *, examples: int, sources: float, targets: float, slots: float) -> Work:
     """`sources` and `targets` count the tokens of all examples, and `slots` those of one."""
-    slot_tokens = examples * network.slot_copies * slots if isinstance(network, Bison) else targets
+    slot_tokens = examples * network.slot_tokens(slots, targets / examples)
     per_source_token, per_slot_token = _operations_per_token(network)
     head = 6 * network.config.width * network.head_size
     operations = per_source_token * sources + per_slot_token * slot_tokens + head * targets
     return Work(examples, sources + slot_tokens, operations)
+
+
+def work_at(network: Network, batches: Batches, step: int) -> Work:
+    """What that step does on all hosts, without padding."""
+    examples, sources, targets = batches.sizes_at(step)
+    slots = batches.slots_at(step)
+    return work(network, examples=examples, sources=sources, targets=targets, slots=slots)
 
 
 def weight_count(network: Network) -> int:

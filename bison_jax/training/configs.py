@@ -1,16 +1,20 @@
-"""Finding a config by name or file, and checking one."""
+"""Finding a config by name, file or workdir, and checking one."""
 
 import runpy
 import traceback
 from pathlib import Path
 
-from bison_jax.config import Config, mark_as_shipped
+from bison_jax.config import Config, values_of
 from bison_jax.errors import UserError, first_line, suggest
+from bison_jax.runtime import storage
+from bison_jax.settings import Settings
 
 
 def read(name: str) -> Config:
     shipped = _shipped_configs()
     path = shipped.get(name, Path(name))
+    if path.expanduser().is_dir() or storage.is_remote(name):
+        return of_run(name)
     if not path.is_file():
         raise UserError(f"{name} is no file and no shipped config. {suggest(path.stem, shipped)}")
     try:
@@ -22,33 +26,45 @@ def read(name: str) -> Config:
         raise UserError(f"{place}: {first_line(error)}") from error
     if not isinstance(config, Config):
         raise UserError(f"{path} must define get_config(), which returns a bison_jax.Config.")
-    if path.resolve() in map(Path.resolve, shipped.values()):
-        mark_as_shipped(config)
     return config
+
+
+def of_run(workdir: str) -> Config:
+    """The config that the run in a workdir began with. Only the first host need have that."""
+    from bison_jax.runtime import hosts
+    from bison_jax.training.workdir import identity, place_of
+
+    hosts.start()
+    return hosts.on_first(identity.config_of)(place_of(workdir).path)
 
 
 def validate(config: Config) -> None:
     """Raises `UserError` for the first value that is wrong, or that contradicts another."""
-    from bison_jax.inference.spec import Settings  # The tables of choices need JAX.
-    from bison_jax.kinds import KINDS
+    from bison_jax.codec import answers
+    from bison_jax.inference.assembly import check_setting  # The tables of choices need JAX.
     from bison_jax.method import placeholders
-    from bison_jax.training import partial
+    from bison_jax.method.network import network_class
 
-    settings = Settings.of(config)
-    kind = settings.kind
-    if settings.answers and settings.layout == "full":
+    for key, value in values_of(config).items():
+        check_setting(key, value)
+    kind = network_class(config.model.kind)
+    settings = kind.heeded(Settings.of(config))
+    if answers.parse(settings.decisions) and settings.layout == "full":
         raise UserError(
             "In the full layout, [CLS] would see the answer that model.decisions is to predict. "
             "Add --config.model.layout=block, or unset it."
         )
-    if config.model.layers and not KINDS[kind].has_own_layers:
-        raise UserError(f"The backbone sets the layers of model.kind={kind}. Unset model.layers.")
+    if config.model.layers and not kind.has_own_layers:
+        raise UserError(
+            f"The backbone sets the layers of model.kind={settings.kind}. Unset model.layers."
+        )
+    trains_a_part = config.model.lora_rank or config.train.freeze not in (None, "nothing")
+    if trains_a_part and not kind.has_placeholders:
+        raise UserError(
+            f"model.lora_rank and train.freeze are not for the kind {settings.kind}. Unset them."
+        )
     if ":" in config.placeholders.strategy:
         placeholders.check(config.placeholders)
-    if kind != "bison" and partial.is_asked_for(config):
-        raise UserError(
-            f"model.lora_rank and train.freeze are not for the kind {kind}. Unset them."
-        )
     if config.train.init_from is not None and not config.model.pretrained:
         raise UserError("train.init_from contradicts model.pretrained=false. Unset one of them.")
 

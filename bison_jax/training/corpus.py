@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bison_jax.codec import Codec
 from bison_jax.data.examples import Example, references
-from bison_jax.inference.spec import ModelSpec
 from bison_jax.runtime import log
 from bison_jax.text.tokenizer import Encoded, Tokenizer
 
@@ -40,7 +40,9 @@ class Column:
         return np.asarray(self._lengths)
 
     def distinct(self) -> np.ndarray:
-        return np.flatnonzero(np.bincount(np.asarray(self._ids)))
+        """Without the reserved tokens of fixed answers."""
+        ids = np.asarray(self._ids)
+        return np.flatnonzero(np.bincount(ids[ids >= 0]))
 
     def ids(self, index: int) -> list[int]:
         return self._ids[self._ends[index] : self._ends[index + 1]].tolist()
@@ -49,8 +51,8 @@ class Column:
 class Framed(Sequence[list[int]]):
     """A column as the model sees it: cut, and with its special tokens."""
 
-    def __init__(self, column: Column, frame: Callable[..., Encoded], *limits: int) -> None:
-        self._column, self._frame = column, lambda ids: frame(ids, *limits)
+    def __init__(self, column: Column, frame: Callable[[list[int]], Encoded]) -> None:
+        self._column, self._frame = column, frame
 
     def __len__(self) -> int:
         return len(self._column.lengths)
@@ -70,17 +72,30 @@ class Corpus(NamedTuple):
     targets: Column
 
 
-def tokenize(rows: list[Example], spec: ModelSpec) -> Corpus:
-    tokenizer, most = spec.tokenizer, spec.network.config.positions
-    keep_end = spec.settings.keeps_source_end
-    corpus = Corpus(Column(tokenizer, most, keep_end), Column(tokenizer, most, False))
+class FramedCorpus(NamedTuple):
+    whole: Corpus
+    sources: Framed
+    targets: Framed
+
+
+def framed(corpus: Corpus, codec: Codec) -> FramedCorpus:
+    sources, targets = (
+        Framed(corpus.sources, codec.as_source),
+        Framed(corpus.targets, codec.as_target),
+    )
+    return FramedCorpus(corpus, sources, targets)
+
+
+def tokenize(rows: list[Example], codec: Codec) -> Corpus:
+    column = functools.partial(Column, codec.tokenizer, codec.positions)
+    corpus = Corpus(column(keep_end=codec.keeps_source_end), column(keep_end=False))
     sizes = np.cumsum([len(row.source) + len(row.target or "") for row in rows])
     ends = np.searchsorted(sizes, np.arange(0, sizes[-1], _CHARACTERS_AT_ONCE)[1:])
     with log.progress(desc="tokenise", unit=" rows", total=len(rows), leave=False, delay=1) as bar:
         for start, end in itertools.pairwise([0, *ends, len(rows)]):
             sources = [row.source for row in rows[start:end]]
-            corpus.sources.extend(sources, spec.source_ids)
-            encode = functools.partial(spec.encode_targets, sources)
+            corpus.sources.extend(sources, codec.source_tokens)
+            encode = functools.partial(codec.encode_targets, sources)
             corpus.targets.extend(references(rows[start:end]), encode)
             bar.update(end - start)
     return corpus

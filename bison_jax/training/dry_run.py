@@ -13,13 +13,13 @@ import numpy as np
 
 from bison_jax.config import Config
 from bison_jax.data.examples import Example
-from bison_jax.kinds.bison import Bison
+from bison_jax.method.bison import Bison
 from bison_jax.method.placeholders import draw
 from bison_jax.runtime import devices, hosts
 from bison_jax.runtime.log import printable
 from bison_jax.tasks import load_splits
 from bison_jax.training import memory
-from bison_jax.training.input_pipeline import Inputs, prepare
+from bison_jax.training.preparing import Prepared, prepare
 from bison_jax.training.trainer import Trainer
 
 _PERCENTILES = (50, 90, 99, 100)
@@ -31,67 +31,67 @@ def dry_run(config: Config) -> Iterator[str]:
     hosts.start()
     data = load_splits(config.data)
     devices.enable_compilation_cache()
-    inputs = prepare(config, data, with_weights=True)
-    yield from _lengths(inputs)
-    yield from _example(inputs, data["train"][0])
-    yield from _time(inputs)
+    run = prepare(config, data)
+    yield from _lengths(run)
+    yield from _example(run, data["train"][0])
+    yield from _time(run)
 
 
-def _lengths(inputs: Inputs) -> Iterator[str]:
+def _lengths(run: Prepared) -> Iterator[str]:
     def row(name: str, *cells: object) -> str:
         return f"{name:<14}" + "".join(f"{cell:>9}" for cell in cells)
 
     yield row("tokens in", "examples", "median", "90%", "99%", "longest", "cut", "[UNK]")
-    for split, (corpus, *framed) in inputs.splits.items():
+    for split, (corpus, *framed) in run.splits.items():
         for side, column, seen in zip(("sources", "targets"), corpus, framed, strict=True):
             lengths = np.percentile(column.lengths, _PERCENTILES, method="higher")
             cut, unknown = seen.cut / len(seen), column.unknown / max(column.lengths.sum(), 1)
             yield row(f"{split} {side}", len(seen), *lengths, f"{cut:.2%}", f"{unknown:.2%}")
-    settings = inputs.spec.settings
+    settings = run.model.settings
     yield (
         f"\nA source has at most {settings.max_source_length} tokens, and a longer one keeps its "
-        f"{'end' if settings.keeps_source_end else 'start'}. "
+        f"{'end' if run.model.codec.keeps_source_end else 'start'}. "
         f"An output has at most {settings.max_target_length}."
     )
 
 
-def _typical_slots(inputs: Inputs, target: list[int]) -> str:
-    spec, special = inputs.spec, inputs.spec.tokenizer.special
-    if not isinstance(spec.network, Bison):
+def _typical_slots(run: Prepared, target: list[int]) -> str:
+    network, special = run.model.network, run.model.codec.special
+    if not isinstance(network, Bison):
         return ""
-    slots = np.array(target + (spec.settings.max_target_length - len(target)) * [special.sep])
+    slots = np.array(target + (run.model.settings.max_target_length - len(target)) * [special.sep])
     draw_one = functools.partial(
         draw,
         is_token=jnp.array(slots != special.sep),
         length=jnp.array(len(target)),
-        settings=inputs.config.placeholders,
-        layout=spec.network.layout,
+        settings=run.config.placeholders,
+        layout=network.layout,
     )
-    draws = jax.vmap(draw_one)(jax.random.split(jax.random.key(inputs.config.train.seed), 9))
+    draws = jax.vmap(draw_one)(jax.random.split(jax.random.key(run.config.train.seed), 9))
     hidden = sorted(np.asarray(draws.hidden), key=np.sum)[4]
-    return " ".join(np.where(hidden, "_", spec.tokenizer.labels(slots.tolist())))
+    return " ".join(np.where(hidden, "_", run.model.codec.tokenizer.labels(slots.tolist())))
 
 
-def _example(inputs: Inputs, row: Example) -> Iterator[str]:
-    spec, tokenizer = inputs.spec, inputs.spec.tokenizer
-    _, sources, targets = inputs.splits["train"]
-    tokens = [token for token in targets[0] if token != tokenizer.special.sep]
+def _example(run: Prepared, row: Example) -> Iterator[str]:
+    codec, (_, sources, targets) = run.model.codec, run.splits["train"]
+    target = codec.shown_tokens(targets[0])[: codec.settings.max_target_length]
     yield "\nThe first example, as the model sees it (_ is a placeholder):"
     for name, text in (
-        ("source", " ".join(tokenizer.labels(sources[0]))),
-        ("slots", _typical_slots(inputs, targets[0])),
-        ("to learn", " ".join(tokenizer.labels(targets[0]))),
-        ("reads as", spec.decode(tokens, row.source)),
+        ("source", " ".join(codec.tokenizer.labels(sources[0]))),
+        ("slots", _typical_slots(run, target)),
+        ("to learn", " ".join(codec.tokenizer.labels(target))),
+        ("reads as", codec.decode([x for x in targets[0] if x != codec.special.sep], row.source)),
     ):
         indents = {"initial_indent": f"  {name:<10}", "subsequent_indent": 12 * " "}
         yield from textwrap.wrap(printable(text), 80, **indents)  # type: ignore[arg-type]
 
 
-def _time(inputs: Inputs) -> Iterator[str]:
+def _time(run: Prepared) -> Iterator[str]:
     """Times the batch of median length, and scales by the mean length."""
-    trainer = Trainer(inputs.config, inputs.spec, inputs.batches, inputs.used)
-    trainer.start(inputs.start.params(inputs.config))
-    steps = range(min(trainer.total_steps, inputs.batches.steps_per_epoch, 1000))
+    params = run.start.params(run.config)
+    trainer = Trainer(run.config, run.model.network, run.batches, params, run.used_tokens)
+    del params
+    steps = range(min(trainer.total_steps, run.batches.steps_per_epoch, 1000))
     typical = sorted(steps, key=trainer.length_at)[len(steps) // 2]
 
     def timed_step() -> float:
@@ -105,12 +105,12 @@ def _time(inputs: Inputs) -> Iterator[str]:
         seconds.append(timed_step())
     scale = statistics.fmean(map(trainer.length_at, steps)) / trainer.length_at(typical)
     per_step = statistics.median(seconds) * scale
-    shapes = {(inputs.batches.width_at(step), inputs.batches.slots_at(step)) for step in steps}
+    shapes = {(run.batches.width_at(step), run.batches.slots_at(step)) for step in steps}
     compiling = len(shapes) * max(first - statistics.median(seconds), 0)
     total = datetime.timedelta(seconds=round(compiling + trainer.total_steps * per_step))
     yield (
         f"\nExpected time: {total} for {trainer.total_steps} steps of "
-        f"{inputs.config.train.batch_size} examples, without scoring.\n"
+        f"{run.config.train.batch_size} examples, without scoring.\n"
         f"That is {per_step:.3g} s a step, from {len(seconds)} timed on "
         f"{devices.all_device_count()} {devices.platform()} device(s), and "
         f"{compiling:.0f} s to compile {len(shapes)} shape(s)."

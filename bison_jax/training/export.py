@@ -1,5 +1,6 @@
 """A checkpoint as a model of its own."""
 
+import dataclasses
 import logging
 import os
 
@@ -8,12 +9,13 @@ from etils import epath
 from bison_jax.config import Config
 from bison_jax.errors import UserError
 from bison_jax.inference.saved_model import save_model
-from bison_jax.runtime import devices, storage
+from bison_jax.runtime import storage
 from bison_jax.tasks import load_splits, splits
-from bison_jax.training import input_pipeline, model_card
-from bison_jax.training.trainer import Trainer
+from bison_jax.training import model_card
+from bison_jax.training.preparing import prepare
+from bison_jax.training.trainable import Trainable
 from bison_jax.training.workdir import checkpoints
-from bison_jax.training.workdir.identity import Identity
+from bison_jax.training.workdir.identity import Identity, begun_in
 from bison_jax.training.workdir.place import Place
 
 _log = logging.getLogger(__name__)
@@ -31,16 +33,15 @@ def export(place: Place, config: Config, step: int | None, output: str) -> None:
     data = load_splits(config.data)
     identity = Identity(config, splits.fingerprint(data))
     identity.check(place.path)
-    inputs = input_pipeline.prepare(config, data, with_weights=True)
-    identity.check_backbone(place.path, inputs.spec.backbone_fingerprint())
-    trainer = Trainer(inputs.config, inputs.spec, inputs.batches, inputs.used)
-    trainer.start(inputs.start.params(config))
+    run = prepare(config, data, begun_in(place.path))
+    identity.check_backbone(place.path, run.model)
+    trainable = Trainable.of(config, run.model.network, run.used_tokens)
+    shares = trainable.split(run.start.params(config), config.train.seed)
     place.open_checkpoint(step)
-    state, _ = checkpoints.restore(place.folder / "state", step, trainer.optimizer)
-    trainer.end_with(step, state.params, is_whole=False)
+    trained = checkpoints.trained_params(place.folder / "state", step)
+    params = trainable.merge(shares._replace(trained=trained))
 
     folder.parent.mkdir(parents=True, exist_ok=True)
-    save_model(folder, inputs.spec, devices.first_copy(trainer.params), step)
-    card = model_card.text(inputs.config, step, len(data["train"]), {})
-    storage.write_text(folder / model_card.FILE, card)
+    save_model(folder, dataclasses.replace(run.model, params=params), step)
+    storage.write_text(folder / model_card.FILE, model_card.text(run, step, {}))
     _log.info("The model of step %d is in %s.", step, folder)

@@ -4,13 +4,12 @@ import json
 import os
 import re
 
-from bison_jax.config import Config, ModelConfig
-from bison_jax.kinds import KINDS
+from bison_jax.config import ModelConfig
 from bison_jax.runtime import VERSION
 from bison_jax.scoring.tally import Scores
-from bison_jax.tasks import TASKS
 from bison_jax.text import fields
 from bison_jax.training import selection
+from bison_jax.training.preparing import Prepared
 
 FILE = "README.md"
 _SCORES = ("micro_accuracy", "macro_accuracy", "chrf", "sacrebleu", "bleu_4", "exact_match")
@@ -44,13 +43,14 @@ Read these before you share it. The licences of the encoder and of the data may 
 """
 
 
-def text(config: Config, step: int, rows: int, results: dict[str, Scores]) -> str:
+def text(run: Prepared, step: int, results: dict[str, Scores]) -> str:
+    config, task, rows = run.config, run.model.codec.task, len(run.splits["train"].sources)
     model, train, start = config.model, config.train, config.train.init_from or config.model.name
-    start = KINDS[model.kind].usual_backbone if start == ModelConfig.name else start
+    start = run.model.network.usual_backbone if start == ModelConfig.name else start
     is_on_hub = not os.path.exists(start) and bool(re.fullmatch(r"[\w.-]+(/[\w.-]+)?", start))
     name = start if is_on_hub else os.path.basename(os.path.normpath(start))  # A path is private.
     facts = {
-        "task": TASKS[config.data.task].title,
+        "task": task.title,
         "trained on from" if train.init_from else "encoder": _code(name),
         "kind": model.kind + ("" if model.pretrained else ", from random weights"),
         "training data": f"{rows:,} pairs",
@@ -60,10 +60,12 @@ def text(config: Config, step: int, rows: int, results: dict[str, Scores]) -> st
         f"outputs of {config.data.max_target_length}",
         "written by": f"bison_jax {VERSION}",
     }
-    header = ["library_name: bison_jax", *[f"base_model: {json.dumps(name)}"] * is_on_hub]
+    header = ["library_name: bison_jax"]
+    if is_on_hub:
+        header.append(f"base_model: {json.dumps(name)}")
     lines = ["---", *header, "---", "", "# A text generator trained with bison_jax", ""]
     lines += ["| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items())]
-    source = fields.as_text((label, "...") for label in TASKS[config.data.task].labels)
+    source = fields.as_text((label, "...") for label in task.field_labels)
     use = _USE.format(source=json.dumps(source or "a source"))
     return "\n".join([*lines, "", *_scores(results), use, _WORDS])
 

@@ -1,52 +1,98 @@
-"""Scoring a run's weights on its held-out splits, and showing how they do."""
+"""Scoring a model on a run's held-out splits, and showing how it does."""
 
+import dataclasses
 import functools
 import logging
+import math
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
-from bison_jax.config import Config
+import jax
+import numpy as np
+from jax import Array
+
+from bison_jax.config import Config, PlaceholdersConfig
+from bison_jax.data.batches import Batch, pad
 from bison_jax.data.examples import Group, references
 from bison_jax.inference.generation import with_references
 from bison_jax.inference.model import Model
-from bison_jax.inference.spec import ModelSpec
+from bison_jax.method.network import Network
+from bison_jax.method.passes import Keys
 from bison_jax.models.layers import Params
-from bison_jax.runtime import hosts
+from bison_jax.runtime import hosts, runner
 from bison_jax.runtime.log import printable
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
+from bison_jax.tasks.splits import Splits
 from bison_jax.training import memory, selection
-from bison_jax.training.dev_loss import DevLoss
 
 _log = logging.getLogger(__name__)
 _SAMPLES = 3
+_LOSS_PAIRS = 1024  # of a larger dev set, spread evenly
+_TOKENS_A_PASS = 2048
 
 
-class Scorer:
-    def __init__(self, config: Config, spec: ModelSpec, held_out: dict[str, list[Group]]) -> None:
-        self._config, self._spec, self._held_out = config, spec, held_out
-        self._task = TASKS[config.data.task]
+def held_out_of(config: Config, data: Splits) -> dict[str, list[Group]]:
+    """The examples to score, by split."""
+    task, limit = TASKS[config.data.task], config.data.eval_limit
+    return {x: task.group(data[x])[:limit] for x in data if x != "train" and limit != 0}
 
-    @functools.cached_property
-    def _dev_loss(self) -> DevLoss:
-        return DevLoss(self._config, self._spec, self._held_out["dev"])
 
-    def __call__(self, split: str, params: Params, step: int) -> tuple[Scores, str]:
-        """The scores, and the predictions as JSON Lines."""
-        groups, strategy = self._held_out[split], self._config.decode.strategy
-        model = Model(self._spec, params)
-        generate = functools.partial(model.generate, strategy=strategy, progress=True)
-        with memory.explained(memory.DECODING_ADVICE):
-            generations = hosts.shared_out(generate, [group[0].source for group in groups])
-            loss = self._dev_loss(params) if split == "dev" else {}
-        outputs = [generation.text for generation in generations]
-        scores = self._task.score(outputs, groups) | loss
-        scores |= selection.own_score(selection.name_of(self._config), outputs, groups)
-        shown = ", ".join(f"{k} {v}" for k, v in scores.items() if not isinstance(v, str))
-        _log.info("Step %d, %s %s: %s", step, self._task.title, split, shown)
-        if split == "dev":
-            _log.info("%s", _samples(outputs, groups))
-        return scores, with_references(generations, groups)
+def score(
+    model: Model, config: Config, split: str, groups: list[Group], step: int
+) -> tuple[Scores, str]:
+    """The scores, and the predictions as JSON Lines."""
+    task = TASKS[config.data.task]
+    generate = functools.partial(model.generate, strategy=config.decode.strategy, progress=True)
+    with memory.explained(memory.DECODING_ADVICE):
+        generations = hosts.shared_out(generate, [group[0].source for group in groups])
+        loss = dev_loss(model, config.placeholders, groups) if split == "dev" else {}
+    outputs = [generation.text for generation in generations]
+    scores = task.score(outputs, groups) | loss
+    scores |= selection.own_score(selection.name_of(config), outputs, groups)
+    shown = ", ".join(f"{k} {v}" for k, v in scores.items() if not isinstance(v, str))
+    _log.info("Step %d, %s %s: %s", step, task.title, split, shown)
+    if split == "dev":
+        _log.info("%s", _samples(outputs, groups))
+    return scores, with_references(generations, groups)
+
+
+def dev_loss(model: Model, placeholders: PlaceholdersConfig, groups: Sequence[Group]) -> Scores:
+    """The training loss, without dropout and with the same placeholders each time.
+
+    It is the mean over the tokens that the model can write. The others are counted.
+    """
+    codec, rows = model.codec, [row for group in groups for row in group]
+    rows = rows[:: math.ceil(len(rows) / _LOSS_PAIRS)]
+    texts, slot_count = [row.source for row in rows], model.settings.max_target_length
+    sources = [each.ids for each in codec.encode_sources(texts)]
+    targets = [codec.as_target(ids).ids for ids in codec.encode_targets(texts, references(rows))]
+    count, width = len(rows), max(map(len, sources))
+    whole = Batch(pad(sources, count, width), pad(targets, count, slot_count), np.arange(count))
+    at_once = min(count, max(1, _TOKENS_A_PASS // (width + slot_count)))
+    static = (model.network, dataclasses.astuple(placeholders))
+
+    def sums(own: Sequence[int]) -> list[Any]:
+        """`hosts.shared_out` wants a result for each item, so the items are the hosts."""
+        batch = jax.tree.map(lambda x: x[own[0] :: hosts.count()], whole)
+        if not len(batch.places):
+            return [(0.0, 0)]
+        found = runner.run_in_batches(runner.Call(_loss, static, (model.params,), batch), at_once)
+        return [(found.total.sum(), found.tokens.sum())]
+
+    total, tokens = np.sum(hosts.shared_out(sums, range(hosts.count())), axis=0)
+    scores: Scores = {"loss": round(float(total / max(tokens, 1)), 4)}
+    in_head = set(codec.vocabulary or range(codec.size))
+    uncopied = (token for ids in map(codec.uncopied, sources, targets) for token in ids)
+    unwritable = sum(token not in in_head for token in uncopied)
+    return scores | ({"unwritable_tokens": unwritable} if unwritable else {})
+
+
+def _loss(network: Network, placeholders: tuple, params: Params, batch: Batch[Array]) -> Any:
+    keys = Keys(jax.random.key(0), None)
+    loss = network.loss(params, batch, keys, PlaceholdersConfig(*placeholders))
+    return jax.tree.map(lambda x: x[None], loss)
 
 
 def _samples(outputs: Sequence[str], groups: Sequence[Group]) -> str:

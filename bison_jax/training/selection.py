@@ -1,17 +1,20 @@
 """The dev score that picks the best model, and whether that model beats the baselines."""
 
+import logging
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-from bison_jax.config import Config, is_as_shipped
+from bison_jax.config import Config
 from bison_jax.data.examples import Example, Group, references
 from bison_jax.errors import UserError, check_choice, first_line
 from bison_jax.runtime.imports import import_function
-from bison_jax.scoring.bleu import pairs_scores
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
+from bison_jax.training.workdir.history import History, Record, scores_of
 
+_log = logging.getLogger(__name__)
+_FEW_BLEU_PAIRS = 20
 BASELINES = {
     "lookup": "copying the nearest training answer",
     "copy": "returning the source unchanged",
@@ -19,18 +22,36 @@ BASELINES = {
 
 
 def name_of(config: Config) -> str:
-    """What `pairs` ships is for its own scores, and gives way where the task is changed."""
-    task = TASKS[config.data.task]
-    is_foreign = is_as_shipped(config, "train.select") and task.metrics is not pairs_scores
-    return task.selection if is_foreign else config.train.select or task.selection
+    return config.train.select or TASKS[config.data.task].selection
+
+
+def best(config: Config, history: History) -> Record | None:
+    """The dev record with the best score; of equals, the one trained longest."""
+    latest_first = reversed(_merits(config, history))
+    return max(latest_first, key=lambda pair: pair[1], default=(None,))[0]
+
+
+def best_steps(config: Config, history: History) -> list[int]:
+    """None or one. Its checkpoint is kept."""
+    record = best(config, history)
+    return [record["step"]] if record else []
+
+
+def is_out_of_patience(config: Config, history: History) -> bool:
+    patience, merits = config.train.patience, [merit for _, merit in _merits(config, history)]
+    if not (patience and merits) or len(merits) - 1 - merits.index(max(merits)) < patience:
+        return False
+    _log.info("Stopping early: dev has not gained in %d scorings.", patience)
+    return True
 
 
 def check(config: Config, dev: Sequence[Group] | None) -> None:
     """Tries train.select on a reference, so that a fault shows before the wait."""
-    if (name := config.train.select) is None or is_as_shipped(config, "train.select"):
+    for key, value in (("patience", config.train.patience), ("select", config.train.select)):
+        if value is not None and not dev:
+            raise UserError(f"train.{key} needs a dev set to score. Give data.dev, or unset it.")
+    if (name := config.train.select) is None or not dev:
         return
-    if not dev:
-        raise UserError("train.select needs a dev set to score. Give data.dev, or unset it.")
     outputs = references(dev[0])[:1]
     own = own_score(name, outputs, dev[:1])
     scores = TASKS[config.data.task].score(outputs, [[Example("", outputs[0])]]) | own
@@ -53,9 +74,14 @@ def own_score(name: str, outputs: Sequence[str], groups: Sequence[Group]) -> Sco
     return {name: float(value)}
 
 
-def defeats(config: Config, dev: Scores) -> Iterator[str]:
-    """A warning for each baseline that the model loses to."""
-    name, model = name_of(config), config.model
+def log_verdict(config: Config, results: dict[str, Scores]) -> None:
+    """Whether the model beats its parent and the baselines, and whether that may be luck."""
+    dev, name, model = results.get("dev", {}), name_of(config), config.model
+    if name in (parent := results.get("parent_dev", {})) and name in dev:
+        level = logging.WARNING if _merit(dev, name) < _merit(parent, name) else logging.INFO
+        _log.log(level, f"Its dev {name} is {dev[name]}, and its parent's {parent[name]}.")
+    if (pairs := dev.get("bleu_pairs", _FEW_BLEU_PAIRS)) < _FEW_BLEU_PAIRS:
+        _log.warning("Its dev BLEU rests on only %d follow-up questions, so it may be luck.", pairs)
     if name not in dev.get("lookup", {}):
         name = TASKS[config.data.task].selection
     cures = ["more steps or epochs", "more examples", "a larger model.name"]
@@ -63,7 +89,18 @@ def defeats(config: Config, dev: Scores) -> Iterator[str]:
         cures.insert(0, "--config.model.pointer=true, which lets it copy from the source")
     for key, baseline in BASELINES.items():
         if key in dev and dev[name] < dev[key][name]:
-            yield (
+            _log.warning(
                 f"The model does worse than {baseline}: its dev {name} is {dev[name]} against "
                 f"{dev[key][name]}. Read its outputs. Then try {'; '.join(cures)}."
             )
+
+
+def _merit(scores: Scores, name: str) -> float:
+    """The score, signed so that more is better."""
+    return -scores[name] if name == "loss" else scores[name]
+
+
+def _merits(config: Config, history: History) -> list[tuple[Record, float]]:
+    """Of each dev scoring. A machine that lacks a score's package leaves that score out."""
+    name, scored = name_of(config), [(x, scores_of(x)) for x in history.of("dev")]
+    return [(record, _merit(scores, name)) for record, scores in scored if name in scores]

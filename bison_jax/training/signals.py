@@ -65,7 +65,7 @@ class SaveRequests:
 
     def poll(self, is_last: bool) -> bool:
         """Called after each step. Answers are read late, so that the devices never run dry."""
-        own = self._signals.received or _TIME_IS_UP * (time.monotonic() > self._deadline)
+        own = self._signals.received or (_TIME_IS_UP if time.monotonic() > self._deadline else 0)
         if hosts.count() == 1:
             self._highest = own
         else:

@@ -11,11 +11,11 @@ import optax
 from jax import Array
 
 from bison_jax.data.batches import Batch
-from bison_jax.method.loss import Keys, Loss
+from bison_jax.method.passes import Keys, Loss
 from bison_jax.models.layers import Params, TransformerConfig
 from bison_jax.runtime import devices
-from bison_jax.runtime.shapes import Tree
-from bison_jax.training.partial import joined
+from bison_jax.runtime.arrays import Tree
+from bison_jax.training.trainable import joined
 
 # Tokens x width x layers of one pass on one device, which its memory is proportional to.
 # For bert-base: 2,048 tokens on a CPU and 4,096 on an accelerator.
@@ -47,15 +47,13 @@ def train_step(
     optimizer: optax.GradientTransformation,
     schedule: optax.Schedule,
     seed: int,
-    frozen: tuple[str, ...],  # the parts of the state that do not train either
 ) -> tuple[State, StepMetrics]:
     placeholder_key, dropout_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), step))
 
     def pass_loss(params: Params, rows: Batch[Array]) -> tuple[Array, Array]:
-        held = jax.lax.stop_gradient({part: params[part] for part in frozen})
         # Placeholders are drawn by row; dropout by pass, which its first row identifies.
-        keys = Keys(placeholder_key, jax.random.fold_in(dropout_key, rows.rows[0]))
-        total, tokens = loss(joined(params | held, fixed), rows, keys)
+        keys = Keys(placeholder_key, jax.random.fold_in(dropout_key, rows.places[0]))
+        total, tokens = loss(joined(params, fixed), rows, keys)
         return total, tokens.astype(jnp.float32)
 
     one_pass = functools.partial(jax.value_and_grad(pass_loss, has_aux=True), state.params)
@@ -98,7 +96,7 @@ def _in_place(function: Callable[..., Tree], *trees: object) -> Tree:
 
 def _sum_over_passes(function: Callable[[Batch], Tree], batch: Batch) -> Tree:
     first = jax.tree.map(lambda x: x[0], batch)
-    if len(batch.rows) == 1:
+    if len(batch.places) == 1:
         return function(first)
     # Jitted, so that finding the shapes and running the loop share one trace.
     function = jax.jit(function)

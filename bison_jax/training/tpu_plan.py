@@ -1,58 +1,43 @@
 """The real train step and decoder, compiled ahead of time for a TPU that need not be there."""
 
-import copy
-import functools
 import importlib.util
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jax.stages import Compiled
 
-from bison_jax.config import Config
+from bison_jax.config import Config, with_values
 from bison_jax.data.batches import Batch, pad, padded_width
 from bison_jax.errors import UserError, is_out_of_memory
-from bison_jax.inference import batching, planning
-from bison_jax.inference.program import decode_chunk
-from bison_jax.inference.request import make_options
-from bison_jax.inference.spec import ModelSpec
-from bison_jax.runtime.devices import length_step, map_devices
+from bison_jax.inference import planning
+from bison_jax.inference.batching import Decoder
+from bison_jax.inference.demand import demand_for
+from bison_jax.inference.model import Model
+from bison_jax.runtime.devices import AXIS, length_step, map_all_devices
 from bison_jax.runtime.tpus import TPUS
 from bison_jax.tasks import load_splits
-from bison_jax.training import arithmetic, input_pipeline, memory
-from bison_jax.training.partial import Trained
+from bison_jax.training import arithmetic, memory
+from bison_jax.training.preparing import prepare, starting_point
 from bison_jax.training.step import State, choose_passes
+from bison_jax.training.trainable import Trainable
 from bison_jax.training.trainer import make_step
 
 _GIB = 2**30
-
-
-class Program(NamedTuple):
-    """A function of one device, and the shapes of its arguments."""
-
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
-    donate: tuple[int, ...] = ()
-
-    def mapped(self, devices: Sequence[jax.Device]) -> tuple[Any, Any]:
-        """The function and the shapes, for all of `devices`."""
-        shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct((len(devices), *np.shape(x)), jax.numpy.result_type(x)),
-            self.arguments,
-        )
-        return map_devices(self.function, self.donate, devices), shapes
+Program = tuple[Any, tuple[Any, ...]]  # a mapped function, and the shapes of its arguments
 
 
 def report(config: Config, accelerator: str) -> Iterator[str]:
     devices, room = _devices(accelerator), TPUS[accelerator].gibibytes * _GIB
-    config, spec = resolved(config)
-    network, slots, width = spec.network, spec.settings.max_target_length, _widest(spec, "tpu")
+    config, model = resolved(config)
+    network, slots, width = model.network, model.settings.max_target_length, _widest(model)
     size, weights = config.train.batch_size, arithmetic.weight_count(network)
-    trained, _ = Trained.of(config, network.config.layers).split(network.shapes, seed=0)
-    rows, length = math.ceil(size / len(devices)), width + network.slot_copies * slots
+    trained, fixed, _ = Trainable.of(config, network).split(network.shapes, seed=0)
+    rows, length = math.ceil(size / len(devices)), width + int(network.slot_tokens(slots, slots))
     passes = config.train.accumulation or choose_passes(rows, length, network.config, "tpu")
     passes, rematerialize = min(rows, passes), config.train.rematerialize
     yield (
@@ -62,7 +47,7 @@ def report(config: Config, accelerator: str) -> Iterator[str]:
 
     def compile_training(passes: int, rematerialize: bool) -> Compiled | None:
         config.train.rematerialize = rematerialize
-        return _compile(training(config, spec, math.ceil(rows / passes), passes), devices, room)
+        return _compile(training(config, model, math.ceil(rows / passes), passes, devices), room)
 
     yield f"\nLongest training step: {rows} rows of {length} tokens each, in {passes} pass(es)."
     work = arithmetic.work(network, examples=1, sources=width, targets=slots, slots=slots)
@@ -78,52 +63,54 @@ def report(config: Config, accelerator: str) -> Iterator[str]:
     rows = math.ceil((config.decode.batch_size or 0) / len(devices))
     rows = rows or planning.default_rows(network, examples=2**20, platform="tpu")
     yield f"\nLongest generation: {rows} rows a device."
-    compiled = _compile(decoding(spec, rows), devices, room)
+    compiled = _compile(decoding(model, rows, devices), room)
     yield from _facts(compiled, room, weights)
     if compiled is None:
         yield f"  advice      {memory.DECODING_ADVICE}."
     else:
-        # The program's arguments hold the weights already.
-        total = _bytes(compiled) + 2 * 4 * sum(x.size for x in jax.tree.leaves(trained))
+        # Beside the model that generates, the train step holds its weights and two moments.
+        total = _bytes(compiled) + 4 * sum(x.size for x in jax.tree.leaves([*3 * [trained], fixed]))
         verdict = "fits" if total <= room else f"does not fit. {memory.DECODING_ADVICE}"
-        yield f"  in training {total / _GIB:.2f} GiB with Adam's moments: {verdict}"
+        yield f"  in training {total / _GIB:.2f} GiB with the train step's state: {verdict}"
 
 
-def resolved(config: Config) -> tuple[Config, ModelSpec]:
+def resolved(config: Config) -> tuple[Config, Model]:
     """As on an accelerator. Data is read only where the lengths have to come from it."""
-    config = copy.deepcopy(config)
-    if config.model.dtype == "auto":
-        config.model.dtype = "bfloat16"
+    dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
+    config = with_values(config, {"model.dtype": dtype})
     if None in (config.data.max_source_length, config.data.max_target_length):
-        inputs = input_pipeline.prepare(config, load_splits(config.data), with_weights=False)
-        return inputs.config, inputs.spec
-    return config, input_pipeline.starting_point(config, with_weights=False).spec
+        run = prepare(config, load_splits(config.data), with_weights=False)
+        return run.config, run.model
+    return config, starting_point(config, with_weights=False).model
 
 
 def training(
-    config: Config, spec: ModelSpec, rows: int, passes: int, platform: str = "tpu"
+    config: Config, model: Model, rows: int, passes: int, devices: Sequence[jax.Device]
 ) -> Program:
-    step, optimizer = make_step(config, spec, total_steps=1000)
-    trained = Trained.of(config, spec.network.config.layers)
-    params, fixed = trained.split(spec.network.shapes, config.train.seed)
+    step, optimizer = make_step(config, model.network, total_steps=1000)
+    params, fixed, _ = Trainable.of(config, model.network).split(model.network.shapes, seed=0)
     state = State(params, jax.eval_shape(optimizer.init, params))
-    sources = pad([], rows, _widest(spec, platform))
-    one_pass = Batch(sources, pad([], rows, spec.settings.max_target_length), sources.lengths)
+    sources = pad([], rows, _widest(model))
+    one_pass = Batch(sources, pad([], rows, model.settings.max_target_length), sources.lengths)
     batch = jax.tree.map(lambda x: np.stack([x] * passes), one_pass)
-    return Program(step, (state, batch, np.int32(0), fixed), donate=(0,))
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct((len(devices), *x.shape), x.dtype),
+        (state, batch, np.int32(0), fixed),
+    )
+    return map_all_devices(step, donate=(0,), devices=devices), shapes
 
 
-def decoding(spec: ModelSpec, rows: int) -> Program:
-    function = functools.partial(decode_chunk, network=spec.network, row_count=rows)
-    options = make_options(spec, spec.settings.strategy)
-    options = planning.with_drafts(options, spec.network, rows, "tpu")
-    chunk = batching.make_chunk([], rows, spec.settings.max_source_length, options)
-    return Program(function, (spec.network.shapes, chunk, options))
+def decoding(model: Model, rows: int, devices: Sequence[jax.Device]) -> Program:
+    limit, demand = model.settings.max_source_length, demand_for(model, model.settings.strategy)
+    plan = planning.Plan(model.network, demand, limit, platform="tpu")
+    call = Decoder(plan, model.network.shapes).call([], rows, limit, len(devices))
+    shapes = jax.eval_shape(lambda *trees: trees, call.shared, call.examples)
+    return call.program(Mesh(np.array(devices), (AXIS,))), shapes
 
 
-def _widest(spec: ModelSpec, platform: str) -> int:
-    limit, slots = spec.settings.max_source_length, spec.settings.max_target_length
-    return padded_width(limit, slots, length_step(platform), spec.network.config.positions)
+def _widest(model: Model) -> int:
+    limit, slots = model.settings.max_source_length, model.settings.max_target_length
+    return padded_width(limit, slots, length_step("tpu"), model.codec.positions)
 
 
 def _devices(accelerator: str) -> Sequence[jax.Device]:
@@ -136,10 +123,10 @@ def _devices(accelerator: str) -> Sequence[jax.Device]:
     return list(topology.devices)
 
 
-def _compile(program: Program, devices: Sequence[jax.Device], room: int) -> Compiled | None:
+def _compile(program: Program, room: int) -> Compiled | None:
     """None if it does not fit."""
     try:
-        function, shapes = program.mapped(devices)
+        function, shapes = program
         compiled = function.lower(*shapes).compile()
     except Exception as error:
         if is_out_of_memory(error):

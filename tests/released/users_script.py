@@ -1,6 +1,7 @@
 """A user's program that uses every public name, config key and flag of the release of format 2.
 
-It must run unchanged on every later release, in a folder that holds the files beside it.
+It must run on every later release, changed only by the steps in CHANGELOG.md,
+in a folder that holds the files beside it.
 """
 
 import contextlib
@@ -57,6 +58,8 @@ def python_interface():
         assert isinstance(get_config(name=name), Config)
     config = Config()
     for section, values in BASE.items():
+        for name, value in values.items():  # the upgrade step: these were once the defaults
+            setattr(getattr(config, section), name, value)
         assert values.items() <= dataclasses.asdict(getattr(config, section)).items()
     config.model.name, config.train.steps = Path("encoder"), 2
     config.data.train, config.data.dev, config.data.source = "train.csv", "dev.csv", ["source"]

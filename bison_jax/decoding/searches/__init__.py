@@ -1,11 +1,10 @@
-"""A search turns a model's logits into one example's output."""
+"""A search turns a network's predictions into one example's output."""
 
-from bison_jax.decoding.searches import beam, uncover, verify
+from bison_jax.decoding.searches import beam, verify
 from bison_jax.decoding.searches.base import Search
 
-# The first that `suits` a call's options is taken.
+# The first that `of` gives for a call is taken. Where none does, that is the paper's `Uncover`.
 SEARCHES: list[type[Search]] = [
     beam.BeamSearch,
     verify.DraftAndVerify,
-    uncover.Uncover,
 ]

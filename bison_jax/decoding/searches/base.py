@@ -1,46 +1,49 @@
-"""What a search has to supply. It is written for one example, and the scheduler runs many."""
+"""What a search has to supply. It is written for one example, and the scheduler runs many.
+
+A search is a `flax.struct` of its own options. A field with `pytree_node=False` shapes the
+program, so another value compiles again. The others are data.
+"""
 
 import abc
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from jax import Array
+from jaxtyping import Int
 
 from bison_jax.data.batches import Padded
-from bison_jax.decoding.draft import Draft
-from bison_jax.decoding.options import Options
-from bison_jax.method.sequence import Query
-from bison_jax.runtime.shapes import Int
+from bison_jax.decoding.canvas import Canvas
+from bison_jax.decoding.controls import Controls
+from bison_jax.method.passes import Prediction, Query
 
-State = TypeVar("State")  # any tree of arrays
+Progress = TypeVar("Progress")  # of one example: any tree of arrays
 
 
-@dataclass(frozen=True)
-class Search(abc.ABC, Generic[State]):
-    options: Options
-    block_size: int  # One block is finished before the next. In the paper it has all T slots.
+class Search(abc.ABC, Generic[Progress]):
+    @classmethod
+    def of(cls, plain: Any, controls: Controls, guide: Array | None) -> Self | None:
+        """In place of the call's `Uncover`, if its controls ask for that.
 
-    @staticmethod
-    def suits(options: Options) -> bool:
-        return True
-
-    @abc.abstractmethod
-    def init(self, source: Padded[Array], template: Padded[Array] | None) -> State: ...
+        `guide` is the table for guesses, where the model and the call allow drafts.
+        """
+        return None
 
     @abc.abstractmethod
-    def query(self, state: State) -> Query:
+    def init(self, source: Padded[Array], template: Padded[Array] | None) -> Progress: ...
+
+    @abc.abstractmethod
+    def query(self, state: Progress) -> Query:
         """Without the axis B. A search with several hypotheses has one for those in its place."""
 
     @abc.abstractmethod
-    def step(self, state: State, logits: Array, tokens: Int[Array, "C"], key: Array) -> State:
-        """`logits` [..., K, C] answer the query, with one for each of `tokens`."""
+    def step(self, state: Progress, prediction: Prediction, key: Array) -> Progress:
+        """The prediction's logits have the query's axes, and the rest of it has no axis B."""
 
     @abc.abstractmethod
-    def done(self, state: State) -> Array: ...
+    def done(self, state: Progress) -> Array: ...
 
     @abc.abstractmethod
-    def output(self, state: State) -> Draft: ...
+    def output(self, state: Progress) -> Canvas: ...
 
-    def parents(self, state: State) -> Int[Array, "hypotheses"] | None:
+    def parents(self, state: Progress) -> Int[Array, "hypotheses"] | None:
         """For each of several hypotheses, the one that it went on from in the last step."""
         return None

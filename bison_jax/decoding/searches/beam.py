@@ -1,69 +1,70 @@
 """Beam search from left to right. Not in the paper.
 
-There are W hypotheses. A finished one stays among them until better ones push it out, so one
+There are N hypotheses. A finished one stays among them until better ones push it out, so one
 hypothesis is greedy search, and enough of them are exhaustive search.
 """
 
 import functools
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 from jax import Array
+from jaxtyping import Bool, Float, Int
 
 from bison_jax.data.batches import Padded
-from bison_jax.decoding import rules
-from bison_jax.decoding.draft import Draft
-from bison_jax.decoding.options import Options
+from bison_jax.decoding.canvas import Canvas
+from bison_jax.decoding.controls import Controls
 from bison_jax.decoding.searches.base import Search
 from bison_jax.decoding.searches.uncover import Uncover
-from bison_jax.method.sequence import Query
-from bison_jax.runtime.shapes import Bool, Float, Int
+from bison_jax.method.passes import IMPOSSIBLE, Prediction, Query
 
 
 class Beams(NamedTuple):
-    drafts: Draft  # W of them, the best first
-    scores: Float[Array, "W"]  # sums of log-probabilities; -inf where there is no hypothesis
-    parents: Int[Array, "W"]
+    canvases: Canvas  # N of them, the best first
+    scores: Float[Array, "N"]  # sums of log-probabilities; -inf where there is no hypothesis
+    parents: Int[Array, "N"]
 
 
-class BeamSearch(Search[Beams]):
-    @staticmethod
-    def suits(options: Options) -> bool:
-        return options.beams > 1
+class BeamSearch(Search[Beams], struct.PyTreeNode):
+    greedy: Uncover
+    length_penalty: float
+    beams: int = struct.field(pytree_node=False)
 
-    @property
-    def _greedy(self) -> Uncover:
-        return Uncover(self.options, self.block_size)
+    @classmethod
+    def of(cls, plain: Uncover, controls: Controls, guide: Array | None) -> Self | None:
+        return cls(plain, controls.length_penalty, controls.beams) if controls.beams > 1 else None
 
     def init(self, source: Padded[Array], template: Padded[Array] | None) -> Beams:
-        numbers = jnp.arange(self.options.beams)
-        drafts = jax.vmap(lambda _: self._greedy.init(source, template))(numbers)
-        return Beams(drafts, scores=jnp.where(numbers == 0, 0, -jnp.inf), parents=numbers)
+        numbers = jnp.arange(self.beams)
+        canvases = jax.vmap(lambda _: self.greedy.init(source, template))(numbers)
+        return Beams(canvases, scores=jnp.where(numbers == 0, 0, -jnp.inf), parents=numbers)
 
     def query(self, beams: Beams) -> Query:
-        query = jax.vmap(self._greedy.query)(beams.drafts)
+        query = jax.vmap(self.greedy.query)(beams.canvases)
         # All that are open stand at one slot. The others keep pace, and their logits go unused.
         slot = query.read[self._is_open(beams).argmax()]
         return query._replace(read=jnp.broadcast_to(slot, query.read.shape))
 
-    def step(self, beams: Beams, logits: Float[Array, "W 1 C"], tokens: Array, key: Array) -> Beams:
+    def step(self, beams: Beams, prediction: Prediction, key: Array) -> Beams:
+        logits, tokens = prediction.logits, prediction.tokens
         slot, is_open = self.query(beams).read[0, 0], self._is_open(beams)
         of_one = functools.partial(self._log_probs, tokens=tokens, slot=slot)
-        log_probs = jax.vmap(of_one)(beams.drafts, logits)
+        log_probs = jax.vmap(of_one)(beams.canvases, logits)
         # A finished hypothesis has one continuation: itself, unchanged.
         unchanged = jnp.where(jnp.arange(logits.shape[2]) == 0, 0, -jnp.inf)
         scores = beams.scores[:, None] + jnp.where(is_open[:, None], log_probs, unchanged)
-        lengths = jnp.maximum(beams.drafts.steps + is_open, 1)[:, None]
-        _, best = jax.lax.top_k(
-            (scores / lengths**self.options.length_penalty).ravel(), len(scores)
-        )
+        steps = beams.canvases.steps
+        lengths = jnp.where(is_open, steps + 1, steps).clip(1)[:, None]
+        ranks = scores / lengths**self.length_penalty
+        _, best = jax.lax.top_k(ranks.ravel(), self.beams)
         parents, columns = jnp.divmod(best, logits.shape[2])
 
-        def go_on(parent: Array, column: Array) -> Draft:
-            draft = jax.tree.map(lambda x: x[parent], beams.drafts)
-            longer = self._greedy.write(draft, slot, tokens[column], log_probs[parent, column])
-            return jax.tree.map(functools.partial(jnp.where, is_open[parent]), longer, draft)
+        def go_on(parent: Array, column: Array) -> Canvas:
+            canvas = jax.tree.map(lambda x: x[parent], beams.canvases)
+            longer = self.greedy.write(canvas, slot, tokens[column], log_probs[parent, column])
+            return jax.tree.map(functools.partial(jnp.where, is_open[parent]), longer, canvas)
 
         return Beams(jax.vmap(go_on)(parents, columns), scores[parents, columns], parents)
 
@@ -73,21 +74,20 @@ class BeamSearch(Search[Beams]):
     def done(self, beams: Beams) -> Array:
         return ~self._is_open(beams).any()
 
-    def output(self, beams: Beams) -> Draft:
+    def output(self, beams: Beams) -> Canvas:
         # Where the controls leave fewer hypotheses than beams, the rest get the length -1.
-        lengths = jnp.where(beams.scores > -jnp.inf, beams.drafts.length, -1)
-        return beams.drafts._replace(length=lengths.at[0].max(0))
+        lengths = jnp.where(beams.scores > -jnp.inf, beams.canvases.length, -1)
+        return beams.canvases._replace(length=lengths.at[0].max(0))
 
-    def _is_open(self, beams: Beams) -> Bool[Array, "W"]:
-        return ~jax.vmap(self._greedy.done)(beams.drafts) & (beams.scores > -jnp.inf)
+    def _is_open(self, beams: Beams) -> Bool[Array, "N"]:
+        return ~jax.vmap(self.greedy.done)(beams.canvases) & (beams.scores > -jnp.inf)
 
-    def _log_probs(self, draft: Draft, logits: Array, tokens: Array, slot: Array) -> Array:
+    def _log_probs(self, canvas: Canvas, logits: Array, tokens: Array, slot: Array) -> Array:
         """The model's own, or -inf for a token that is banned."""
-        logits = rules.writable(logits, tokens, self.options)
-        (allowed,) = rules.allowed(logits, tokens, slot[None], draft, self.options)
-        if self.options.no_repeat_ngram:
-            allowed = rules.without_repeats(allowed, tokens, draft.slot_ids, slot, self.options)
+        rules = self.greedy.rules
+        logits = rules.writable(logits, tokens)
+        (allowed,) = rules.allowed(logits, tokens, slot[None], canvas)
+        if rules.no_repeat_ngram:
+            allowed = rules.without_repeats(allowed, tokens, canvas.slot_ids, slot)
         log_probs = jax.nn.log_softmax(logits[0])
-        return jnp.where(
-            (allowed > rules.BANNED_LOGIT) & ~jnp.isnan(log_probs), log_probs, -jnp.inf
-        )
+        return jnp.where((allowed > IMPOSSIBLE) & ~jnp.isnan(log_probs), log_probs, -jnp.inf)

@@ -2,43 +2,35 @@
 
 import functools
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from bison_jax.decoding.strategies import STRATEGIES
 from bison_jax.errors import UserError
 from bison_jax.inference import probing
-from bison_jax.inference.analysis import attention, figures
+from bison_jax.inference.analysis import figures
 from bison_jax.inference.generation import Generation
-from bison_jax.inference.spec import ModelSpec
-from bison_jax.kinds.bison import Bison
-from bison_jax.kinds.rnn import Recurrent
-from bison_jax.models.layers import Params
+from bison_jax.inference.model import Model
 from bison_jax.runtime import log
+
+PARTS = ("source", "past", "future")
 
 
 class Analysis:
     """Get one from `Model.analyze`. Layers, heads and examples are counted from 1."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        params: Params,
-        generate: Callable[..., list[Generation]],
-        sources: Iterable[str],
-        layer: int | None,
-    ) -> None:
-        self._spec, self._params, self._generate = spec, params, generate
-        self.has_slots = isinstance(spec.network, Bison)
-        self.has_source_map = spec.settings.pointer or isinstance(spec.network, Recurrent)
+    def __init__(self, model: Model, sources: Iterable[str], layer: int | None) -> None:
+        self._model, self._config = model, model.network.config
+        self.has_slots = model.network.has_placeholders
+        self.has_source_map = model.settings.pointer or model.network.attends_to_source
         if not (self.has_slots or self.has_source_map):
             raise UserError("This baseline has no placeholders to look at. Give BiSon or an rnn.")
-        self._config = self._spec.network.config
         layers = self._config.layers
         self._layer = layers if layer is None else _counted("layer", layer, layers)
-        self.generations = generate(sources, strategy="left_to_right", progress=True)
+        self.generations = model.generate(sources, strategy="left_to_right", progress=True)
         if not self.generations:
             raise UserError("There is nothing to analyse. Give at least one source.")
 
@@ -47,9 +39,9 @@ class Analysis:
         examples = log.progress(
             range(1, len(self.generations) + 1), "attention", leave=False, delay=1
         )
-        means = np.mean([attention.by_part(self._weights(number)) for number in examples], axis=0)
+        means = np.mean([by_part(self._weights(number)) for number in examples], axis=0)
         past, future = means[:, 1], means[:, 2]
-        return dict(zip(attention.PARTS, 100 * means.T, strict=True)) | {
+        return dict(zip(PARTS, 100 * means.T, strict=True)) | {
             "past_renormalised": 100 * past / np.maximum(past + future, 1e-30),
             "future_renormalised": 100 * future / np.maximum(past + future, 1e-30),
         }
@@ -73,7 +65,7 @@ class Analysis:
         if head is None:
             head = int(self._per_head["future_renormalised"].argmax()) + 1
         weights = self._weights(example)[:, _counted("head", head, self._config.heads) - 1]
-        generation, tokenizer = self.generations[example - 1], self._spec.tokenizer
+        generation, tokenizer = self.generations[example - 1], self._model.codec.tokenizer
         tokens = [*generation.tokens, *tokenizer.labels([tokenizer.special.sep])][: len(weights)]
         place = {"example": example, "layer": self._layer, "head": head}
         return place | {"source": generation.source, "tokens": tokens, "weights": weights.tolist()}
@@ -95,12 +87,12 @@ class Analysis:
         if not self.has_source_map:
             raise UserError("This model has no pointer, and so no map of the source.")
         generation = self._generation(example)
-        ((ids, _),) = self._spec.encode_sources([generation.source])
+        ((ids, _),) = self._model.codec.encode_sources([generation.source])
         return {
             "example": example,
-            "source_tokens": self._spec.tokenizer.labels(ids),
+            "source_tokens": self._model.codec.tokenizer.labels(ids),
             "tokens": generation.tokens,
-            "weights": probing.source_weights(self._spec, self._params, generation).tolist(),
+            "weights": probing.source_weights(self._model, generation).tolist(),
         }
 
     def source_map(self, example: int = 1) -> figures.Figure:
@@ -111,17 +103,29 @@ class Analysis:
     def orders(self, example: int = 1) -> figures.Figure:
         """What each strategy writes, and in which order."""
         source = self._generation(example).source
-        outputs = {name: self._generate([source], strategy=name)[0] for name in STRATEGIES}
+        outputs = {name: self._model.generate([source], strategy=name)[0] for name in STRATEGIES}
         return figures.orders(outputs)
 
     def _generation(self, example: int) -> Generation:
         return self.generations[_counted("example", example, len(self.generations)) - 1]
 
-    def _weights(self, example: int) -> np.ndarray:
+    def _weights(self, example: int) -> Float[np.ndarray, "steps heads columns"]:
+        """On all of the source, and then on each slot."""
         if not self.has_slots:
             raise UserError("An rnn has no placeholders to look at. Use `source_map` for it.")
         generation = self._generation(example)
-        return attention.of_generation(self._spec, self._params, generation, self._layer - 1)
+        weights = probing.attention(self._model, generation, self._layer - 1)
+        source, slots = np.split(weights, [-self._model.settings.max_target_length], axis=2)
+        return np.concatenate([source.sum(axis=2, keepdims=True), slots], axis=2)
+
+
+def by_part(weights: Float[np.ndarray, "steps heads columns"]) -> Float[np.ndarray, "heads 3"]:
+    """The mean over the steps, for each of PARTS. The current slot counts as past."""
+    steps, _, columns = weights.shape
+    is_past = np.tri(steps, columns - 1, dtype=bool)[:, None]
+    source, slots = weights[:, :, 0], weights[:, :, 1:]
+    parts = [source, slots.sum(axis=2, where=is_past), slots.sum(axis=2, where=~is_past)]
+    return np.stack(parts, axis=2).mean(axis=0, dtype=float)
 
 
 def _counted(name: str, number: Any, count: int) -> int:

@@ -9,13 +9,14 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Bool, Int
 
 from bison_jax.data.batches import Padded
-from bison_jax.method.layouts.cached import Cached, CachedStep, Encode, RowCache, Window
+from bison_jax.method.layouts.cached import Cached, CachedStep
 from bison_jax.method.layouts.full import FullLayout
-from bison_jax.method.sequence import Query, source_tokens, with_slots
+from bison_jax.method.passes import Memory, Query
+from bison_jax.method.sequence import View, source_tokens, with_slots
 from bison_jax.models.layers import Past, Tokens
-from bison_jax.runtime.shapes import Bool, Int
 
 _SOURCE = -1  # as a slot, which puts the source in a block before all others
 _FREE_TOKENS = 16  # Reading the weights takes longer than computing with so many.
@@ -65,56 +66,53 @@ class BlockLayout(FullLayout, Cached):
         block_starts = jnp.arange(slot_count) // self.block_size * self.block_size
         return jnp.minimum(self.block_size, slot_count - block_starts)
 
-    def slot_entries(self, slot_count: int, drafts: int) -> int:
+    def slot_entries(self, slot_count: int, read_count: int) -> int:
         size = self.slots_per_block(slot_count)
-        return slot_count + -slot_count % size + size + 2 * drafts
+        guesses = max(read_count - size, 0)
+        return slot_count + -slot_count % size + size + 2 * guesses
 
-    def window(self, query: Query, cache: RowCache) -> Window:
-        """A finished block must be run again: at its last step, a slot was still a placeholder.
+    def step(self, sources: Padded[Array], query: Query, memory: Memory) -> CachedStep:
+        """Under the mask of training, with the finished slots as its clean copy.
 
+        A finished block must be run again: at its last step, a slot was still a placeholder.
         That is done beside the next block, unless doubling every pass costs more than it saves.
         In blocks of 1, each guess is one more finished slot, with one more open slot after it.
         """
-        (rows, read_count), size = query.read.shape, self.slots_per_block(query.slot_ids.shape[1])
-        lead = size if size == 1 or 2 * size * rows <= _FREE_TOKENS else 0
-        first = jnp.minimum(cache.filled, query.read[:, 0] // size * size - lead)
-        slots = first[:, None] + jnp.arange(max(size, read_count))
-        return Window(first, finished=slots if lead else slots[:, :0], open=slots + lead)
-
-    def step(self, encode: Encode, sources: Padded, query: Query, cache: RowCache) -> CachedStep:
-        """Under the mask of training, with the finished slots as its clean copy."""
         width, slot_count = sources.ids.shape[1], query.slot_ids.shape[1]
-        size, window = self.slots_per_block(slot_count), self.window(query, cache)
-        carried, first_open = window.finished.shape[1], window.open[:, :1]
-        lead = size if carried else 0
+        (rows, read_count), size = query.read.shape, self.slots_per_block(slot_count)
+        is_beside = size == 1 or 2 * size * rows <= _FREE_TOKENS
+        lead, open_count = size if is_beside else 0, max(size, read_count)
+        carried = open_count if is_beside else 0  # finished slots in the pass
+        first = jnp.minimum(memory.filled, query.read[:, 0] // size * size - lead)
+        finished = first[:, None] + jnp.arange(carried)
+        open_slots = first[:, None] + lead + jnp.arange(open_count)
 
         # The pass writes its entries in one piece, so the open slots' stand later than their own.
-        numbers = jnp.arange(cache.layers[0].keys.shape[2] - width) - lead
-        is_clean = numbers < window.first[:, None] + carried
+        numbers = jnp.arange(memory.layers[0].keys.shape[2] - width) - lead
+        is_clean = numbers < first[:, None] + carried
         entry_slots = jnp.where(is_clean, numbers, numbers - carried + lead)
         is_there = (entry_slots >= 0) & _at(query.visible, entry_slots) & (entry_slots < slot_count)
-        slots = jnp.hstack([window.finished, window.open])
+        slots = jnp.hstack([finished, open_slots])
         places = _Places(slots, is_clean=jnp.arange(slots.shape[1]) < carried)
         sees = self._mask(places, _Places(entry_slots[:, None], is_clean[:, None]))
         source = source_tokens(sources)
         sees_source = jnp.broadcast_to(source.mask, (*slots.shape, width))
 
         # In blocks of 1 all open slots are covered, as the last that is read is.
-        open_slots = window.open if size > 1 else query.read[:, -1:].repeat(carried, axis=1)
+        shown = open_slots if size > 1 else query.read[:, -1:].repeat(open_count, axis=1)
         tokens = Tokens(
-            ids=_at(query.slot_ids, jnp.hstack([window.finished, open_slots])),
+            ids=_at(query.slot_ids, jnp.hstack([finished, shown])),
             # A slot past either end is invisible, but must not index past the table.
             positions=sources.lengths[:, None] + jnp.clip(slots, 0, slot_count - 1),
             segments=jnp.ones_like(slots),
             mask=jnp.concatenate([sees_source, sees & is_there[:, None]], axis=2),
         )
         positions = jnp.hstack([source.positions, sources.lengths[:, None] + entry_slots])
-        past = Past(cache.layers, offsets=width + lead + window.first, positions=positions)
-        read = carried + jnp.minimum(query.read - first_open, window.open.shape[1] - 1)
-        states, layers = encode(tokens, read=read, past=past)
-        is_answer = query.read[:, 0] < first_open[:, 0] + size
-        filled = window.first + (carried or size * ~is_answer)
-        return CachedStep(states, is_answer, cache._replace(layers=layers, filled=filled))
+        past = Past(memory.layers, offsets=width + lead + first, positions=positions)
+        read = jnp.minimum(query.read - open_slots[:, :1], open_count - 1)
+        is_ready = query.read[:, 0] < open_slots[:, 0] + size
+        filled = first + carried if is_beside else jnp.where(is_ready, first, first + size)
+        return CachedStep(View(tokens, open_count, read, past), first, open_slots, is_ready, filled)
 
 
 def _at(values: Array, slots: Int[Array, "B K"]) -> Array:

@@ -5,16 +5,16 @@ from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Bool, Int
 
 from bison_jax.data.batches import Padded
 from bison_jax.method.sequence import with_slots
 from bison_jax.models.layers import Tokens
-from bison_jax.runtime.shapes import Bool, Int
 
 
 @dataclass(frozen=True)
 class FullLayout:
-    block_size: int  # model.block_size, which this layout has no use for
+    block_size: int = 1  # model.block_size, which this layout has no use for
     slot_copies: ClassVar[int] = 1  # how often a training sequence holds each slot, at most
 
     def slots_per_block(self, slot_count: int) -> int:

@@ -26,7 +26,7 @@ class Bert(nn.Module):
         self.norm = Norm(config)
         self.dropout = Dropout(config.dropout)
         self.layer = [layer(config) for _ in range(config.layers)]
-        self.head = layers.Head(config)
+        self.head = layers.MaskedLmHead(config)
 
     def __call__(self, tokens: Tokens, read: Array | None, past: Past) -> tuple[Array, Cache]:
         x = self.words(tokens.ids) + self.positions(self.config.first_position + tokens.positions)

@@ -26,7 +26,7 @@ class ModernBert(nn.Module):
         self.norm, self.final_norm = Norm(config), Norm(config)
         self.dropout = Dropout(config.dropout)
         self.layer = [layer(config, is_first=number == 0) for number in range(config.layers)]
-        self.head = layers.Head(config)
+        self.head = layers.MaskedLmHead(config)
 
     def __call__(self, tokens: Tokens, read: Array | None, past: Past) -> tuple[Array, Cache]:
         config, positions = self.config, tokens.positions
@@ -34,7 +34,9 @@ class ModernBert(nn.Module):
         key_positions = positions if past.positions is None else past.positions
         distances = jnp.abs(positions[:, :, None] - key_positions[:, None, :])
         exponents = np.linspace(0, 1, config.width // config.heads // 2, endpoint=False)
-        x = self.words(tokens.ids) + (0 if tokens.hints is None else tokens.hints)
+        x = self.words(tokens.ids)
+        if tokens.hints is not None:
+            x += tokens.hints
         x, cache = self.dropout(self.norm(x)), []
         for number, layer in enumerate(self.layer):
             base, reach = config.rotary_layers[number]

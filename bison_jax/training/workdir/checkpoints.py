@@ -11,8 +11,10 @@ import jax
 import numpy as np
 import optax
 from etils import epath
+from flax.traverse_util import flatten_dict, unflatten_dict
 from orbax.checkpoint import v1 as ocp
 
+from bison_jax import formats
 from bison_jax.errors import UserError, first_line
 from bison_jax.models.layers import Params
 from bison_jax.runtime import aside, hosts, storage
@@ -50,6 +52,10 @@ def restore(
     return State(params, optax.tree.set(blank, count=np.int32(step), **moments)), history
 
 
+def trained_params(folder: epath.Path, step: int) -> Params:
+    return _alone(_load, folder / str(step))[0]
+
+
 def _alone(function: Callable[..., T], *arguments: Any) -> T:
     """Only the first host saves and restores, so Orbax must not know of the others."""
     return function(*arguments) if hosts.count() == 1 else aside.call(function, *arguments)
@@ -80,13 +86,17 @@ def _prune(folder: epath.Path, keep: Collection[int]) -> None:
 def _load(path: epath.Path) -> tuple[Params, dict[str, Params], History]:
     try:
         items = ocp.load_checkpointables(path, {"state": None, "history": None})
-        saved = items["state"]
+        saved = {name: _in_todays_format(tree) for name, tree in items["state"].items()}
         return saved["params"], {m: saved[m] for m in _MOMENTS}, History(**items["history"])
     except Exception as error:
         raise UserError(
             f"The checkpoint {path} is damaged ({first_line(error)[:300]}). Restore it, or "
             "move it away to resume from an earlier one."
         ) from error
+
+
+def _in_todays_format(params: Params) -> Params:
+    return unflatten_dict(formats.todays_weights(flatten_dict(params, sep=".")), sep=".")
 
 
 def _checkpointer(folder: epath.Path, keep: Collection[int] = ()) -> ocp.training.Checkpointer:

@@ -28,11 +28,6 @@ def scores_of(record: Record) -> dict[str, Any]:
     return {names.get(k, k): x for k, x in record.items() if k not in ("step", "split", "time")}
 
 
-def merit(scores: dict[str, Any], name: str) -> float:
-    """The score, signed so that more is better."""
-    return -scores[name] if name == "loss" else scores[name]
-
-
 @dataclass
 class History:
     records: list[Record] = field(default_factory=list)
@@ -45,19 +40,6 @@ class History:
     def take_mean_loss(self) -> float:
         mean, self.losses = statistics.fmean(self.losses), []
         return mean
-
-    def best(self, score: str) -> Record | None:
-        """The dev record with the best `score`; of equals, the one trained longest."""
-        latest_first = reversed(self._with(score))
-        return max(latest_first, key=lambda record: merit(scores_of(record), score), default=None)
-
-    def scorings_without_gain(self, score: str) -> int:
-        scores = [merit(scores_of(record), score) for record in self._with(score)]
-        return len(scores) - 1 - scores.index(max(scores))
-
-    def _with(self, score: str) -> list[Record]:
-        """A machine that lacks a score's package leaves that score out."""
-        return [record for record in self.of("dev") if score in scores_of(record)]
 
     def of(self, split: str) -> list[Record]:
         return [record for record in self.records if record.get("split") == split]

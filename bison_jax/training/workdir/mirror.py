@@ -16,7 +16,7 @@ from etils import epath
 
 from bison_jax.config import TrainConfig
 from bison_jax.errors import RunError, UserError, first_line
-from bison_jax.inference import saved_model
+from bison_jax.formats import SETTINGS_FILE
 from bison_jax.models import added_weights
 from bison_jax.models.tensor_files import SAFETENSORS
 from bison_jax.runtime import storage
@@ -43,7 +43,7 @@ class Mirror(Place):
             _log.warning("Passing over the damaged checkpoint of step %d in %s.", step, self.path)
             storage.remove(self.folder / "state" / str(step))
         model = self.path / "model"
-        has_model = (model / saved_model.SETTINGS_FILE).exists()
+        has_model = (model / SETTINGS_FILE).exists()
         names = [f"model/{file.name}" for file in storage.members(model)] if has_model else []
         for name in ("config.json", "dev_predictions.jsonl", *names):
             if (self.path / name).exists():
@@ -52,7 +52,7 @@ class Mirror(Place):
 
     def copy_out(self, step: int | None = None) -> None:
         # The config claims the place, and the others each vouch for the files before them.
-        vouching = (f"model/{SAFETENSORS}", f"model/{saved_model.SETTINGS_FILE}", "results.json")
+        vouching = (f"model/{SAFETENSORS}", f"model/{SETTINGS_FILE}", "results.json")
         order = {"config.json": -1} | {name: 1 + i for i, name in enumerate(vouching)}
         names = [name for name in self._files("") if not name.startswith(("state/", "."))]
         names.sort(key=lambda name: order.get(name, 0))

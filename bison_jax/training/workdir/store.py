@@ -5,25 +5,27 @@ Every host makes the same calls. The first does the work, and all get its answer
 
 import contextlib
 import logging
+from collections.abc import Collection
 
 import optax
 from etils import epath
 
-from bison_jax.config import Config
 from bison_jax.data import json_files
 from bison_jax.errors import UserError
 from bison_jax.inference import saved_model
-from bison_jax.inference.spec import ModelSpec
+from bison_jax.inference.model import Model
+from bison_jax.method.network import Network
 from bison_jax.models.layers import Params
 from bison_jax.models.tensor_files import saved_step
-from bison_jax.runtime import devices, storage
+from bison_jax.runtime import storage
 from bison_jax.runtime.hosts import on_first
 from bison_jax.scoring.tally import Scores
-from bison_jax.training import model_card, selection
+from bison_jax.training import model_card
+from bison_jax.training.preparing import Begun, Prepared
 from bison_jax.training.step import State
 from bison_jax.training.workdir import checkpoints, spreadsheet
 from bison_jax.training.workdir.history import History, Logs, Record
-from bison_jax.training.workdir.identity import Identity, saved_bucket_count
+from bison_jax.training.workdir.identity import Identity, begun_in
 from bison_jax.training.workdir.place import Place
 
 _log = logging.getLogger(__name__)
@@ -66,57 +68,63 @@ class Store(contextlib.ExitStack):
     def latest_step(self) -> int | None:
         return checkpoints.latest_step(self.folder / "state")
 
-    def restore(self, step: int, optimizer: optax.GradientTransformation) -> State:
-        state, self.history = on_first(checkpoints.restore)(self.folder / "state", step, optimizer)
-        return state
+    @on_first
+    def trained_params(self, step: int) -> Params | None:
+        """Of that step's checkpoint, if it is there."""
+        folder = self.folder / "state"
+        return checkpoints.trained_params(folder, step) if (folder / str(step)).exists() else None
 
     @on_first
-    def bucket_count(self) -> int:
-        return saved_bucket_count(self.folder)
+    def checkpoint(
+        self, step: int, optimizer: optax.GradientTransformation
+    ) -> tuple[State, History]:
+        return checkpoints.restore(self.folder / "state", step, optimizer)
 
     @on_first
-    def begin(self, config: Config, spec: ModelSpec, bucket_count: int) -> None:
+    def begun(self) -> Begun:
+        return begun_in(self.folder)
+
+    @on_first
+    def begin(self, run: Prepared, keep: Collection[int]) -> None:
         """Called once the config is known to work; till then it can still be mended."""
-        self._identity.write(self.folder, config, spec.backbone_fingerprint(), bucket_count)
-        checkpoints.prune(self.folder / "state", keep=self._best_steps())
+        self._identity.write(self.folder, run)
+        checkpoints.prune(self.folder / "state", keep)
         self._logs = self.enter_context(contextlib.closing(Logs(self.folder, self.history)))
         self._place.copy_out()  # A place that cannot be written shows now, and not hours later.
 
-    def log(self, record: Record) -> None:
+    def log(self, *records: Record) -> None:
         """No host waits for another."""
-        record = self.history.add(record)
-        if self._logs:
-            self._logs.add(record)
+        for record in map(self.history.add, records):
+            if self._logs:
+                self._logs.add(record)
 
     @on_first
-    def save(self, step: int, state: State, *, total_steps: int, is_urgent: bool) -> None:
-        checkpoints.save(self.folder / "state", step, state, self.history, keep=self._best_steps())
+    def save(
+        self, step: int, state: State, keep: Collection[int], *, total_steps: int, is_urgent: bool
+    ) -> None:
+        """Of the earlier checkpoints, only those in `keep` stay."""
+        checkpoints.save(self.folder / "state", step, state, self.history, keep)
         if is_urgent or self._place.is_due(step, total_steps):
             self._place.copy_out(step)
 
     @on_first
-    def keep_model(self, spec: ModelSpec, replicated: Params, step: int, card: str) -> None:
-        saved_model.save_model(self.folder / "model", spec, devices.first_copy(replicated), step)
+    def keep_model(self, model: Model, step: int, card: str, dev_predictions: str | None) -> None:
+        if dev_predictions is not None:
+            self.write_predictions("dev", dev_predictions)
+        saved_model.save_model(self.folder / "model", model, step)
         storage.write_text(self.folder / "model" / model_card.FILE, card)
 
     @on_first
-    def has_model_of(self, step: int) -> bool:
-        has_outputs = (self.folder / "dev_predictions.jsonl").exists()
-        return has_outputs and saved_step(self.folder / "model") == step
+    def model_step(self) -> int | None:
+        return saved_step(self.folder / "model")
 
     @on_first
-    def best_weights(
-        self, step: int, spec: ModelSpec, optimizer: optax.GradientTransformation
-    ) -> tuple[int, Params, bool] | None:
-        """Those of `step`, and whether they are a saved model's.
+    def has_model_of(self, step: int) -> bool:
+        return (self.folder / "dev_predictions.jsonl").exists() and self.model_step() == step
 
-        A mirror has them only as its model, which may be a later one.
-        """
-        states, model = self.folder / "state", self.folder / "model"
-        if (states / str(step)).exists():
-            return step, checkpoints.restore(states, step, optimizer)[0].params, False
-        saved = saved_step(model)
-        return None if saved is None else (saved, spec.network.load_params(model), True)
+    @on_first
+    def saved_params(self, network: Network) -> Params:
+        return network.load_params(self.folder / "model")
 
     @on_first
     def write_predictions(self, split: str, lines: str) -> None:
@@ -128,18 +136,16 @@ class Store(contextlib.ExitStack):
         return [record["output"] for _, record in records]
 
     @on_first
-    def finish(self, spec: ModelSpec, results: dict[str, Scores], card: str) -> None:
+    def finish(
+        self, model: Model, results: dict[str, Scores], card: str, keep: Collection[int]
+    ) -> None:
         # decode.batch_size may have changed since the model was first written.
-        saved_model.save_settings(self.folder / "model", spec)
+        saved_model.save_settings(self.folder / "model", model)
         storage.write_text(self.folder / "model" / model_card.FILE, card)
         if scored := [split for split in ("dev", "test") if split in results]:
             spreadsheet.write(self.folder, scored)
         if self._logs:
             self._logs.close()
-        checkpoints.prune(self.folder / "state", keep=self._best_steps())
+        checkpoints.prune(self.folder / "state", keep)
         storage.write_json(self.folder / "results.json", results)
         self._place.copy_out()
-
-    def _best_steps(self) -> list[int]:
-        best = self.history.best(selection.name_of(self._identity.config))
-        return [best["step"]] if best else []

@@ -1,1 +1,0 @@
-from bison_jax.commands import main as main  # `bison-jax`

@@ -1,0 +1,85 @@
+"""From a folder and some settings to a model: first its codec, and then the network for that."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from etils import epath
+
+from bison_jax.codec import CODECS
+from bison_jax.config import ModelConfig, check_value
+from bison_jax.errors import UserError, check_choice, first_line
+from bison_jax.inference.model import Model
+from bison_jax.method import placeholders
+from bison_jax.method.layouts import LAYOUTS
+from bison_jax.method.network import KINDS, Network, network_class
+from bison_jax.runtime import devices
+from bison_jax.settings import Settings
+from bison_jax.tasks import TASKS
+from bison_jax.text import marks
+
+_FIRST_MARK = "bison_first_mark"  # in the config.json of a model whose tables have rows for marks
+_CHOICES: dict[str, Collection[str]] = {
+    "model.kind": KINDS,
+    "model.layout": LAYOUTS,
+    "data.task": TASKS,
+    "placeholders.strategy": placeholders.STRATEGIES,
+}
+
+
+def check_setting(key: str, value: object, name: str | None = None) -> None:
+    """As `check_value`, and that a choice is in its table."""
+    check_value(key, value, name)
+    if key in _CHOICES and not (key == "placeholders.strategy" and ":" in str(value)):
+        check_choice(name or key, value, _CHOICES[key])
+
+
+def assemble(
+    folder: epath.Path, settings: Settings, chosen: ModelConfig, is_trained: bool
+) -> Model:
+    """Of a backbone or a trained model, without weights, and without a head that is cut."""
+    network = _read_network(folder, settings, chosen)
+    settings, tokenizer = network.heeded(settings), network.tokenizer(folder, is_trained)
+    if tokenizer.size > network.config.vocab_size:
+        raise UserError(
+            f"The tokeniser in {folder} has {tokenizer.size} tokens, but the model only "
+            f"{network.config.vocab_size}. Use the tokeniser that belongs to the model."
+        )
+    check_lengths(settings, network.config.positions)
+    kind = next(kind for kind in CODECS if kind.suits(settings))
+    if kind.needs_marks and _FIRST_MARK not in network.description:
+        network = _with_room_for_marks(network)
+    if _FIRST_MARK in network.description:
+        tokenizer = tokenizer.with_marks(network.config.vocab_size - marks.COUNT)
+    codec = kind(settings, tokenizer, network.config.positions, network.config.vocab_size)
+    codec = codec.restored(folder) if is_trained else codec
+    return Model(codec, network.built_for(codec), params={})
+
+
+def _read_network(folder: epath.Path, settings: Settings, chosen: ModelConfig) -> Network:
+    try:
+        network = network_class(settings.kind).read(folder, chosen)
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{folder / 'config.json'} describes no model: {first_line(error)}. Restore the file."
+        ) from error
+    dtype = devices.compute_dtype(settings.dtype)
+    network = network.with_config(dtype=dtype, fused_attention=devices.fused_attention(dtype))
+    if chosen.dropout is None:
+        return network
+    return network.with_config(dropout=chosen.dropout, attention_dropout=chosen.dropout)
+
+
+def _with_room_for_marks(network: Network) -> Network:
+    first, size = network.config.vocab_size, network.config.vocab_size + marks.COUNT
+    description = network.description | {_FIRST_MARK: first, "vocab_size": size}
+    return replace(network, description=description).with_config(vocab_size=size)
+
+
+def check_lengths(settings: Settings, positions: int) -> None:
+    """JAX would not complain of an index outside the table."""
+    source, target = settings.max_source_length, settings.max_target_length
+    if source and target and source + target > positions:
+        raise UserError(
+            f"data.max_source_length ({source}) and data.max_target_length ({target}) add up to "
+            f"more than the backbone's {positions} positions. Lower one of them."
+        )

@@ -1,0 +1,196 @@
+"""A whole run: read the data, train or resume, keep the best model, and score it.
+
+A step is logged, then saved, then scored. A resumed run scores its checkpoint's step again if that
+was due, so it logs exactly what an unbroken run does.
+"""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+
+import jax
+
+from bison_jax.config import Config
+from bison_jax.data.examples import Group
+from bison_jax.runtime import devices, hosts, log, storage
+from bison_jax.scoring.tally import Scores
+from bison_jax.tasks import load_splits, splits
+from bison_jax.tasks.context import context
+from bison_jax.training import configs, memory, model_card, selection
+from bison_jax.training.preparing import Prepared, prepare
+from bison_jax.training.profiling import Profiler
+from bison_jax.training.progress import Progress, require_finite
+from bison_jax.training.scorer import held_out_of, score
+from bison_jax.training.signals import SaveRequests, StopSignals
+from bison_jax.training.trainer import Trainer
+from bison_jax.training.workdir import place_of, spreadsheet
+from bison_jax.training.workdir.history import as_record, scores_of
+from bison_jax.training.workdir.identity import Identity
+from bison_jax.training.workdir.store import Store
+
+_log = logging.getLogger(__name__)
+
+
+def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Scores]:
+    configs.validate(config)
+    with _opened(config, workdir) as (data, store, signals):
+        if (results := store.claim()) is not None:
+            _log.info("The run in %s is finished.", store.path)
+            return results
+
+        held_out = held_out_of(config, data)
+        dev = held_out.get("dev")
+        selection.check(config, dev)
+        run = prepare(config, data, store.begun())
+        config = run.config
+        trainer = _trainer(run, store)
+        store.begin(run, selection.best_steps(config, store.history))
+        if dev is None:
+            _log.info("No dev set is scored, so the last model is the one kept.")
+        elif run.start.parent and trainer.step == 0:
+            # As it generates by itself: with its own lengths, layout, head and spelling.
+            scores, _ = score(run.start.parent.load(), config, "dev", dev, step=0)
+            store.log(as_record(0, "parent", scores))
+
+        progress = Progress(trainer, store.history, config.train.log_every)
+        profiler = Profiler(store.folder, trainer.step, config.train.profile_steps)
+        with progress.bar, profiler:
+            while True:
+                step = trainer.step
+                if dev and _is_scored(config, trainer):
+                    _score_dev(run, trainer, store, dev)
+                    if selection.is_out_of_patience(config, store.history):
+                        break
+                if step == trainer.total_steps:
+                    break
+                with signals.held():
+                    with memory.explained(trainer.memory_advice):
+                        _train_until_a_save(config, trainer, store, signals, progress, profiler)
+                    _save(config, trainer, store, is_stopping=signals.agreed is not None)
+
+        kept_step, results = _settle_kept_model(run, trainer, store, dev)
+        del trainer  # The devices need their memory for the kept model.
+        if "test" in held_out:
+            model = run.model.with_params(store.saved_params(run.model.network))
+            results["test"], predictions = score(model, config, "test", held_out["test"], kept_step)
+            store.write_predictions("test", predictions)
+            store.log(as_record(step, "test", results["test"]))
+        for split, groups in held_out.items():
+            outputs, task = store.outputs(split), run.model.codec.task
+            results[split] |= context(task, outputs, groups, lambda: data["train"])
+        card = model_card.text(run, kept_step, results)
+        store.finish(run.model, results, card, selection.best_steps(config, store.history))
+        if held_out and spreadsheet.is_possible():
+            _log.info("To judge the outputs yourself, open %s.", store.path / spreadsheet.FILE)
+        selection.log_verdict(config, results)
+        return results
+
+
+@contextlib.contextmanager
+def _opened(
+    config: Config, workdir: str | os.PathLike[str]
+) -> Iterator[tuple[splits.Splits, Store, StopSignals]]:
+    hosts.start()  # before our handlers, since JAX installs one for SIGTERM
+    place, signals = place_of(workdir), StopSignals()
+    with log.to_standard_error(), signals.installed(), log.silenced(hosts.index() > 0):
+        data = load_splits(config.data)
+        devices.enable_compilation_cache()
+        with Store(place, Identity(config, splits.fingerprint(data))) as store:
+            try:
+                yield data, store, signals
+            except OSError as error:
+                raise storage.write_failure(f"Cannot go on in {store.folder}", error) from error
+
+
+def _trainer(run: Prepared, store: Store) -> Trainer:
+    """At the start, or at the latest checkpoint."""
+    config, network = run.config, run.model.network
+    with memory.explained(memory.STATE_ADVICE):
+        trainer = Trainer(config, network, run.batches, run.start.params(config), run.used_tokens)
+        if (latest := store.latest_step()) is not None:
+            state, store.history = store.checkpoint(latest, trainer.optimizer)
+            trainer.resume(state, latest)
+            _log.info("Resuming at step %d of %d.", latest, trainer.total_steps)
+    _log.info(
+        f"Training {trainer.total_steps} steps in {network.config.dtype}, at a rate of "
+        f"{config.train.learning_rate:g}, on {devices.all_device_count()} {devices.platform()} "
+        f"device(s), into {store.path}."
+    )
+    if devices.compiles_ahead():
+        with memory.explained(trainer.memory_advice):
+            trainer.compile_shapes()
+    return trainer
+
+
+def _is_scored(config: Config, trainer: Trainer) -> bool:
+    """Whether dev is, at this step. `train.select` is unset only where there is none."""
+    interval = config.train.eval_every or trainer.batches.steps_per_epoch
+    is_due = trainer.step % interval == 0 or trainer.step == trainer.total_steps
+    return config.train.select is not None and trainer.step > 0 and is_due
+
+
+def _train_until_a_save(
+    config: Config,
+    trainer: Trainer,
+    store: Store,
+    signals: StopSignals,
+    progress: Progress,
+    profiler: Profiler,
+) -> None:
+    requests, is_due = SaveRequests(signals, config.train.checkpoint_minutes), False
+    progress.restart_clock()
+    while not is_due:
+        profiler.before(trainer.step, lambda: jax.block_until_ready(trainer.state))
+        metrics = trainer.advance()
+        progress.add(trainer.step, metrics)
+        store.log(*progress.records(leave=devices.steps_ahead()))
+        is_due = trainer.step % config.train.checkpoint_every == 0 or _is_scored(config, trainer)
+        is_due = is_due or trainer.step == trainer.total_steps
+        is_due = requests.poll(is_last=is_due) or is_due
+    store.log(*progress.records(leave=0))
+
+
+def _save(config: Config, trainer: Trainer, store: Store, is_stopping: bool) -> None:
+    step, state = trainer.step, devices.first_copy(trainer.state)
+    require_finite(state, "model", step)
+    keep = selection.best_steps(config, store.history)
+    store.save(step, state, keep, total_steps=trainer.total_steps, is_urgent=is_stopping)
+    if is_stopping:
+        _log.info("Saved step %d.", step)
+
+
+def _score_dev(run: Prepared, trainer: Trainer, store: Store, dev: list[Group]) -> None:
+    """And keeps the model, if it is the best so far."""
+    step, model = trainer.step, run.model.with_params(trainer.whole_params())
+    scores, predictions = score(model, run.config, "dev", dev, step)
+    store.log(as_record(step, "dev", scores))
+    if step in selection.best_steps(run.config, store.history):
+        store.keep_model(model, step, model_card.text(run, step, {}), predictions)
+
+
+def _settle_kept_model(
+    run: Prepared, trainer: Trainer, store: Store, dev: list[Group] | None
+) -> tuple[int, dict[str, Scores]]:
+    """Sees to it that `model/` has the best step, or without dev the last. Gives its results."""
+    best = selection.best(run.config, store.history)
+    step, results = best["step"] if best else trainer.step, {}
+    if best and store.has_model_of(step):
+        results["dev"] = scores_of(best)
+    else:  # Where there is a best, its model was moved, replaced or damaged.
+        if step == trainer.step:
+            params = trainer.whole_params()
+        elif trained := store.trained_params(step):
+            params = trainer.whole_params(trained)
+        elif (saved := store.model_step()) is not None:  # A mirror has it only as its model.
+            step, params = saved, store.saved_params(run.model.network)
+        else:
+            step, params = trainer.step, trainer.whole_params()
+        model, predictions = run.model.with_params(params), None
+        if dev:
+            results["dev"], predictions = score(model, run.config, "dev", dev, step)
+        store.keep_model(model, step, model_card.text(run, step, {}), predictions)
+    for parent in store.history.of("parent"):
+        results["parent_dev"] = scores_of(parent)
+    _log.info("The model kept is that of step %d.", step)
+    return step, results
