@@ -27,7 +27,9 @@ def count(outputs: Sequence[str], sources: Sequence[str], known: set[str]) -> Co
         # The longest first, so that "Raja Indian Cuisine" does not state "Indian".
         for value in sorted(known | own, key=lambda value: (-len(value), value)):
             text, times = re.subn(rf"\b{re.escape(value)}\b", "|", text)
-            stated += bool(times) and value in own
-            made_up += bool(times) and value not in own
+            if times and value in own:
+                stated += 1
+            elif times:
+                made_up += 1
         given += len(own)
     return Counts(100 * stated / given, 100 * made_up / len(outputs))

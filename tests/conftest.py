@@ -1,14 +1,25 @@
 import dataclasses
 import os
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
-# Set before JAX is imported. The tests' own subprocesses share one cache of compiled programs.
-_COMPILED = tempfile.TemporaryDirectory(prefix="bison-tests-")
-os.environ["JAX_COMPILATION_CACHE_DIR"] = _COMPILED.name
+from packaging.version import Version
+
+# Set before JAX is imported. The workers and their subprocesses share the compiled programs.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _COMPILED = tempfile.TemporaryDirectory(prefix="bison-tests-")
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _COMPILED.name
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # The models are tiny, so optimising their machine code takes longer than it saves.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+_QUICK_COMPILER = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+]
+if Version(version("jaxlib")) < Version("0.11"):  # Later ones have only the slower emitters.
+    _QUICK_COMPILER.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(_QUICK_COMPILER))
 # Each worker keeps to its own cores, or else their threads would spin in wait for each other.
 if (_worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
     _cores, _count = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])

@@ -7,7 +7,7 @@ from importlib import metadata
 from packaging.requirements import Requirement
 from support import python, train_arguments
 
-_IMAGE = ["jax", "flax", "optax", "orbax-checkpoint", "transformers", "sacrebleu", "numpy"]
+_IMAGE = ["jax", "flax", "optax", "orbax-checkpoint", "transformers", "sacrebleu", "jaxtyping"]
 
 
 def canonical(name):

@@ -82,9 +82,9 @@ def test_drafts_change_no_output(family, has_pointer, drafts, controls):
 def test_each_token_takes_one_pass_without_drafts(monkeypatch):
     passes, answer = [], Bison.run_pass
 
-    def counted(*arguments):
+    def counted(*arguments, **named):
         jax.debug.callback(lambda: passes.append(1))
-        return answer(*arguments)
+        return answer(*arguments, **named)
 
     monkeypatch.setattr(Bison, "run_pass", counted)
     network, params = model_of({}, has_pointer=True)

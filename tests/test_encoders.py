@@ -225,7 +225,7 @@ def test_a_revision_reaches_the_hub_and_is_refused_for_a_folder(config, monkeypa
     )
     config.model.revision = "v2"
     with pytest.raises(UserError, match="is for a model on the hub"):
-        starting_point(config, with_weights=True)
+        starting_point(config)
     config.model.name = "someone/model"
-    starting_point(config, with_weights=True)
-    assert asked == [("someone/model", "v2")]
+    starting_point(config).params(config)
+    assert asked == 2 * [("someone/model", "v2")]  # for the tokeniser, and for the weights

@@ -32,7 +32,7 @@ TEXT = st.text(max_size=20) | st.lists(st.sampled_from(PARTS), max_size=10).map(
 def codec_of(name, rows, **settings):
     config = bison_jax.get_config("pairs")
     config.model = replace(config.model, name=str(name), **settings)
-    return starting_point(config, with_weights=False).model.codec.fit(rows)
+    return starting_point(config).model.codec.fit(rows)
 
 
 @pytest.fixture(scope="module", params=[TINY, "no pointer", MULTILINGUAL, *small_encoders.FAMILIES])

@@ -94,7 +94,7 @@ def test_two_hosts_with_swapped_numbers_survive_a_preemption_and_a_kill_and_equa
         statuses, streams = finish(start_hosts(config, two, ["none 0", "kill 11"]))
         assert (statuses[0] != 0, statuses[1], checkpoint_steps(two)[-1]) == (True, -9, 9), streams
     statuses, streams = finish(start_hosts(config, two, ["none 0", "none 0"]))
-    assert statuses == [0, 0], streams
+    assert statuses == [0, 0], "".join(log for _, log in streams)
     assert_same_run(
         two, tmp_path / "one"
     )  # Its 7 and 9 held-out examples divide by neither 2 nor 4.
@@ -133,7 +133,7 @@ for work in (
 def test_whatever_one_host_raises_reaches_the_other():
     statuses, streams = finish(start_two(*2 * [["-c", FAILING_WORK]]))
     first, second = (re.findall("^= (.*)", output, re.M) for output, _ in streams)
-    assert statuses == [0, 0], streams
+    assert statuses == [0, 0], "".join(log for _, log in streams)
     assert first == ["UserError", "KeyError", "SystemExit", "RunError", "nested"]
     assert second == [
         "UserError yours",

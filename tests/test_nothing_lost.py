@@ -116,8 +116,8 @@ def test_damaged_weights_are_refused_and_restored(damage, message, trained, conf
             bison_jax.train_and_evaluate(config, run)
 
 
-def test_weights_that_overflow_give_no_output(trained, tmp_path, command):
-    rewritten(1e38)(shutil.copytree(trained / "model", tmp_path / "model") / "model.safetensors")
+def test_weights_that_overflow_give_no_output(paper, tmp_path, command):
+    rewritten(1e38)(shutil.copytree(paper / "model", tmp_path / "model") / "model.safetensors")
     status, output, error = command("generate", "--model", tmp_path, "--text", "a", "--log_probs")
     assert (status, output, "not finite" in error) == (1, "", True)
 

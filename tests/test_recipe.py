@@ -117,7 +117,8 @@ def test_the_dev_loss_is_the_mean_of_what_score_gives(run, model):
     assert right.score > wrong.score > impossible.score == impossible.log_probs[1] == -math.inf
 
 
-@pytest.mark.parametrize("name", RUNS)
+# With marks a text has several codes, and a barely trained model need not write the usual one.
+@pytest.mark.parametrize("name", [name for name in RUNS if "marks" not in name])
 def test_score_gives_a_generation_its_own_score_in_every_layout_and_kind(name):
     model = bison_jax.load(ROOT / "tests/released" / name / "model")
     generations = model.generate(sources(name))

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import signal
 from unittest import mock
 
@@ -134,3 +135,36 @@ def test_a_failed_save_blames_the_disk_only_if_that_is_full(error, cure, tmp_pat
     state = State(params, make_optimizer(lambda step: 0.0).init(params))
     with pytest.raises(RunError, match=f"Cannot save step 3 .*{cure}"):
         checkpoints.save(epath.Path(tmp_path), 3, state, History(), keep=[])
+
+
+def test_the_workdir_alone_resumes_from_any_folder_and_finds_the_data_and_the_encoder(
+    trained, config, pairs, tmp_path, command, monkeypatch
+):
+    advance, workdir = Trainer.advance, tmp_path / "run"
+    pairs = shutil.copytree(pairs, tmp_path / "began_here")
+    config.model.name = shutil.copytree(config.model.name, pairs / "bert").name
+    config.data.train, config.data.dev, config.data.test = "train.csv", "dev.csv", "test.csv"
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.chdir(pairs)
+        patch.setattr(Trainer, "advance", lambda self: advance(self) if self.step < 10 else 1 / 0)
+        bison_jax.train_and_evaluate(config, workdir)
+    monkeypatch.chdir(tmp_path)
+    assert bison_jax.get_config("run").data.train == str(pairs / "train.csv")
+    status, _, errors = command("train", "--workdir", "run", "--config.train.seed=1")
+    assert (status, errors.endswith(f"bison-jax train --workdir {workdir}\n")) == (2, True)
+    status, _, errors = command("train", "--workdir", "run")
+    assert (status, "Resuming at step 9" in errors) == (0, True), errors
+    assert logged(workdir) == logged(trained)
+
+
+def test_a_run_that_trains_every_weight_resumes_without_the_backbones(
+    paper, paper_config, tmp_path, monkeypatch
+):
+    advance, backbone = Trainer.advance, shutil.copytree(paper_config.model.name, tmp_path / "bert")
+    paper_config.model.name = str(backbone)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Trainer, "advance", lambda self: advance(self) if self.step < 10 else 1 / 0)
+        bison_jax.train_and_evaluate(paper_config, tmp_path / "run")
+    (backbone / "model.safetensors").unlink()
+    bison_jax.train_and_evaluate(paper_config, tmp_path / "run")
+    assert logged(tmp_path / "run") == logged(paper)

@@ -21,7 +21,8 @@ def closing_lines(config: Config, workdir: str, results: dict[str, Scores]) -> s
     if split := next((split for split in ("test", "dev") if split in results), None):
         scores = results[split]
         lines += [f"Scores on the {scores['examples']} {split} examples, from 0 to 100:"]
-        shown = ("micro_accuracy", selection.name_of(config), "bleu_4")
+        usual = TASKS[config.data.task].selection
+        shown = ("micro_accuracy", selection.name_of(config), usual, "bleu_4")
         for name in dict.fromkeys(shown):
             if name in scores:
                 lines += [f"  {name:<15}{scores[name]:6.1f}"]

@@ -44,7 +44,8 @@ def to_examples(records: Records, name: str, request: Request) -> Iterator[Examp
         if request.target is None:
             yield Example(source, None, row_id)
         else:
-            several += len(texts[-1]) > 1
+            if len(texts[-1]) > 1:
+                several += 1
             yield from (Example(source, target, row_id) for target in texts[-1] or [""])
     for column, count in absent.items():
         _log.warning("%d rows of %s have no %r, which counts as empty.", count, name, column)

@@ -44,4 +44,4 @@ def workbook(sheets: Mapping[str, Iterable[Mapping[str, Any]]]) -> bytes:
 def _text(value: Any) -> str:
     text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
     text = _ESCAPED.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
-    return text[:_MOST_CHARACTERS] + " […]" * (len(text) > _MOST_CHARACTERS)
+    return f"{text[:_MOST_CHARACTERS]} […]" if len(text) > _MOST_CHARACTERS else text

@@ -20,7 +20,7 @@ class Cost(NamedTuple):
 
 
 def of(config: Config, train: list[Example]) -> Cost:
-    model = starting_point(config, with_weights=False).model
+    model = starting_point(config).model
     sample = train[:: math.ceil(len(train) / _SAMPLE)]
 
     def mean_length(texts: list[str], limit: int | None) -> float:

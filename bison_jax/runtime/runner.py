@@ -40,7 +40,7 @@ def run(calls: Sequence[Call], lanes: int = 1) -> list[Any]:
     """Their results, on the host. So many run at once."""
 
     def result(call: Call) -> Any:
-        return jax.device_get(call.program()(call.shared, call.examples))
+        return jax.device_get(call.program()(call.shared, _dealt(call.examples)))
 
     with LOCK:
         if min(lanes, len(calls)) <= 1:
@@ -50,7 +50,7 @@ def run(calls: Sequence[Call], lanes: int = 1) -> list[Any]:
 
 
 def compile_ahead(calls: Iterable[Call]) -> None:
-    devices.compile_side_by_side(x.program().lower(x.shared, x.examples) for x in calls)
+    devices.compile_side_by_side(x.program().lower(x.shared, _dealt(x.examples)) for x in calls)
 
 
 def run_in_batches(call: Call, rows: int) -> Any:
@@ -61,6 +61,13 @@ def run_in_batches(call: Call, rows: int) -> Any:
     size = rows * devices.device_count()
     results = run([call._replace(examples=batch) for batch in _batches(call.examples, size)])
     return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+
+
+def _dealt(examples: Tree) -> Tree:
+    """Among several hosts, `jit` refuses to split NumPy's arrays over the devices itself."""
+    if jax.process_count() == 1:
+        return examples
+    return jax.device_put(examples, NamedSharding(_own_mesh(), SPLIT))
 
 
 def _batches(examples: Tree, size: int) -> Iterator[Tree]:

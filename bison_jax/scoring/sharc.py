@@ -70,7 +70,7 @@ def shortcuts(train: Iterable[Example], rows: Sequence[Example], outputs: Sequen
 def _scores_of(sums: np.ndarray) -> dict[str, float]:
     hits, golds = _matrix(sums).diagonal(), _matrix(sums).sum(axis=1)
     # The official smoothing adds 1 at every order; sacrebleu's leaves the unigrams out.
-    smoothed = sums[_CELLS + 1 :] + (sums[_CELLS] > 0) * np.array([1] * 8 + [0, 0])
+    smoothed = sums[_CELLS + 1 :] + np.array([1] * 8 + [0, 0] if sums[_CELLS] else 0)
     found = {
         "micro_accuracy": 100 * hits.sum() / golds.sum(),
         "macro_accuracy": 100 * np.mean(hits[golds > 0] / golds[golds > 0]),

@@ -29,7 +29,7 @@ from bison_jax.runtime import devices
 from bison_jax.settings import Settings
 from bison_jax.tasks.splits import Splits
 from bison_jax.text import fit
-from bison_jax.training import optimizer, selection
+from bison_jax.training import optimizer
 from bison_jax.training.corpus import Corpus, FramedCorpus, framed, tokenize
 
 _log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ _FIT_SAMPLE = 1000
 class Start(NamedTuple):
     """What a run begins from."""
 
-    folder: epath.Path  # of the backbone, or of the parent
+    folder: epath.Path  # of the backbone, or of the parent. It may lack the weights.
     model: Model  # without weights
     parent: SavedModel | None  # that of train.init_from
 
@@ -53,7 +53,8 @@ class Start(NamedTuple):
             if parent.codec.answers != self.model.codec.answers:
                 params.pop(decide.NAME, None)
         elif config.model.pretrained and network.is_pretrained:
-            params = network.pretrained_params(self.folder)
+            folder = hub.local_folder(_backbone_name(config.model), True, config.model.revision)
+            params = network.pretrained_params(folder)
         return network.completed(params, config.train.seed)
 
 
@@ -73,11 +74,9 @@ class Prepared(NamedTuple):
     used_tokens: np.ndarray | None  # Where the head is cut, no others get a gradient.
 
 
-def prepare(
-    config: Config, data: Splits, begun: Begun | None = None, with_weights: bool = True
-) -> Prepared:
+def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepared:
     """Also logs what the model will not see of the data."""
-    start, begun, rows = starting_point(config, with_weights), begun or Begun(), data["train"]
+    start, begun, rows = starting_point(config), begun or Begun(), data["train"]
     strategies.resolve(config.decode.strategy)  # A typo shows before the wait for the tokens.
     texts = [
         text or "" for row in sample_of(rows, _FIT_SAMPLE) for text in (row.source, row.target)
@@ -104,12 +103,15 @@ def prepare(
     return Prepared(config, start, model, splits, batches, _used_tokens(codec, corpora["train"]))
 
 
-def starting_point(config: Config, with_weights: bool = True) -> Start:
+def _backbone_name(chosen: ModelConfig) -> str:
+    is_usual = chosen.name == ModelConfig.name
+    return network_class(chosen.kind).usual_backbone if is_usual else chosen.name
+
+
+def starting_point(config: Config) -> Start:
     chosen, settings, kind = config.model, Settings.of(config), network_class(config.model.kind)
     if config.train.init_from is None:
-        name = kind.usual_backbone if chosen.name == ModelConfig.name else chosen.name
-        with_weights = with_weights and chosen.pretrained and kind.is_pretrained
-        folder = hub.local_folder(name, with_weights, chosen.revision)
+        folder = hub.local_folder(_backbone_name(chosen), False, chosen.revision)
         return Start(folder, assemble(folder, settings, chosen, is_trained=False), None)
     parent = find_model(config.train.init_from)
     was, now = parent.settings, kind.heeded(settings)
@@ -140,12 +142,10 @@ def resolve(config: Config, model: Model, corpora: dict[str, Corpus]) -> Config:
     slot_count = data.max_target_length or max(min(8 * math.ceil(needed / 8), room), 2)
     # The source limit costs nothing where it is not reached, so it leaves room for longer ones.
     wanted = max(1.25 * train.sources.lengths.max() + 2, 64)
-    scores_dev = "dev" in corpora and data.eval_limit != 0
     usual = {
         "data.max_target_length": slot_count,
         "data.max_source_length": max(min(16 * math.ceil(wanted / 16), positions - slot_count), 3),
         "train.learning_rate": optimizer.usual_rate(model.network.config, config.model.lora_rank),
-        "train.select": selection.name_of(config) if scores_dev else None,
     }
     given = values_of(config)
     return with_values(config, {key: x for key, x in usual.items() if given[key] is None})

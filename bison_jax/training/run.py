@@ -10,6 +10,7 @@ import os
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 
 from bison_jax.config import Config
 from bison_jax.data.examples import Group
@@ -23,6 +24,7 @@ from bison_jax.training.profiling import Profiler
 from bison_jax.training.progress import Progress, require_finite
 from bison_jax.training.scorer import held_out_of, score
 from bison_jax.training.signals import SaveRequests, StopSignals
+from bison_jax.training.trainable import Trainable
 from bison_jax.training.trainer import Trainer
 from bison_jax.training.workdir import place_of, spreadsheet
 from bison_jax.training.workdir.history import as_record, scores_of
@@ -58,7 +60,7 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Scores]:
         with progress.bar, profiler:
             while True:
                 step = trainer.step
-                if dev and _is_scored(config, trainer):
+                if dev and _is_scored(run, trainer):
                     _score_dev(run, trainer, store, dev)
                     if selection.is_out_of_patience(config, store.history):
                         break
@@ -66,7 +68,7 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Scores]:
                     break
                 with signals.held():
                     with memory.explained(trainer.memory_advice):
-                        _train_until_a_save(config, trainer, store, signals, progress, profiler)
+                        _train_until_a_save(run, trainer, store, signals, progress, profiler)
                     _save(config, trainer, store, is_stopping=signals.agreed is not None)
 
         kept_step, results = _settle_kept_model(run, trainer, store, dev)
@@ -106,9 +108,15 @@ def _opened(
 def _trainer(run: Prepared, store: Store) -> Trainer:
     """At the start, or at the latest checkpoint."""
     config, network = run.config, run.model.network
+    latest = store.latest_step()
     with memory.explained(memory.STATE_ADVICE):
-        trainer = Trainer(config, network, run.batches, run.start.params(config), run.used_tokens)
-        if (latest := store.latest_step()) is not None:
+        if latest is not None and Trainable.of(config, network, run.used_tokens).is_everything:
+            # The checkpoint has every weight, so the backbone's need not be fetched again.
+            params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), network.shapes)
+        else:
+            params = run.start.params(config)
+        trainer = Trainer(config, network, run.batches, params, run.used_tokens)
+        if latest is not None:
             state, store.history = store.checkpoint(latest, trainer.optimizer)
             trainer.resume(state, latest)
             _log.info("Resuming at step %d of %d.", latest, trainer.total_steps)
@@ -123,21 +131,23 @@ def _trainer(run: Prepared, store: Store) -> Trainer:
     return trainer
 
 
-def _is_scored(config: Config, trainer: Trainer) -> bool:
-    """Whether dev is, at this step. `train.select` is unset only where there is none."""
+def _is_scored(run: Prepared, trainer: Trainer) -> bool:
+    """Whether dev is, at this step."""
+    config = run.config
     interval = config.train.eval_every or trainer.batches.steps_per_epoch
     is_due = trainer.step % interval == 0 or trainer.step == trainer.total_steps
-    return config.train.select is not None and trainer.step > 0 and is_due
+    return "dev" in run.splits and config.data.eval_limit != 0 and trainer.step > 0 and is_due
 
 
 def _train_until_a_save(
-    config: Config,
+    run: Prepared,
     trainer: Trainer,
     store: Store,
     signals: StopSignals,
     progress: Progress,
     profiler: Profiler,
 ) -> None:
+    config = run.config
     requests, is_due = SaveRequests(signals, config.train.checkpoint_minutes), False
     progress.restart_clock()
     while not is_due:
@@ -145,7 +155,7 @@ def _train_until_a_save(
         metrics = trainer.advance()
         progress.add(trainer.step, metrics)
         store.log(*progress.records(leave=devices.steps_ahead()))
-        is_due = trainer.step % config.train.checkpoint_every == 0 or _is_scored(config, trainer)
+        is_due = trainer.step % config.train.checkpoint_every == 0 or _is_scored(run, trainer)
         is_due = is_due or trainer.step == trainer.total_steps
         is_due = requests.poll(is_last=is_due) or is_due
     store.log(*progress.records(leave=0))
@@ -162,7 +172,8 @@ def _save(config: Config, trainer: Trainer, store: Store, is_stopping: bool) -> 
 
 def _score_dev(run: Prepared, trainer: Trainer, store: Store, dev: list[Group]) -> None:
     """And keeps the model, if it is the best so far."""
-    step, model = trainer.step, run.model.with_params(trainer.whole_params())
+    with memory.explained(memory.STATE_ADVICE):
+        step, model = trainer.step, run.model.with_params(trainer.whole_params())
     scores, predictions = score(model, run.config, "dev", dev, step)
     store.log(as_record(step, "dev", scores))
     if step in selection.best_steps(run.config, store.history):

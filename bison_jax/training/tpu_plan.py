@@ -79,9 +79,9 @@ def resolved(config: Config) -> tuple[Config, Model]:
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
     config = with_values(config, {"model.dtype": dtype})
     if None in (config.data.max_source_length, config.data.max_target_length):
-        run = prepare(config, load_splits(config.data), with_weights=False)
+        run = prepare(config, load_splits(config.data))
         return run.config, run.model
-    return config, starting_point(config, with_weights=False).model
+    return config, starting_point(config).model
 
 
 def training(

@@ -46,6 +46,10 @@ class Trainable:
         layers = (f"layer_{number}" for number in range(counts[text]))
         return cls((*network.frozen, *_EMBEDDINGS, *layers), rank, tokens)
 
+    @property
+    def is_everything(self) -> bool:
+        return not (self.frozen or self.rank) and self.tokens is None
+
     def split(self, params: Params, seed: int) -> Shares:
         """LoRA's updates start at zero."""
         random, whole_tables = np.random.default_rng(seed), {}

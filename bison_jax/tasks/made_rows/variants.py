@@ -26,7 +26,7 @@ class Varier:
             return self._with_foreign_question(row)
         if not row.scenario.strip() and draw.random() < _FOREIGN_SCENARIO:
             other = draw.choice(self._with_scenario)
-            row = row._replace(scenario=other.scenario * (other.rule != row.rule))
+            row = row._replace(scenario=other.scenario if other.rule != row.rule else "")
         while row.history and not row.evidence and draw.random() < _TOLD_TURN:
             row = self._with_turn_told(row)
         return row

@@ -30,7 +30,7 @@ def config_of(workdir: epath.Path) -> Config:
     """As it was given to the run there."""
     if (saved := _read(workdir)) is None:
         raise UserError(f"{workdir} is not a workdir. Give the --workdir of a `bison-jax train`.")
-    values = _values(saved) | dict.fromkeys(saved["from_data"])
+    values = _values(saved) | _folders(saved) | dict.fromkeys(saved["from_data"])
     for key in ("data.train", "data.dev", "data.test"):
         if isinstance(path := values[key], str) and values["data.task"] != "tfds":
             values[key] = _found(path, saved.get("directory", ""))
@@ -103,10 +103,11 @@ class Identity:
         storage.write_json(workdir / _CONFIG, record)
 
     def _changes(self, saved: dict[str, Any]) -> Iterator[str]:
-        before = _values(saved)
+        before, folders = _values(saved), _folders(saved)
         for key, value in values_of(self.config).items():
             is_from_data = value is None and key in saved["from_data"]
-            if before[key] != value and not (key in FREE_KEYS or is_from_data):
+            is_same = value in (before[key], folders.get(key, before[key]))
+            if not (is_same or is_from_data or key in FREE_KEYS):
                 yield f"{key} was {before[key]!r} and is now {value!r}"
         for split in ("train", "dev", "test"):
             if saved["data_fingerprint"].get(split) != self.data.get(split):
@@ -130,6 +131,14 @@ def _read(workdir: epath.Path) -> dict[str, Any] | None:
 
 def _values(saved: dict[str, Any]) -> dict[str, Any]:
     return flatten({section: saved[section] for section in _SECTIONS})
+
+
+def _folders(saved: dict[str, Any]) -> dict[str, str]:
+    """The local folders that the run named, as they are reached from another directory."""
+    values, directory = _values(saved), saved.get("directory", os.getcwd())
+    keys = () if directory == os.getcwd() else ("model.name", "train.init_from", "data.name")
+    paths = {key: os.path.join(directory, str(values[key])) for key in keys if values[key]}
+    return {key: path for key, path in paths.items() if os.path.isdir(path)}
 
 
 def _found(path: str, directory: str) -> str:
