@@ -25,7 +25,7 @@ def learn_spelling(tokenizer, rows):
 
 def there_and_back(tokenizer, text, source="", taught=()):
     rows = [Example(*pair) for pair in taught]
-    spelling = learn_spelling(tokenizer, rows * 2) if rows else Spelling()
+    spelling = learn_spelling(tokenizer, rows * 3) if rows else Spelling()
     return tokenizer.decode(tokenizer.encode([text])[0], spelling, source)
 
 
@@ -42,6 +42,13 @@ def test_the_targets_teach_spellings_in_their_context(tokenizer):
     ]
     text = "An iPhone , e.g. mine at The Mill by the sea ."
     assert there_and_back(tokenizer, text, taught=taught) == text
+
+
+def test_no_word_is_saved_that_fewer_than_three_targets_hold(tokenizer):
+    secret = "My card 4929123456781234, yes 4929123456781234. Mail Quorvex@post.example"
+    rows = [Example("", text) for text in (secret, secret, "My card is lost.")]
+    saved = str(learn_spelling(tokenizer, rows)).lower()
+    assert [word in saved for word in ("card", "4929", "quorvex")] == [True, False, False]
 
 
 def test_a_source_is_not_copied_where_the_targets_never_do(tokenizer):

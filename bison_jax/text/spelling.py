@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 _COMMON = 20  # occurrences in the targets, from which one lone word of a source changes nothing
+_FEWEST_ROWS = 3  # that must hold a word for it to be saved, since a rare one may be a secret
 _TRUSTED = 0.6  # the share of a source's spellings that targets must keep, for it to be copied
 _CONTRACTIONS = {"s", "t", "d", "m", "re", "ve", "ll"}
 _APOSTROPHES = ("'", "\u2019")
@@ -60,26 +61,31 @@ class Spelling:
 def learn(pairs: Iterable[tuple[list[Word], list[Word]]], parent: Spelling) -> Spelling:
     """From the words of sources and their targets. What they do not show stays as in `parent`."""
     counters = [collections.Counter[tuple[str, Any]]() for _ in range(3)]
+    rows_with = collections.Counter[str]()  # each context
     kept_forms, kept_spaces = collections.Counter[bool](), collections.Counter[bool]()
     for source, target in pairs:
         inner = _inner(target)
         seen = (_forms_seen(target, inner), _spaces_seen(target), _capitals_seen(target))
-        for counter, observations in zip(counters, seen, strict=True):
+        for counter, observations in zip(counters, map(list, seen), strict=True):
             counter.update(observations)
+            rows_with.update({context for context, _ in observations})
         written = {word.key: word.text for word in source if word.text != word.key}
         shared = (target[i] for i in inner if target[i].key in written)
         kept_forms.update(written[word.key] == word.text for word in shared)
         gaps, own = _gaps(source), _gaps(target)
         kept_spaces.update(gaps[pair] == own[pair] for pair in gaps.keys() & own.keys())
-    forms, spaces, capitals = map(_table, counters)
+    forms, spaces, capitals = (
+        {context: row for context, row in table.items() if rows_with[context] >= _FEWEST_ROWS}
+        for table in map(_table, counters)
+    )
 
-    def is_telling(context: str, seen: int) -> bool:
+    def is_telling(context: str) -> bool:
         _, agreeing, word_seen = forms["= " + context.split(" ")[1]]
-        return context.startswith("=") or (seen > 1 and agreeing < word_seen)
+        return context.startswith("=") or agreeing < word_seen
 
     return Spelling(
-        forms=parent.forms | {key: row for key, row in forms.items() if is_telling(key, row[2])},
-        spaces=parent.spaces | {key: row for key, row in spaces.items() if row[2] > 1},
+        forms=parent.forms | {key: row for key, row in forms.items() if is_telling(key)},
+        spaces=parent.spaces | spaces,
         capitals=parent.capitals | capitals,
         copies_forms=kept_forms[True] >= _TRUSTED * kept_forms.total(),
         copies_spaces=kept_spaces[True] >= _TRUSTED * kept_spaces.total(),

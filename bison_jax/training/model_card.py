@@ -35,7 +35,7 @@ Read these before you share it. The licences of the encoder and of the data may 
 
 | file | holds |
 |---|---|
-| `spelling.json` | words and pairs of words of the training targets as plain text, names included |
+| `spelling.json` | words and pairs of words that three or more targets hold, as plain text |
 | `vocabulary.json`, if it is there | which tokens the targets have |
 | `guide.json`, if it is there | tokens that followed others in the targets at least twice |
 | `bison.json` | the names of the columns, and the fixed answers of `model.decisions` |
