@@ -53,9 +53,7 @@ def test_a_stopped_workdir_resumes_by_itself_to_the_losses_of_an_unbroken_run(
     np.testing.assert_allclose(record.losses(f"{run}/stopped"), expected(run)["losses"], rtol=5e-3)
     saved = json.loads(Path(run, "stopped/config.json").read_text())
     assert (saved["format_version"], saved["bucket_count"]) == (formats.VERSION, 4)
-    select = {"format_3_decisions": "combined"}.get(
-        run, "chrf" if run in record.COMMANDS else "bleu_4"
-    )
+    select = {"format_3_decisions": None}.get(run, "chrf" if run in record.COMMANDS else "bleu_4")
     assert saved["train"]["select"] == select
     assert bison_jax.load(f"{run}/stopped").codec.settings.task == saved["data"]["task"]
 
