@@ -19,6 +19,7 @@ import numpy as np
 from bison_jax.errors import UserError, check_choice, suggest
 
 DType = Literal["auto", "float32", "bfloat16"]
+Cut = Literal["nothing", "sources", "targets", "both"]
 
 
 def _setting(default: Any, low: Any = None, high: float = math.inf, free: bool = False) -> Any:
@@ -55,7 +56,7 @@ class ModelConfig(_Section):
     pretrained: bool = True
     kind: str = "bison"
     layers: int | None = _setting(None, 1)  # the encoder's first so many; or a baseline's own
-    layout: str = "block"
+    layout: str | None = None  # unset: a parent's, or `stream` where the other keys allow it
     block_size: int = _setting(1, 1)  # slots in a block, for that layout
     dtype: DType = "auto"
     dropout: float | None = _setting(0.0, 0, 0.99)  # unset: as the backbone's config says
@@ -76,13 +77,15 @@ class DataConfig(_Section):
     test: str | None = _setting(None, free=True)
     source: str = "source"  # column names; commas separate several
     target: str = "target"
-    max_source_length: int | None = _setting(None, 3)  # with [CLS] and [SEP]; unset: by the data
-    max_target_length: int | None = _setting(None, 2)  # T, the number of slots; likewise
+    max_source_length: int | None = _setting(None, 3)  # with [CLS] and [SEP]; unset: all that fit
+    max_target_length: int | None = _setting(None, 2)  # T, the number of slots
+    cut: Cut | None = None  # to their limits; unset: those whose limit is set
     keep_source: Literal["auto", "start", "end"] = "auto"  # of one that is too long
     every_turn: bool = False  # DailyDialog: train on each turn, not only the last
     eval_limit: int | None = _setting(None, 0)  # unset scores all, 0 skips scoring
     seed: int = _setting(0, 0, 2**31 - 1)  # draws ShARC's dev rules and the demo's data
-    exact_text: bool = True  # adds tokens for what the tokeniser would lose of the targets
+    exact_text: bool = True  # gives tokens their case and spacing, and bytes for all else
+    marks: bool | None = None  # exact text as in format 3; unset: only after such a parent
     made_rows: int = _setting(0, 0, 100)  # ShARC: so many are added for each training row
 
 
@@ -115,6 +118,8 @@ class TrainConfig(_Section):
     profile_steps: int = _setting(0, 0, free=True)
     select: str | None = None  # the dev score that picks the best model; unset: the task's
     freeze: str | None = None  # "embeddings", or a number of lower layers with the embeddings
+    freeze_rare: bool | None = None  # keeps rare tokens out of the model's files; unset: true
+    optimizer: Literal["adam", "muon"] | None = None  # unset: by the encoder's size
     weight_decay: float = _setting(0.01, 0)
     warmup: float = _setting(0.1, 0, 1)  # the share of the steps in which the rate rises
 
@@ -208,7 +213,7 @@ def override(config: Config, key: str, text: str) -> None:
 def _type_of(key: str) -> tuple[Any, bool]:
     """The setting's type, and whether it may be unset."""
     annotation: Any = _FIELDS[key].type
-    if isinstance(annotation, types.UnionType):
+    if typing.get_origin(annotation) in (types.UnionType, typing.Union):
         return typing.get_args(annotation)[0], True
     return annotation, False
 

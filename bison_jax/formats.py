@@ -19,7 +19,7 @@ T = TypeVar("T")
 _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
     2: {"kind": "bison", "keep_source": "auto"},
     3: {"pointer": False, "vocabulary": "all", "exact_text": False},
-    4: {"decisions": None},
+    4: {"decisions": None, "marks": True, "cut": "both", "habits": {}},
 }
 _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
     2: {
@@ -40,6 +40,11 @@ _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
         "train": {"select": None, "freeze": None, "weight_decay": 0.01, "warmup": 0.1},
     },
     4: {"model": {"decisions": None, "attention": "additive"}, "data": {"made_rows": 0}},
+}
+# Likewise, for keys that a config now leaves unset.
+_WORKED_OUT_IN_3 = {
+    "data": {"marks": True, "cut": "both"},
+    "train": {"freeze_rare": False, "optimizer": "adam"},
 }
 # Up to version 3 the cursor's weights were among the pointer's, and a baseline's frozen encoder
 # was in its checkpoints.
@@ -72,6 +77,7 @@ def todays_run(saved: dict[str, Any], path: epath.Path) -> dict[str, Any]:
         saved = saved | {section: added[section] | saved.get(section, {}) for section in added}
         if version == 4:
             saved = _with_selection({"from_data": [], "bucket_count": 4} | saved)
+            saved = _with_unset_keys(saved)
     return saved
 
 
@@ -109,3 +115,12 @@ def _with_selection(saved: dict[str, Any]) -> dict[str, Any]:
     is_of_pairs = values.get("data.task") in ("pairs", "tfds")
     train = saved["train"] | {"select": (select or "bleu_4") if is_scored and is_of_pairs else None}
     return saved | {"train": train, "from_data": [*saved["from_data"], "train.select"]}
+
+
+def _with_unset_keys(saved: dict[str, Any]) -> dict[str, Any]:
+    """They count as worked out, so the command that began the run still resumes it."""
+    keys = list(flatten(_WORKED_OUT_IN_3))
+    if saved["model"].get("layout") == "block":
+        keys.append("model.layout")
+    sections = {section: saved[section] | added for section, added in _WORKED_OUT_IN_3.items()}
+    return saved | sections | {"from_data": [*saved["from_data"], *keys]}

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from bison_jax.config import Config, DType, values_of
+from bison_jax.config import Config, Cut, DType, values_of
 
 
 def _from(key: str) -> Any:
@@ -17,11 +17,13 @@ class Settings:
     task: str = _from("data.task")
     source_column: str = _from("data.source")
     target_column: str = _from("data.target")
-    # These two are None until training has set them from its data.
+    # These two are None until training has set them.
     max_source_length: int = _from("data.max_source_length")
     max_target_length: int = _from("data.max_target_length")
+    cut: Cut = _from("data.cut")
     keep_source: str = _from("data.keep_source")
     exact_text: bool = _from("data.exact_text")
+    marks: bool = _from("data.marks")
     layout: str = _from("model.layout")
     block_size: int = _from("model.block_size")
     pointer: bool = _from("model.pointer")
@@ -35,6 +37,14 @@ class Settings:
     def of(cls, config: Config) -> "Settings":
         values = values_of(config)
         return cls(**{name: values[key] for name, key in CONFIG_KEYS.items()})
+
+    @property
+    def cuts_sources(self) -> bool:
+        return self.cut in ("sources", "both")
+
+    @property
+    def cuts_targets(self) -> bool:
+        return self.cut in ("targets", "both")
 
     @property
     def source_columns(self) -> list[str]:

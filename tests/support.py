@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from etils import epath
+from hypothesis import strategies as st
 
 import bison_jax
 from bison_jax.config import ModelConfig, PlaceholdersConfig, values_of, with_values
@@ -39,6 +40,18 @@ from bison_jax.text.tokenizer import SpecialTokens
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests/cases"
 ORACLE = os.environ.get("BISON_ORACLE_PYTHON", ROOT / ".venv-oracle/bin/python")
+TINY = "google/bert_uncased_L-2_H-128_A-2"
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_PARTS = [
+    *"ab É é\t\n\r'\".-£中🐝\u200c\u0301\u00a0",
+    "[SEP]",
+    "<unk>",
+    "</s>",
+    "##s",
+    "iPhone",
+    "  ",
+]
+TEXT = st.text(max_size=20) | st.lists(st.sampled_from(_PARTS), max_size=10).map("".join)
 WORDS = list("abcdefghijkl")
 # The special tokens stand at ids of their own, so that no BERT id can hide in the code.
 VOCABULARY = [*WORDS, "[SEP]", "[UNK]", "[MASK]", "[CLS]", "[PAD]"]
@@ -217,7 +230,10 @@ def make_config(backbone, pairs):
 def as_in_the_paper(config):
     """With the paper's method and dropout, in place of the default recipe."""
     dd = values_of(bison_jax.get_config("dd"))
-    keys = [key for key in dd if key.startswith("placeholders.")] + ["data.exact_text"]
+    keys = [key for key in dd if key.startswith("placeholders.")] + [
+        "data.exact_text",
+        "train.optimizer",
+    ]
     keys += [
         f"model.{name}" for name in ("layout", "block_size", "pointer", "vocabulary", "dropout")
     ]

@@ -3,19 +3,23 @@
 import abc
 import functools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
 from etils import epath
 
 from bison_jax.codec import answers
+from bison_jax.codec.habits import Habits
 from bison_jax.data.examples import Example
 from bison_jax.settings import Settings
 from bison_jax.tasks import TASKS
 from bison_jax.tasks.base import Task
-from bison_jax.text import fields
+from bison_jax.text import fields, template
+from bison_jax.text.codes import token_of
 from bison_jax.text.spelling import Word
 from bison_jax.text.tokenizer import Encoded, SpecialTokens, Tokenizer
+
+_CHARACTERS_A_TOKEN, _SPARE_TOKENS = 8, 128  # The word at a cut may get other tokens.
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,9 @@ class Codec(abc.ABC):
     size: int  # of its embedding table
     # The tokens that can be written without being copied, ascending. None is all of them.
     vocabulary: tuple[int, ...] | None = None
+    habits: Habits = field(default_factory=Habits)
     needs_marks: ClassVar[bool] = False  # the tokens of text/marks.py, after the tokeniser's
+    has_forms: ClassVar[bool] = False  # whether its ids are the codes of text/codes.py
 
     @staticmethod
     def suits(settings: Settings) -> bool:
@@ -47,6 +53,13 @@ class Codec(abc.ABC):
     def located(self, source: str) -> list[tuple[int, int, int]]:
         """The tokens of `source_tokens`, each with where in the text it starts and ends."""
         return fields.located(self.tokenizer, self.task.field_labels, source)
+
+    def template_of(self, text: str) -> template.Template:
+        return template.parse(text, self.tokenizer)
+
+    def writable(self, source_ids: Sequence[int], target_ids: list[int]) -> list[int]:
+        """With another spelling, if there is one, for what can be neither written nor copied."""
+        return target_ids
 
     def fit(self, rows: Sequence[Example]) -> Self:
         """With what it learns from the training rows, added to what it knew."""
@@ -94,13 +107,39 @@ class Codec(abc.ABC):
         limit = self.settings.max_target_length
         return self.tokenizer.as_target(ids, limit, self.task.close_cut_targets)
 
-    def clipped(self, source: str) -> str:
-        return self.tokenizer.clipped(source, self.positions, self.keeps_source_end)
+    def clipped(self, text: str, is_target: bool = False) -> str:
+        """Enough of a long text to fill the positions, so that the rest need not be tokenised."""
+        most = self.positions + _SPARE_TOKENS
+        size = _CHARACTERS_A_TOKEN * most
+        while size < len(text):
+            part = text[-size:] if self.keeps_source_end and not is_target else text[:size]
+            if self.token_count(part) > most:
+                return part
+            size *= 4
+        return text
+
+    def token_count(self, text: str) -> int:
+        return len(self.tokenizer.encode([text])[0])
 
     def uncopied(self, source_ids: Sequence[int], target_ids: Sequence[int]) -> list[int]:
         """The target's tokens that only the vocabulary head can give."""
         copyable = set(source_ids) if self.settings.pointer else set()
         return [token for token in target_ids if token >= 0 and token not in copyable]
+
+    def unwritable(self, source_ids: Sequence[int], target_ids: Sequence[int]) -> list[int]:
+        """The tokens of the target's codes that the head lacks, and that cannot be copied."""
+        if self.vocabulary is None:
+            return []
+        lacking = [token for token in map(token_of, target_ids) if token not in self._in_head]
+        return lacking and self.uncopied(list(map(token_of, source_ids)), lacking)
+
+    @functools.cached_property
+    def _in_head(self) -> frozenset[int]:
+        return frozenset(self.vocabulary or ())
+
+    @property
+    def always_in_head(self) -> set[int]:
+        return {self.special.sep}
 
     @property
     def task(self) -> Task:
@@ -138,4 +177,6 @@ class Codec(abc.ABC):
         is_copied = self.settings.pointer and self.vocabulary and unknown not in self.vocabulary
         if not (self.task.writes_unknown or unknown is None or is_copied):
             banned.add(unknown)
+        # A table may be padded past the tokeniser's tokens.
+        banned.update(range(self.tokenizer.size, min(self.tokenizer.first_mark, self.size)))
         return tuple(sorted(banned))

@@ -1,4 +1,4 @@
-"""Targets that read back exactly: they have marks wherever the rules of spelling would go wrong."""
+"""The codec of format 3: targets have marks wherever the rules of spelling would go wrong."""
 
 from collections.abc import Sequence
 

@@ -29,11 +29,16 @@ def run(arguments: argparse.Namespace) -> None:
     from bison_jax.inference.saved_model import find_model
 
     saved = find_model(arguments.model)
-    model, controls = saved.load(), flags.controls(arguments) | {"strategy": arguments.strategy}
-    model.generate([], **controls)  # A mistake shows before any typing.
+    model = saved.load()
+    decoder = model.decoder(arguments.strategy, **flags.controls(arguments))
 
     def answer(source: str) -> str:
-        (generation,) = model.generate([source], **controls)
+        (generation,) = model.attempts([source], decoder)
+        if generation.error:
+            _log.error("%s", generation.error)
+            return ""
+        if not generation.finished:
+            _log.warning("The output reached a limit before the model ended it.")
         if generation.truncated:
             lost = "start" if model.codec.keeps_source_end else "end"
             _log.warning("This is more than the model can read, so its %s was cut.", lost)

@@ -80,7 +80,8 @@ def run(arguments: argparse.Namespace) -> None:
             sources, batch_size=arguments.batch_size, progress=True, **controls
         )
         outputs = [generation.text for generation in generations]
-        flags.warn_of_cut_sources(sum(generation.truncated for generation in generations))
+        cut = sum(generation.truncated for generation in generations)
+        flags.warn_of_limits(cut, sum(not generation.finished for generation in generations))
     else:
         outputs = align(predictions.read(arguments.predictions), rows, groups, len(scored), by_id)
     scores = task.score(outputs, scored) | context.context(task, outputs, scored, train)

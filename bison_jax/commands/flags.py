@@ -68,8 +68,10 @@ def add_controls(parser: argparse.ArgumentParser, without: Sequence[str] = ()) -
     shown = []
     for name, control in CONTROLS.items():
         if name not in without:
-            parser.add_argument(f"--{name}", type=control.metadata["kind"], help=argparse.SUPPRESS)
-            shown.append(f"--{name} {control.metadata['shown']}")
+            kind = control.metadata["kind"]
+            how = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind}
+            parser.add_argument(f"--{name}", help=argparse.SUPPRESS, **how)
+            shown.append(f"--{name} {control.metadata['shown']}".strip())
     parser.epilog = f"controls: {', '.join(shown)}"
 
 
@@ -140,9 +142,11 @@ def protect_inputs(output: str, inputs: list[str | None], flag: str = "--output"
             raise UserError(f"{flag} {output} would overwrite {given}. Choose another name.")
 
 
-def warn_of_cut_sources(count: int) -> None:
-    if count:
-        _log.warning("%d sources were longer than the model's limit, and were cut.", count)
+def warn_of_limits(cut: int, unfinished: int) -> None:
+    if cut:
+        _log.warning("%d sources were longer than the model's limit, and were cut.", cut)
+    if unfinished:
+        _log.warning("%d outputs reached a limit before the model ended them.", unfinished)
 
 
 def positive(text: str) -> int:

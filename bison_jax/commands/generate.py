@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import inspect
 import itertools
-import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,8 +18,6 @@ from bison_jax.runtime.imports import import_function
 
 if TYPE_CHECKING:
     from bison_jax.inference.saved_model import SavedModel
-
-_log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,29 +54,35 @@ def run(arguments: argparse.Namespace) -> None:
     if is_file:
         given = flags.read_sources(arguments, saved.settings, column)
     rows, ahead = itertools.tee(itertools.islice(given, arguments.limit))
-    controls |= {"strategy": arguments.strategy, "batch_size": arguments.batch_size}
-    cut = empty = 0
+    numbered = enumerate(rows, 1)
+    how = {"strategy": arguments.strategy, "batch_size": arguments.batch_size}
+    cut = unfinished = failed = 0
+    first_error = ""
     with output_file.opened(arguments.output or "-") as (output, record):
-        journal = Journal(record, _purpose(saved, controls)) if record else None
+        journal = Journal(record, _purpose(saved, controls | how)) if record else None
         model = dataclasses.replace(saved.load(), journal=journal)
         if column:
             ahead, templates = itertools.tee(ahead)
             controls["template"] = (row.target for row in templates)
-        generations = model.stream((row.source for row in ahead), progress=is_file, **controls)
+        decoder = model.decoder(arguments.strategy, arguments.batch_size, **controls)
+        generations = model.attempts((row.source for row in ahead), decoder, progress=is_file)
         for number, generation in enumerate(generations):
             if record and number == 0:
                 output.truncate()
             if generation.sample == 0:
-                row = next(rows)
+                place, row = next(numbered)
                 if generation.truncated:
                     cut += 1
-                if not row.source.strip():
-                    empty += 1
+            if generation.error:
+                failed += 1
+                first_error = first_error or f"The first is row {place}: {generation.error}"
+            elif not generation.finished:
+                unfinished += 1
             output.write(to_line(to_row(generation, controls, arguments.log_probs), row.id))
             output.flush()
-    flags.warn_of_cut_sources(cut)
-    if empty:
-        _log.warning("%d sources were empty.", empty)
+    flags.warn_of_limits(cut, unfinished)
+    if failed:
+        raise UserError(f"{failed} rows have an error in place of an output. {first_error}")
 
 
 def _purpose(saved: "SavedModel", controls: dict[str, Any]) -> tuple[object, ...]:

@@ -30,6 +30,7 @@ class Controls:
     best: int = _control(1, int, "N", low=1, high=256)  # outputs for each source, of the beams
     length_penalty: float = _control(1.0, float, "X", high=10)  # Beams rank by score / length ** X.
     drafts: int | None = _control(None, int, "N", high=64)  # guesses a pass; None goes by the rows
+    cut: bool | None = _control(None, bool, "")  # of a source that does not fit; None: the model's
     template: Any = _control(None, str, '"Do you _ _?"')  # one for all sources, or one for each
 
     @classmethod
@@ -66,6 +67,10 @@ def _checked(name: str, value: Any) -> Any:
     kind, (low, high) = control.metadata["kind"], control.metadata["range"]
     if value is None and control.default is None:
         return None
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise UserError(f"{name} must be true or false, not {value!r:.40}.")
+        return value
     if kind is str:
         if not isinstance(value, Iterable) or isinstance(value, (dict, set, bytes)):
             raise UserError(f"{name} must be text or a list, not {value!r:.40}.")

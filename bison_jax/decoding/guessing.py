@@ -15,6 +15,7 @@ from jaxtyping import Bool, Int
 from bison_jax.data.batches import Padded
 from bison_jax.method import cursor as cursors
 from bison_jax.method.cursor import Cursor
+from bison_jax.text.spelling import FEWEST_ROWS
 
 Entries = Int[np.ndarray, "N 3"]  # a context's key, its guess, and how often that was right, in %
 NO_ENTRIES = np.zeros((0, 3), np.int32)
@@ -85,17 +86,21 @@ def as_table(entries: Entries) -> Int[np.ndarray, "size 3"]:
 
 
 def learn(sources: Padded[np.ndarray], targets: Padded[np.ndarray]) -> Entries:
-    """The guide's entries. What only one place in the targets did is left out."""
+    """The guide's entries. What fewer than three rows did is left out, since it may be a secret."""
     is_real = np.arange(targets.ids.shape[1]) < targets.lengths[:, None]
     is_real &= targets.ids[:, :1] >= 0  # A fixed answer is not written.
     keys, ahead = (np.asarray(x)[is_real] for x in _keys_and_copies(sources, targets.ids))
     tokens = targets.ids[is_real]
     # A token may have been right as itself and as a copy. The copy says more, and wins a tie.
-    right = [(keys, tokens[:, None] - LOWEST)]
-    right += [(keys[ahead[:, COPY - x] == tokens], x - LOWEST) for x in range(LOWEST, 0)]
-    packed = np.concatenate([(np.int64(key) << 32 | guess).ravel() for key, guess in right])
-    pairs, counts = np.unique(packed, return_counts=True)
-    pairs, counts = pairs[counts > 1], counts[counts > 1]
+    right = [(np.ones(len(tokens), bool), tokens[:, None] - LOWEST)]
+    right += [(ahead[:, COPY - x] == tokens, x - LOWEST) for x in range(LOWEST, 0)]
+    packed = np.concatenate([(np.int64(keys[at]) << 32 | guess).ravel() for at, guess in right])
+    rows = np.concatenate([is_real.nonzero()[0][at].repeat(len(_CONTEXTS)) for at, _ in right])
+    order = np.argsort(packed, kind="stable")  # Equal pairs stay in the order of their rows.
+    pairs, firsts, counts = np.unique(packed[order], return_index=True, return_counts=True)
+    row_changes = np.append(0, np.cumsum(np.diff(rows[order]) != 0))
+    is_common = 1 + row_changes[firsts + counts - 1] - row_changes[firsts] >= FEWEST_ROWS
+    pairs, counts = pairs[is_common], counts[is_common]
     distinct, totals = np.unique(keys, return_counts=True)
     chances = 100 * counts // (totals[np.searchsorted(distinct, pairs >> 32)] + 1)
     entries = np.stack([pairs >> 32, pairs % 2**32 + LOWEST, chances], axis=1).astype(np.int32)

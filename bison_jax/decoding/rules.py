@@ -3,6 +3,8 @@
 A slot has C logits, and `tokens` [C] says which token each is for.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -13,6 +15,7 @@ from bison_jax.decoding.canvas import Canvas
 from bison_jax.decoding.controls import LARGEST
 from bison_jax.method.passes import IMPOSSIBLE
 from bison_jax.runtime.arrays import first_true
+from bison_jax.text.codes import code_of, token_of
 from bison_jax.text.tokenizer import SpecialTokens
 
 
@@ -64,6 +67,7 @@ class Rules(struct.PyTreeNode):
         self, logits: Float[Array, "C"], tokens: Array, slot_ids: Int[Array, "T"], slot: Array
     ) -> Float[Array, "C"]:
         """Without the tokens that, written at `slot`, would repeat an n-gram."""
+        slot_ids = token_of(slot_ids)
         repeats = _would_repeat(slot_ids, slot, self.no_repeat_ngram, self.special.mask)
         banned = jnp.where(repeats & (slot_ids != self.special.sep), slot_ids, -1)
         return jnp.where(jnp.isin(tokens, banned), IMPOSSIBLE, logits)
@@ -103,6 +107,23 @@ class Rules(struct.PyTreeNode):
 
         return jax.lax.scan(pick_and_write, slot_ids, (logits, slots))[1]
 
+    def with_forms(
+        self,
+        forms: Callable[[Array], Array] | None,
+        tokens: Int[Array, "K"],
+        slots: Int[Array, "K"],
+        key: Array,
+    ) -> tuple[Int[Array, "K"], Float[Array, "K"]]:
+        """The codes of these slots' tokens, and the log-probabilities of their forms."""
+        if forms is None:
+            return tokens, jnp.zeros(len(tokens))
+        log_probs = forms(tokens)
+        keys = jax.vmap(lambda slot: jax.random.fold_in(jax.random.fold_in(key, slot), 1))(slots)
+        chosen = jax.vmap(self.column)(log_probs, keys)
+        # After NaN the output ends, and that takes the first form.
+        chosen = jnp.where(tokens == self.special.sep, 0, chosen)
+        return code_of(tokens, chosen), log_probs[jnp.arange(len(tokens)), chosen]
+
 
 def log_prob(logits: Float[Array, "C"], tokens: Int[Array, "C"], token: Array) -> Float[Array, ""]:
     """Hugely negative for a token that has no logit."""
@@ -127,12 +148,16 @@ def _would_repeat(slot_ids: Array, slot: Array, size: int, mask: int) -> Array:
 
     No other token can. The n-gram may reach to either side, since slots come in any order.
     """
-    starts = jnp.arange(len(slot_ids) - size + 1)
-    own_starts = jnp.clip(slot - jnp.arange(size), 0, len(starts) - 1)
+    starts, offsets = jnp.arange(len(slot_ids) - size + 1), jnp.arange(size)
+    places = starts[:, None] + offsets
 
-    def repeats(token: Array) -> Array:
-        grams = slot_ids.at[slot].set(token, mode="drop")[starts[:, None] + jnp.arange(size)]
-        is_equal = ((grams[own_starts, None] == grams) & (grams != mask)).all(axis=2)
-        return (is_equal & (own_starts[:, None] != starts)).any()
+    def repeated(offset: Array) -> Array:
+        """For the n-gram that has the slot at this offset, the others that it could equal."""
+        own_start, candidates = slot - offset, slot_ids[starts + offset, None]
+        grams = jnp.where(places == slot, candidates, slot_ids[places])
+        own = slot_ids.at[own_start + offsets].get(mode="clip")
+        is_equal = (jnp.where(offsets == offset, candidates, own) == grams) & (grams != mask)
+        fits = (own_start >= 0) & (own_start < len(starts))
+        return is_equal.all(axis=1) & (starts != own_start) & fits
 
-    return jax.vmap(repeats)(slot_ids)
+    return jnp.zeros(len(slot_ids), bool).at[places].max(jax.vmap(repeated, out_axes=1)(offsets))

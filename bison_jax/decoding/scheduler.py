@@ -62,10 +62,11 @@ def decode(
         flat_query = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), query)
         found = model(jax.tree.map(for_each_hypothesis, rows), flat_query, carry.memory)
 
-        # All but the logits are the same for an example's hypotheses.
+        # All but the logits and forms are the same for an example's hypotheses.
         prediction, is_ready = jax.tree.map(lambda x: x[::hypotheses], found[:2])
-        logits = found.prediction.logits.reshape(*query.read.shape, -1)
-        prediction = prediction._replace(logits=logits)
+        of_slots = (found.prediction.logits, found.prediction.forms)
+        logits, forms = jax.tree.map(lambda x: x.reshape(*query.read.shape, -1), of_slots)
+        prediction = prediction._replace(logits=logits, forms=forms)
         stepped = jax.vmap(search.step)(carry.states, prediction, keys[rows.examples])
         states, memory = _where(is_ready, stepped, carry.states), found.memory
         if (parents := jax.vmap(search.parents)(states)) is not None:

@@ -29,7 +29,11 @@ _CHOICES: dict[str, Collection[str]] = {
 def check_setting(key: str, value: object, name: str | None = None) -> None:
     """As `check_value`, and that a choice is in its table."""
     check_value(key, value, name)
-    if key in _CHOICES and not (key == "placeholders.strategy" and ":" in str(value)):
+    if (
+        key in _CHOICES
+        and value is not None
+        and not (key == "placeholders.strategy" and ":" in str(value))
+    ):
         check_choice(name or key, value, _CHOICES[key])
 
 
@@ -38,7 +42,7 @@ def assemble(
 ) -> Model:
     """Of a backbone or a trained model, without weights, and without a head that is cut."""
     network = _read_network(folder, settings, chosen)
-    settings, tokenizer = network.heeded(settings), network.tokenizer(folder, is_trained)
+    settings, tokenizer = network.heeded(settings), network.tokenizer(folder)
     if tokenizer.size > network.config.vocab_size:
         raise UserError(
             f"The tokeniser in {folder} has {tokenizer.size} tokens, but the model only "
@@ -78,7 +82,14 @@ def _with_room_for_marks(network: Network) -> Network:
 def check_lengths(settings: Settings, positions: int) -> None:
     """JAX would not complain of an index outside the table."""
     source, target = settings.max_source_length, settings.max_target_length
-    if source and target and source + target > positions:
+    if LAYOUTS[settings.layout].is_one_stream:
+        for key, value in (("source", source), ("target", target)):
+            if value and value > positions:
+                raise UserError(
+                    f"data.max_{key}_length ({value}) is more than the backbone's {positions} "
+                    "positions. Lower it, or unset it."
+                )
+    elif source and target and source + target > positions:
         raise UserError(
             f"data.max_source_length ({source}) and data.max_target_length ({target}) add up to "
             f"more than the backbone's {positions} positions. Lower one of them."

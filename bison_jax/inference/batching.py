@@ -4,12 +4,13 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from bison_jax.codec.answers import WRITE, choice_of
 from bison_jax.data.batches import TokenIds, pad
 from bison_jax.decoding.canvas import Canvas
 from bison_jax.errors import RunError
@@ -18,6 +19,9 @@ from bison_jax.inference.journal import Journal
 from bison_jax.inference.planning import EXAMPLES_PER_ROW, Plan, rounds, usual_drafts
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, runner
+from bison_jax.text.codes import token_of
+
+_TAIL = 8  # tokens
 
 
 class Job(NamedTuple):
@@ -32,6 +36,11 @@ class Output(NamedTuple):
     log_probs: list[float]
     steps: int
     score: float  # the sum of the log-probabilities, with the closing token's
+    finished: bool
+
+    def first(self, count: int) -> "Output":
+        token_ids, order, log_probs = (x[:count] for x in self[:3])
+        return Output(token_ids, order, log_probs, self.steps, sum(log_probs), finished=False)
 
     def spelled_as(self, token_ids: list[int]) -> "Output":
         """A fixed answer is chosen in one step, whose probability its first token carries."""
@@ -40,7 +49,7 @@ class Output(NamedTuple):
             (self.order + [0] * count)[:count],
             (self.log_probs + [0.0] * count)[:count],
         )
-        return Output(token_ids, order, log_probs, self.steps, self.score)
+        return self._replace(token_ids=token_ids, order=order, log_probs=log_probs)
 
 
 @dataclass(frozen=True)
@@ -56,13 +65,20 @@ class Decoder:
 
         `on_done` is told each time that so many more jobs are finished, in whatever order.
         """
+        needed = max([self.plan.demand.controls.min_length + 1, *(len(x.template) for x in jobs)])
+        found = replace(self, plan=self.plan.with_room(needed))._hypotheses(jobs, on_done)
+        return (outputs[: self.plan.demand.controls.best] for outputs in found)
+
+    def _hypotheses(
+        self, jobs: Sequence[Job], on_done: Callable[[int], object] = int
+    ) -> Iterator[list[Output]]:
         chunks = self.plan.chunks([len(job.source) for job in jobs])
         if devices.compiles_ahead():
             self._compile([(chunk.rows, chunk.width) for chunk in chunks])
         ready, due = dict[int, list[Output]](), 0
         for some in rounds(chunks, self.plan.lanes):
             filled = [([jobs[i] for i in members], rows, width) for members, rows, width in some]
-            work = functools.partial(self._decode_chunks, filled)
+            work = functools.partial(self._to_their_ends, filled)
             found = self.journal.result(repr(filled).encode(), work) if self.journal else work()
             members = (index for chunk in some for index in chunk.members)
             for index, outputs in zip(members, found, strict=True):
@@ -73,16 +89,16 @@ class Decoder:
                 due += 1
 
     def warm_up(self, most_sources: int) -> None:
-        """Compiles every program that a call with up to so many sources could need."""
-        row_counts = {self.plan.parts_and_rows(count)[1] for count in range(1, most_sources + 1)}
-        shapes = list(itertools.product(row_counts, self.plan.widths()))
+        """Compiles every program for up to so many sources like those of training."""
+        calls = itertools.product(range(1, most_sources + 1), self.plan.usual_widths())
+        shapes = list({(self.plan.parts_and_rows(*call)[1], call[1]) for call in calls})
         if devices.compiles_ahead():
             self._compile(shapes)
         self._decode_chunks([([], rows, width) for rows, width in shapes])
 
     def call(self, jobs: list[Job], rows: int, width: int, device_count: int) -> runner.Call:
         """The devices take the jobs in turn."""
-        demand, size = self.plan.demand, rows * EXAMPLES_PER_ROW
+        demand, size = self.plan.demand.within(self.plan.slot_count), rows * EXAMPLES_PER_ROW
 
         def chunk(own: list[Job]) -> program.Chunk[np.ndarray]:
             templates = pad([job.template for job in own], size, demand.plain.slot_count)
@@ -100,6 +116,25 @@ class Decoder:
             shared=(self.params, demand.search(usual_drafts(rows, self.plan.platform))),
             examples=jax.tree.map(lambda *parts: np.concatenate(parts), *chunks),
         )
+
+    def _to_their_ends(self, chunks: list[tuple[list[Job], int, int]]) -> list[list[Output]]:
+        """Those that run out of the program's slots are written again with more."""
+        plan, found = self.plan, self._decode_chunks(chunks)
+        jobs = [job for some, _, _ in chunks for job in some]
+        if plan.slot_count < plan.demand.plain.length:
+            again = [i for i, outputs in enumerate(found) if not all(x.finished for x in outputs)]
+            plan = plan.with_room(plan.slot_count + 1)
+        elif plan.demand.tries_again:
+            again = [i for i, outputs in enumerate(found) if _loops(outputs[0], jobs[i].source)]
+            plan = replace(plan, demand=plan.demand.without_repeats(), slots_needed=0)
+        else:
+            return found
+        is_second_try = plan.demand is not self.plan.demand
+        decoder = Decoder(plan.with_room(plan.demand.controls.min_length + 1), self.params)
+        for i, outputs in zip(again, decoder._hypotheses([jobs[i] for i in again]), strict=True):
+            if outputs[0].finished or not is_second_try:
+                found[i] = outputs
+        return found
 
     def _decode_chunks(self, chunks: list[tuple[list[Job], int, int]]) -> list[list[Output]]:
         """Of each chunk's jobs in turn."""
@@ -121,13 +156,24 @@ class Decoder:
 
     def _outputs(self, found: Canvas) -> list[Output]:
         canvases = map(Canvas, *found) if found.length.ndim else [found]
-        outputs = [_output(canvas) for canvas in canvases if canvas.length >= 0]
-        return outputs[: self.plan.demand.controls.best]
+        return [self._output(canvas) for canvas in canvases if canvas.length >= 0]
+
+    def _output(self, canvas: Canvas) -> Output:
+        demand = self.plan.demand
+        token_ids, order, log_probs = (x[: canvas.length].tolist() for x in canvas[:3])
+        score = float(canvas.log_probs[: canvas.length + 1].sum())
+        if not math.isfinite(score):
+            raise RunError("The model gives probabilities that are not finite. Check its weights.")
+        is_closed = demand.plain.rules.special.sep in canvas.slot_ids[canvas.length :][:1]
+        finished = is_closed or demand.has_templates or choice_of(token_ids) != WRITE
+        return Output(token_ids, order, log_probs, int(canvas.steps), score, finished)
 
 
-def _output(canvas: Canvas) -> Output:
-    token_ids, order, log_probs = (x[: canvas.length].tolist() for x in canvas[:3])
-    score = float(canvas.log_probs[: canvas.length + 1].sum())
-    if not math.isfinite(score):
-        raise RunError("The model gives probabilities that are not finite. Check its weights.")
-    return Output(token_ids, order, log_probs, int(canvas.steps), score)
+def _loops(output: Output, source: TokenIds) -> bool:
+    """Whether it has no end, and its last tokens recur more often than the source's do."""
+
+    def count(codes: TokenIds) -> int:
+        tokens, tail = list(map(token_of, codes)), list(map(token_of, output.token_ids[-_TAIL:]))
+        return sum(tokens[start : start + _TAIL] == tail for start in range(len(tokens)))
+
+    return not output.finished and count(output.token_ids) > max(count(source), 1)

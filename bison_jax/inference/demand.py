@@ -19,12 +19,14 @@ from bison_jax.decoding.searches.forced import Forced
 from bison_jax.decoding.searches.uncover import Uncover
 from bison_jax.decoding.strategies import Given
 from bison_jax.errors import UserError
+from bison_jax.method.layouts import LAYOUTS
 from bison_jax.text import template
 
 if TYPE_CHECKING:
     from bison_jax.inference.model import Model
 
 _COLDEST = 1e-6  # as a temperature
+_SECOND_TRY_NGRAM = 4
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,18 @@ class Demand:
     guide: Array | None = None  # where drafts are possible
     fits: Any = None  # with a decision head, the choices that the lengths allow
     is_forced: bool = False  # to follow given targets
+    tries_again: bool = False  # with a ban on repeats, where an output loops to its limit
+
+    def within(self, slots: int) -> "Demand":
+        """For a program with only so many slots."""
+        plain, size = self.plain, self.plain.rules.no_repeat_ngram
+        rules = replace(plain.rules, no_repeat_ngram=size if size < slots else 0)
+        plain = replace(plain, rules=rules, slot_count=slots, length=min(plain.length, slots))
+        return replace(self, plain=plain)
+
+    def without_repeats(self) -> "Demand":
+        rules = replace(self.plain.rules, no_repeat_ngram=_SECOND_TRY_NGRAM)
+        return replace(self, plain=replace(self.plain, rules=rules), tries_again=False)
 
     def search(self, usual_drafts: int) -> Search:
         controls = self.controls
@@ -81,6 +95,10 @@ def demand_for(
         batch_size=int(batch_size) if batch_size else model.settings.batch_size,
         guide=model.guide_table if is_plain and model.network.verifies_drafts else None,
         fits=np.array([True, *fits]) if fits else None,
+        # The paper's models, and those of earlier formats, write what they write.
+        tries_again=LAYOUTS[model.settings.layout].is_one_stream
+        and length == slot_count
+        and not controls.no_repeat_ngram,
     )
 
 
@@ -103,9 +121,9 @@ def read_template(codec: Codec, demand: Demand, given: Any) -> template.Template
     """From a text with blanks, or from token ids."""
     special, most = codec.special, demand.plain.length
     if isinstance(given, str):
-        found = template.parse(checked_text(given, "The template"), codec.tokenizer)
+        found = codec.template_of(checked_text(given, "The template"))
     else:
-        found = template.Template(template.slot_ids(given, special.mask, codec.size), {})
+        found = template.Template(template.slot_ids(given, special.mask, codec.size), {}, True)
     if special.sep in found.ids:
         raise UserError(f"A template ends by itself. Leave the closing token {special.sep} out.")
     if not 0 < len(found.ids) <= most:

@@ -26,13 +26,20 @@ class Generation:
     sample: int = 0  # which of the source's samples, or of its best outputs, this is
     # The sum of the log-probabilities, with the closing token's.
     score: float = field(default=0.0, repr=False, compare=False)
+    finished: bool = True  # false if the output reached a limit before the model ended it
+    # What follows is for the package itself.
+    error: str | None = field(default=None, repr=False)  # why there is no output
+    # The tokens with their forms. None if the source was split.
+    codes: list[int] | None = field(default=None, repr=False, compare=False)
 
     def _repr_html_(self) -> str:
         cells = map(_cell, self.tokens, self.order, self.log_probs)
         return (
             '<div class="tex2jax_ignore mathjax_ignore" style="margin:0.8em 0">'
-            f'<div style="opacity:0.65">{_escaped(self.source)}</div>'
-            f'<div style="font-size:1.15em;margin:0.2em 0">{_escaped(self.text)}</div>'
+            f'<div style="opacity:0.65;white-space:pre-wrap">{_escaped(self.source)}</div>'
+            f'<div style="font-size:1.15em;margin:0.2em 0;white-space:pre-wrap">'
+            f"{_escaped(self.text)}</div>"
+            f"{'' if self.finished else '<div>(unfinished: it reached a limit)</div>'}"
             f"<div>{''.join(cells)}</div></div>"
         )
 
@@ -54,7 +61,10 @@ def to_row(generation: Generation, controls: Mapping[str, Any], log_probs: bool)
         "token_ids": generation.token_ids,
         "order": generation.order,
         "truncated": generation.truncated,
+        "finished": generation.finished,
     }
+    if generation.error:
+        return row | {"output": None, "error": generation.error}
     if samples * best > 1:
         row["sample"] = generation.sample
     if log_probs:

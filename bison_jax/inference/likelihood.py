@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from bison_jax.errors import UserError
+from bison_jax.inference import documents
 from bison_jax.inference.batching import Decoder, Job
 from bison_jax.inference.demand import demand_for
-from bison_jax.inference.planning import Plan
 from bison_jax.method.passes import IMPOSSIBLE
+from bison_jax.text.tokenizer import Encoded
 
 if TYPE_CHECKING:
     from bison_jax.inference.model import Model
@@ -28,15 +29,22 @@ class Likelihood:
 def decoder(model: "Model", rows: int | None = None) -> Decoder:
     """With `rows`, each device always has so many at work, so there is one program for a width."""
     demand = replace(demand_for(model, "left_to_right"), is_forced=True)
-    plan = Plan(model.network, demand, model.settings.max_source_length, fixed_rows=rows)
-    return Decoder(plan, model.params)
+    return Decoder(model.plan(demand, rows), model.params)
 
 
 def of_pairs(
-    model: "Model", sources: Sequence[str], targets: Sequence[str], rows: int | None = None
+    model: "Model",
+    sources: Sequence[str],
+    targets: Sequence[str],
+    rows: int | None = None,
+    cut: bool | None = None,
 ) -> list[Likelihood]:
     codec, slot_count, jobs = model.codec, model.settings.max_target_length, []
-    encoded, target_ids = codec.encode_sources(sources), codec.encode_targets(sources, targets)
+    encoded, target_ids = list[Encoded](), codec.encode_targets(sources, targets)
+    for index, text in enumerate(sources):
+        if (document := documents.read(codec, text, cut=cut, is_whole=True)).error:
+            raise documents.refusal(document, index)
+        encoded += document.read
     for number, (source, ids) in enumerate(zip(encoded, target_ids, strict=True), 1):
         if (length := len(codec.shown_tokens(ids))) > slot_count:
             raise UserError(

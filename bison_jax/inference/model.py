@@ -6,7 +6,7 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,11 +14,13 @@ from bison_jax.codec import Codec
 from bison_jax.config import check_value
 from bison_jax.data.files import checked_text
 from bison_jax.decoding import guessing
+from bison_jax.decoding.controls import Controls
 from bison_jax.decoding.strategies import Given
 from bison_jax.errors import UserError
-from bison_jax.inference import likelihood, probing
+from bison_jax.inference import documents, likelihood, probing
 from bison_jax.inference.batching import Decoder, Job
 from bison_jax.inference.demand import Demand, demand_for, read_template, unhonoured
+from bison_jax.inference.documents import Document
 from bison_jax.inference.generation import Generation, Generations
 from bison_jax.inference.journal import Journal
 from bison_jax.inference.planning import Plan
@@ -33,6 +35,12 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger(__name__)
 _WINDOW = 8192  # outputs in memory at a time; within a window they are sorted into buckets
+
+
+class _Wanted(NamedTuple):
+    document: Document
+    template: Template
+    sample: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -60,7 +68,7 @@ class Model:
         `strategy` is a name, "module:function" or a function, and `batch_size` the number of
         examples worked on at once. Both default to the model's own. The controls are temperature,
         top_k, top_p, samples, seed, min_length, max_length, no_repeat_ngram, beams, best,
-        length_penalty, drafts and template (docs/generation.md).
+        length_penalty, drafts, cut and template (docs/generation.md).
         """
         controls |= {"strategy": strategy, "batch_size": batch_size, "progress": progress}
         return Generations(self.stream(sources, **controls))
@@ -75,29 +83,19 @@ class Model:
         **controls: Any,
     ) -> Iterator[Generation]:
         """As `generate`, but lazily, so that memory does not grow with the number of sources."""
-        decoder, texts = self.decoder(strategy, batch_size, **controls), _checked("Source", sources)
-        demand = decoder.plan.demand
-        pairs = self._with_templates(texts, demand)
-        wanted = ((*pair, sample) for pair in pairs for sample in range(demand.controls.samples))
+        decoder = self.decoder(strategy, batch_size, **controls)
+        return self.attempts(sources, decoder, progress=progress, is_strict=True)
 
-        def in_windows() -> Iterator[Generation]:
-            bar = log.progress(desc="generate", unit=" examples", leave=False, disable=not progress)
-            with bar:
-                while window := list(itertools.islice(wanted, _WINDOW)):
-                    bar.total = bar.n + len(window)
-                    bar.refresh()
-                    yield from self._generate(window, decoder, bar.update)
-
-        return in_windows()
-
-    def score(self, sources: Iterable[str], targets: Iterable[str]) -> list[likelihood.Likelihood]:
+    def score(
+        self, sources: Iterable[str], targets: Iterable[str], *, cut: bool | None = None
+    ) -> list[likelihood.Likelihood]:
         """How probable each target is after its source, token by token from left to right."""
         sources, targets = list(_checked("Source", sources)), list(_checked("Target", targets))
         if len(sources) != len(targets):
             raise UserError(
                 f"There are {len(sources)} sources and {len(targets)} targets. Give one for each."
             )
-        return likelihood.of_pairs(self, sources, targets)
+        return likelihood.of_pairs(self, sources, targets, cut=Controls.of(cut=cut).cut)
 
     def logits(
         self, sources: Iterable[str], slots: Iterable[Iterable[int | None]]
@@ -149,13 +147,47 @@ class Model:
     def with_params(self, params: Params) -> "Model":
         return replace(self, params=runner.place(params))
 
+    def attempts(
+        self,
+        sources: Iterable[str],
+        decoder: Decoder,
+        *,
+        progress: bool = False,
+        is_strict: bool = False,  # Else a source that does not fit gets a generation with an error.
+        is_whole: bool = False,  # no source is split or passed over
+    ) -> Iterator[Generation]:
+        demand = decoder.plan.demand
+        controls, pairs = demand.controls, self._with_templates(_checked("Source", sources), demand)
+        is_whole = is_whole or demand.has_templates or controls.min_length > 0
+
+        def wanted() -> Iterator[_Wanted]:
+            for index, (source, template) in enumerate(pairs):
+                document = documents.read(self.codec, source, cut=controls.cut, is_whole=is_whole)
+                if document.error and is_strict:
+                    raise documents.refusal(document, index)
+                samples = 1 if document.error else controls.samples
+                yield from (_Wanted(document, template, sample) for sample in range(samples))
+
+        def in_windows() -> Iterator[Generation]:
+            bar = log.progress(desc="generate", unit=" examples", leave=False, disable=not progress)
+            with bar:
+                for window in _windows(wanted()):
+                    bar.total = bar.n + sum(len(each.document.read) for each in window)
+                    bar.refresh()
+                    yield from self._generate(window, decoder, bar.update)
+
+        return in_windows()
+
+    def plan(self, demand: Demand, fixed_rows: int | None = None) -> Plan:
+        limit, habits = self.settings.max_source_length, self.codec.habits
+        return Plan(self.network, demand, limit, fixed_rows, habits=habits)
+
     def decoder(
         self, strategy: Given | None = None, batch_size: int | None = None, /, **controls: Any
     ) -> Decoder:
         demand = demand_for(self, strategy, batch_size, **controls)
         self._warn(unhonoured(demand.plain))
-        plan = Plan(self.network, demand, self.settings.max_source_length)
-        return Decoder(plan, self.params, self.journal)
+        return Decoder(self.plan(demand), self.params, self.journal)
 
     def _warn(self, warnings: Iterable[str]) -> None:
         for warning in sorted(set(warnings) - self._warned):
@@ -183,32 +215,38 @@ class Model:
         return itertools.starmap(paired, itertools.zip_longest(texts, templates))
 
     def _generate(
-        self,
-        window: list[tuple[str, Template, int]],
-        decoder: Decoder,
-        on_done: Callable[[int], object],
+        self, window: list[_Wanted], decoder: Decoder, on_done: Callable[[int], object]
     ) -> Iterator[Generation]:
-        codec, seed = self.codec, decoder.plan.demand.controls.seed
-        encoded = codec.encode_sources([source for source, _, _ in window])
-        jobs = [
-            Job(each.ids, _seed(each.ids, sample, seed), template.ids)
-            for each, (_, template, sample) in zip(encoded, window, strict=True)
-        ]
-        for index, outputs in enumerate(decoder.decode(jobs, on_done)):
-            source, template, sample = window[index]
-            for rank, output in enumerate(outputs):
-                shown = output.spelled_as(codec.shown_tokens(output.token_ids))
-                yield Generation(
-                    source=source,
-                    text=codec.decode(output.token_ids, source, template.typed),
-                    token_ids=shown.token_ids,
-                    order=shown.order,
-                    truncated=encoded[index].was_cut,
-                    tokens=codec.tokenizer.labels(shown.token_ids),
-                    log_probs=shown.log_probs,
-                    sample=sample + rank,  # A call has samples or beams, and never both.
-                    score=output.score,
+        controls = decoder.plan.demand.controls
+        jobs = (
+            Job(piece.ids, _seed(piece.ids, sample, controls.seed), template.ids)
+            for document, template, sample in window
+            for piece in document.read
+        )
+        parts = iter(lambda: list(itertools.islice(jobs, _WINDOW)), [])
+        decoded = (outputs for part in parts for outputs in decoder.decode(part, on_done))
+        for document, template, sample in window:
+            found = list(itertools.islice(decoded, len(document.read)))
+            for rank in range(max(map(len, found), default=1)):
+                outputs = [each[min(rank, len(each) - 1)] for each in found]
+                if template.lacks_forms and self.codec.has_forms:
+                    outputs = [probing.with_forms(self, document.source, *outputs)]
+                # A call has samples or beams, and never both.
+                yield document.generation(
+                    self.codec, outputs, template, sample + rank, controls.max_length
                 )
+
+
+def _windows(wanted: Iterable[_Wanted]) -> Iterator[list[_Wanted]]:
+    window, size = list[_Wanted](), 0
+    for each in wanted:
+        window.append(each)
+        size += max(len(each.document.read), 1)
+        if size >= _WINDOW:
+            yield window
+            window, size = [], 0
+    if window:
+        yield window
 
 
 def _seed(source_ids: list[int], sample: int, seed: int) -> list[int]:

@@ -3,13 +3,15 @@
 A chunk is what one run of the compiled loop works through. A lane runs one chunk at a time.
 """
 
+import bisect
 import collections
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from bison_jax.codec.habits import Habits
 from bison_jax.data.batches import padded_width
 from bison_jax.inference import program
 from bison_jax.inference.demand import Demand
@@ -22,6 +24,7 @@ _CPU_PASS_TOKENS, _ACCELERATOR_PASS_TOKENS = 16, 256
 _MOST_DRAFTS = 7
 _CPU_CACHE_BYTES, _FEWEST_ROWS = 2**30, 8
 _CACHED_LANE_EXAMPLES = 16  # Fewer do better in one lane, where they share each pass.
+_SLOT_STEP, _MANY_SLOTS = 16, 512
 _MOST_WIDTHS = 4  # in one bucket
 _WIDE = 512  # A narrower encoder runs its padding in less time than a width takes to compile.
 
@@ -41,6 +44,20 @@ class Plan:
     source_limit: int
     fixed_rows: int | None = None  # on each device, however many sources there are
     platform: str = field(default_factory=devices.platform)
+    habits: Habits = field(default_factory=Habits)
+    slots_needed: int = 0
+
+    @property
+    def slot_count(self) -> int:
+        """The program's. Token by token, fewer slots give the same outputs as far as they go."""
+        limit, usual = self.demand.plain.slot_count, self.habits.target_length
+        if not (usual and self.network.verifies_drafts):
+            return limit
+        counts = (usual + -usual % _SLOT_STEP, _MANY_SLOTS, limit)
+        return min(next((count for count in counts if count >= self.slots_needed), limit), limit)
+
+    def with_room(self, slots: int) -> "Plan":
+        return replace(self, slots_needed=max(slots, self.slots_needed))
 
     def chunks(self, lengths: list[int]) -> list[Share]:
         """Those with the earliest jobs come first."""
@@ -48,7 +65,7 @@ class Plan:
         for index, length in enumerate(lengths):
             buckets[next(width for width in widths if width >= length)].append(index)
         for width, members in buckets.items():
-            parts, rows = self.parts_and_rows(len(members))
+            parts, rows = self.parts_and_rows(len(members), width)
             size = parts * _chunk_size(rows)
             for start in range(0, len(members), size):
                 # Long sources tend to have long outputs. Begun last, they would keep rows idle.
@@ -57,12 +74,17 @@ class Plan:
         return sorted(chunks, key=lambda chunk: min(chunk.members))
 
     def widths(self) -> list[int]:
-        limit, slot_count = self.source_limit, self.demand.plain.slot_count
+        limit, slot_count = self.source_limit, self.slot_count
         if self.network.cache_config or self.fixed_rows:
             return program.wide_buckets(limit)
         # Each step is a whole pass, so its length is to suit the device.
         step = devices.length_step(self.platform)
         return sorted({limit, *(padded_width(w, slot_count, step, limit) for w in program.BUCKETS)})
+
+    def usual_widths(self) -> list[int]:
+        """For sources like those of training."""
+        widths, usual = self.widths(), self.habits.source_length or self.source_limit
+        return widths[: bisect.bisect_left(widths, usual) + 1]
 
     def narrower(self, rows: int, width: int) -> tuple[int, ...]:
         """Further widths within a bucket. A chunk is sorted, so its rows are of like lengths.
@@ -70,6 +92,7 @@ class Plan:
         Each takes time to compile, which only a bucket with sources for several rows repays.
         """
         is_costly = self.network.config.width >= _WIDE and not self.network.cache_config
+        is_costly &= not self.network.has_forms  # Such a prediction cannot leave a branch.
         if rows == 1 or self.fixed_rows or not is_costly or self.platform != "cpu":
             return ()
         floor = max((x for x in self.widths() if x < width), default=0)
@@ -81,19 +104,15 @@ class Plan:
         """How many chunks run at once. A batch size that the user gives counts all rows."""
         if self.demand.batch_size or self.fixed_rows:
             return 1
-        return min(devices.most_lanes(), self._most_rows // _FEWEST_ROWS)
+        return min(devices.most_lanes(), self._most_rows(self.usual_widths()[-1]) // _FEWEST_ROWS)
 
-    @property
-    def _most_rows(self) -> int:
+    def _most_rows(self, width: int) -> int:
         """Of all lanes together, so that a CPU's caches stay small however many cores it has."""
-        config, entries = (
-            self.network.cache_config,
-            self.source_limit + self.demand.plain.slot_count,
-        )
+        config, entries = self.network.cache_config, width + self.slot_count
         row_bytes = 2 * 4 * config.layers * config.width * entries if config else 1
         return max(_CPU_CACHE_BYTES // row_bytes, _FEWEST_ROWS)
 
-    def parts_and_rows(self, source_count: int) -> tuple[int, int]:
+    def parts_and_rows(self, source_count: int, width: int) -> tuple[int, int]:
         """Among how many lanes a bucket is dealt out, and the rows of each."""
         if self.fixed_rows:
             return 1, self.fixed_rows
@@ -102,7 +121,7 @@ class Plan:
         rows = self._rows_per_device(math.ceil(source_count / parts))
         if self.demand.batch_size or self.platform != "cpu":
             return parts, rows
-        most = max(self._most_rows // (self.lanes * self.demand.controls.beams), 1)
+        most = max(self._most_rows(width) // (self.lanes * self.demand.controls.beams), 1)
         return parts, min(rows, 1 << int(math.log2(most)))
 
     def _rows_per_device(self, source_count: int) -> int:

@@ -14,12 +14,15 @@ from jaxtyping import Float
 
 from bison_jax.data.batches import Padded, pad
 from bison_jax.errors import UserError
+from bison_jax.inference import documents
+from bison_jax.inference.batching import Output
 from bison_jax.inference.generation import Generation
 from bison_jax.method.network import Network
 from bison_jax.method.passes import Query, by_token
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, runner
 from bison_jax.text import template
+from bison_jax.text.codes import code_of, token_of
 
 if TYPE_CHECKING:
     from bison_jax.inference.model import Model
@@ -37,8 +40,43 @@ def logits(
     ids = template.slot_ids(slots, model.codec.special.mask, model.codec.size)
     if len(ids) > (most := model.settings.max_target_length):
         raise UserError(f"There are {len(ids)} slots, and this model has {most}. Give fewer.")
-    read = np.arange(min(max(1 << (len(ids) - 1).bit_length(), _FEWEST_READ), most))
-    return _run(_logits, model, source, _queries(model, [ids], read[None]))[0, : len(ids)]
+    if (document := documents.read(model.codec, source, cut=None, is_whole=True)).error:
+        raise UserError(document.error)
+    if model.codec.has_forms:
+        ids = _in_best_forms(model, source, ids, np.array(ids) != model.codec.special.mask)
+    return _run(_logits, model, source, _all_at_once(model, ids))[0, : len(ids)]
+
+
+def with_forms(model: "Model", source: str, output: Output) -> Output:
+    """With the forms that the model would give a template's tokens."""
+    is_given = np.array(output.order) < 0
+    return output._replace(token_ids=_in_best_forms(model, source, output.token_ids, is_given))
+
+
+def _in_best_forms(model: "Model", source: str, codes: list[int], is_open: np.ndarray) -> list[int]:
+    """A form depends on those before it, so the passes go on until none changes."""
+    for _ in codes:
+        forms = _run(_best_forms, model, source, _all_at_once(model, codes))[0, : len(codes)]
+        before, codes = (
+            codes,
+            np.where(is_open, code_of(token_of(np.array(codes)), forms), codes).tolist(),
+        )
+        if codes == before:
+            break
+    return codes
+
+
+def _all_at_once(model: "Model", codes: list[int]) -> Query:
+    count = max(1 << (len(codes) - 1).bit_length(), _FEWEST_READ)
+    return _queries(model, [codes], np.arange(min(count, slot_count(model, len(codes))))[None])
+
+
+def slot_count(model: "Model", needed: int) -> int:
+    """Of a query about so many slots. Token by token, the later ones make no difference."""
+    limit = model.settings.max_target_length
+    if not (model.network.verifies_drafts and model.codec.habits.target_length):
+        return limit
+    return min(max(1 << (needed - 1).bit_length(), _WIDTH_STEP), limit)
 
 
 def attention(
@@ -46,7 +84,7 @@ def attention(
 ) -> Float[np.ndarray, "steps heads entries"]:
     """Of each token's slot as it was uncovered, and then of the closing one, if there was room.
 
-    The entries are the source's, with some padding, and then the T slots.
+    The entries are the source's, with some padding, and then the slots.
     """
     return _run(_attention, model, generation.source, _steps(model, generation), layer)
 
@@ -75,7 +113,7 @@ def sources_of(model: "Model", generation: Generation) -> list[tuple[bool, Float
 
 def _steps(model: "Model", generation: Generation) -> Query:
     """For each token and the closing one, the query with the tokens that stood before it."""
-    ids, order = np.array(generation.token_ids, int), np.array(generation.order, int)
+    ids, order = np.array(generation.codes, int), np.array(generation.order, int)
     steps = [*order, np.inf][: model.settings.max_target_length]
     before = [np.where((order < x) | (order < 0), ids, model.codec.special.mask) for x in steps]
     return _queries(model, before, np.arange(len(steps))[:, None])
@@ -83,9 +121,9 @@ def _steps(model: "Model", generation: Generation) -> Query:
 
 def _queries(model: "Model", outputs: Sequence[Any], read: np.ndarray) -> Query:
     """As in generation, placeholders fill the rest, and the slots right of a [SEP] are dropped."""
-    special, slot_count = model.codec.special, model.settings.max_target_length
-    ids, lengths = pad(outputs, len(outputs), slot_count)
-    slot_ids = np.where(np.arange(slot_count) < lengths[:, None], ids, special.mask)
+    special, count = model.codec.special, slot_count(model, read.size)
+    ids, lengths = pad(outputs, len(outputs), count)
+    slot_ids = np.where(np.arange(count) < lengths[:, None], ids, special.mask)
     is_end = slot_ids == special.sep
     visible = is_end.cumsum(axis=1) == np.where(is_end, 1, 0)
     return Query._make([slot_ids.astype(np.int32), visible, read.astype(np.int32)])
@@ -107,6 +145,12 @@ def _run(
 def _logits(network: Network, params: Params, examples: tuple[Padded, Query]) -> Array:
     found, size = network.run_pass(params, *examples, None).prediction, network.config.vocab_size
     return jax.vmap(by_token, (0, 0, None))(found.logits, found.tokens, size)
+
+
+def _best_forms(network: Network, params: Params, examples: tuple[Padded, Query]) -> Array:
+    query, forms = examples[1], network.run_pass(params, *examples, None).prediction.forms
+    assert forms
+    return forms(token_of(query.slot_ids[:, : query.read.shape[1]])).argmax(axis=-1)
 
 
 def _attention(

@@ -12,6 +12,7 @@ import numpy as np
 from etils import epath
 
 from bison_jax import formats
+from bison_jax.codec.habits import Habits
 from bison_jax.config import ModelConfig
 from bison_jax.decoding import guessing
 from bison_jax.errors import UserError
@@ -21,6 +22,7 @@ from bison_jax.inference.model import Model
 from bison_jax.models import added_weights, hub
 from bison_jax.runtime import devices, storage
 from bison_jax.settings import CONFIG_KEYS, Settings
+from bison_jax.text.codes import token_of
 
 _VOCABULARY_FILE = "vocabulary.json"
 _GUIDE_FILE = "guide.json"
@@ -29,6 +31,7 @@ _GUIDE_FILE = "guide.json"
 class SavedModel(NamedTuple):
     folder: epath.Path  # a local one
     settings: Settings
+    habits: Habits
 
     def load(self) -> Model:
         devices.enable_compilation_cache()
@@ -37,7 +40,7 @@ class SavedModel(NamedTuple):
 
     def without_weights(self) -> Model:
         model = assemble(self.folder, self.settings, ModelConfig(), is_trained=True)
-        codec = model.codec
+        codec = dataclasses.replace(model.codec, habits=self.habits)
         if codec.settings.vocabulary == "targets":
             codec = codec.with_vocabulary(self._vocabulary(codec.size))
         return dataclasses.replace(model.with_codec(codec), guide=self._guide(codec.size))
@@ -63,7 +66,7 @@ class SavedModel(NamedTuple):
             return guessing.NO_ENTRIES
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             entries = np.array(storage.read_json(path).get("entries"), np.int32).reshape(-1, 3)
-            if ((entries[:, 1] >= guessing.LOWEST) & (entries[:, 1] < vocab_size)).all():
+            if ((entries[:, 1] >= guessing.LOWEST) & (token_of(entries[:, 1]) < vocab_size)).all():
                 return entries
         raise UserError(f"{path} is damaged. Restore the file, or delete it.")
 
@@ -88,11 +91,20 @@ def find_model(name: str | os.PathLike[str]) -> SavedModel:
     saved = formats.read_settings(folder)
     values: dict[str, Any] = {field: saved.get(field) for field in CONFIG_KEYS}
     for field, key in CONFIG_KEYS.items():
-        # A config may leave the lengths unset, and a model may not.
-        value = 0 if values[field] is None and field.endswith("_length") else values[field]
+        # A config may leave these unset, and a model may not.
+        is_needed = field.endswith("_length") or field in ("layout", "cut", "marks")
+        value = 0 if values[field] is None and is_needed else values[field]
         check_setting(key, value, name=f"{field} in {path}")
     whole = hub.local_folder(name, with_weights=True, more=("*.json", added_weights.PATTERN))
-    return SavedModel(whole, Settings(**values))
+    return SavedModel(whole, Settings(**values), _habits(saved.get("habits"), path))
+
+
+def _habits(saved: Any, path: epath.Path) -> Habits:
+    with contextlib.suppress(TypeError):
+        habits = Habits(**saved)
+        if all(isinstance(x, int) and 0 <= x < 2**31 for x in dataclasses.astuple(habits)):
+            return habits
+    raise UserError(f"{path} is damaged. Restore the file.")
 
 
 def save_model(folder: epath.Path, model: Model, step: int) -> None:
@@ -122,6 +134,7 @@ def save_settings(folder: epath.Path, model: Model) -> None:
     if len(model.guide):
         storage.write_text(folder / _GUIDE_FILE, json.dumps({"entries": model.guide.tolist()}))
     saved = {"format_version": formats.VERSION, **dataclasses.asdict(model.settings)}
+    saved["habits"] = dataclasses.asdict(model.codec.habits)
     storage.write_json(folder / SETTINGS_FILE, saved)
 
 

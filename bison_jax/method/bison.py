@@ -17,10 +17,11 @@ from bison_jax.codec import Codec
 from bison_jax.config import ModelConfig, PlaceholdersConfig
 from bison_jax.data.batches import Batch, Padded
 from bison_jax.method.heads import HEADS
-from bison_jax.method.heads.base import Head, Kept, Reading
+from bison_jax.method.heads.base import SOURCE_STATES, Head, Kept, Reading
 from bison_jax.method.heads.vocabulary import Full
 from bison_jax.method.hints import HINTS, tracks
-from bison_jax.method.hints.base import Hint
+from bison_jax.method.hints.base import Hint, Source
+from bison_jax.method.hints.form_signs import FormSigns
 from bison_jax.method.hints.tracks import Tracks
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.layouts.cached import Cached
@@ -34,6 +35,7 @@ from bison_jax.models.families import FAMILIES
 from bison_jax.models.families.base import Description
 from bison_jax.models.layers import Cache, Params, Tokens, TransformerConfig
 from bison_jax.models.weights import Naming
+from bison_jax.text.codes import token_of
 from bison_jax.text.tokenizer import SpecialTokens
 
 
@@ -92,7 +94,7 @@ class Bison(Network):
         if memory is None:
             reading, _ = self._forward(params, sources, *self._whole(sources, query))
             return Pass(self.head.predict(params, reading), jnp.ones(len(query.read), bool), None)
-        step = self._cached.step(sources, query, memory)
+        step = self._cached.step(sources, query._replace(slot_ids=self._shown(query)), memory)
         # From the first slot whose tracks are known to be right, up to the last open one.
         count = step.view.open_count + self.slots_per_block(query.slot_ids.shape[1]) - 1
         renew = jax.vmap(functools.partial(tracks.renewed, self.hints, count))
@@ -111,11 +113,12 @@ class Bison(Network):
         kept: Kept | None = None,  # from an earlier pass, if the source is in the view's past
         dropout_key: Array | None = None,
     ) -> tuple[Reading, Cache]:
+        view, kept = self._source_first(params, sources, view, kept, dropout_key)
         needed = self.head.source_states_needed(sources.ids.shape[1]) if view.has_source else 0
         states, layers = masked_lm.encode(
             self.config,
             params,
-            self._with_hints(params, sources, view, known),
+            self._with_hints(params, sources, view, known, kept),
             read=view.tokens_read(needed),
             past=view.past,
             dropout_key=dropout_key,
@@ -125,14 +128,38 @@ class Bison(Network):
         of_read = known if view.read is None else tracks.at(known, view.read)
         return Reading(self.config, sources, kept, states[:, needed:], of_read), layers
 
-    def _with_hints(self, params: Params, sources: Padded, view: View, known: Tracks) -> Tokens:
-        tokens = view.tokens
-        is_covered = tokens.ids[:, view.first_open :, None] == self.special.mask
+    def _source_first(
+        self,
+        params: Params,
+        sources: Padded[Array],
+        view: View,
+        kept: Kept | None = None,
+        key: Array | None = None,
+    ) -> tuple[View, Kept | None]:
+        """In one stream the source is encoded first, so that the slots can be told its states."""
+        if not (self.layout.is_one_stream and view.has_source and view.open_count):
+            return view, kept
+        key = key if key is None else jax.random.fold_in(key, 1)
+        alone = View(source_tokens(sources), 0)
+        reading, layers = self._forward(params, sources, alone, {}, dropout_key=key)
+        return view.after_source(layers), reading.kept
+
+    def _with_hints(
+        self, params: Params, sources: Padded, view: View, known: Tracks, kept: Kept | None
+    ) -> Tokens:
+        codes, source = view.tokens.ids, Source(sources, (kept or {}).get(SOURCE_STATES))
+        # With as many slots as positions, the last two share one.
+        positions = jnp.minimum(view.tokens.positions, self.config.positions - 1)
+        tokens = view.tokens._replace(ids=token_of(codes), positions=positions)
+        is_covered = codes[:, view.first_open :, None] == self.special.mask
+        for hint in self.hints:
+            if (added := hint.for_tokens(params, codes)) is not None:
+                tokens = tokens.with_hints(added, start=0)
         for hint in self.hints if view.has_source else ():
             if (added := hint.for_source(self.config, params, sources)) is not None:
                 tokens = tokens.with_hints(added, start=0)
         for hint in self.hints if view.open_count else ():
-            added = hint.for_placeholders(self.config, params, sources, known[hint.name])
+            added = hint.for_placeholders(self.config, params, source, known[hint.name])
             if added is not None:
                 tokens = tokens.with_hints(jnp.where(is_covered, added, 0), start=view.first_open)
         return tokens
@@ -140,9 +167,13 @@ class Bison(Network):
     def _whole(self, sources: Padded[Array], query: Query) -> tuple[View, Tracks]:
         """What a pass without a memory shows the encoder."""
         slot_ids, slot_count = query.slot_ids, query.slot_ids.shape[1]
-        tokens = self.layout.sequence(sources, slot_ids, query.visible)
+        tokens = self.layout.sequence(sources, self._shown(query), query.visible)
         view = View(tokens, slot_count, read=jnp.minimum(query.read, slot_count - 1))
         return view, self._tracks(sources, slot_ids, slot_ids, slot_count)
+
+    def _shown(self, query: Query) -> Array:
+        covered = jnp.full_like(query.slot_ids, self.special.mask)
+        return covered if self.layout.is_one_stream else query.slot_ids
 
     def _tracks(self, sources: Padded, slot_ids: Array, finished_ids: Array, size: int) -> Tracks:
         in_blocks = functools.partial(tracks.in_blocks, self.hints, size)
@@ -150,8 +181,16 @@ class Bison(Network):
 
     def attention(self, params: Params, sources: Padded[Array], query: Query, layer: int) -> Array:
         view, known = self._whole(sources, query)
-        tokens, read = self._with_hints(params, sources, view, known), view.first_open + query.read
-        weights = masked_lm.attention_weights(self.config, params, tokens, read=read, layer=layer)
+        view, kept = self._source_first(params, sources, view)
+        tokens = self._with_hints(params, sources, view, known, kept)
+        weights = masked_lm.attention_weights(
+            self.config,
+            params,
+            tokens,
+            read=view.first_open + query.read,
+            layer=layer,
+            past=view.past,
+        )
         return weights[:, :, 0]
 
     def source_weights(
@@ -164,7 +203,7 @@ class Bison(Network):
             return jnp.zeros(sources.ids.shape)
         own = jnp.where(found.tokens == tokens[:, None], found.logits[:, 0], -jnp.inf)
         shares = jnp.exp(scores[:, 0] - own.max(axis=1, keepdims=True))
-        return jnp.where(sources.ids == tokens[:, None], shares, 0)
+        return jnp.where(token_of(sources.ids) == tokens[:, None], shares, 0)
 
     def slot_tokens(self, slot_count: float, target_length: float) -> float:
         return self.layout.slot_copies * slot_count
@@ -175,6 +214,10 @@ class Bison(Network):
 
     def slots_per_block(self, slot_count: int) -> int:
         return self.layout.slots_per_block(slot_count)
+
+    @property
+    def has_forms(self) -> bool:
+        return FormSigns() in self.hints
 
     @property
     def verifies_drafts(self) -> bool:

@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Int
 
 from bison_jax.data.batches import Padded
+from bison_jax.text.codes import token_of
 
 LONGEST_MATCH, MOST_IDLE, MOST_COVERED = 3, 3, 7
 # In tenths: what a match earns for each token, and loses for each position from the cursor.
@@ -34,7 +35,7 @@ def start(source: Padded[Array]) -> Cursor:
 
 def after(cursor: Cursor, token: Array, source: Padded[Array], placeholder: int) -> Cursor:
     places = jnp.arange(len(source.ids))
-    holds_it = (source.ids == token) & (places < source.lengths - 1)
+    holds_it = (token_of(source.ids) == token_of(token)) & (places < source.lengths - 1)
     lengths = jnp.where(holds_it, jnp.minimum(cursor.matches + 1, LONGEST_MATCH), 0)
     ahead = places - cursor.position
     lost = jnp.minimum(jnp.maximum(_PER_AHEAD * ahead, -_PER_BEHIND * ahead), _MOST_LOST)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import jax
 from etils import epath
+from flax.traverse_util import flatten_dict, unflatten_dict
 from jax import Array
 from jaxtyping import Float, Int
 
@@ -64,9 +65,9 @@ class Network(abc.ABC):
         """With all that the codec and its settings call for."""
         return self
 
-    def tokenizer(self, folder: epath.Path, is_trained: bool = False) -> Tokenizer:
+    def tokenizer(self, folder: epath.Path) -> Tokenizer:
         usual_class = FAMILIES[self.config.family].tokenizer_class
-        return Tokenizer(folder, usual_class, is_trained=is_trained)
+        return Tokenizer(folder, usual_class)
 
     def with_config(self, **changes: Any) -> Self:
         return replace(self, config=replace(self.config, **changes))
@@ -85,15 +86,16 @@ class Network(abc.ABC):
         return self.load_params(folder)
 
     def completed(self, params: Params, seed: int) -> Params:
-        """The parts of `params` that this network has a use for, and random ones for the rest."""
-        kept = {part: x for part, x in params.items() if part in self.shapes}
-        if kept.keys() == self.shapes.keys():
-            return kept
+        """Those of `params` that this network has a use for, and random ones for the rest."""
+        wanted = flatten_dict(self.shapes).keys()
+        kept = {path: x for path, x in flatten_dict(params).items() if path in wanted}
 
-        def lacking(key: Array) -> Params:
-            return {part: x for part, x in self.init_params(key).items() if part not in kept}
+        def lacking(key: Array) -> dict[tuple[str, ...], Array]:
+            return {k: x for k, x in flatten_dict(self.init_params(key)).items() if k not in kept}
 
-        return dict(jax.device_get(jax.jit(lacking)(jax.random.key(seed)))) | kept
+        if kept.keys() != wanted:
+            kept |= jax.device_get(jax.jit(lacking)(jax.random.key(seed)))
+        return unflatten_dict(kept)
 
     def load_params(self, folder: epath.Path) -> Params:
         """Of a model that was saved whole."""
@@ -139,6 +141,11 @@ class Network(abc.ABC):
     def slots_per_block(self, slot_count: int) -> int:
         """How many slots generation uncovers before it turns to the next ones."""
         return 1
+
+    @property
+    def has_forms(self) -> bool:
+        """Whether its predictions have."""
+        return False
 
     @property
     def verifies_drafts(self) -> bool:

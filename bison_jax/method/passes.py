@@ -5,6 +5,7 @@ C columns of logits, V the vocabulary, L tokens of a sequence, E entries that ca
 H the width, and W that of the embeddings. An axis marked # may have the size 1.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -27,6 +28,9 @@ class Prediction(NamedTuple):
     # The token of each column. One that stands twice has only one logit that is not IMPOSSIBLE.
     tokens: Int[Array, "B C"]
     choices: Float[Array, "B choices"] | None = None  # a decision head's log-probabilities
+    # Gives the log-probabilities [..., forms] of a token for each slot. It is a `Partial`, so a
+    # tree of arrays [B, K, ...] too.
+    forms: Callable[[Array], Array] | None = None
 
     @classmethod
     def of_all_tokens(cls, logits: Float[Array, "B K V"]) -> "Prediction":

@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Int
 
 from bison_jax.data.batches import Padded
-from bison_jax.models.layers import NO_PAST, Past, Tokens
+from bison_jax.models.layers import NO_PAST, Cache, Past, Tokens
 
 
 class View(NamedTuple):
@@ -29,10 +29,16 @@ class View(NamedTuple):
     def first_open(self) -> int:
         return self.tokens.ids.shape[1] - self.open_count
 
+    def after_source(self, layers: Cache) -> "View":
+        """The open slots alone, with these keys and values of all before them."""
+        ids, positions, segments, mask = (x[:, self.first_open :] for x in self.tokens[:4])
+        past = Past(layers, positions=self.tokens.positions)
+        return self._replace(tokens=Tokens(ids, positions, segments, mask), past=past)
+
     def tokens_read(self, of_source: int) -> Int[Array, "B read"] | None:
         """So many of the source's first, and then the slots. None is all, where no slot is open."""
-        if not self.open_count:
-            return None
+        if not self.open_count or not (of_source or self.first_open):
+            return self.read
         rows = len(self.tokens.ids)
         slots = jnp.indices((rows, self.open_count))[1] if self.read is None else self.read
         return jnp.hstack([jnp.indices((rows, of_source))[1], self.first_open + slots])

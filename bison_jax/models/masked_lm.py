@@ -36,11 +36,17 @@ def encode(
 
 
 def attention_weights(
-    config: TransformerConfig, params: Params, tokens: Tokens, *, read: Array, layer: int
+    config: TransformerConfig,
+    params: Params,
+    tokens: Tokens,
+    *,
+    read: Array,
+    layer: int,
+    past: Past = NO_PAST,
 ) -> Float[Array, "B heads K L"]:
     """How the tokens that are read share their attention out, in a layer counted from 0."""
     module = _module(config)
-    _, kept = module.apply({"params": params}, tokens, read, NO_PAST, mutable="intermediates")
+    _, kept = module.apply({"params": params}, tokens, read, past, mutable="intermediates")
     (weights,) = kept["intermediates"][f"layer_{layer}"]["attention"]["weights"]
     if layer == config.layers - 1:
         return weights
@@ -84,10 +90,12 @@ def grown(params: Params, vocab_size: int, seed: int) -> Params:
     return with_token_rows(params, grow)
 
 
-def embedded(config: TransformerConfig, params: Params, ids: Array, positions: Array) -> Array:
+def embedded(
+    config: TransformerConfig, params: Params, ids: Array, positions: Array | None = None
+) -> Array:
     """The words' embeddings, and the positions' if the family has a table of them."""
     words = jnp.asarray(params["words"]["embedding"])[token_rows(params, ids)]
-    if "positions" not in params:
+    if positions is None or "positions" not in params:
         return words
     return words + jnp.asarray(params["positions"]["embedding"])[config.first_position + positions]
 

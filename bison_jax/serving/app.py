@@ -45,7 +45,10 @@ def make_app(engine: Engine, name: str, key: str | None) -> FastAPI:
                 try:
                     return await handle(await _as_json(request))
                 except Exception as error:
-                    raise _as_refusal(error) from error
+                    refusal = _as_refusal(error)
+                    if refusal.status_code == 422 and request.url.path.startswith("/v1/"):
+                        refusal.status_code = 400  # which is what OpenAI's clients catch
+                    raise refusal from error
 
             return guarded
 
@@ -59,11 +62,12 @@ def make_app(engine: Engine, name: str, key: str | None) -> FastAPI:
 
     @guarded.post("/score")
     async def score(body: bodies.Score) -> Json:
-        found = await engine.score(body.sources, body.targets)
+        found = await engine.score(body.sources, body.targets, body.cut)
         return {
             "scores": [_finite(each.score) for each in found],
             "tokens": [each.tokens for each in found],
             "log_probs": [list(map(_finite, each.log_probs)) for each in found],
+            "truncated": [each.truncated for each in found],
         }
 
     @guarded.post("/v1/completions")

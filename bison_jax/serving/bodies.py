@@ -66,6 +66,7 @@ class Generate(Controlled):
 class Score(Body):
     sources: Texts
     targets: Texts
+    cut: bool | None = None
 
 
 class Completion(Controlled):

@@ -4,6 +4,7 @@ import secrets
 import time
 from typing import Any
 
+from bison_jax.inference import documents
 from bison_jax.inference.generation import Generation
 from bison_jax.serving.bodies import Completion
 from bison_jax.serving.engine import Engine
@@ -18,8 +19,8 @@ async def complete(engine: Engine, name: str, body: Completion) -> dict[str, Any
         controls.setdefault("seed", secrets.randbelow(2**31))
     groups = await engine.generate(body.prompt, controls)
     generations = [generation for group in groups for generation in group]
-    most = min(engine.model.settings.max_target_length, controls.get("max_length", 2**31))
-    read = sum(len(each.ids) for each in engine.model.codec.encode_sources(body.prompt))
+    sources = (documents.read(engine.model.codec, text, cut=True) for text in body.prompt)
+    read = sum(len(piece.ids) for source in sources for piece in source.read)
     written = sum(len(generation.token_ids) for generation in generations)
     return {
         "id": f"cmpl-{secrets.token_hex(12)}",
@@ -27,7 +28,7 @@ async def complete(engine: Engine, name: str, body: Completion) -> dict[str, Any
         "created": int(time.time()),
         "model": name,
         "choices": [
-            {"index": index, **_choice(generation, body.stop, most, body.logprobs is not None)}
+            {"index": index, **_choice(generation, body.stop, body.logprobs is not None)}
             for index, generation in enumerate(generations)
         ],
         "usage": {
@@ -38,12 +39,13 @@ async def complete(engine: Engine, name: str, body: Completion) -> dict[str, Any
     }
 
 
-def _choice(generation: Generation, stops: list[str], most: int, logprobs: bool) -> dict[str, Any]:
+def _choice(generation: Generation, stops: list[str], logprobs: bool) -> dict[str, Any]:
     text = generation.text
     end = min((text.index(stop) for stop in stops if stop and stop in text), default=None)
     tokens = {"tokens": generation.tokens, "token_logprobs": generation.log_probs}
     return {
         "text": text[:end],
-        "finish_reason": "length" if end is None and len(generation.tokens) >= most else "stop",
+        "finish_reason": "stop" if generation.finished or end is not None else "length",
+        "truncated": generation.truncated,
         "logprobs": tokens if logprobs else None,
     }

@@ -50,17 +50,19 @@ class Engine:
         return await self._batcher.results(Ticket(kind, function, sources, cost))
 
     async def score(
-        self, sources: list[str], targets: list[str]
+        self, sources: list[str], targets: list[str], cut: bool | None = None
     ) -> Sequence[likelihood.Likelihood]:
         self._check(sources)
         if len(sources) != len(targets):
             raise UserError("Give as many targets as sources.")
         pairs = list(zip(sources, targets, strict=True))
-        return await self._batcher.results(Ticket("score", self._score, pairs, len(pairs)))
+        cut = self._defaults.get("cut") if cut is None else cut
+        function = functools.partial(self._score, cut=cut)
+        return await self._batcher.results(Ticket(("score", cut), function, pairs, len(pairs)))
 
     async def sources_of(self, generation: Generation) -> Sequence[Any]:
-        """See `probing.sources_of`. A baseline has none."""
-        if not self.model.network.has_placeholders:
+        """See `probing.sources_of`. A baseline has none, nor has a source that was split."""
+        if not (self.model.network.has_placeholders and generation.codes):
             return []
         trace = functools.partial(probing.sources_of, self.model)
         cost = min(len(generation.token_ids), limits.OUTPUTS)
@@ -100,6 +102,6 @@ class Engine:
             groups[-1].append(generation)
         return groups
 
-    def _score(self, pairs: list[tuple[str, str]]) -> list[likelihood.Likelihood]:
+    def _score(self, pairs: list[tuple[str, str]], cut: bool | None) -> list[likelihood.Likelihood]:
         sources, targets = zip(*pairs, strict=True)
-        return likelihood.of_pairs(self.model, sources, targets, _SCORED_AT_ONCE)
+        return likelihood.of_pairs(self.model, sources, targets, _SCORED_AT_ONCE, cut)

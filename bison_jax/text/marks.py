@@ -1,14 +1,14 @@
 """Tokens past the backbone's own, for what its tokeniser would lose.
 
-A run of bytes is all the text between two words, with its spaces. GLUE is such a run without
-any bytes. The other marks set the case of the next word.
+Forms need only the bytes. In a model of format 3, a run of bytes is all the text between two words,
+with its spaces. GLUE is such a run without any bytes, and the other marks set the next word's case.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from bison_jax.text.spelling import Word
 
-GLUE = 256  # Marks are numbered from 0, and those below this are the bytes of UTF-8.
+BYTES = GLUE = 256  # Marks are numbered from 0, and those below this are the bytes of UTF-8.
 CASES: dict[int, Callable[[str], str]] = {257: str, 258: str.capitalize, 259: str.upper}
 COUNT = 260
 _LABELS = {GLUE: "[glue]", 257: "[plain]", 258: "[capital]", 259: "[upper]"}
@@ -16,7 +16,8 @@ _LABELS |= {ord(" "): "[space]", ord("\t"): "[tab]", ord("\n"): "[line]"}
 
 
 def label(mark: int) -> str:
-    return _LABELS.get(mark, f"[x{mark:02X}]")
+    is_visible = ord(" ") < mark <= ord("~")
+    return chr(mark) if is_visible else _LABELS.get(mark, f"[x{mark:02X}]")
 
 
 def split(token_ids: Iterable[int], first_mark: int) -> tuple[list[int], dict[int, list[int]]]:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 _COMMON = 20  # occurrences in the targets, from which one lone word of a source changes nothing
-_FEWEST_ROWS = 3  # that must hold a word for it to be saved, since a rare one may be a secret
+FEWEST_ROWS = 3  # that must hold a word for it to be saved, since a rare one may be a secret
 _TRUSTED = 0.6  # the share of a source's spellings that targets must keep, for it to be copied
 _CONTRACTIONS = {"s", "t", "d", "m", "re", "ve", "ll"}
 _APOSTROPHES = ("'", "\u2019")
@@ -75,7 +75,7 @@ def learn(pairs: Iterable[tuple[list[Word], list[Word]]], parent: Spelling) -> S
         gaps, own = _gaps(source), _gaps(target)
         kept_spaces.update(gaps[pair] == own[pair] for pair in gaps.keys() & own.keys())
     forms, spaces, capitals = (
-        {context: row for context, row in table.items() if rows_with[context] >= _FEWEST_ROWS}
+        {context: row for context, row in table.items() if rows_with[context] >= FEWEST_ROWS}
         for table in map(_table, counters)
     )
 

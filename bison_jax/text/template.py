@@ -3,7 +3,7 @@
 import itertools
 import numbers
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from bison_jax.errors import UserError
@@ -17,6 +17,7 @@ _BLANKS = re.compile(r"(?<![\w\\])(_+)(?!\w)")
 class Template(NamedTuple):
     ids: list[int]  # with the placeholder in the blanks
     typed: dict[int, Word]  # the fixed words, by the slot of their first token
+    lacks_forms: bool = False  # It was given as token ids.
 
 
 def for_each_source(given: Iterable[Any]) -> tuple[Iterator[Any], bool]:
@@ -66,3 +67,15 @@ def parse(text: str, tokenizer: Tokenizer) -> Template:
         template.typed.update(zip(starts, words, strict=False))
         template.ids.extend(ids)
     return template
+
+
+def in_forms(text: str, encode: Callable[[str], list[int]], placeholder: int) -> Template:
+    """`encode` takes text with the space before it. A blank has a form of its own choice."""
+    ids = []
+    parts = _BLANKS.split(f" {text.strip(' ')}")
+    for number, part in enumerate(parts):
+        if number % 2:
+            ids += [placeholder] * len(part)
+        else:
+            ids += encode(part.replace("\\_", "_").removesuffix(" "))
+    return Template(ids, {})

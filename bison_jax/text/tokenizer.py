@@ -6,6 +6,7 @@ import copy
 import functools
 import itertools
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,13 +15,17 @@ from etils import epath
 
 from bison_jax.errors import UserError
 from bison_jax.text import marks, tokenizer_files, unknown
+from bison_jax.text.codes import token_of
 from bison_jax.text.spelling import Speller, Spelling, Word
 
 NO_MARKS = 2**31  # as the id of the first
-_CHARACTERS_A_TOKEN, _SPARE_TOKENS = 8, 128  # The word at a cut may get other tokens.
 _CONTINUATION = "##"  # WordPiece marks the pieces within a word,
 _SPACES = ("\u0120", "\u2581")  # and the others those after a space.
 _WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+|\S")
+# A byte-level vocabulary has a visible character for each byte: itself, or one from U+0100 on.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
+_BYTE_OF |= {chr(256 + i): byte for i, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
 
 
 class SpecialTokens(NamedTuple):
@@ -39,17 +44,9 @@ class Tokenizer:
     """Nothing in it changes once it is made, so threads can share one."""
 
     def __init__(
-        self,
-        folder: epath.Path,
-        usual_class: str = "BertTokenizer",
-        has_only_eos: bool = False,
-        is_trained: bool = False,  # The folder is that of a model that bison_jax saved.
+        self, folder: epath.Path, usual_class: str = "BertTokenizer", has_only_eos: bool = False
     ) -> None:
-        self._backend, roles, self.save = (
-            tokenizer_files.of_trained_model(folder)
-            if is_trained
-            else tokenizer_files.of_backbone(folder, usual_class)
-        )
+        self._backend, roles, self.save = tokenizer_files.opened(folder, usual_class)
         self.size: int = self._backend.get_vocab_size()
         self.first_mark = NO_MARKS
         ids: list[Any] = [roles[name] for name in SpecialTokens._fields]
@@ -64,9 +61,12 @@ class Tokenizer:
         self.special = SpecialTokens(*ids)
         model = type(self._backend.model).__name__
         self.keeps_spelling = model != "WordPiece"  # spaces, case and accents are in its tokens
+        self._is_byte_level = "ByteLevel" in repr(self._backend.pre_tokenizer)
         self._backend.no_padding()
         self._backend.no_truncation()
         self._backend.encode_special_tokens = True  # A "[SEP]" that the user typed is text.
+        normalizer = self._backend.normalizer
+        self.is_uncased = bool(normalizer) and "A" not in normalizer.normalize_str("A")
         # SentencePiece would find "</s>" even so, as a piece of its vocabulary.
         self._spelled_out = {
             token: [self._backend.token_to_id(letter) or self.unknown for letter in piece]
@@ -95,20 +95,24 @@ class Tokenizer:
             for each in encodings
         ]
 
-    def clipped(self, text: str, most: int, keep_end: bool) -> str:
-        """Enough of a long text for so many tokens, so that the rest need not be tokenised."""
-        size = _CHARACTERS_A_TOKEN * (most + _SPARE_TOKENS)
-        while size < len(text):
-            part = text[-size:] if keep_end else text[:size]
-            if len(self.encode([part])[0]) > most + _SPARE_TOKENS:
-                return part
-            size *= 4
-        return text
-
     def encode_after_word(self, text: str) -> list[int]:
         """Without the space that SentencePiece puts before a text."""
         word, both, alone = self.encode(["a", "a" + text, text])
         return both[len(word) :] if both[: len(word)] == word else alone
+
+    def encode_word(self, word: str) -> list[int]:
+        """As it is after a space."""
+        text = f" {word}" if self._is_byte_level else word
+        return list(self._backend.encode(text, add_special_tokens=False).ids)
+
+    def spelling(self, token: int) -> bytes:
+        """The token's own text, without what marks it as starting a word or going on with one."""
+        piece = self._backend.id_to_token(token) or ""
+        if self._is_byte_level and _BYTE_OF.keys() >= set(piece):
+            return bytes(map(_BYTE_OF.__getitem__, piece)).removeprefix(b" ")
+        if self.keeps_spelling:
+            return piece.removeprefix(_SPACES[1]).encode()
+        return (piece.removeprefix(_CONTINUATION) or piece).encode()
 
     def as_source(self, ids: list[int], limit: int, keep_end: bool) -> Encoded:
         """`[CLS] ids [SEP]` in at most `limit` tokens."""
@@ -198,7 +202,7 @@ class Tokenizer:
 
     def labels(self, token_ids: Sequence[int]) -> list[str]:
         """The tokens for a person to read."""
-        return list(map(self._label, map(int, token_ids)))
+        return [self._label(token_of(int(token))) for token in token_ids]
 
     def _label(self, token: int) -> str:
         if token >= self.first_mark:
@@ -211,10 +215,18 @@ class Tokenizer:
         for key, (first, end) in zip(
             _keys(encoding.tokens, starts), itertools.pairwise([*starts, len(ids)]), strict=True
         ):
-            start = offsets[first][0]
-            written = key if ids[first] == self.unknown else text[start : offsets[end - 1][1]]
+            start, stop = offsets[first][0], offsets[end - 1][1]
+            # An accent that is stripped has no offset. A model with marks writes it in bytes.
+            limit = offsets[end][0] if end < len(ids) else len(text)
+            while self.first_mark == NO_MARKS and stop < limit and _is_accent(text[stop]):
+                stop += 1
+            written = key if ids[first] == self.unknown else text[start:stop]
             words.append(Word(key, written or key, text[start - 1 : start].isspace()))
         return words
+
+
+def _is_accent(letter: str) -> bool:
+    return unicodedata.category(letter) == "Mn"
 
 
 def _keys(pieces: list[str], starts: list[int]) -> list[str]:

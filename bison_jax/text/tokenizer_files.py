@@ -1,8 +1,6 @@
 """Opening and saving a tokeniser: a backbone's, or the copy that a trained model keeps."""
 
 import functools
-import json
-import logging
 import os
 from collections.abc import Callable
 from types import ModuleType
@@ -14,9 +12,16 @@ from etils import epath
 from bison_jax.errors import UserError, first_line
 from bison_jax.runtime import storage
 
-_log = logging.getLogger(__name__)
 _RULES_FILE, _CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
-_ROLES = ("cls", "sep", "mask", "pad", "unk", "eos")
+# By role, the special tokens of a tokeniser whose files do not name them.
+_USUAL_TOKENS = {
+    "cls": ("[CLS]", "<s>"),
+    "sep": ("[SEP]", "</s>"),
+    "mask": ("[MASK]", "<mask>"),
+    "pad": ("[PAD]", "<pad>"),
+    "unk": ("[UNK]", "<unk>"),
+    "eos": ("<|endoftext|>", "</s>"),
+}
 _CASED_SHARE = 0.02  # of the words; an uncased vocabulary may have a few
 
 
@@ -26,35 +31,29 @@ class Opened(NamedTuple):
     save: Callable[[epath.Path], None]
 
 
-def of_backbone(folder: epath.Path, usual_class: str) -> Opened:
+def opened(folder: epath.Path, usual_class: str) -> Opened:
+    """From tokenizer.json where there is one: a class may rebuild it with rules that do not fit."""
     # Without this check transformers builds a tokeniser that knows no word.
     if not any((folder / name).exists() for name in (_RULES_FILE, "vocab.txt", "vocab.json")):
         raise UserError(f"{folder} has no tokenizer.json or vocab.txt. Add the model's own.")
+    config = _read(folder / "special_tokens_map.json") | _read(folder / _CONFIG_FILE)
     try:
-        kind = getattr(transformers(), _class_name(folder) or usual_class)
-        tokenizer = kind.from_pretrained(os.fspath(folder))
-        backend = tokenizer.backend_tokenizer
+        if (folder / _RULES_FILE).exists():
+            backend = tokenizers.Tokenizer.from_file(os.fspath(folder / _RULES_FILE))
+        else:
+            backend = _built(folder, config, usual_class)
+        names = {role: _special_token(backend, config, role) for role in _USUAL_TOKENS}
     except Exception as error:  # The tokenizers library raises the base class.
-        raise _unreadable(folder, error) from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(
-            f"{kind.__name__} finds no vocabulary in {folder}. Add the model's tokenizer.json, "
+            f"Cannot read the tokeniser in {folder}: {first_line(error)}. Copy it again."
+        ) from error
+    if backend.get_vocab_size() <= len(set(names.values())):
+        raise UserError(
+            f"The tokeniser finds no vocabulary in {folder}. Add the model's tokenizer.json, "
             "or name the right tokenizer_class in its tokenizer_config.json."
         )
-    _warn_if_cased(folder, backend)
-    ids = {role: getattr(tokenizer, f"{role}_token_id") for role in _ROLES}
-    return Opened(backend, ids, functools.partial(_save, tokenizer))
-
-
-def of_trained_model(folder: epath.Path) -> Opened:
-    """Its two files say all that transformers has worked out, so that need not be imported."""
-    config = storage.read_json(folder / _CONFIG_FILE)
-    try:
-        backend = tokenizers.Tokenizer.from_file(os.fspath(folder / _RULES_FILE))
-        ids = {role: backend.token_to_id(config.get(f"{role}_token") or "") for role in _ROLES}
-    except Exception as error:  # as above
-        raise _unreadable(folder, error) from error
-    return Opened(backend, ids, functools.partial(_save_again, backend, config))
+    ids = {role: backend.token_to_id(name) if name else None for role, name in names.items()}
+    return Opened(backend, ids, functools.partial(_save, backend, names))
 
 
 @functools.cache
@@ -66,44 +65,33 @@ def transformers() -> ModuleType:
     return transformers
 
 
-def _unreadable(folder: epath.Path, error: Exception) -> UserError:
-    return UserError(f"Cannot read the tokeniser in {folder}: {first_line(error)}. Copy it again.")
+def _read(path: epath.Path) -> dict[str, Any]:
+    return storage.read_json(path) if path.exists() else {}
 
 
-def _save(tokenizer: Any, folder: epath.Path) -> None:
-    try:
-        tokenizer.save_pretrained(os.fspath(folder))
-    except Exception as error:  # as above, also for a full disk
-        raise OSError(first_line(error)) from error
-    # transformers 4 knows the generic class by its old name alone, and 5 by both.
-    path = folder / _CONFIG_FILE
-    old, new = b'"PreTrainedTokenizerFast"', b'"TokenizersBackend"'
-    path.write_bytes(path.read_bytes().replace(new, old))
+def _built(folder: epath.Path, config: dict[str, Any], usual_class: str) -> Any:
+    """From a bare vocabulary, which transformers takes for an uncased one unless it is told."""
+    name = str((_read(folder / "config.json") | config).get("tokenizer_class"))
+    kind = getattr(transformers(), name if "Tokenizer" in name else usual_class)
+    backend = kind.from_pretrained(os.fspath(folder)).backend_tokenizer
+    if "do_lower_case" not in config and getattr(backend.normalizer, "lowercase", False):
+        words = [piece for piece in backend.get_vocab() if piece.isalpha()]
+        if sum(word != word.lower() for word in words) > _CASED_SHARE * len(words):
+            backend.normalizer.lowercase = False
+    return backend
 
 
-def _save_again(backend: Any, config: dict[str, Any], folder: epath.Path) -> None:
+def _special_token(backend: Any, config: dict[str, Any], role: str) -> str | None:
+    named = config.get(f"{role}_token")
+    named = named.get("content") if isinstance(named, dict) else named
+    names = (named,) if named else _USUAL_TOKENS[role]
+    return next((name for name in names if backend.token_to_id(name) is not None), None)
+
+
+def _save(backend: Any, names: dict[str, str | None], folder: epath.Path) -> None:
+    """Under the class that reads tokenizer.json as it is, in transformers 4 and 5."""
     storage.write_text(folder / _RULES_FILE, backend.to_str())
-    storage.write_json(folder / _CONFIG_FILE, config)
-
-
-def _class_name(folder: epath.Path) -> str | None:
-    """As AutoTokenizer has it, which would take seconds longer to import."""
-    for path in (folder / _CONFIG_FILE, folder / "config.json"):
-        name = str(json.loads(path.read_bytes()).get("tokenizer_class")) if path.exists() else ""
-        if "Tokenizer" in name:
-            return name
-    return None
-
-
-def _warn_if_cased(folder: epath.Path, backend: Any) -> None:
-    """Without being told otherwise, transformers takes BERT's vocabulary for an uncased one."""
-    path = folder / _CONFIG_FILE
-    is_told = path.exists() and "do_lower_case" in json.loads(path.read_bytes())
-    if is_told or not getattr(backend.normalizer, "lowercase", False):
-        return
-    words = [piece for piece in backend.get_vocab() if piece.isalpha()]
-    if sum(word != word.lower() for word in words) > _CASED_SHARE * len(words):
-        _log.warning(
-            f"The vocabulary in {folder} has capitals, but its tokeniser lower-cases all text. If "
-            'the model is a cased one, put {"do_lower_case": false} in its tokenizer_config.json.'
-        )
+    config = {f"{role}_token": name for role, name in names.items() if name}
+    storage.write_json(
+        folder / _CONFIG_FILE, config | {"tokenizer_class": "PreTrainedTokenizerFast"}
+    )

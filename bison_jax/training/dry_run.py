@@ -41,16 +41,17 @@ def _lengths(run: Prepared) -> Iterator[str]:
     def row(name: str, *cells: object) -> str:
         return f"{name:<14}" + "".join(f"{cell:>9}" for cell in cells)
 
-    yield row("tokens in", "examples", "median", "90%", "99%", "longest", "cut", "[UNK]")
+    yield row("tokens in", "examples", "median", "90%", "99%", "longest", "too long", "[UNK]")
     for split, (corpus, *framed) in run.splits.items():
         for side, column, seen in zip(("sources", "targets"), corpus, framed, strict=True):
             lengths = np.percentile(column.lengths, _PERCENTILES, method="higher")
             cut, unknown = seen.cut / len(seen), column.unknown / max(column.lengths.sum(), 1)
             yield row(f"{split} {side}", len(seen), *lengths, f"{cut:.2%}", f"{unknown:.2%}")
     settings = run.model.settings
+    kept = f", and a longer one keeps its {'end' if run.model.codec.keeps_source_end else 'start'}"
     yield (
-        f"\nA source has at most {settings.max_source_length} tokens, and a longer one keeps its "
-        f"{'end' if run.model.codec.keeps_source_end else 'start'}. "
+        f"\nA source has at most {settings.max_source_length} tokens"
+        f"{kept if settings.cuts_sources else ''}. "
         f"An output has at most {settings.max_target_length}."
     )
 
@@ -59,7 +60,8 @@ def _typical_slots(run: Prepared, target: list[int]) -> str:
     network, special = run.model.network, run.model.codec.special
     if not isinstance(network, Bison):
         return ""
-    slots = np.array(target + (run.model.settings.max_target_length - len(target)) * [special.sep])
+    slot_count = len(target) if network.verifies_drafts else run.model.settings.max_target_length
+    slots = np.array(target + (slot_count - len(target)) * [special.sep])
     draw_one = functools.partial(
         draw,
         is_token=jnp.array(slots != special.sep),
@@ -89,7 +91,7 @@ def _example(run: Prepared, row: Example) -> Iterator[str]:
 def _time(run: Prepared) -> Iterator[str]:
     """Times the batch of median length, and scales by the mean length."""
     params = run.start.params(run.config)
-    trainer = Trainer(run.config, run.model.network, run.batches, params, run.used_tokens)
+    trainer = Trainer(run.config, run.model.network, run.batches, params, run.trainable)
     del params
     steps = range(min(trainer.total_steps, run.batches.steps_per_epoch, 1000))
     typical = sorted(steps, key=trainer.length_at)[len(steps) // 2]

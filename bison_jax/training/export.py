@@ -13,7 +13,6 @@ from bison_jax.runtime import storage
 from bison_jax.tasks import load_splits, splits
 from bison_jax.training import model_card
 from bison_jax.training.preparing import prepare
-from bison_jax.training.trainable import Trainable
 from bison_jax.training.workdir import checkpoints
 from bison_jax.training.workdir.identity import Identity, begun_in
 from bison_jax.training.workdir.place import Place
@@ -35,7 +34,7 @@ def export(place: Place, config: Config, step: int | None, output: str) -> None:
     identity.check(place.path)
     run = prepare(config, data, begun_in(place.path))
     identity.check_backbone(place.path, run.model)
-    trainable = Trainable.of(config, run.model.network, run.used_tokens)
+    trainable = run.trainable
     shares = trainable.split(run.start.params(config), config.train.seed)
     place.open_checkpoint(step)
     trained = checkpoints.trained_params(place.folder / "state", step)

@@ -1,14 +1,18 @@
 """The paper's optimiser: Adam with decoupled weight decay, warm-up and linear decay."""
 
 from fractions import Fraction
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax import Array
 
 from bison_jax.config import TrainConfig
 from bison_jax.models.layers import TransformerConfig
 
+_MOMENTUM = 0.9
 _MOST_WARM_UP = 8000  # steps of the inverse-square-root schedule
 _LORA_RATE = 4  # times the usual one, since a product of two small matrices moves more slowly
 
@@ -35,14 +39,65 @@ def make_schedule(
     )
 
 
+def usual_kind(encoder: TransformerConfig) -> str:
+    return "adam"
+
+
 def make_optimizer(
-    schedule: optax.Schedule, weight_decay: float = 0.01
+    schedule: optax.Schedule,
+    weight_decay: float = 0.01,
+    kind: str | None = "adam",
+    is_held: np.ndarray | None = None,  # for each row of the tokens' tables
 ) -> optax.GradientTransformation:
     def decayed(params: optax.Params) -> optax.Params:
         # Biases and LayerNorm, which get no decay, are exactly the vectors.
         return jax.tree.map(lambda x: x.ndim > 1, params)
 
-    adam = optax.adamw(
-        schedule, b1=0.9, b2=0.999, eps=1e-6, weight_decay=weight_decay, mask=decayed
+    adam = optax.scale_by_adam(b1=_MOMENTUM, b2=0.999, eps=1e-6)
+    holding = optax.identity() if is_held is None else _holding(is_held)
+    return optax.chain(
+        holding,
+        optax.clip_by_global_norm(1.0),
+        _with_muon(adam) if kind == "muon" else adam,
+        optax.add_decayed_weights(weight_decay, decayed),
+        optax.scale_by_learning_rate(schedule),
+        holding,
     )
-    return optax.chain(optax.clip_by_global_norm(1.0), adam)
+
+
+def _holding(is_held: np.ndarray) -> optax.GradientTransformation:
+    def held(path: tuple[Any, ...], x: Array) -> Array:
+        if tuple(key.key for key in path[-2:]) not in (("words", "embedding"), ("head", "bias")):
+            return x
+        return jnp.where(is_held[:, None] if x.ndim > 1 else is_held, 0, x)
+
+    return optax.stateless(lambda updates, _: jax.tree.map_with_path(held, updates))
+
+
+def _with_muon(adam: optax.GradientTransformation) -> optax.GradientTransformation:
+    """The layers' matrices move by Adam's momentum, made orthogonal (Jordan et al., 2024)."""
+
+    def of_one(path: tuple[Any, ...], by_adam: Array, gradient: Array, momentum: Array) -> Array:
+        if not (path[0].key.startswith("layer_") and path[-1].key == "weight"):
+            return by_adam
+        ahead = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
+        return 0.2 * max(ahead.shape) ** 0.5 * _orthogonal(ahead)  # as large as Adam's steps
+
+    def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        updates, state = adam.update(gradients, state, params)
+        return jax.tree.map_with_path(of_one, updates, gradients, state.mu), state
+
+    return optax.GradientTransformation(adam.init, update)
+
+
+@jax.jit
+def _orthogonal(matrix: Array) -> Array:
+    """Newton and Schulz's iteration, which takes the singular values near to 1."""
+    if len(matrix) > matrix.shape[1]:
+        return _orthogonal(matrix.T).T
+
+    def nearer(_: Array, x: Array) -> Array:
+        square = x @ x.T
+        return 3.4445 * x + (2.0315 * square @ square - 4.775 * square) @ x
+
+    return jax.lax.fori_loop(0, 5, nearer, matrix / (jnp.linalg.norm(matrix) + 1e-12))

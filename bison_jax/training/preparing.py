@@ -10,7 +10,8 @@ import numpy as np
 from etils import epath
 
 from bison_jax.codec import Codec, answers
-from bison_jax.config import Config, ModelConfig, values_of, with_values
+from bison_jax.codec.habits import Habits
+from bison_jax.config import Config, ModelConfig, with_values
 from bison_jax.data import buckets
 from bison_jax.data.batches import Batches, Padded, pad
 from bison_jax.data.examples import Example, references, sample_of
@@ -29,8 +30,9 @@ from bison_jax.runtime import devices
 from bison_jax.settings import Settings
 from bison_jax.tasks.splits import Splits
 from bison_jax.text import fit
-from bison_jax.training import optimizer
+from bison_jax.training import resolving, vocabulary
 from bison_jax.training.corpus import Corpus, FramedCorpus, framed, tokenize
+from bison_jax.training.trainable import Trainable
 
 _log = logging.getLogger(__name__)
 _GUIDE_AREA, _GUIDE_PAIRS = 30_000_000, 20_000  # The area is pairs x source x target tokens.
@@ -40,6 +42,7 @@ _FIT_SAMPLE = 1000
 class Start(NamedTuple):
     """What a run begins from."""
 
+    config: Config  # with the keys that need no data worked out
     folder: epath.Path  # of the backbone, or of the parent. It may lack the weights.
     model: Model  # without weights
     parent: SavedModel | None  # that of train.init_from
@@ -71,12 +74,13 @@ class Prepared(NamedTuple):
     model: Model  # without weights
     splits: dict[str, FramedCorpus]
     batches: Batches
-    used_tokens: np.ndarray | None  # Where the head is cut, no others get a gradient.
+    trainable: Trainable
 
 
 def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepared:
     """Also logs what the model will not see of the data."""
-    start, begun, rows = starting_point(config), begun or Begun(), data["train"]
+    begun, rows = begun or Begun(), data["train"]
+    start = starting_point(with_values(config, begun.values))
     strategies.resolve(config.decode.strategy)  # A typo shows before the wait for the tokens.
     texts = [
         text or "" for row in sample_of(rows, _FIT_SAMPLE) for text in (row.source, row.target)
@@ -84,15 +88,26 @@ def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepare
     if complaint := fit.complaint(start.model.codec.tokenizer, texts):
         _log.warning("%s", complaint)
 
-    codec = start.model.codec.fit(rows)
+    codec, parent = start.model.codec.fit(rows), start.parent
     corpora = {split: tokenize(each, codec) for split, each in data.items()}
-    config = resolve(with_values(config, begun.values), start.model, corpora)
+    config = resolving.from_the_data(
+        start.config, start.model, corpora["train"], parent.settings if parent else None
+    )
     codec = replace(codec, settings=start.model.network.heeded(Settings.of(config)))
     check_lengths(codec.settings, codec.positions)
+    rare = vocabulary.rare_tokens(codec, corpora["train"]) if config.train.freeze_rare else None
+    if codec.settings.vocabulary == "targets":
+        head = vocabulary.of_head(codec, corpora, rare)
+        if parent:  # All that it could write can still be written.
+            head.update(parent.without_weights().codec.vocabulary or range(codec.size))
+        codec = codec.with_vocabulary(head)
+        corpora["train"] = corpora["train"].writable(codec)
+    train = corpora["train"] = corpora["train"].only(
+        resolving.rows_that_fit(codec, corpora["train"])
+    )
+    codec = replace(codec, habits=_habits(codec, rows, train))
     splits = {split: framed(corpus, codec) for split, corpus in corpora.items()}
     _log_counts(codec, splits, rows)
-    if codec.settings.vocabulary == "targets":
-        codec = codec.with_vocabulary(_needed_tokens(codec, splits["train"], start.parent))
 
     model = start.model.with_codec(codec)
     for warning in unhonoured(demand_for(model, config.decode.strategy).plain):
@@ -100,7 +115,21 @@ def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepare
     if model.network.verifies_drafts:
         model = replace(model, guide=learn_guide(splits["train"].sources, splits["train"].targets))
     batches = _batches(config, model, splits["train"], begun.bucket_count)
-    return Prepared(config, start, model, splits, batches, _used_tokens(codec, corpora["train"]))
+    trainable = Trainable.of(config, model.network, vocabulary.used_tokens(codec, train), rare)
+    return Prepared(config, start, model, splits, batches, trainable)
+
+
+def _habits(codec: Codec, rows: list[Example], train: Corpus) -> Habits:
+    is_one_text = codec.task.scores_copy and len(codec.settings.source_columns) == 1
+    habits = Habits.of(
+        rows, (column.lengths for column in train), is_one_text and not codec.answers
+    )
+    if habits.split_above:
+        _log.info(
+            "The targets follow their sources piece by piece, so a source of more than "
+            f"{habits.split_above} characters will be split at the ends of lines and sentences."
+        )
+    return habits
 
 
 def _backbone_name(chosen: ModelConfig) -> str:
@@ -109,46 +138,19 @@ def _backbone_name(chosen: ModelConfig) -> str:
 
 
 def starting_point(config: Config) -> Start:
-    chosen, settings, kind = config.model, Settings.of(config), network_class(config.model.kind)
-    if config.train.init_from is None:
+    parent = None if config.train.init_from is None else find_model(config.train.init_from)
+    config = resolving.before_the_data(config, parent.settings if parent else None)
+    chosen, settings = config.model, Settings.of(config)
+    if parent and parent.settings.kind != chosen.kind:
+        kind = parent.settings.kind
+        raise UserError(f"train.init_from is of the kind {kind}. Add --config.model.kind={kind}.")
+    if parent:
+        folder = parent.folder
+    else:
         folder = hub.local_folder(_backbone_name(chosen), False, chosen.revision)
-        return Start(folder, assemble(folder, settings, chosen, is_trained=False), None)
-    parent = find_model(config.train.init_from)
-    was, now = parent.settings, kind.heeded(settings)
-    if was.kind != now.kind:
-        raise UserError(
-            f"train.init_from is of the kind {was.kind}. Add --config.model.kind={was.kind}."
-        )
-    if was.layout != now.layout:
-        _log.warning(
-            f"{config.train.init_from} was trained in the {was.layout} layout, and this run is in "
-            f"the {now.layout} one. To keep it, add --config.model.layout={was.layout}."
-        )
-    elif was.layout == "block" and was.block_size != now.block_size:
-        _log.warning(
-            f"{config.train.init_from} was trained in blocks of {was.block_size}. To keep them, "
-            f"add --config.model.block_size={was.block_size}."
-        )
-    return Start(parent.folder, assemble(parent.folder, settings, chosen, is_trained=True), parent)
-
-
-def resolve(config: Config, model: Model, corpora: dict[str, Corpus]) -> Config:
-    """With a value for each unset key that the data or the encoder decides."""
-    data, train, positions = config.data, corpora["train"], model.codec.positions
-    # Where every slot costs time in every example, T gives up the longest targets.
-    keeps_all = model.settings.exact_text and model.settings.layout == "block"
-    needed = np.percentile(train.targets.lengths, 100 if keeps_all else 99.5, method="higher") + 1
-    room = positions - (data.max_source_length or positions // 2)
-    slot_count = data.max_target_length or max(min(8 * math.ceil(needed / 8), room), 2)
-    # The source limit costs nothing where it is not reached, so it leaves room for longer ones.
-    wanted = max(1.25 * train.sources.lengths.max() + 2, 64)
-    usual = {
-        "data.max_target_length": slot_count,
-        "data.max_source_length": max(min(16 * math.ceil(wanted / 16), positions - slot_count), 3),
-        "train.learning_rate": optimizer.usual_rate(model.network.config, config.model.lora_rank),
-    }
-    given = values_of(config)
-    return with_values(config, {key: x for key, x in usual.items() if given[key] is None})
+    return Start(
+        config, folder, assemble(folder, settings, chosen, is_trained=bool(parent)), parent
+    )
 
 
 def learn_guide(sources: Sequence[list[int]], targets: Sequence[list[int]]) -> guessing.Entries:
@@ -188,35 +190,14 @@ def _batches(
     )
 
 
-def _needed_tokens(codec: Codec, train: FramedCorpus, parent: SavedModel | None) -> set[int]:
-    """Those of the targets that cannot be copied, and all that the parent could write."""
-    needed = {codec.special.sep}
-    for source, target in zip(train.sources, train.targets, strict=True):
-        needed.update(codec.uncopied(source, target))
-    if not codec.task.writes_unknown:
-        needed.discard(codec.tokenizer.unknown)
-    if parent:
-        needed.update(parent.without_weights().codec.vocabulary or range(codec.size))
-    return needed
-
-
-def _used_tokens(codec: Codec, train: Corpus) -> np.ndarray | None:
-    if codec.vocabulary is None:
-        return None
-    always = np.array([*codec.vocabulary, *codec.special, *codec.label_tokens])
-    used = np.unique(np.concatenate([always, train.sources.distinct(), train.targets.distinct()]))
-    in_head = len(codec.vocabulary)
-    _log.info(f"Of {codec.size} tokens, the head has {in_head} and {len(used)} are trained.")
-    return used
-
-
 def _log_counts(codec: Codec, splits: dict[str, FramedCorpus], train: list[Example]) -> None:
     for split, (_, sources, targets) in splits.items():
-        _log.info(
-            f"{codec.task.title} {split}: {len(sources)} rows; "
-            f"{sources.cut} sources cut to {codec.settings.max_source_length} tokens, "
-            f"{targets.cut} targets cut to {codec.settings.max_target_length}."
-        )
+        settings, line = codec.settings, f"{codec.task.title} {split}: {len(sources)} rows"
+        if settings.cuts_sources:
+            line += f"; {sources.cut} sources cut to {settings.max_source_length} tokens"
+        if settings.cuts_targets:
+            line += f"; {targets.cut} targets cut to {settings.max_target_length}"
+        _log.info("%s.", line)
     if not codec.answers:
         return
     choices = answers.choices(codec.answers, references(train))

@@ -24,7 +24,6 @@ from bison_jax.training.profiling import Profiler
 from bison_jax.training.progress import Progress, require_finite
 from bison_jax.training.scorer import held_out_of, score
 from bison_jax.training.signals import SaveRequests, StopSignals
-from bison_jax.training.trainable import Trainable
 from bison_jax.training.trainer import Trainer
 from bison_jax.training.workdir import place_of, spreadsheet
 from bison_jax.training.workdir.history import as_record, scores_of
@@ -110,12 +109,12 @@ def _trainer(run: Prepared, store: Store) -> Trainer:
     config, network = run.config, run.model.network
     latest = store.latest_step()
     with memory.explained(memory.STATE_ADVICE):
-        if latest is not None and Trainable.of(config, network, run.used_tokens).is_everything:
+        if latest is not None and run.trainable.is_everything:
             # The checkpoint has every weight, so the backbone's need not be fetched again.
             params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), network.shapes)
         else:
             params = run.start.params(config)
-        trainer = Trainer(config, network, run.batches, params, run.used_tokens)
+        trainer = Trainer(config, network, run.batches, params, run.trainable)
         if latest is not None:
             state, store.history = store.checkpoint(latest, trainer.optimizer)
             trainer.resume(state, latest)

@@ -1,7 +1,6 @@
 """Scoring a model on a run's held-out splits, and showing how it does."""
 
 import dataclasses
-import functools
 import logging
 import math
 import textwrap
@@ -15,7 +14,7 @@ from jax import Array
 from bison_jax.config import Config, PlaceholdersConfig
 from bison_jax.data.batches import Batch, pad
 from bison_jax.data.examples import Group, references
-from bison_jax.inference.generation import with_references
+from bison_jax.inference.generation import Generation, with_references
 from bison_jax.inference.model import Model
 from bison_jax.method.network import Network
 from bison_jax.method.passes import Keys
@@ -44,13 +43,21 @@ def score(
 ) -> tuple[Scores, str]:
     """The scores, and the predictions as JSON Lines."""
     task = TASKS[config.data.task]
-    generate = functools.partial(model.generate, strategy=config.decode.strategy, progress=True)
+
+    def generate(sources: Sequence[str]) -> list[Generation]:
+        return list(model.attempts(sources, model.decoder(config.decode.strategy), progress=True))
+
     with memory.explained(memory.DECODING_ADVICE):
         generations = hosts.shared_out(generate, [group[0].source for group in groups])
         loss = dev_loss(model, config.placeholders, groups) if split == "dev" else {}
     outputs = [generation.text for generation in generations]
     scores = task.score(outputs, groups) | loss
     scores |= selection.own_score(selection.name_of(config), outputs, groups)
+    counts = {
+        "too_long": sum(each.error is not None for each in generations),  # scored as empty
+        "unfinished": sum(not (each.finished or each.error) for each in generations),
+    }
+    scores |= {name: count for name, count in counts.items() if count}
     shown = ", ".join(f"{k} {v}" for k, v in scores.items() if not isinstance(v, str))
     _log.info("Step %d, %s %s: %s", step, task.title, split, shown)
     if split == "dev":
@@ -69,6 +76,8 @@ def dev_loss(model: Model, placeholders: PlaceholdersConfig, groups: Sequence[Gr
     sources = [each.ids for each in codec.encode_sources(texts)]
     targets = [codec.as_target(ids).ids for ids in codec.encode_targets(texts, references(rows))]
     count, width = len(rows), max(map(len, sources))
+    if model.network.verifies_drafts:  # No slot sees a later one.
+        slot_count = max(map(len, targets))
     whole = Batch(pad(sources, count, width), pad(targets, count, slot_count), np.arange(count))
     at_once = min(count, max(1, _TOKENS_A_PASS // (width + slot_count)))
     static = (model.network, dataclasses.astuple(placeholders))
@@ -83,9 +92,7 @@ def dev_loss(model: Model, placeholders: PlaceholdersConfig, groups: Sequence[Gr
 
     total, tokens = np.sum(hosts.shared_out(sums, range(hosts.count())), axis=0)
     scores: Scores = {"loss": round(float(total / max(tokens, 1)), 4)}
-    in_head = set(codec.vocabulary or range(codec.size))
-    uncopied = (token for ids in map(codec.uncopied, sources, targets) for token in ids)
-    unwritable = sum(token not in in_head for token in uncopied)
+    unwritable = sum(map(len, map(codec.unwritable, sources, targets)))
     return scores | ({"unwritable_tokens": unwritable} if unwritable else {})
 
 

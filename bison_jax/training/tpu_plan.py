@@ -81,7 +81,8 @@ def resolved(config: Config) -> tuple[Config, Model]:
     if None in (config.data.max_source_length, config.data.max_target_length):
         run = prepare(config, load_splits(config.data))
         return run.config, run.model
-    return config, starting_point(config).model
+    start = starting_point(config)
+    return start.config, start.model
 
 
 def training(

@@ -1,7 +1,7 @@
 """Which weights train. The others stay out of the gradient, the optimiser and the checkpoints.
 
 They are frozen layers, the matrices that LoRA updates (Hu et al., 2022), what a kind of model never
-trains, and the embeddings of tokens that no example uses.
+trains, and the embeddings of tokens that no example uses. Those of rare tokens are held still.
 """
 
 from dataclasses import dataclass
@@ -30,12 +30,20 @@ class Trainable:
     frozen: tuple[str, ...] = ()  # parts of the parameters
     rank: int = 0  # With one, each matrix of the other layers is fixed, and gains `up @ down`.
     tokens: np.ndarray | None = None  # those that are used, ascending; None is all
+    is_held: np.ndarray | None = None  # for each of those, whether its rows stay as they are
 
     @classmethod
-    def of(cls, config: Config, network: Network, tokens: np.ndarray | None = None) -> "Trainable":
+    def of(
+        cls,
+        config: Config,
+        network: Network,
+        tokens: np.ndarray | None = None,
+        is_rare: np.ndarray | None = None,  # [V]
+    ) -> "Trainable":
+        is_held = is_rare if is_rare is None or tokens is None else is_rare[tokens]
         rank, text = config.model.lora_rank, config.train.freeze or "nothing"
         if text == "nothing" and not rank:
-            return cls(network.frozen, tokens=tokens)
+            return cls(network.frozen, tokens=tokens, is_held=is_held)
         counts = {"nothing": 0, "embeddings": 0}
         counts |= {str(count): count for count in range(network.config.layers + 1)}
         if text not in counts:
@@ -44,7 +52,7 @@ class Trainable:
                 f"{network.config.layers} layers to freeze with them."
             )
         layers = (f"layer_{number}" for number in range(counts[text]))
-        return cls((*network.frozen, *_EMBEDDINGS, *layers), rank, tokens)
+        return cls((*network.frozen, *_EMBEDDINGS, *layers), rank, tokens, is_held)
 
     @property
     def is_everything(self) -> bool:

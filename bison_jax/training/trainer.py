@@ -21,12 +21,12 @@ from bison_jax.training.trainable import Shares, Trainable
 
 
 def make_step(
-    config: Config, network: Network, total_steps: int
+    config: Config, network: Network, total_steps: int, is_held: np.ndarray | None = None
 ) -> tuple[Callable[..., tuple[State, StepMetrics]], optax.GradientTransformation]:
     """One device's step, and its optimiser."""
     network = network.with_config(rematerialize=config.train.rematerialize)
     schedule = make_schedule(config.train, total_steps, network.config)
-    optimizer = make_optimizer(schedule, config.train.weight_decay)
+    optimizer = make_optimizer(schedule, config.train.weight_decay, config.train.optimizer, is_held)
     step = functools.partial(
         train_step,
         loss=functools.partial(network.loss, placeholders=config.placeholders),
@@ -44,17 +44,17 @@ class Trainer:
         network: Network,
         batches: Batches,
         params: Params,  # to begin with
-        used_tokens: np.ndarray | None = None,
+        trainable: Trainable | None = None,
     ) -> None:
         self._config, self.network, self.batches = config, network, batches
         self.total_steps = config.train.steps or config.train.epochs * batches.steps_per_epoch
-        step, self.optimizer = make_step(config, network, self.total_steps)
+        self._trainable = trainable or Trainable.of(config, network)
+        step, self.optimizer = make_step(config, network, self.total_steps, self._trainable.is_held)
         self._compiled_step = devices.map_all_devices(step, donate=(0,))
         self._rows = math.ceil(config.train.batch_size / devices.all_device_count())
         self._builder = ThreadPoolExecutor(1, "batches")
         self._prefetched: dict[int, Future[Batch]] = {}
 
-        self._trainable = Trainable.of(config, network, used_tokens)
         trained, fixed, self._whole_tables = self._trainable.split(params, config.train.seed)
         moments = jax.eval_shape(self.optimizer.init, trained)
         moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), moments)

@@ -61,12 +61,20 @@ class BeamSearch(Search[Beams], struct.PyTreeNode):
         _, best = jax.lax.top_k(ranks.ravel(), self.beams)
         parents, columns = jnp.divmod(best, logits.shape[2])
 
-        def go_on(parent: Array, column: Array) -> Canvas:
-            canvas = jax.tree.map(lambda x: x[parent], beams.canvases)
-            longer = self.greedy.write(canvas, slot, tokens[column], log_probs[parent, column])
-            return jax.tree.map(functools.partial(jnp.where, is_open[parent]), longer, canvas)
+        def go_on(parent: Array, column: Array) -> tuple[Canvas, Array]:
+            """A token is chosen by its own probability, and then takes its best form."""
+            canvas, forms = jax.tree.map(lambda x: x[parent], (beams.canvases, prediction.forms))
+            found = self.greedy.rules.with_forms(forms, tokens[column][None], slot[None], key)
+            (code,), (of_form,) = found
+            longer = self.greedy.write(canvas, slot, code, log_probs[parent, column] + of_form)
+            kept = functools.partial(jnp.where, is_open[parent])
+            return jax.tree.map(kept, longer, canvas), scores[parent, column] + kept(of_form, 0)
 
-        return Beams(jax.vmap(go_on)(parents, columns), scores[parents, columns], parents)
+        found = Beams(*jax.vmap(go_on)(parents, columns), parents)
+        if prediction.forms is None:
+            return found
+        order = jnp.argsort(-found.scores / lengths[parents, 0] ** self.length_penalty)
+        return jax.tree.map(lambda x: x[order], found)
 
     def parents(self, beams: Beams) -> Array:
         return beams.parents

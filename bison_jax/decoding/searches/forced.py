@@ -11,6 +11,7 @@ from bison_jax.decoding.rules import log_prob
 from bison_jax.decoding.searches.base import Search
 from bison_jax.decoding.searches.uncover import Uncover
 from bison_jax.method.passes import Prediction, Query
+from bison_jax.text.codes import form_of, token_of
 
 
 class Following(NamedTuple):
@@ -32,11 +33,12 @@ class Forced(Search[Following], struct.PyTreeNode):
 
     def step(self, state: Following, prediction: Prediction, key: Array) -> Following:
         slot, tokens = state.canvas.steps, prediction.tokens
-        token, (logits,) = (
-            state.target.ids[slot],
-            self.plain.rules.writable(prediction.logits, tokens),
-        )
-        canvas = self.plain.write(state.canvas, slot, token, log_prob(logits, tokens, token))
+        code = state.target.ids[slot]
+        (logits,) = self.plain.rules.writable(prediction.logits, tokens)
+        own = log_prob(logits, tokens, token_of(code))
+        if prediction.forms:
+            own += prediction.forms(token_of(code)[None])[0, form_of(code)]
+        canvas = self.plain.write(state.canvas, slot, code, own)
         return Following(canvas, state.target)
 
     def done(self, state: Following) -> Array:

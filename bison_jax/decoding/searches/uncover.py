@@ -60,25 +60,22 @@ class Uncover(Search[Canvas], struct.PyTreeNode):
         step = canvas.steps - 1 - jnp.where(is_earlier, canvas.order, -1).max()
         is_chosen = self._choose(allowed, self._covered(canvas, read), step)
         slots = jnp.where(is_chosen, read, self.slot_count)
-        canvas = self.write(canvas, slots, *self.pick(canvas, logits, tokens, slots=slots, key=key))
+        prediction = prediction._replace(logits=logits, tokens=tokens)
+        canvas = self.write(canvas, slots, *self.pick(canvas, prediction, slots=slots, key=key))
         return self._covered_again(canvas, read, step)
 
     def pick(
-        self,
-        canvas: Canvas,
-        logits: Float[Array, "K C"],
-        tokens: Array,
-        *,
-        slots: Array,
-        key: Array,
+        self, canvas: Canvas, prediction: Prediction, *, slots: Array, key: Array
     ) -> tuple[Int[Array, "K"], Float[Array, "K"]]:
-        """The tokens for these slots, and their log-probabilities."""
-        logits = self.rules.writable(logits, tokens)
+        """The codes for these slots, and their log-probabilities."""
+        tokens = prediction.tokens
+        logits = self.rules.writable(prediction.logits, tokens)
         is_live = jnp.arange(self.slot_count) < canvas.length
         allowed = self.rules.allowed(logits, tokens, slots, canvas)
         live = jnp.where(is_live, canvas.slot_ids, self.rules.special.mask)
         picked = self.rules.pick(allowed, tokens, slots=slots, slot_ids=live, key=key)
-        return picked, jax.vmap(log_prob, (0, None, 0))(logits, tokens, picked)
+        codes, of_forms = self.rules.with_forms(prediction.forms, picked, slots, key)
+        return codes, of_forms + jax.vmap(log_prob, (0, None, 0))(logits, tokens, picked)
 
     def write(self, canvas: Canvas, slots: Array, tokens: Array, log_probs: Array) -> Canvas:
         """The canvas after a step that uncovers these slots. One past T is passed over."""

@@ -53,9 +53,8 @@ class DraftAndVerify(Search[Guessed], struct.PyTreeNode):
         return Query(slot_ids, visible=jnp.ones_like(slot_ids, bool), read=read)
 
     def step(self, state: Guessed, prediction: Prediction, key: Array) -> Guessed:
-        logits, tokens = prediction.logits, prediction.tokens
         canvas, slots = state.canvas, self.query(state).read
-        picked, log_probs = self.plain.pick(canvas, logits, tokens, slots=slots, key=key)
+        picked, log_probs = self.plain.pick(canvas, prediction, slots=slots, key=key)
         goes_on = (picked == state.guesses) & (picked != self.plain.rules.special.sep)
         goes_on &= slots + 1 < canvas.length
         last = goes_on.at[-1].set(False).argmin()  # of the tokens that are kept

@@ -30,7 +30,9 @@ class Analysis:
             raise UserError("This baseline has no placeholders to look at. Give BiSon or an rnn.")
         layers = self._config.layers
         self._layer = layers if layer is None else _counted("layer", layer, layers)
-        self.generations = model.generate(sources, strategy="left_to_right", progress=True)
+        decoder = model.decoder("left_to_right")
+        found = model.attempts(sources, decoder, progress=True, is_strict=True, is_whole=True)
+        self.generations = list(found)
         if not self.generations:
             raise UserError("There is nothing to analyse. Give at least one source.")
 
@@ -115,7 +117,7 @@ class Analysis:
             raise UserError("An rnn has no placeholders to look at. Use `source_map` for it.")
         generation = self._generation(example)
         weights = probing.attention(self._model, generation, self._layer - 1)
-        source, slots = np.split(weights, [-self._model.settings.max_target_length], axis=2)
+        source, slots = np.split(weights, [-probing.slot_count(self._model, len(weights))], axis=2)
         return np.concatenate([source.sum(axis=2, keepdims=True), slots], axis=2)
 
 

@@ -14,6 +14,7 @@ from bison_jax.method.passes import Loss, Prediction
 from bison_jax.models.layers import Params, TransformerConfig
 
 Kept = dict[str, Any]  # what the heads keep of the source: arrays [B, ...], by the head's name
+SOURCE_STATES = "source_states"  # among them, if a head keeps the encoder's
 
 
 class Reading(NamedTuple):

@@ -46,7 +46,8 @@ class Decide(Wrapper):
     ) -> Loss:
         """The slots learn only from the targets that are written."""
         choices = jnp.maximum(-targets.ids[:, :1], WRITE)
-        written = self.inner.loss(params, reading, targets, carries_loss & (choices == WRITE))
+        tokens = targets._replace(ids=jnp.maximum(targets.ids, 0))
+        written = self.inner.loss(params, reading, tokens, carries_loss & (choices == WRITE))
         log_probs = jnp.take_along_axis(reading.kept[NAME], choices, axis=1)[:, 0]
         weights = jnp.where(targets.lengths > 0, _WEIGHT, 0)
         return Loss(written.total - (weights * log_probs).sum(), written.tokens + weights.sum())

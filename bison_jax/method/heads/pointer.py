@@ -17,9 +17,10 @@ from bison_jax.codec import Codec
 from bison_jax.data.batches import Padded
 from bison_jax.method.cross_entropy import sum_over_slots
 from bison_jax.method.cursor import LONGEST_MATCH
-from bison_jax.method.heads.base import Head, Kept, Reading, Wrapper
+from bison_jax.method.heads.base import SOURCE_STATES, Head, Kept, Reading, Wrapper
 from bison_jax.method.heads.vocabulary import Cut, Full
 from bison_jax.method.hints.cursor_word import CursorWord
+from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.passes import IMPOSSIBLE, Loss, Prediction
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params, TransformerConfig, linear, product
@@ -32,10 +33,12 @@ _OFFSETS = range(-2, 6)  # from the cursor; those beyond count as the outermost
 @dataclass(frozen=True)
 class Pointer(Wrapper):
     inner: Full
+    feeds: bool = False  # whether the vocabulary head is shown what is pointed at
 
     @classmethod
     def of(cls, codec: Codec, inner: Full) -> Head:
-        return cls(inner) if codec.settings.pointer else inner
+        feeds = LAYOUTS[codec.settings.layout].is_one_stream
+        return cls(inner, feeds) if codec.settings.pointer else inner
 
     def init(self, config: TransformerConfig, key: Array) -> Params:
         """It starts out inclined to copy the token at the cursor."""
@@ -47,7 +50,7 @@ class Pointer(Wrapper):
             "key": 0.02 * jax.random.normal(source_key, (width, 2 * width)),
             "signs": {"weight": jnp.zeros((len(signs), width)), "bias": jnp.array(signs)},
         }
-        return {_NAME: own}
+        return {_NAME: own | {"feed": jnp.zeros((width, width))} if self.feeds else own}
 
     def source_states_needed(self, width: int) -> int:
         return width
@@ -56,7 +59,16 @@ class Pointer(Wrapper):
         """Keys of each position and the one before, so that a slot can ask what follows a word."""
         before = jnp.pad(states[:, :-1], ((0, 0), (1, 0), (0, 0)))
         both = jnp.concatenate([states, before], axis=2)
-        return {_NAME: linear(config, both, params[_NAME]["key"])}
+        keys = {_NAME: linear(config, both, params[_NAME]["key"])}
+        return keys | {SOURCE_STATES: states} if self.feeds else keys
+
+    def _fed(self, params: Params, reading: Reading, scores: Float[Array, "B K S"]) -> Reading:
+        if not self.feeds:
+            return reading
+        config, shares = reading.config, jax.nn.softmax(scores)
+        pointed = product(config, "bks,bsh->bkh", shares, reading.kept[SOURCE_STATES])
+        fed = linear(config, pointed, params[_NAME]["feed"])
+        return reading._replace(states=reading.states + fed)
 
     def copy_scores(self, params: Params, reading: Reading) -> Float[Array, "B K S"]:
         """The closing [SEP] can be pointed at, which is how a copy ends. [CLS] cannot."""
@@ -74,7 +86,8 @@ class Pointer(Wrapper):
 
     def predict(self, params: Params, reading: Reading) -> Prediction:
         """A cut head gains a column for each source position, for the tokens that it lacks."""
-        written, sources = self.inner.predict(params, reading), reading.sources
+        scores, sources = self.copy_scores(params, reading), reading.sources
+        written = self.inner.predict(params, self._fed(params, reading, scores))
         log_probs, tokens = jax.nn.log_softmax(written.logits), written.tokens
         columns, has_column = self.inner.columns(sources.ids)
         if isinstance(self.inner, Cut):
@@ -83,7 +96,6 @@ class Pointer(Wrapper):
             more = ((0, 0), (0, 0), (0, sources.ids.shape[1]))
             log_probs = jnp.pad(log_probs, more, constant_values=IMPOSSIBLE)
             tokens = jnp.hstack([tokens, sources.ids])
-        scores = self.copy_scores(params, reading)
         logits = jax.vmap(mixed)(log_probs, scores, Padded(columns, sources.lengths))
         return Prediction(logits, tokens)
 
@@ -105,7 +117,8 @@ class Pointer(Wrapper):
             written = -optax.softmax_cross_entropy_with_integer_labels(logits, columns)
             return log_total - jnp.logaddexp(jnp.where(has_column, written, IMPOSSIBLE), copied)
 
-        inputs, labels = (reading.states, copied, log_total), (columns, has_column)
+        states = self._fed(params, reading, scores).states
+        inputs, labels = (states, copied, log_total), (columns, has_column)
         total = sum_over_slots(losses, self.inner.own_params(params), inputs, labels, carries_loss)
         return Loss(total, carries_loss.sum())
 

@@ -2,7 +2,7 @@
 
 import abc
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from jax import Array
 from jaxtyping import Float, Int
@@ -12,6 +12,11 @@ from bison_jax.data.batches import Padded
 from bison_jax.models.layers import Params, TransformerConfig
 
 Track = Any  # a tree of arrays: what a hint knows at a slot, from the tokens before it
+
+
+class Source(NamedTuple):
+    codes: Padded[Array]
+    states: Float[Array, "B S H"] | None  # the encoder's last, in one stream with a pointer
 
 
 @dataclass(frozen=True)
@@ -26,13 +31,17 @@ class Hint(abc.ABC):
     @abc.abstractmethod
     def init(self, config: TransformerConfig, key: Array) -> Params: ...
 
+    def for_tokens(self, params: Params, codes: Int[Array, "B L"]) -> Float[Array, "B L W"] | None:
+        """For all of a sequence."""
+        return None
+
     def for_source(
         self, config: TransformerConfig, params: Params, sources: Padded[Array]
     ) -> Float[Array, "B S W"] | None:
         return None
 
     def for_placeholders(
-        self, config: TransformerConfig, params: Params, sources: Padded[Array], track: Track
+        self, config: TransformerConfig, params: Params, source: Source, track: Track
     ) -> Float[Array, "B O W"] | None:
         """From the track [B, O] of some slots. One that holds a token gets no hint."""
         return None

@@ -16,6 +16,7 @@ from bison_jax.models.layers import Tokens
 class FullLayout:
     block_size: int = 1  # model.block_size, which this layout has no use for
     slot_copies: ClassVar[int] = 1  # how often a training sequence holds each slot, at most
+    is_one_stream: ClassVar[bool] = False  # Then the source is encoded first, and no slot is shown.
 
     def slots_per_block(self, slot_count: int) -> int:
         """How many slots generation uncovers before it turns to the next ones."""

@@ -88,8 +88,8 @@ class Gpt2(CausalTransformer):
         backbone.require(folder, description, _REQUIRED, f"Use a model like {cls.usual_backbone}.")
         return cls(_read_config(description), description=description)
 
-    def tokenizer(self, folder: epath.Path, is_trained: bool = False) -> Tokenizer:
-        return Tokenizer(folder, "GPT2Tokenizer", has_only_eos=True, is_trained=is_trained)
+    def tokenizer(self, folder: epath.Path) -> Tokenizer:
+        return Tokenizer(folder, "GPT2Tokenizer", has_only_eos=True)
 
     @property
     def decoder(self) -> Stack:

@@ -133,7 +133,7 @@ class Store(contextlib.ExitStack):
     @on_first
     def outputs(self, split: str) -> list[str]:
         records = json_files.read_lines(str(self.folder / f"{split}_predictions.jsonl"))
-        return [record["output"] for _, record in records]
+        return [record["output"] or "" for _, record in records]
 
     @on_first
     def finish(

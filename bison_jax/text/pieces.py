@@ -1,0 +1,69 @@
+"""Long documents: where they come apart, and whether targets follow their sources there."""
+
+import collections
+import itertools
+import re
+import statistics
+import unicodedata
+from collections.abc import Iterator, Sequence
+
+from rapidfuzz.distance import Indel
+
+# White space that holds a line's end or follows a sentence's. Scripts without spaces need none.
+_BREAK = re.compile(
+    r"""
+    (?<!\s) [^\S\n\r]* [\n\r] \s*
+    | (?: (?<=[.!?…।؟]) | (?<=[.!?…]["'”’»)\]]) ) \s+
+    | (?<=[。！？]) (?![。！？」』”）]) \s*
+    """,  # noqa: RUF001
+    re.VERBOSE,
+)
+_ABBREVIATION = re.compile(r"(?<!\w)(?:[^\W\d]|[A-Z][a-z]|Mrs|Prof|vs)\.$")
+_LEAST_LIKENESS = 0.7  # Unrelated sentences have about 0.35, and data with its description 0.5.
+
+
+def split(text: str, most: int) -> Iterator[str]:
+    """White space and pieces in turn, with the first at both ends. Together they are the text.
+
+    Lines and sentences stay together while they have at most so many characters.
+    """
+    start, stop = len(text) - len(text.lstrip()), len(text.rstrip())
+    yield text[:start]
+    gaps = itertools.chain(_breaks(text, start, stop), [(stop, len(text))])
+    for (end, after), (next_end, _) in itertools.pairwise(gaps):
+        if next_end - start > most:
+            yield from (text[start:end], text[end:after])
+            start = after
+    yield from (text[start:stop], text[stop:])
+
+
+def has_breaks(text: str) -> bool:
+    return any(_breaks(text.strip(), 0, len(text.strip())))
+
+
+def _breaks(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    for gap in _BREAK.finditer(text, start, stop):
+        is_within = gap[0] == " " and _ABBREVIATION.search(
+            text, max(gap.start() - 5, 0), gap.start()
+        )
+        if gap.end() < stop and not is_within:
+            yield gap.span()
+
+
+def follow_piece_by_piece(sources: Sequence[str], targets: Sequence[str]) -> bool:
+    """As in correcting: most letters stay, in their order, and no fixed frame is added or taken."""
+    pairs = [(_plain(a), _plain(b)) for a, b in zip(sources, targets, strict=True)]
+    if statistics.median(itertools.starmap(Indel.normalized_similarity, pairs)) < _LEAST_LIKENESS:
+        return False
+    frames = collections.Counter[tuple[int, int, str]]()
+    for pair in pairs:
+        words = [re.findall(r"\w+|^[\[{<]", text) or [""] for text in pair]
+        for side, edge in itertools.product((0, 1), (0, -1)):
+            if words[0][edge] != words[1][edge]:
+                frames[side, edge, words[side][edge]] += 1
+    return 2 * max(frames.values(), default=0) <= len(pairs)
+
+
+def _plain(text: str) -> str:
+    letters = unicodedata.normalize("NFKD", text.casefold())
+    return "".join(letter for letter in letters if not unicodedata.combining(letter))

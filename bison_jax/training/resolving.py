@@ -1,0 +1,94 @@
+"""The keys that a config may leave unset, and the rows that do not fit a run's limits."""
+
+import logging
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from bison_jax.codec import Codec
+from bison_jax.config import Config, ModelConfig, values_of, with_values
+from bison_jax.errors import UserError
+from bison_jax.inference.model import Model
+from bison_jax.method.layouts import LAYOUTS
+from bison_jax.settings import Settings
+from bison_jax.training import optimizer
+from bison_jax.training.corpus import Corpus
+
+_log = logging.getLogger(__name__)
+_FEW = 0.05  # the share of the training rows that may be left out
+_CUTS = {(False, False): "nothing", (True, False): "sources", (False, True): "targets"}
+
+
+def before_the_data(config: Config, parent: Settings | None) -> Config:
+    """With what follows from the other keys, and from the parent's settings."""
+    data, model = config.data, config.model
+    is_open = model.layout is None and model.block_size == ModelConfig.block_size
+    if parent and is_open and parent.layout != "stream":
+        inherited = {"model.layout": parent.layout, "model.block_size": parent.block_size}
+        config = with_values(config, inherited)
+    is_set = (data.max_source_length is not None, data.max_target_length is not None)
+    usual = {
+        "model.layout": "stream" if suits_one_stream(config) else "block",
+        "data.marks": bool(parent and parent.exact_text and parent.marks),
+        "data.cut": _CUTS.get(is_set, "both"),
+        "train.freeze_rare": True,
+    }
+    return _where_unset(config, usual)
+
+
+def suits_one_stream(config: Config) -> bool:
+    return config.model.block_size == 1 and config.placeholders.strategy == "auto"
+
+
+def from_the_data(config: Config, model: Model, train: Corpus, parent: Settings | None) -> Config:
+    data, positions, encoder = config.data, model.codec.positions, model.network.config
+    source_limit = slot_count = positions
+    if not LAYOUTS[model.settings.layout].is_one_stream:
+        # The two sides share the positions. In the full layout each slot costs time in every
+        # example, so T gives up the longest targets.
+        share = 100 if model.settings.layout == "block" else 99.5
+        needed = np.percentile(train.targets.lengths, share, method="higher") + 1
+        needed = max(needed, parent.max_target_length if parent else 0)
+        room = positions - (data.max_source_length or positions // 2)
+        slot_count = data.max_target_length or max(min(8 * math.ceil(needed / 8), room), 2)
+        source_limit = max(positions - slot_count, 3)
+    usual = {
+        "data.max_target_length": slot_count,
+        "data.max_source_length": source_limit,
+        "train.learning_rate": optimizer.usual_rate(encoder, config.model.lora_rank),
+        "train.optimizer": optimizer.usual_kind(encoder),
+    }
+    return _where_unset(config, usual)
+
+
+def rows_that_fit(codec: Codec, train: Corpus) -> np.ndarray:
+    """Those that are whole within the limits, or may be cut to them."""
+    settings, count = codec.settings, len(train.sources.lengths)
+    sides = {
+        "source": (train.sources, settings.max_source_length - 2, settings.cuts_sources),
+        "target": (train.targets, settings.max_target_length - 1, settings.cuts_targets),
+    }
+    fits, faults = np.ones(count, bool), []
+    for side, (column, most, may_cut) in sides.items():
+        if not may_cut and (is_long := column.lengths > most).any():
+            fits &= ~is_long
+            faults.append(
+                f"{is_long.sum()} have a {side} of more than {most} tokens "
+                f"(the first is number {is_long.argmax() + 1})"
+            )
+    found = f"Of the {count} training rows, {' and '.join(faults)}."
+    if count - fits.sum() > max(_FEW * count, min(count - 1, 1)):
+        raise UserError(
+            f"{found} Split them into shorter pairs, or choose an encoder with more positions, "
+            "such as --config.model.name=answerdotai/ModernBERT-base. To train on what fits of "
+            "each, add --config.data.cut=both."
+        )
+    if faults:
+        _log.warning("%s They are left out.", found)
+    return np.flatnonzero(fits)
+
+
+def _where_unset(config: Config, usual: Mapping[str, object]) -> Config:
+    given = values_of(config)
+    return with_values(config, {key: x for key, x in usual.items() if given[key] is None})
