@@ -7,6 +7,7 @@ from support import SPECIAL, VOCABULARY
 from transformers import AutoTokenizer
 
 from bison_jax import UserError
+from bison_jax.text.spelling import Spelling
 from bison_jax.text.tokenizer import Tokenizer, basic_tokens
 
 CLS, SEP = SPECIAL.cls, SPECIAL.sep
@@ -74,9 +75,25 @@ def test_a_tokeniser_loads_as_transformers_would_load_it(files, backbone, tmp_pa
     assert ours.size == len(theirs)
 
 
-def test_a_vocabulary_that_is_misread_is_named(backbone, tmp_path, caplog):
-    with pytest.raises(UserError, match="RobertaTokenizer finds no vocabulary"):
+def test_a_bare_vocabulary_keeps_its_capitals_and_one_that_is_misread_is_named(backbone, tmp_path):
+    with pytest.raises(UserError, match="finds no vocabulary"):
         Tokenizer(epath.Path(backbone), "RobertaTokenizer")
     (tmp_path / "vocab.txt").write_text("\n".join([*VOCABULARY, "The", "It"]))
-    Tokenizer(epath.Path(tmp_path))
-    assert "has capitals, but its tokeniser lower-cases" in caplog.text
+    cased = Tokenizer(epath.Path(tmp_path))
+    assert cased.pieces(*cased.encode(["It it"])) == ["It", "it"]
+
+
+@pytest.mark.parametrize("name", ["RobertaTokenizerFast", "XLMRobertaTokenizer", "BertTokenizer"])
+def test_tokenizer_json_is_the_truth_whatever_class_is_named(backbone, tmp_path, name):
+    (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": false}')
+    shutil.copy(backbone / "vocab.txt", tmp_path)
+    Tokenizer(epath.Path(tmp_path)).save(epath.Path(tmp_path))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
+    found = Tokenizer(epath.Path(tmp_path))
+    assert found.pieces(*found.encode(["its mask A"])) == ["it", "##s", "mask", "[UNK]"]
+    assert found.special == SPECIAL
+
+
+def test_a_word_keeps_its_last_accent_under_the_rules_of_spelling(tokenizer):
+    source = "b a\u0301 c"
+    assert tokenizer.decode(*tokenizer.encode([source]), Spelling(), source) == source
