@@ -34,7 +34,7 @@ class _Section:
         if name not in type(self).__annotations__:
             section = type(self).__name__.removesuffix("Config").lower()
             raise _unknown_key(f"{section}.{name}".lstrip("."))
-        if name == "source" and isinstance(value, (list, tuple)):
+        if name in ("source", "target") and isinstance(value, (list, tuple)):
             value = ",".join(map(str, value))
         if name == "decisions" and isinstance(value, (list, tuple)):
             value = ",".join('"{}"'.format(str(each).replace('"', '""')) for each in value)
@@ -77,6 +77,8 @@ class DataConfig(_Section):
     test: str | None = _setting(None, free=True)
     source: str = "source"  # column names; commas separate several
     target: str = "target"
+    encoding: str | None = _setting(None, free=True)  # of the files; unset: UTF-8, 16 or 32
+    sheet: str | None = _setting(None, free=True)  # of workbooks; unset: the one that fits
     max_source_length: int | None = _setting(None, 3)  # with [CLS] and [SEP]; unset: all that fit
     max_target_length: int | None = _setting(None, 2)  # T, the number of slots
     cut: Cut | None = None  # to their limits; unset: those whose limit is set

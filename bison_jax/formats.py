@@ -39,7 +39,10 @@ _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
         "data": {"exact_text": False},
         "train": {"select": None, "freeze": None, "weight_decay": 0.01, "warmup": 0.1},
     },
-    4: {"model": {"decisions": None, "attention": "additive"}, "data": {"made_rows": 0}},
+    4: {
+        "model": {"decisions": None, "attention": "additive"},
+        "data": {"made_rows": 0, "encoding": None, "sheet": None},
+    },
 }
 # Likewise, for keys that a config now leaves unset.
 _WORKED_OUT_IN_3 = {
@@ -77,7 +80,7 @@ def todays_run(saved: dict[str, Any], path: epath.Path) -> dict[str, Any]:
         saved = saved | {section: added[section] | saved.get(section, {}) for section in added}
         if version == 4:
             saved = _with_selection({"from_data": [], "bucket_count": 4} | saved)
-            saved = _with_unset_keys(saved)
+            saved = _with_unset_keys(saved) | {"began_in_format": saved["format_version"]}
     return saved
 
 

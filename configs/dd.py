@@ -19,7 +19,6 @@ def get_config() -> Config:
     config.model.vocabulary = "all"
     config.model.dropout = None  # the backbone's
     config.data.exact_text = False
-    config.train.optimizer = "adam"
     config.placeholders.strategy = "gaussian"
     config.placeholders.loss_on = "all"
     config.placeholders.suffix = 0.0

@@ -13,7 +13,6 @@ def get_config() -> bison_jax.Config:
     config.model.name = "cross-encoder/nli-MiniLM2-L6-H768"
     config.model.layout = "block"
     config.model.decisions = "Yes,No,Irrelevant"
-    config.train.optimizer = "adam"
     config.train.epochs = 1
     config.train.learning_rate = 1e-4
     return config

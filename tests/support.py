@@ -52,6 +52,8 @@ _PARTS = [
     "  ",
 ]
 TEXT = st.text(max_size=20) | st.lists(st.sampled_from(_PARTS), max_size=10).map("".join)
+QUIET_BROWSER = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+QUIET_BROWSER += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 WORDS = list("abcdefghijkl")
 # The special tokens stand at ids of their own, so that no BERT id can hide in the code.
 VOCABULARY = [*WORDS, "[SEP]", "[UNK]", "[MASK]", "[CLS]", "[PAD]"]

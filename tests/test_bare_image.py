@@ -27,7 +27,7 @@ def absent_modules():
 
 def test_train_generate_and_the_benchmark_run_and_name_what_they_skip(config, tmp_path):
     config.train.steps, absent = 2, absent_modules()
-    assert {"spacy", "tensorboardX", "matplotlib", "chardet", "pyarrow"} <= set(absent)
+    assert {"spacy", "tensorboardX", "matplotlib", "pyarrow"} <= set(absent)
     (tmp_path / "a.parquet").touch()
     generate = ["generate", "--model", str(tmp_path / "run")]
     commands = [
@@ -48,7 +48,7 @@ print(statuses, sharc.selection, sharc.metrics(["Yes", "Are you?"], [["yes"], ["
     run = python("-c", script)
     scores = {"examples": 2, "micro_accuracy": 50.0, "macro_accuracy": 50.0}
     assert run.stdout.splitlines()[-1:] == [f"[0, 0, 2, 2] micro_accuracy {scores}"], run.stderr
-    for package in ("tensorboardX", "openpyxl", "rapidfuzz", "chardet", "pyarrow", "spacy"):
+    for package in ("tensorboardX", "openpyxl", "rapidfuzz", "pyarrow", "spacy"):
         assert run.stderr.count(f"pip install {package}") == 1
     assert "its serve extra" in run.stderr
     results = json.loads((tmp_path / "run/results.json").read_text())["test"]

@@ -128,18 +128,16 @@ def test_quotes_in_a_tsv_file_mean_the_same_in_all_rows(tmp_path):
     assert read(tmp_path, "a.tsv", quoted + filler + 'a 5" pipe\tf')[0].source == '"Closed"'
 
 
-def test_a_long_cell_is_trusted_in_prose_or_where_quoting_has_been_seen(tmp_path, caplog):
+def test_a_long_cell_is_trusted_in_prose_or_where_all_cells_are_quoted(tmp_path):
     assert len(read(tmp_path, "a.csv", 'source,target\na,"Hello\nYes, I do"\n')) == 1
-    assert not caplog.text
-    assert len(read(tmp_path, "a.csv", 'source,target\n"a,b",c\nd,"f()\ng(x,y)"\n')) == 2
-    assert "line 3: a quoted cell runs on" in caplog.text
+    assert len(read(tmp_path, "a.csv", 'source,target\n"d","f()\ng(x,y)"\n')) == 1
 
 
 def test_a_workbook_is_read_from_the_sheet_that_has_the_columns(tmp_path):
     book = openpyxl.Workbook()
     book.active.append(["Notes"])
     sheet = book.create_sheet()
-    first, second = ['a "b",\nc', datetime.datetime(2026, 1, 2)], [0.1 + 0.2]
+    first, second = ['a "b",\nc', datetime.date(2026, 1, 2)], [0.1 + 0.2]
     for row in (["Our pairs"], [], ["Source", "Target"], first, [], second):
         sheet.append(row)
     book.save(tmp_path / "a.xlsx")

@@ -79,7 +79,10 @@ def test_a_spreadsheets_file_reads_like_a_clean_one(
     if any("\n" in cell and delimiter in cell for row in rows for cell in row):
         dialect["quoting"] = csv.QUOTE_ALL  # Else the cell may pass for rows with a stray quote.
     text = table(lines, **dialect).replace("\n", ending)
-    assert read(tmp_path, name, text.encode(encoding)) == [Example(*row) for row in rows]
+    named = encoding if encoding == "cp1252" else None
+    assert read(tmp_path, name, text.encode(encoding), encoding=named) == [
+        Example(*row) for row in rows
+    ]
 
 
 @given(content=st.binary(max_size=60) | TEXT.map("source,target\n{}".format).map(str.encode))
@@ -93,19 +96,11 @@ def test_any_bytes_give_examples_or_a_users_error(content, tmp_path):
             assert all(isinstance(example.source, str) for example in examples)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("rows", [0, 50_000])
 def test_the_only_accent_may_be_a_files_last_letter(encoding, rows, tmp_path):
     text = "source,target\n" + "some words,other words\n" * rows + "a,café"
     assert read(tmp_path, "a.csv", text.encode(encoding))[-1] == Example("a", "café")
-
-
-def test_an_accent_beyond_the_sample_is_read_as_utf8_or_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_ENCODING_SAMPLE", 16)
-    text = "source,target\na,b\nc,café\n"
-    assert read(tmp_path, "a.csv", text)[-1] == Example("c", "café")
-    with pytest.raises(UserError, match="Save it as UTF-8"):
-        read(tmp_path, "a.csv", text.encode("cp1252"))
 
 
 def test_json_may_be_keyed_by_id_wrapped_or_lines(tmp_path):
@@ -143,15 +138,12 @@ def test_parquet_cells_of_other_types_become_text(tmp_path):
     assert read(tmp_path, "a.parquet", parquet(records)) == [Example("7", "", 1)]
 
 
-def test_whatever_is_skipped_or_guessed_is_said(tmp_path, caplog):
+def test_whatever_is_skipped_is_said(tmp_path, caplog):
     caplog.set_level("INFO")
-    read(tmp_path, "a.csv", "Title\nsource,target\n,\n\né,b\n".encode("cp1252"))
-    read(tmp_path, "a.jsonl", '{"source": "a"}\n{"source": "a", "target": "b"}')
+    read(tmp_path, "a.csv", "Title\nsource,target\n,\n\né,b\n")
     for said in (
-        "a.csv is not UTF-8, so it is read as Windows-1252",
         "1 lines above the header",
         "2 empty rows",
-        "no 'target'",
     ):
         assert said in caplog.text
 
@@ -166,7 +158,7 @@ def test_whatever_is_skipped_or_guessed_is_said(tmp_path, caplog):
         ("a.csv", b'Title\nsource,target\n"a\na",b\nc,"d\ne,f\n', "line 5: a quote is never"),
         ("a.csv", b"source,target\na,b\nSource,Target\n", "line 3: the header is repeated"),
         ("a.csv", b"source,Source,target\n", "two columns are named 'source'"),
-        ("a.csv", b"source,target\n\x81\x8d,b\n", "not valid .*Save it as UTF-8"),
+        ("a.csv", b"source,target\n\x81\x8d,b\n", "line 2: not valid utf-8"),
         ("a.csv.gz", gzip.compress(b"source,target\n")[:-9], "damaged gzip"),
         ("a.tsv", b'source\ttarget\n"a\tb\nc 5"\td\n', "line 2: a quoted cell runs on"),
         ("a.txt", b"a\tb\nc\n", "line 2: expected a source, one tab and a target"),
@@ -210,7 +202,7 @@ def test_what_is_beyond_the_limits_is_refused(tmp_path):
         next(pairs.read(str(tmp_path / "a.csv"), Request()))
     (tmp_path / "a.gz").write_bytes(gzip.compress(field.encode()))
     with pytest.raises(UserError, match="larger than the limit"):
-        files.open_text(str(tmp_path / "a.gz"), limit=100_000).__enter__()
+        files.open_text(str(tmp_path / "a.gz"), None, limit=100_000).__enter__()
 
 
 def test_a_small_file_that_would_fill_the_memory_is_refused(tmp_path):
@@ -224,14 +216,14 @@ def test_a_small_file_that_would_fill_the_memory_is_refused(tmp_path):
             predictions.read(str(tmp_path / "a.txt"))
 
 
-def test_a_row_never_changes_sides_as_its_file_grows(monkeypatch):
+def test_a_row_is_never_held_out_later_as_its_file_grows(monkeypatch):
     monkeypatch.setattr(splits, "_HELD_OUT_LIMIT", 100)
     rows = [Example(f"Source {number // 2}", str(number)) for number in range(8000)]
     small, large = splits.split_by_hash(rows[:2000]), splits.split_by_hash(rows[::-1])
     assert sum(map(len, small.values())) == 2000
     assert 60 < len(small["dev"]) < 140
     assert len(large["dev"]) == len(large["test"]) == 200
-    for side, other in ((a, b) for a in small for b in large if a != b):
+    for side, other in ((a, b) for a in small for b in ("dev", "test") if a != b):
         assert not {row.source for row in small[side]} & {row.source for row in large[other]}
     shouted = splits.split_by_hash([row._replace(source=row.source.upper()) for row in rows[:2000]])
     assert [row.target for row in shouted["dev"]] == [row.target for row in small["dev"]]

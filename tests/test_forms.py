@@ -65,6 +65,13 @@ def test_a_word_has_the_same_tokens_wherever_it_stands(codec):
         assert f"{alone}"[1:-1] in f"{list(map(token_of, codes))}"
 
 
+def test_so_has_a_number(codec):
+    alone, *others = (
+        list(map(token_of, x)) for x in codec.source_tokens(["868", "€868", "x868kg"])
+    )
+    assert all(f"{alone}"[1:-1] in f"{tokens}" for tokens in others)
+
+
 def test_case_and_spacing_are_forms_and_other_white_space_is_bytes():
     codec = codec_of(TINY)
     (codes,) = codec.source_tokens(["Go,\n  NOW iPhone"])

@@ -143,22 +143,6 @@ def test_score_refuses_what_it_cannot_pair_or_write(model, sources, targets, mes
         model.score(sources, targets)
 
 
-@pytest.mark.parametrize(
-    ("call", "warns"),
-    [
-        ({"strategy": "right_to_left"}, True),
-        ({"template": "_ c"}, True),
-        ({"template": "b _ _"}, False),
-        ({}, False),
-    ],
-)
-def test_what_needs_a_look_ahead_draws_one_message_with_the_cure(run, call, warns, caplog):
-    model = bison_jax.load(run[1])
-    for _ in range(2):
-        model.stream(["b c"], **call)
-    assert caplog.text.count("--config.model.layout=full") == warns
-
-
 def shortest(outputs, references):
     return -sum(map(len, outputs)) - len(references[0][0])
 

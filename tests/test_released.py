@@ -27,10 +27,21 @@ def expected(run):
     return json.loads((ROOT / "tests/released" / run / "expected.json").read_text())
 
 
+def can_follow(model, call):
+    """Earlier releases only warned of the rest."""
+    size = model.network.slots_per_block(model.settings.max_target_length)
+    is_ordered = call.get("strategy", "left_to_right") in model.strategies
+    return is_ordered and ("template" not in call or size > 2)
+
+
 @pytest.mark.parametrize("run", record.RUNS)
 def test_a_released_model_writes_the_same_tokens(run):
     model, wanted = bison_jax.load(f"{run}/model"), expected(run)
     for call, outputs in zip(record.calls(run), wanted["outputs"], strict=True):
+        if not can_follow(model, call):
+            with pytest.raises(bison_jax.UserError, match="layout=full"):
+                record.outputs(model, run, call)
+            continue
         found = record.outputs(model, run, call)
         if "seed" in call and model.codec.answers:  # A sampled decision is drawn otherwise now.
             pairs = [x for x in zip(found, outputs, strict=True) if x[0][2] != [0] != x[1][2]]

@@ -7,18 +7,25 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import openai
 import pytest
+import uvicorn
 from playwright.sync_api import expect, sync_playwright
-from support import need
+from support import QUIET_BROWSER, need
 
 import bison_jax
 from bison_jax.serving import batcher, limits
+from bison_jax.serving.access import Access, origin_of
+from bison_jax.serving.app import make_app
+from bison_jax.serving.connection import Impatient
 from bison_jax.serving.engine import Engine
 
 KEY = "open sesame"
@@ -28,7 +35,7 @@ SOURCES = ["a b c", "b b a d c", "c a a", "d c b a a"]
 @contextlib.contextmanager
 def serving(model):
     command = [sys.executable, "-m", "bison_jax.serve", "--model", model, "--port", "0"]
-    env = os.environ | {"BISON_API_KEY": KEY, "JAX_LOG_COMPILES": "1"}
+    env = os.environ | {"BISON_API_KEY": KEY}
     with subprocess.Popen(
         [*command, "--batch_size", "2"], stderr=subprocess.PIPE, text=True, env=env
     ) as server:
@@ -65,7 +72,7 @@ def ask(*arguments, **options):
         return response.status, json.loads(response.read())
 
 
-def test_clients_at_once_get_pythons_outputs_and_scores_without_compiling(server, model):
+def test_clients_at_once_get_pythons_outputs_and_scores(server, model):
     bodies = [{"sources": [source], "min_length": i % 3} for i, source in enumerate(8 * SOURCES)]
     with ThreadPoolExecutor(32) as clients:
         answers = list(clients.map(lambda body: ask(server, "/generate", body), bodies))
@@ -76,7 +83,6 @@ def test_clients_at_once_get_pythons_outputs_and_scores_without_compiling(server
     expected = [each.score for each in model.score(SOURCES[:2], ["a", ""])]
     assert answer["scores"] == pytest.approx(expected, abs=1e-4)
     assert ask(server, "/health", None, key="", method="GET")[0] == 200
-    assert not [line for line in server.log if "Compiling" in line]
 
 
 def test_openais_client_works(server, model):
@@ -97,10 +103,28 @@ def test_openais_client_works(server, model):
         expected[0].tokens[0],
         "length",
     )
-    (choice,) = complete(prompt="a b c", stop=" ", extra_body={"min_length": 2}).choices
+    stopped = complete(prompt="a b c", stop=" ", logprobs=0, extra_body={"min_length": 2})
+    (choice,) = stopped.choices
+    assert stopped.usage.completion_tokens == len(choice.logprobs.tokens) == 1
     assert (choice.text, choice.finish_reason) == (expected[0].tokens[0], "stop")
-    with pytest.raises(openai.UnprocessableEntityError, match="no presence_penalty"):
+    with pytest.raises(openai.BadRequestError, match="no presence_penalty") as refusal:
         complete(prompt="a", presence_penalty=1)
+    assert refusal.value.type == "invalid_request_error"
+    for odd in ({"seed": -1}, {"top_p": 0}, {"temperature": 0, "top_p": 1}):
+        texts = [
+            x.text for x in complete(prompt="a b c", extra_body={"min_length": 2}, **odd).choices
+        ]
+        assert texts == [expected[0].text]
+    assert len(complete(prompt="a", temperature=0, n=2).choices) == 2
+    assert client.models.retrieve(listed.id) == listed
+    messages = [{"role": x, "content": "d d"} for x in ("system", "user", "assistant")]
+    messages.append({"role": "user", "content": [{"type": "text", "text": "a b c"}]})
+    chat = {"model": "any", "messages": messages, "extra_body": {"min_length": 2}}
+    answer = client.chat.completions.create(**chat, logprobs=True)
+    (chunk,) = client.chat.completions.create(**chat, stream=True)
+    assert answer.choices[0].message.content == chunk.choices[0].delta.content == expected[0].text
+    for each in (answer, chunk):
+        type(each).model_validate(each.to_dict())
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").models.list()
 
@@ -133,23 +157,101 @@ def test_a_bad_request_is_refused_with_its_cause(server, body, status, message):
     assert (found, message in answer["error"]["message"]) == (status, True), answer
 
 
-@pytest.mark.parametrize("path", ["/generate", "/score", "/v1/completions", "/page/explain"])
+@pytest.mark.parametrize("path", ["/generate", "/score", "/page/explain"])
 def test_every_route_that_runs_the_model_wants_the_key(server, path):
     assert [ask(server, path, {}, key=key)[0] for key in ("", "é", KEY)] == [401, 401, 422]
 
 
-def test_requests_cannot_ask_for_ever_more_programs(paper, monkeypatch):
-    engine = Engine(bison_jax.load(paper), {"strategy": None, "batch_size": None})
-    monkeypatch.setattr(engine, "_generate", lambda sources, controls: sources)
+@contextlib.contextmanager
+def in_a_thread(model, access):
+    """With a stand-in for generation, which lists its sources and takes a while over "slow"."""
+    engine = Engine(model, {"strategy": None, "batch_size": None})
+    server = uvicorn.Server(uvicorn.Config(make_app(engine, "m", access), http=Impatient))
+    server.sources, server.may_end = [], threading.Event()
 
-    def generate(**controls):
-        return asyncio.run(engine.generate(["a"], controls))
+    def generate(sources, controls):
+        server.sources += sources
+        assert "slow" not in sources or server.may_end.wait(60)
+        return [[bison_jax.Generation(source, "ok", [], [], False)] for source in sources]
 
-    for number in range(1, limits.VARIANTS):
-        generate(strategy=f"confidence@{1 / number}")
-    with pytest.raises(bison_jax.UserError, match="compiled its limit"):
-        generate(beams=2)
-    assert generate(strategy="confidence@0.5", min_length=1) == generate(max_length=2) == ["a"]
+    engine._generate, server.batcher = generate, engine._batcher
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server.port = listener.getsockname()[1]
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.should_exit = True
+            server.may_end.set()
+            thread.join()
+
+
+def test_without_a_key_only_this_machine_and_the_named_sites_are_answered(model):
+    with in_a_thread(model, Access(origins=(origin_of("HTTPS://mine.example:443/app"),))) as server:
+
+        def answer(method="POST", **headers):
+            connection = http.client.HTTPConnection("127.0.0.1", server.port)
+            named = {name.replace("_", "-"): value for name, value in headers.items()}
+            connection.request(method, "/generate", '{"sources": ["a"]}', named)
+            with contextlib.closing(connection), connection.getresponse() as response:
+                return response.status, response.getheader("access-control-allow-origin")
+
+        assert answer() == answer(Host="localhost:1", Origin="http://localhost:1") == (200, None)
+        others = [{"Origin": "http://other.example"}, {"Origin": "null"}, {"Host": "other.example"}]
+        assert [answer(**headers) for headers in others] == [(403, None)] * 3
+        allowed = (200, "https://mine.example")
+        assert answer(Origin=allowed[1]) == allowed
+        assert answer("OPTIONS", Origin=allowed[1], Access_Control_Request_Method="POST") == allowed
+        paths = ask(server, "/openapi.json", None, method="GET")[1]["paths"]
+        assert {"/generate", "/v1/chat/completions"} <= paths.keys() and "/page/turn" not in paths
+
+
+def test_a_public_address_needs_a_key_or_a_word(paper, command, monkeypatch):
+    monkeypatch.delenv("BISON_API_KEY", raising=False)
+    status, _, error = command("serve", "--model", paper, "--host", "0.0.0.0", "--port", 0)
+    assert (status, "--allow_anyone" in error) == (2, True)
+
+
+def test_stalled_clients_are_dropped_and_so_is_the_work_of_those_that_left(model, monkeypatch):
+    monkeypatch.setattr(limits, "STALLED_SECONDS", 0.5)
+
+    def wait_until(is_so):
+        for _ in range(3000):
+            if is_so():
+                return
+            time.sleep(0.01)
+        pytest.fail("It never came about.")
+
+    with in_a_thread(model, Access()) as server:
+        slow = send(server, "/generate", {"sources": ["slow"]})
+        wait_until(lambda: server.sources)
+        leaving = send(server, "/generate", {"sources": ["left"]})
+        wait_until(lambda: server.batcher._waiting)
+        leaving.close()
+        wait_until(lambda: not server.batcher._waiting)
+        head = b"POST /generate HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n"
+        for sent in (b"", head[:20], head + b"{"):
+            with socket.create_connection(("127.0.0.1", server.port), timeout=30) as stalled:
+                stalled.sendall(sent)
+                with contextlib.suppress(ConnectionResetError):
+                    assert stalled.recv(1) == b""
+        server.may_end.set()
+        assert slow.getresponse().status == 200 and server.sources == ["slow"]
+        slow.close()
+
+
+def test_a_conversations_source_is_made_of_the_chats_turns(model):
+    def source(task, *texts):
+        own = model.with_codec(replace(model.codec, settings=replace(model.settings, task=task)))
+        messages = [{"role": "assistant" if x.isupper() else "user", "content": x} for x in texts]
+        with in_a_thread(own, Access()) as server:
+            status, answer = ask(server, "/v1/chat/completions", {"messages": messages})
+            return server.sources[0] if status == 200 else answer["error"]["message"]
+
+    assert source("dailydialog", "hi", "HELLO", "bye") == "hi HELLO bye"
+    assert source("sharc", "rule", "", "can I?", "DO YOU?", "n") == "can I? rule DO YOU? No"
+    assert "one more message from the user: your situation" in source("sharc", "rule")
 
 
 def test_what_waits_together_runs_together_and_a_full_queue_refuses():
@@ -173,11 +275,11 @@ def test_what_waits_together_runs_together_and_a_full_queue_refuses():
 def test_the_page_works_by_keyboard_on_a_phone_and_keeps_text_as_text(server, model):
     need(shutil.which("chromium"), "needs Chromium")
     source, address = "b <img src=x onerror=alert(1)> 🙂", f"http://127.0.0.1:{server.port}/"
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-    quiet += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=QUIET_BROWSER
+        )
         page = browser.new_page(viewport={"width": 360, "height": 700}, reduced_motion="reduce")
         requests, errors = [], []
         page.on("request", lambda request: requests.append(request.url))

@@ -4,14 +4,17 @@ import argparse
 import dataclasses
 import functools
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 from bison_jax.commands import flags, output_file
 from bison_jax.data import predictions, sheets
-from bison_jax.data.examples import Request
+from bison_jax.data.examples import Request, references
 from bison_jax.errors import UserError
-from bison_jax.scoring.alignment import align
+from bison_jax.scoring.alignment import align, one_by_one
+
+_LIST = re.compile(r"""\s*\[\s*['"].*['"]\s*\]\s*""", re.DOTALL)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--compare", metavar="FILE", help="other predictions: adds the paired difference")
     add("--source", metavar="COLUMN", help="for pairs (the model's, or else 'source')")
     add("--target", metavar="COLUMN", help="for pairs (the model's, or else 'target')")
+    flags.add_reading(parser)
     add("--tokenize", metavar="NAME", help="sacreBLEU's, such as 13a or zh (by the script)")
     add("--rows", metavar="FILE", help="write each example, worst first: .jsonl or .xlsx")
     flags.add_limit(parser)
@@ -44,9 +48,10 @@ def run(arguments: argparse.Namespace) -> None:
     task, saved, columns = flags.task(arguments.task), None, Request()
     controls = flags.controls(arguments)
     controls |= {} if arguments.strategy is None else {"strategy": arguments.strategy}
-    if controls and arguments.model is None:
-        flag = f"--{next(iter(controls))}"
-        raise UserError(f"{flag} has no effect on --predictions. Drop it, or give --model.")
+    if arguments.model is None:
+        flags.refuse_unused(arguments, [*controls, "batch_size"], "on --predictions")
+    if not task.is_of_pairs:
+        flags.refuse_unused(arguments, ("source", "target", "sheet"), f"on {task.title}")
     if arguments.rows is not None:
         _check_rows(arguments)
     if arguments.tokenize is not None:
@@ -61,8 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
         saved = find_model(arguments.model)
         task = as_read_by(saved.settings.task, task)
         columns = Request(source=saved.settings.source_column, target=saved.settings.target_column)
-    source, target = arguments.source or columns.source, arguments.target or columns.target
-    request = Request(source=source, target=target)
+    request = flags.request(arguments, columns.source, arguments.target or columns.target)
     rows = list(task.read(arguments.gold, request))
     if not rows:
         raise UserError(f"{arguments.gold} has no examples. Check the file.")
@@ -70,26 +74,37 @@ def run(arguments: argparse.Namespace) -> None:
     scored, by_id = groups[: arguments.limit], task.has_own_ids
     train = None
     if arguments.train is not None:
-        train = functools.partial(task.read, arguments.train, Request("train", source, target))
+        of_train = dataclasses.replace(request, split="train")
+        train = functools.partial(task.read, arguments.train, of_train)
         next(train(), None)  # A fault of this file shows before the wait for the model.
-    if arguments.compare is not None:
-        others = align(predictions.read(arguments.compare), rows, groups, len(scored), by_id)
+    paths = [path for path in (arguments.predictions, arguments.compare) if path is not None]
+    given = (predictions.read(path, arguments.encoding) for path in paths)
+    aligned = [align(file, rows, groups, len(scored), by_id) for file in given]
     if saved:
         sources = [group[0].source for group in scored]
         generations = saved.load().generate(
             sources, batch_size=arguments.batch_size, progress=True, **controls
         )
-        outputs = [generation.text for generation in generations]
+        aligned.insert(0, [[generation.text] for generation in generations])
         cut = sum(generation.truncated for generation in generations)
         flags.warn_of_limits(cut, sum(not generation.finished for generation in generations))
-    else:
-        outputs = align(predictions.read(arguments.predictions), rows, groups, len(scored), by_id)
+    scored, (outputs, *others) = one_by_one(scored, *aligned)
+    _check_lists(arguments.gold, references(rows), outputs)
     scores = task.score(outputs, scored) | context.context(task, outputs, scored, train)
     if arguments.compare is not None:
-        scores["difference"] = context.difference(task, outputs, others, scored)
+        scores["difference"] = context.difference(task, outputs, others[0], scored)
     if arguments.rows is not None:
         _write_rows(arguments.rows, context.worst_first(task, outputs, scored))
     print(json.dumps(scores) if arguments.json else display.as_text(scores))
+
+
+def _check_lists(path: str, golds: list[str], outputs: list[str]) -> None:
+    """pandas saves a list of references as its spelling in Python."""
+    if all(map(_LIST.fullmatch, golds)) and not any(x.startswith("[") for x in outputs):
+        raise UserError(
+            f"The targets in {path} look like lists, and no output does. For several references, "
+            "save the file as .jsonl, or give each a column, as in --target ref0,ref1."
+        )
 
 
 def _check_rows(arguments: argparse.Namespace) -> None:

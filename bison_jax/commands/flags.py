@@ -91,6 +91,22 @@ def add_input_format(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--task", metavar="TASK", help="the input's: sharc, dailydialog or pairs")
     add("--source", metavar="COLUMN", help="for pairs, the column, or several: subject,body")
+    add_reading(parser)
+
+
+def add_reading(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", metavar="NAME", help="such as cp1252 (UTF-8, 16 or 32)")
+    parser.add_argument("--sheet", metavar="NAME", help="of a workbook (the one that fits)")
+
+
+def request(arguments: argparse.Namespace, source: str, target: str | None) -> Request:
+    return Request("test", arguments.source or source, target, arguments.encoding, arguments.sheet)
+
+
+def refuse_unused(arguments: argparse.Namespace, names: Sequence[str], where: str) -> None:
+    for name in names:
+        if getattr(arguments, name) is not None:
+            raise UserError(f"--{name} has no effect {where}. Drop it.")
 
 
 def read_sources(
@@ -106,8 +122,9 @@ def read_sources(
     read = as_read_by(model.task, task(arguments.task or (model.task if is_own else "pairs"))).read
     if column and read is not task("pairs").read:
         raise UserError(f"Only a file of pairs has a column {column!r}. Add --task pairs.")
-    request = Request(source=arguments.source or model.source_column, target=column)
-    rows = read(arguments.input, request)
+    if read is not task("pairs").read:
+        refuse_unused(arguments, ("source", "sheet"), "on a data set's own files")
+    rows = read(arguments.input, request(arguments, model.source_column, column))
     first = next(rows, None)
     if first is None:
         raise UserError(f"{arguments.input} has no examples. Check the file.")
@@ -116,8 +133,8 @@ def read_sources(
 
 def inputs(arguments: argparse.Namespace, model: Settings) -> list[str | None]:
     """The files that --input stands for."""
-    request = Request(source=arguments.source or model.source_column, target=None)
-    return [arguments.input, *(plain_lines.parallel_files(arguments.input or "", request) or [])]
+    wanted = request(arguments, model.source_column, None)
+    return [arguments.input, *(plain_lines.parallel_files(arguments.input or "", wanted) or [])]
 
 
 def settings(words: Sequence[str]) -> list[tuple[str, str]]:

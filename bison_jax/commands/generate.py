@@ -42,6 +42,10 @@ def run(arguments: argparse.Namespace) -> None:
     from bison_jax.inference.saved_model import find_model
 
     controls = flags.controls(arguments)
+    if arguments.input is None:
+        flags.refuse_unused(
+            arguments, ("task", "source", "encoding", "sheet", "limit"), "on --text"
+        )
     saved = find_model(arguments.model)
     if arguments.output:
         flags.protect_inputs(

@@ -1,7 +1,6 @@
 """The `serve` command."""
 
 import argparse
-import ipaddress
 import logging
 import os
 import signal
@@ -23,6 +22,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--host", default="127.0.0.1", metavar="ADDRESS", help="default: 127.0.0.1")
     add("--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one")
+    add(
+        "--allow_origin",
+        default="",
+        metavar="URL",
+        help="sites whose pages may call it, with commas",
+    )
+    add("--allow_anyone", action="store_true", help="serve other machines without a key")
     flags.add_strategy(parser)
     flags.add_batch_size(parser)
 
@@ -30,23 +36,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     uvicorn, _ = (needed(name, "serve", extra="serve") for name in ("uvicorn", "fastapi"))
     from bison_jax.inference.saved_model import find_model
+    from bison_jax.serving.access import Access, is_this_machine, origin_of
     from bison_jax.serving.app import make_app
+    from bison_jax.serving.connection import Impatient
     from bison_jax.serving.engine import Engine
 
     saved, key = find_model(arguments.model), os.environ.get("BISON_API_KEY", "").strip()
+    is_public = not is_this_machine(
+        f"[{arguments.host}]" if ":" in arguments.host else arguments.host
+    )
+    if is_public and not (key or arguments.allow_anyone):
+        raise UserError(
+            f"Anyone who can reach {arguments.host} could use the model. Set BISON_API_KEY, or if "
+            "that is what you want, add --allow_anyone."
+        )
     with _bound(arguments.host, arguments.port) as listener:
         host, port = listener.getsockname()[:2]
-        if not (key or ipaddress.ip_address(host).is_loopback):
-            _log.warning("Anyone who can reach %s can use the model. Set BISON_API_KEY.", host)
+        origins = tuple(map(origin_of, filter(None, arguments.allow_origin.split(","))))
         defaults = {"strategy": arguments.strategy, "batch_size": arguments.batch_size}
         engine = Engine(saved.load(), defaults)
-        _log.info("Compiling. That takes a minute or more, the first time.")
+        _log.info("Compiling. That takes a while, the first time.")
         engine.warm_up()
-        app = make_app(
-            engine, PurePath(arguments.model.removesuffix("/model")).name or "model", key
-        )
+        name = PurePath(arguments.model.removesuffix("/model")).name or "model"
+        app = make_app(engine, name, Access(key, origins, is_public))
         config = uvicorn.Config(
-            app, log_level="warning", timeout_graceful_shutdown=limits.DRAINING_SECONDS
+            app,
+            http=Impatient,
+            log_level="warning",
+            timeout_graceful_shutdown=limits.DRAINING_SECONDS,
         )
         server = uvicorn.Server(config)
         # uvicorn finishes what it has accepted, and then hands the signal on to this handler.

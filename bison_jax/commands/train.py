@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config(parser, required=False)
     add = parser.add_argument
     add("--workdir", metavar="DIR", help="a folder or gs:// path (runs/NAME)")
+    flags.add_reading(parser)
     add("--dry_run", action="store_true", help="show the data and the expected time, and stop")
     add("--summary", action="store_true", help="end with a few readable lines, not with JSON")
 
@@ -31,7 +32,9 @@ def run(arguments: argparse.Namespace) -> None:
     given = (
         configs.read(arguments.config) if arguments.config else configs.of_run(arguments.workdir)
     )
-    config = flags.overridden(given, arguments.overrides)
+    named = {name: getattr(arguments, name) for name in ("encoding", "sheet")}
+    words = [f"--config.data.{name}={value}" for name, value in named.items() if value is not None]
+    config = flags.overridden(given, [*words, *arguments.overrides])
     if arguments.dry_run:
         from bison_jax.training.dry_run import dry_run
 

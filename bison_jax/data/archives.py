@@ -20,7 +20,9 @@ def holds(folder: Path, name: str) -> bool:
         return folder.is_dir() and any(_walk(folder, {name}, archives))
 
 
-def read_text(path: str, name: str, siblings: Collection[str] = ()) -> tuple[str, str]:
+def read_text(
+    path: str, name: str, encoding: str | None, siblings: Collection[str] = ()
+) -> tuple[str, str]:
     """The text of `path`, or of the file `name` within it, and what to call it in an error.
 
     A folder or archive that holds just one of `siblings` stands for that file, as each of
@@ -28,17 +30,17 @@ def read_text(path: str, name: str, siblings: Collection[str] = ()) -> tuple[str
     """
     place = Path(os.path.expanduser(path))
     if not place.is_dir() and place.suffix.lower() != ".zip":
-        return files.read_text(path), path
+        return files.read_text(path, encoding), path
     if not place.exists():
         raise UserError(f"There is no file {path}. Check the path.")
     with contextlib.ExitStack() as archives:
         others = {}
         for file in _walk(place, {name, *siblings}, archives):
             if _plain_name(file) == name:
-                return _text_of(file, path)
+                return _text_of(file, path, encoding)
             others[_plain_name(file)] = file
         if len(others) == 1:
-            return _text_of(others.popitem()[1], path)
+            return _text_of(others.popitem()[1], path, encoding)
     raise UserError(f"{path} holds no {name}. Give that file, or the published archive.")
 
 
@@ -68,14 +70,14 @@ def _is_zip(place: _Place) -> bool:
     return place.name.lower().endswith(".zip")
 
 
-def _text_of(file: _Place, container: str) -> tuple[str, str]:
+def _text_of(file: _Place, container: str, encoding: str | None) -> tuple[str, str]:
     if isinstance(file, Path):
-        return files.read_text(str(file)), str(file)
+        return files.read_text(str(file), encoding), str(file)
     label = f"{file.name} in {container}"
     with _reading(label):
         content = _unpacked(file)
-    with files.as_text(content, label) as text:
-        return files.whole(text), label
+    with files.as_text(content, label, encoding) as text:
+        return files.whole(text, label), label
 
 
 def _unpacked(member: zipfile.Path) -> io.BytesIO:

@@ -23,12 +23,22 @@ def wanted(request: Request, found: Collection[str] = ()) -> list[str]:
 
     Commas separate several names, and a number is a place, unless a column is called just that.
     """
-    known, by_number = set(map(folded, found)), dict(enumerate(found, 1))
-    names = [request.source] if folded(request.source) in known else request.source.split(",")
-    names += [] if request.target is None else [request.target]
-    if known.issuperset(map(folded, names)):
-        return [name.strip() for name in names]
-    return [by_number.get(number_of(name), name.strip()) for name in names]
+    names = _names(request.source, found) + _names(request.target, found)
+    if set(map(folded, found)).issuperset(map(folded, names)):
+        return names
+    by_number = dict(enumerate(found, 1))
+    return [by_number.get(number_of(name), name) for name in names]
+
+
+def source_count(request: Request, found: Collection[str] = ()) -> int:
+    return len(_names(request.source, found))
+
+
+def _names(given: str | None, found: Collection[str]) -> list[str]:
+    if given is None:
+        return []
+    is_one = folded(given) in map(folded, found)
+    return [name.strip() for name in ([given] if is_one else given.split(","))]
 
 
 def are_numbers(request: Request) -> bool:
@@ -42,7 +52,7 @@ def missing(request: Request, found: Collection[str]) -> list[str]:
 
 def require(request: Request, found: Collection[str], place: str, advice: str = "") -> None:
     for name in missing(request, found):
-        role = "target" if name == (request.target or "").strip() else "source"
+        role = "target" if name in _names(request.target, found) else "source"
         raise UserError(
             f"{place}: no column {name!r}. Found: {listed(found)}. Name the {role} column "
             f"with --{role}, or with --config.data.{role} in training.{advice}"

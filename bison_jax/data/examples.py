@@ -22,6 +22,8 @@ class Request:
     split: str = "test"  # picks a file out of an archive or folder: train, dev or test
     source: str = "source"  # column names; commas separate several
     target: str | None = "target"  # None reads sources only
+    encoding: str | None = None  # None is the one that JSON's rules tell: UTF-8, 16 or 32
+    sheet: str | None = None  # of a workbook
     every_turn: bool = False  # DailyDialog: each turn is a target, not only the last
 
 

@@ -1,10 +1,10 @@
-"""Opening users' files as text: gzipped or not, in the usual encodings, and within limits."""
+"""Opening users' files as text: gzipped or not, in one encoding, and within limits."""
 
 import contextlib
 import functools
 import gzip
 import io
-import logging
+import json
 import os
 import re
 import zlib
@@ -13,9 +13,6 @@ from pathlib import Path
 from typing import IO, TextIO, cast
 
 from bison_jax.errors import UserError
-from bison_jax.runtime.imports import optional
-
-_log = logging.getLogger(__name__)
 
 FIELD_LIMIT = 1_000_000  # characters
 LINE_LIMIT = 10_000_000
@@ -24,10 +21,8 @@ WHOLE_FILE_LIMIT = 2**30  # for the formats that cannot be streamed
 ENTRY_LIMIT = 10_000_000  # in such a file
 _PACKING_LIMIT, _ALWAYS_UNPACKED = 200, 2**25  # Real text packs to a third, or a thirtieth.
 
-_ENCODING_SAMPLE = 2**26  # bytes from which a file's encoding is told
 _LINE_END_SAMPLE = 2**20
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-_IF_WRONG = "Unless all of it is in that encoding, its letters will be wrong: save it as UTF-8."
+_UNDECODED = re.compile("[\udc80-\udcff]")  # what stands for a byte that the encoding lacks
 
 
 def extension(path: str) -> str:
@@ -60,33 +55,41 @@ def open_binary(path: str, limit: int = FILE_LIMIT) -> Iterator[IO[bytes]]:
 
 
 @contextlib.contextmanager
-def open_text(path: str, limit: int = FILE_LIMIT) -> Iterator[TextIO]:
-    with open_binary(path, limit) as file, as_text(file, path) as text:
+def open_text(path: str, encoding: str | None, limit: int = FILE_LIMIT) -> Iterator[TextIO]:
+    with open_binary(path, limit) as file, as_text(file, path, encoding) as text:
         yield text
 
 
 @contextlib.contextmanager
-def as_text(file: IO[bytes], name: str) -> Iterator[TextIO]:
-    """A pipe cannot be looked over first, so it must be UTF-8."""
-    encoding = _encoding(file, name) if file.seekable() else "utf-8-sig"
+def as_text(file: IO[bytes], name: str, encoding: str | None) -> Iterator[TextIO]:
+    """Read it with `lines` or `whole`, which refuse a wrong byte with its line."""
     buffered = io.BufferedReader(cast(io.RawIOBase, file), _LINE_END_SAMPLE)
-    top = buffered.peek().decode(encoding, errors="ignore").rstrip("\r")
+    encoding = encoding or json.detect_encoding(buffered.peek()[:4])
+    try:
+        top = buffered.peek().decode(encoding, errors="ignore").rstrip("\r")
+    except (LookupError, UnicodeError) as error:
+        raise UserError(f"--encoding {encoding} is unknown. Give one such as cp1252.") from error
     # A CR on its own is part of a text, unless most lines end so.
     ends_in_cr = len(re.findall(r"\r(?![\r\n])", top)) > top.count("\n") or "\n" not in top
-    with io.TextIOWrapper(buffered, encoding, newline=None if ends_in_cr else "\n") as text:
+    newline = None if ends_in_cr else "\n"
+    with io.TextIOWrapper(buffered, encoding, "surrogateescape", newline) as text:
         try:
             yield text
         except UnicodeError as error:
-            raise UserError(f"{name} is not valid {encoding}. Save it as UTF-8.") from error
+            raise _wrong_encoding(name, text) from error
 
 
-def read_text(path: str) -> str:
-    with open_text(path, WHOLE_FILE_LIMIT) as text:
-        return whole(text)
+def read_text(path: str, encoding: str | None) -> str:
+    with open_text(path, encoding, WHOLE_FILE_LIMIT) as text:
+        return whole(text, path)
 
 
-def whole(text: TextIO) -> str:
-    return text.read().replace("\r\r\n", "\n").replace("\r\n", "\n")
+def whole(text: TextIO, name: str) -> str:
+    content = text.read().removeprefix("\ufeff")
+    if wrong := _UNDECODED.search(content):
+        number = content.count("\n", 0, wrong.start()) + 1
+        raise _wrong_encoding(f"{name}, line {number}", text)
+    return content.replace("\r\r\n", "\n").replace("\r\n", "\n")
 
 
 def lines(text: TextIO, name: str) -> Iterator[str]:
@@ -97,6 +100,9 @@ def lines(text: TextIO, name: str) -> Iterator[str]:
                 f"{name}, line {number}: longer than the limit of {LINE_LIMIT:,} characters. "
                 "Give each example a line of its own."
             )
+        if _UNDECODED.search(line):
+            raise _wrong_encoding(f"{name}, line {number}", text)
+        line = line.removeprefix("\ufeff") if number == 1 else line
         yield line.rstrip("\r\n") + "\n" if line.endswith("\r\n") else line
 
 
@@ -138,15 +144,8 @@ def checked_text(text: str, place: str) -> str:
     return text
 
 
-def _encoding(file: IO[bytes], name: str) -> str:
-    if not (chardet := optional("chardet", "Reading other encodings than UTF-8")):
-        return "utf-8-sig"
-    # With a line end, so that a last accent does not pass for the start of a UTF-8 character.
-    sample = file.read(_ENCODING_SAMPLE) + file.readline(LINE_LIMIT) + b"\n"
-    file.seek(0)
-    found = chardet.detect(
-        sample, max_bytes=len(sample), include_encodings=_ENCODINGS, compat_names=False
-    )["encoding"]
-    if found == "cp1252":
-        _log.warning(f"{name} is not UTF-8, so it is read as Windows-1252. {_IF_WRONG}")
-    return "utf-8-sig" if found in (None, "ascii", "utf-8") else str(found)
+def _wrong_encoding(place: str, text: TextIO) -> UserError:
+    return UserError(
+        f"{place}: not valid {text.encoding.removesuffix('-sig')}. Save the file as UTF-8, or name "
+        "its encoding. For what Excel saves on Western Windows, add --encoding cp1252."
+    )

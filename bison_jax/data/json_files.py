@@ -31,8 +31,8 @@ def is_object(line: str) -> bool:
         return False
 
 
-def read_lines(path: str) -> Records:
-    with files.open_text(path) as text:
+def read_lines(path: str, encoding: str | None = None) -> Records:
+    with files.open_text(path, encoding) as text:
         yield from parse_lines(files.lines(text, path), path)
 
 

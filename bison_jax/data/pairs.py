@@ -1,6 +1,5 @@
 """A user's own pairs: from the records of any format to examples."""
 
-import collections
 import itertools
 import json
 import logging
@@ -30,27 +29,29 @@ def to_examples(records: Records, name: str, request: Request) -> Iterator[Examp
         records = ((at, nested.with_chat(record, request)) for at, record in records)
     columns.require(request, _keys(top), name)
     wanted, several = columns.wanted(request, _keys(top)), 0
-    sources = wanted if request.target is None else wanted[:-1]
-    absent: collections.Counter[str] = collections.Counter()
+    count = columns.source_count(request, _keys(top))
     for at, record in itertools.chain(top, records):
         place = f"{name}, {at}"
         cells = {columns.folded(key): value for key, value in record.items()}
         if len(cells) < len(record) and not columns.missing(request, record):
             columns.require(request, record, place)
-        absent.update(column for column in wanted if columns.folded(column) not in cells)
+        for column in wanted:
+            if columns.folded(column) not in cells:
+                raise UserError(
+                    f"{place}: no {column!r}. It has {columns.listed(record)}. Mend that key, or "
+                    "if the cell is meant to be empty, add it with the value null."
+                )
         texts = [_texts(cells.get(columns.folded(column)), column, place) for column in wanted]
-        source = files.checked_text(_joined(list(map(_joined, texts[: len(sources)]))), place)
+        source = files.checked_text(_joined(list(map(_joined, texts[:count]))), place)
         row_id = _row_id(cells.get("id"), place)
         if request.target is None:
             yield Example(source, None, row_id)
         else:
-            if len(texts[-1]) > 1:
+            if len(targets := list(itertools.chain(*texts[count:]))) > 1:
                 several += 1
-            yield from (Example(source, target, row_id) for target in texts[-1] or [""])
-    for column, count in absent.items():
-        _log.warning("%d rows of %s have no %r, which counts as empty.", count, name, column)
+            yield from (Example(source, target, row_id) for target in targets or [""])
     if several:
-        _log.info("%d rows of %s have a list of targets, each a whole answer.", several, name)
+        _log.info("%d rows of %s have several targets, each a whole answer.", several, name)
 
 
 def _keys(records: list[tuple[str, dict[str, Any]]]) -> list[str]:

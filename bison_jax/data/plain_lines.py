@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 
 def read(path: str, request: Request) -> Records:
     """A source on each line, or columns between tabs. With a header it is a table."""
-    with files.open_text(path) as text:
+    with files.open_text(path, request.encoding) as text:
         lines = files.lines(text, path)
         top = list(itertools.islice(lines, tables.HEADER_SEARCH))
         lines, filled = itertools.chain(top, lines), list(filter(str.strip, top))
@@ -92,7 +92,9 @@ def parallel_files(path: str, request: Request) -> list[str] | None:
 def read_parallel(paths: list[str], request: Request) -> Records:
     """A file for each column. A line is all text, and an empty one keeps its place."""
     with contextlib.ExitStack() as stack:
-        streams = [files.lines(stack.enter_context(files.open_text(x)), x) for x in paths]
+        streams = [
+            files.lines(stack.enter_context(files.open_text(x, request.encoding)), x) for x in paths
+        ]
         names = columns.wanted(request)
         for number, lines in enumerate(itertools.zip_longest(*streams), 1):
             if None not in lines:

@@ -19,12 +19,13 @@ class PredictionFile(NamedTuple):
     by_id: bool = False  # ShARC's official list may come in any order, and with gaps
 
 
-def read(path: str) -> PredictionFile:
-    text = files.read_text(path)
+def read(path: str, encoding: str | None = None) -> PredictionFile:
+    """JSON is not in a code page, so the encoding is for plain lines."""
+    extension = files.extension(path)
+    text = files.read_text(path, None if "json" in extension else encoding)
     files.check_entries(text.count("\n"), "lines", path)
     lines = text.removesuffix("\n").split("\n") if text else []
     # The content decides before the name, since `generate > out.txt` is JSON Lines too.
-    extension = files.extension(path)
     if extension in (".jsonl", ".ndjson") or (lines and json_files.is_object(lines[0])):
         records = json_files.parse_lines(lines, path)
         return PredictionFile(path, [_generated(row, place, path) for place, row in records])
@@ -44,7 +45,8 @@ def _plain(line: str, place: str, path: str) -> Prediction:
 
 
 def _generated(record: dict[str, Any], place: str, path: str) -> Prediction:
-    output = json_files.text_field(record, "output", f"{path}, {place}")
+    has_failed = "error" in record and record.get("output") is None  # It is scored as empty.
+    output = "" if has_failed else json_files.text_field(record, "output", f"{path}, {place}")
     return Prediction(output, place, record.get("source"), record.get("id"))
 
 

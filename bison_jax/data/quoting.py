@@ -67,14 +67,17 @@ def _quoted(lines: Iterator[str], dialect: Dialect, path: str, first: int) -> Pa
     reader = csv.reader(
         map(noted, lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True
     )
-    number, quotes_well = first, False
+    number = first
     try:
         for cells in reader:
             quotes = "".join(taken).count('"') - "".join(cells).count('"')  # that are no text
             if len(taken) > 1 and quotes == 2 and _look_like_rows(taken, cells, dialect):
-                _doubt(f"{path}, line {number}", len(taken), quotes_well)
-            else:
-                quotes_well |= quotes > 0
+                raise UserError(
+                    f"{path}, line {number}: a quoted cell runs on over {len(taken)} lines, each "
+                    'of which looks like a row. If the " is part of a text, put that cell in '
+                    "quotes and double its own. If this is one cell, save the file with all cells "
+                    "in quotes, or as .xlsx or .jsonl."
+                )
             yield number, [cell.replace(_CR, "\r") for cell in cells]
             number += len(taken)
             taken.clear()
@@ -93,16 +96,3 @@ def _look_like_rows(lines: list[str], cells: list[str], dialect: Dialect) -> boo
         dialect.delimiter == "\t" or dialect.is_spaced or f"{dialect.delimiter} " not in long_cells
     )
     return is_tight and all(map(dialect.fits, filter(str.strip, lines)))
-
-
-def _doubt(place: str, line_count: int, quotes_well: bool) -> None:
-    doubt = (
-        f"{place}: a quoted cell runs on over {line_count} lines, each of which looks like a row."
-    )
-    if quotes_well:
-        _log.warning("%s It is read as one cell, since earlier cells are quoted well.", doubt)
-        return
-    raise UserError(
-        f'{doubt} If the " is part of a text, put that cell in quotes and double its own. If '
-        "this is one cell, save the file with all cells in quotes, or as .jsonl."
-    )

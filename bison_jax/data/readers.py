@@ -3,6 +3,8 @@
 import io
 import os
 from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 from bison_jax.data import columns, files, json_files, plain_lines, tables, workbook
 from bison_jax.data.examples import Records, Request
@@ -11,6 +13,8 @@ from bison_jax.runtime.imports import needed
 
 
 def read(path: str, request: Request) -> Records:
+    if parts := sorted(Path(path).expanduser().glob("[!._]*.parquet")):  # as Spark saves a table
+        return ((f"{x.name}, {at}", row) for x in parts for at, row in _parquet(str(x), request))
     reader, is_there = READERS.get(files.extension(path)), os.path.isfile(os.path.expanduser(path))
     if not (reader and is_there) and (paths := plain_lines.parallel_files(path, request)):
         return plain_lines.read_parallel(paths, request)
@@ -26,7 +30,9 @@ def _json(path: str, request: Request) -> Records:
     def are_columns(names: list[str]) -> bool:
         return not (columns.are_numbers(request) or columns.missing(request, names))
 
-    for place, entry, key in json_files.entries(files.read_text(path), path, are_columns):
+    for place, entry, key in json_files.entries(
+        files.read_text(path, request.encoding), path, are_columns
+    ):
         if isinstance(entry, str) and request.target is None:
             entry = {request.source: entry}
         if isinstance(entry, list):
@@ -50,7 +56,7 @@ def _parquet(path: str, request: Request) -> Records:
             if is_by_name:
                 columns.require(request, names, path)
             batches = table.iter_batches(1024, columns=used if is_by_name else None)
-            rows = (row for batch in batches for row in batch.to_pylist())
+            rows = (row for batch in batches for row in _with_times_as_text(batch).to_pylist())
             yield from ((f"row {number}", row) for number, row in enumerate(rows, 1))
         except (pyarrow.ArrowException, OSError, UnicodeError) as error:
             raise UserError(
@@ -58,12 +64,21 @@ def _parquet(path: str, request: Request) -> Records:
             ) from error
 
 
+def _with_times_as_text(batch: Any) -> Any:
+    """Python's own times have no nanoseconds."""
+    for number, field in enumerate(batch.schema):
+        if getattr(field.type, "unit", None) == "ns":
+            texts = batch.column(number).cast("string")
+            batch = batch.set_column(number, field.name, texts)
+    return batch
+
+
 READERS: dict[str, Callable[[str, Request], Records]] = {
     ".csv": tables.read,
     ".tsv": tables.read,
     ".json": _json,
-    ".jsonl": lambda path, request: json_files.read_lines(path),
-    ".ndjson": lambda path, request: json_files.read_lines(path),
+    ".jsonl": lambda path, request: json_files.read_lines(path, request.encoding),
+    ".ndjson": lambda path, request: json_files.read_lines(path, request.encoding),
     ".parquet": _parquet,
     ".xlsx": workbook.read,
     ".txt": plain_lines.read,

@@ -31,7 +31,7 @@ class Header(NamedTuple):
 
 
 def read(path: str, request: Request) -> Records:
-    with files.open_text(path) as text:
+    with files.open_text(path, request.encoding) as text:
         yield from parse(files.lines(text, path), path, request)
 
 
@@ -42,10 +42,14 @@ def parse(lines: Iterator[str], path: str, request: Request) -> Records:
         return
     columns.require(request, header.names, f"{path}, line {header.line or 1}", BY_NUMBER)
     if above := lines_above(top, header):
-        level = logging.WARNING if are_rows(above, header) else logging.INFO
-        _log.log(
-            level, f"Skipped {len(above)} lines above the header of {path}, line {header.line}."
-        )
+        # In a title a space follows a comma; between cells it seldom does.
+        tight = above if header.dialect.is_spaced else [x.replace(", ", " ") for x in above]
+        if any(are_rows([line], header) for line in tight):
+            raise UserError(
+                f"{path}, line {header.line}: the header stands below lines that look like rows. "
+                "Move it to the top, or remove them."
+            )
+        _log.info(f"Skipped {len(above)} lines above the header of {path}, line {header.line}.")
     dialect, empty_rows, is_first = header.dialect, 0, not header.line
     if dialect.delimiter == _NO_DELIMITER and files.extension(path) == ".tsv":
         dialect = dialect._replace(delimiter="\t")

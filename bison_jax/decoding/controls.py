@@ -50,6 +50,13 @@ class Controls:
             )
         if controls.beams > 1 and controls.is_sampling:
             raise UserError("Beam search does not sample. Drop beams and best, or what samples.")
+        idle = [] if controls.is_sampling else ["seed", "top_k", "top_p"]
+        for name in [*idle, *(["length_penalty"] if controls.beams == 1 else [])]:
+            if getattr(controls, name) != CONTROLS[name].default:
+                needed = "a temperature above 0" if name in idle else "beams"
+                raise UserError(
+                    f"{name} has no effect without {needed}. Add that, or leave it out."
+                )
         return controls
 
     @property

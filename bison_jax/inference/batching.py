@@ -39,8 +39,8 @@ class Output(NamedTuple):
     finished: bool
 
     def first(self, count: int) -> "Output":
-        token_ids, order, log_probs = (x[:count] for x in self[:3])
-        return Output(token_ids, order, log_probs, self.steps, sum(log_probs), finished=False)
+        kept = self.spelled_as(self.token_ids[:count])
+        return kept._replace(score=sum(kept.log_probs), finished=False)
 
     def spelled_as(self, token_ids: list[int]) -> "Output":
         """A fixed answer is chosen in one step, whose probability its first token carries."""

@@ -1,6 +1,6 @@
 """From the arguments of a call to the search that the compiled loop runs, for one model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _COLDEST = 1e-6  # as a temperature
 _SECOND_TRY_NGRAM = 4
+_FULL_LAYOUT = "For a model that can, train BiSon with --config.model.layout=full."
 
 
 @dataclass(frozen=True)
@@ -88,12 +89,18 @@ def demand_for(
     if controls.beams > 1 and plain.strategy.only_slot is not strategies.leftmost:
         raise UserError("Beam search writes from left to right. Add the strategy left_to_right.")
     is_plain = controls.template is None and not plain.strategy.needs_all_tokens
+    has_drafts = is_plain and model.network.verifies_drafts
+    if controls.drafts and not (has_drafts and controls.beams == 1):
+        raise UserError(
+            "Drafts need a model that writes token by token, and no beams, template or strategy "
+            "of your own. Leave drafts out."
+        )
     fits = [controls.min_length <= len(ids) <= length for ids in codec.answer_tokens]
     return Demand(
         controls,
         plain,
         batch_size=int(batch_size) if batch_size else model.settings.batch_size,
-        guide=model.guide_table if is_plain and model.network.verifies_drafts else None,
+        guide=model.guide_table if has_drafts else None,
         fits=np.array([True, *fits]) if fits else None,
         # The paper's models, and those of earlier formats, write what they write.
         tries_again=LAYOUTS[model.settings.layout].is_one_stream
@@ -102,19 +109,15 @@ def demand_for(
     )
 
 
-def unhonoured(plain: Uncover, template_ids: Sequence[int] = ()) -> Iterator[str]:
-    """What of a call the model runs but cannot live up to, and how to train one that can."""
-    size, cure = (
-        plain.block_size,
-        "For a model that can, train BiSon with --config.model.layout=full.",
-    )
-    if size == 1 and plain.strategy.only_slot is not strategies.leftmost:
-        yield f"This model writes from left to right, and cannot follow another strategy. {cure}"
-    is_blank = np.array(template_ids) == plain.rules.special.mask
+def _check_blanks(plain: Uncover, template_ids: Sequence[int]) -> None:
+    size, is_blank = plain.block_size, np.array(template_ids) == plain.rules.special.mask
     blocks = np.arange(len(template_ids)) // size
     if is_blank.any() and (blocks[~is_blank] > blocks[is_blank][0]).any():
         unseen = "the words after it" if size == 1 else f"the words after its block of {size}"
-        yield f"This model cannot look ahead from a template's blank to {unseen}. {cure}"
+        raise UserError(
+            f"This model cannot look ahead from a template's blank to {unseen}. End the template "
+            f"with its blanks. {_FULL_LAYOUT}"
+        )
 
 
 def read_template(codec: Codec, demand: Demand, given: Any) -> template.Template:
@@ -132,6 +135,7 @@ def read_template(codec: Codec, demand: Demand, given: Any) -> template.Template
             f'{most}. Give one like "Do you _ _ in the UK?".'
         )
     _check_min_length(demand.controls.min_length, len(found.ids))
+    _check_blanks(demand.plain, found.ids)
     return found
 
 
@@ -170,6 +174,12 @@ def _strategy(model: "Model", given: Given | None) -> strategies.Strategy:
     strategy = strategies.resolve(settings.strategy if given is None else given)
     if not model.network.has_placeholders and strategy != strategies.STRATEGIES["left_to_right"]:
         raise UserError(f"A model of the kind {settings.kind} writes only left_to_right.")
+    if len(model.strategies) == 1 and strategy.only_slot is not strategies.leftmost:
+        if given is None:  # An earlier release saved such a default, and wrote from the left.
+            return strategies.STRATEGIES["left_to_right"]
+        raise UserError(
+            f"This model writes from left to right, and can follow no other order. {_FULL_LAYOUT}"
+        )
     return strategy
 
 

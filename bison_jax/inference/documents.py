@@ -6,6 +6,7 @@ from typing import NamedTuple
 from bison_jax.codec import Codec
 from bison_jax.errors import UserError
 from bison_jax.inference.batching import Output
+from bison_jax.inference.calibration import Calibration
 from bison_jax.inference.generation import Generation
 from bison_jax.text import pieces
 from bison_jax.text.codes import token_of
@@ -27,6 +28,7 @@ class Document(NamedTuple):
         template: Template,
         sample: int,
         max_length: int | None,
+        calibration: Calibration | None,
     ) -> Generation:
         texts, codes, order, log_probs = [self.gaps[0]], list[int](), list[int](), list[float]()
         is_finished, score = self.error is None, 0.0
@@ -41,6 +43,9 @@ class Document(NamedTuple):
             is_finished, score = is_finished and output.finished, score + output.score
             if max_length == len(codes) and not output.finished:
                 break
+        p_correct = None
+        if calibration and outputs and not template.ids:
+            p_correct = calibration.p_correct([x.score for x in outputs]) if is_finished else 0.0
         return Generation(
             source=self.source,
             text="".join(texts),
@@ -52,8 +57,10 @@ class Document(NamedTuple):
             sample=sample,
             score=score,
             finished=is_finished,
+            p_correct=p_correct,
             error=self.error,
-            codes=codes if len(outputs) <= 1 else None,
+            codes=codes,
+            pieces=len(outputs),
         )
 
 

@@ -27,10 +27,12 @@ class Generation:
     # The sum of the log-probabilities, with the closing token's.
     score: float = field(default=0.0, repr=False, compare=False)
     finished: bool = True  # false if the output reached a limit before the model ended it
+    # The chance that it is exactly right, as dev showed. None where that could not be told.
+    p_correct: float | None = field(default=None, compare=False)
     # What follows is for the package itself.
     error: str | None = field(default=None, repr=False)  # why there is no output
-    # The tokens with their forms. None if the source was split.
-    codes: list[int] | None = field(default=None, repr=False, compare=False)
+    codes: list[int] = field(default_factory=list, repr=False, compare=False)  # with their forms
+    pieces: int = field(default=1, repr=False, compare=False)  # that the source was read in
 
     def _repr_html_(self) -> str:
         cells = map(_cell, self.tokens, self.order, self.log_probs)
@@ -62,6 +64,7 @@ def to_row(generation: Generation, controls: Mapping[str, Any], log_probs: bool)
         "order": generation.order,
         "truncated": generation.truncated,
         "finished": generation.finished,
+        "p_correct": None if generation.p_correct is None else round(generation.p_correct, 3),
     }
     if generation.error:
         return row | {"output": None, "error": generation.error}

@@ -21,16 +21,21 @@ class Journal:
 
     def result(self, key: bytes, work: Callable[[], Any]) -> Any:
         """From the record, or else worked out and added to it. JSON must be able to hold it."""
-        name, start = hashlib.sha256(self._purpose + key).hexdigest(), self._file.tell()
+
+        def name(result: object) -> str:
+            """It vouches for the result too, so one that was changed is worked out again."""
+            return hashlib.sha256(self._purpose + key + json.dumps(result).encode()).hexdigest()
+
+        start = self._file.tell()
         with contextlib.suppress(ValueError, TypeError):  # A kill may have cut the last line short.
             recorded, result = json.loads(line := self._file.readline())
-            if recorded == name and line.endswith(b"\n"):
+            if recorded == name(result) and line.endswith(b"\n"):
                 if start == 0:
                     _log.info("Going on from where the same command was stopped.")
                 return result
         result = work()
         self._file.seek(start)
         self._file.truncate()
-        self._file.write(json.dumps([name, result]).encode() + b"\n")
+        self._file.write(json.dumps([name(result), result]).encode() + b"\n")
         self._file.flush()
         return result

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import itertools
-import logging
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,11 +14,12 @@ from bison_jax.config import check_value
 from bison_jax.data.files import checked_text
 from bison_jax.decoding import guessing
 from bison_jax.decoding.controls import Controls
-from bison_jax.decoding.strategies import Given
+from bison_jax.decoding.strategies import STRATEGIES, Given
 from bison_jax.errors import UserError
 from bison_jax.inference import documents, likelihood, probing
 from bison_jax.inference.batching import Decoder, Job
-from bison_jax.inference.demand import Demand, demand_for, read_template, unhonoured
+from bison_jax.inference.calibration import Calibration
+from bison_jax.inference.demand import Demand, demand_for, read_template
 from bison_jax.inference.documents import Document
 from bison_jax.inference.generation import Generation, Generations
 from bison_jax.inference.journal import Journal
@@ -33,7 +33,6 @@ from bison_jax.text.template import Template, for_each_source
 if TYPE_CHECKING:
     from bison_jax.inference.analysis.analysis import Analysis
 
-_log = logging.getLogger(__name__)
 _WINDOW = 8192  # outputs in memory at a time; within a window they are sorted into buckets
 
 
@@ -51,8 +50,8 @@ class Model:
     network: Network
     params: Params
     guide: guessing.Entries = field(default_factory=guessing.NO_ENTRIES.copy)  # for drafts
+    calibration: Calibration | None = None
     journal: Journal | None = None  # of a command that can be stopped and resumed
-    _warned: set[str] = field(default_factory=set, init=False)
 
     def generate(
         self,
@@ -137,6 +136,12 @@ class Model:
     def settings(self) -> Settings:
         return self.codec.settings
 
+    @property
+    def strategies(self) -> list[str]:
+        """Those that it can follow."""
+        has_orders = self.network.slots_per_block(self.settings.max_target_length) > 1
+        return list(STRATEGIES) if has_orders else ["left_to_right"]
+
     @functools.cached_property
     def guide_table(self) -> Any:
         return runner.place(guessing.as_table(self.guide))
@@ -186,21 +191,12 @@ class Model:
         self, strategy: Given | None = None, batch_size: int | None = None, /, **controls: Any
     ) -> Decoder:
         demand = demand_for(self, strategy, batch_size, **controls)
-        self._warn(unhonoured(demand.plain))
         return Decoder(self.plan(demand), self.params, self.journal)
-
-    def _warn(self, warnings: Iterable[str]) -> None:
-        for warning in sorted(set(warnings) - self._warned):
-            self._warned.add(warning)
-            _log.warning("%s", warning)
 
     def _with_templates(
         self, texts: Iterator[str], demand: Demand
     ) -> Iterator[tuple[str, Template]]:
-        def read(given: object) -> Template:
-            found = read_template(self.codec, demand, given)
-            self._warn(unhonoured(demand.plain, found.ids))
-            return found
+        read = functools.partial(read_template, self.codec, demand)
 
         def paired(text: str | None, given: object) -> tuple[str, Template]:
             if text is None or given is None:
@@ -233,7 +229,12 @@ class Model:
                     outputs = [probing.with_forms(self, document.source, *outputs)]
                 # A call has samples or beams, and never both.
                 yield document.generation(
-                    self.codec, outputs, template, sample + rank, controls.max_length
+                    self.codec,
+                    outputs,
+                    template,
+                    sample + rank,
+                    controls.max_length,
+                    self.calibration,
                 )
 
 

@@ -26,7 +26,6 @@ _CPU_CACHE_BYTES, _FEWEST_ROWS = 2**30, 8
 _CACHED_LANE_EXAMPLES = 16  # Fewer do better in one lane, where they share each pass.
 _SLOT_STEP, _MANY_SLOTS = 16, 512
 _MOST_WIDTHS = 4  # in one bucket
-_WIDE = 512  # A narrower encoder runs its padding in less time than a width takes to compile.
 
 
 class Share(NamedTuple):
@@ -62,6 +61,9 @@ class Plan:
     def chunks(self, lengths: list[int]) -> list[Share]:
         """Those with the earliest jobs come first."""
         widths, buckets, chunks = self.widths(), collections.defaultdict(list), []
+        if lengths and self.slot_count > replace(self, slots_needed=0).slot_count:
+            # Such outputs are few, and one program for them compiles faster than several run.
+            widths = [width for width in widths if width >= max(lengths)]
         for index, length in enumerate(lengths):
             buckets[next(width for width in widths if width >= length)].append(index)
         for width, members in buckets.items():
@@ -76,7 +78,7 @@ class Plan:
     def widths(self) -> list[int]:
         limit, slot_count = self.source_limit, self.slot_count
         if self.network.cache_config or self.fixed_rows:
-            return program.wide_buckets(limit)
+            return program.wide_buckets(limit, self.habits.source_length)
         # Each step is a whole pass, so its length is to suit the device.
         step = devices.length_step(self.platform)
         return sorted({limit, *(padded_width(w, slot_count, step, limit) for w in program.BUCKETS)})
@@ -91,7 +93,7 @@ class Plan:
 
         Each takes time to compile, which only a bucket with sources for several rows repays.
         """
-        is_costly = self.network.config.width >= _WIDE and not self.network.cache_config
+        is_costly = self.network.config.width >= program.WIDE and not self.network.cache_config
         is_costly &= not self.network.has_forms  # Such a prediction cannot leave a branch.
         if rows == 1 or self.fixed_rows or not is_costly or self.platform != "cpu":
             return ()

@@ -27,10 +27,14 @@ BUCKETS = (
 # A step from a cache is cheap only beside many others, so its buckets are few and well filled.
 CACHED_BUCKETS = (64, 128, 256, 512, 1024, 2048, 4096)
 _ROWS_PER_NEW_SOURCE = 16  # About one row in so many finishes in a step.
+WIDE = 512  # A narrower encoder runs its padding in less time than a width takes to compile.
 
 
-def wide_buckets(limit: int) -> list[int]:
-    return [*(width for width in CACHED_BUCKETS if width < limit), limit]
+def wide_buckets(limit: int, usual: int = 0) -> list[int]:
+    """Sources like those of training share one, unless their lengths vary widely."""
+    own = next((width for width in BUCKETS if width >= usual), limit) if usual else limit
+    widths = (x for x in CACHED_BUCKETS if not usual or x < own / 2 or x >= 2 * own)
+    return sorted({limit, *(width for width in (own, *widths) if width < limit)})
 
 
 class Chunk(NamedTuple, Generic[A]):
@@ -96,8 +100,8 @@ def with_new_sources(
     at_once = max(1, row_count // _ROWS_PER_NEW_SOURCE)
     (new_rows,) = jnp.nonzero(is_new, size=row_count + at_once, fill_value=row_count)
     # The bucket is wide, so a source is encoded at a width of its own.
-    floor = max((width for width in CACHED_BUCKETS if width < bucket), default=0)
-    narrower = [width for width in BUCKETS if floor < width < bucket]
+    parts = 4 if network.config.width >= WIDE else 2
+    narrower = [bucket * part // parts for part in range(1, parts) if bucket >= 8 * parts]
 
     def as_wide_as(wide: Array, new: Array) -> Array:
         return jnp.pad(new, [(0, a - b) for a, b in zip(wide.shape, new.shape, strict=True)])

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import hashlib
 import json
+import math
 import os
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,7 @@ from bison_jax.decoding import guessing
 from bison_jax.errors import UserError
 from bison_jax.formats import SETTINGS_FILE
 from bison_jax.inference.assembly import assemble, check_setting
+from bison_jax.inference.calibration import Calibration
 from bison_jax.inference.model import Model
 from bison_jax.models import added_weights, hub
 from bison_jax.runtime import devices, storage
@@ -26,6 +28,7 @@ from bison_jax.text.codes import token_of
 
 _VOCABULARY_FILE = "vocabulary.json"
 _GUIDE_FILE = "guide.json"
+_CALIBRATION_FILE = "calibration.json"
 
 
 class SavedModel(NamedTuple):
@@ -43,7 +46,11 @@ class SavedModel(NamedTuple):
         codec = dataclasses.replace(model.codec, habits=self.habits)
         if codec.settings.vocabulary == "targets":
             codec = codec.with_vocabulary(self._vocabulary(codec.size))
-        return dataclasses.replace(model.with_codec(codec), guide=self._guide(codec.size))
+        return dataclasses.replace(
+            model.with_codec(codec),
+            guide=self._guide(codec.size),
+            calibration=calibration_in(self.folder),
+        )
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -69,6 +76,16 @@ class SavedModel(NamedTuple):
             if ((entries[:, 1] >= guessing.LOWEST) & (token_of(entries[:, 1]) < vocab_size)).all():
                 return entries
         raise UserError(f"{path} is damaged. Restore the file, or delete it.")
+
+
+def calibration_in(folder: epath.Path) -> Calibration | None:
+    path = folder / _CALIBRATION_FILE
+    if not (saved := storage.read_json(path) if path.exists() else {}):
+        return None
+    with contextlib.suppress(TypeError):
+        if all(map(math.isfinite, saved.values())):
+            return Calibration(**saved)
+    raise UserError(f"{path} is damaged. Restore the file, or delete it.")
 
 
 def _is_id(value: object, vocab_size: int) -> bool:
@@ -131,6 +148,8 @@ def save_settings(folder: epath.Path, model: Model) -> None:
     if model.settings.vocabulary == "targets":
         ids = model.codec.vocabulary or range(model.codec.size)
         storage.write_text(folder / _VOCABULARY_FILE, json.dumps({"ids": list(ids)}))
+    calibration = model.calibration._asdict() if model.calibration else {}
+    storage.write_json(folder / _CALIBRATION_FILE, calibration)
     if len(model.guide):
         storage.write_text(folder / _GUIDE_FILE, json.dumps({"entries": model.guide.tolist()}))
     saved = {"format_version": formats.VERSION, **dataclasses.asdict(model.settings)}

@@ -35,7 +35,7 @@ from bison_jax.models.families import FAMILIES
 from bison_jax.models.families.base import Description
 from bison_jax.models.layers import Cache, Params, Tokens, TransformerConfig
 from bison_jax.models.weights import Naming
-from bison_jax.text.codes import token_of
+from bison_jax.text.codes import form_of, token_of
 from bison_jax.text.tokenizer import SpecialTokens
 
 
@@ -126,7 +126,8 @@ class Bison(Network):
         if kept is None:
             kept = self.head.prefill(self.config, params, states[:, :needed])
         of_read = known if view.read is None else tracks.at(known, view.read)
-        return Reading(self.config, sources, kept, states[:, needed:], of_read), layers
+        plain, forms = sources._replace(ids=token_of(sources.ids)), form_of(sources.ids)
+        return Reading(self.config, plain, forms, kept, states[:, needed:], of_read), layers
 
     def _source_first(
         self,

@@ -48,6 +48,8 @@ def local_folder(
         return epath.Path(path)
     if os.path.exists(path):
         raise UserError(f"{name} is a file. Give the folder that holds the model.")
+    if os.path.isdir(path.partition("/")[0] or "/"):
+        raise UserError(f"There is no folder {name}. Check the path.")
     if not with_weights:
         return _fetch(name, _DESCRIPTION, revision)
     # A repository may hold the weights in several formats; only the first that is there is fetched.
@@ -57,6 +59,13 @@ def local_folder(
         if tensor_files.holds(folder, file):
             break
     return folder
+
+
+def commit_of(name: str, folder: epath.Path) -> str | None:
+    """If `local_folder` found that name on the hub, which keeps each commit in a folder."""
+    return (
+        None if storage.is_remote(name) or os.path.isdir(os.path.expanduser(name)) else folder.name
+    )
 
 
 def _copy_of(remote: epath.Path, with_weights: bool) -> epath.Path:

@@ -63,7 +63,7 @@ class Study:
         for run, measures in _needs(tables).items():
             if on_first(self.measured)(run, "test") is None:
                 _log.info("Run %s.", run.name)
-                train(self._config(run), self._folder / run.name)
+                train(self._config(run), self._folder / run.name, is_one_of_many=True)
             self._complete(run, measures)
             jax.clear_caches()
         for table in tables:

@@ -84,7 +84,7 @@ def _own_mesh() -> Mesh:
     return Mesh(np.array(jax.local_devices()), (devices.AXIS,))
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=64)
 def _program(
     function: Callable[..., Any], static: tuple[Hashable, ...], structure: Hashable, mesh: Mesh
 ) -> Any:

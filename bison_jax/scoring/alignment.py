@@ -16,13 +16,13 @@ def align(
     groups: list[Group],
     count: int,
     ids_suffice: bool = False,
-) -> list[str]:
-    """An output for each of the first `count` groups of the gold `rows`.
+) -> list[list[str]]:
+    """The outputs for each of the first `count` groups of the gold `rows`.
 
     The file may have a prediction per row or per group, for all groups or for just those.
     """
     if file.by_id:
-        return _by_id(file, rows, [group[0] for group in groups[:count]])
+        return [[x] for x in _by_id(file, rows, [group[0] for group in groups[:count]])]
     # Rows are told apart by identity, since a file may hold equal ones.
     group_of = {id(row): number for number, group in enumerate(groups) for row in group}
     firsts = [group[0] for group in groups]
@@ -43,7 +43,10 @@ def align(
         raise UserError(f"{file.path}, {faults[0]}. Give predictions in the gold file's order.")
     layout = fitting[faults.index(None)]
     if not has_sources and size < len(groups) and layout != rows[:size]:
-        _log.warning("%s is read as covering distinct sources, not the first rows.", file.path)
+        raise UserError(
+            f"{file.path} may cover the first {size} rows or the first {size} distinct sources. "
+            "Give predictions for all of them, or the rows of `generate`, which name their source."
+        )
     outputs: list[list[str]] = [[] for _ in groups]
     for prediction, row in zip(file.predictions, layout, strict=True):
         outputs[group_of[id(row)]].append(prediction.output)
@@ -52,9 +55,19 @@ def align(
             f"{file.path} has {size} predictions, which cover {covered} of the {count} examples. "
             f"Generate the rest, or score these with --limit {covered}."
         )
-    if differing := sum(len(set(texts)) > 1 for texts in outputs[:count]):
-        _log.warning("%d sources have differing predictions; the first is scored.", differing)
-    return [texts[0] for texts in outputs[:count]]
+    return outputs[:count]
+
+
+def one_by_one(groups: list[Group], *files: list[list[str]]) -> tuple[list[Group], list[list[str]]]:
+    """The examples to score, and each file's outputs. Where a source's differ, each one counts."""
+    is_alike = all(len(set(texts)) == 1 for outputs in files for texts in outputs)
+    counts = [1 if is_alike else len(group) for group in groups]
+
+    def spread(outputs: list[list[str]]) -> list[str]:
+        return [text for texts, n in zip(outputs, counts, strict=True) for text in (texts * n)[:n]]
+
+    repeated = [group for group, n in zip(groups, counts, strict=True) for _ in range(n)]
+    return repeated, list(map(spread, files))
 
 
 def _first_mismatch(

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,8 +18,6 @@ ORDERS = (1, 2, 3, 4)
 COUNTS = 10  # of an example: matches and totals of each order, its length and its reference's
 _TOKENIZERS = ("13a", "intl", "zh", "char", "none", "ja-mecab", "ko-mecab")  # need no download
 _HAN = re.compile("[\u3400-\u9fff\U00020000-\U0003ffff]")
-# Thai, Lao, Tibetan, Burmese, Khmer and Japanese kana.
-_OTHER_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]")
 _UNSPACED_SHARE = 0.1  # of the letters
 
 
@@ -34,7 +33,16 @@ def token_tally(outputs: Sequence[str], references: References) -> Tally:
 
 
 def pairs_tally(outputs: Sequence[str], references: References) -> Tally:
-    return joined(token_tally(outputs, references), overlap.tally(outputs, references))
+    outputs, references = cleaned(outputs, references)
+    apart = [list(map(overlap.letters_apart, texts)) for texts in (outputs, *references)]
+    return joined(token_tally(apart[0], apart[1:]), overlap.tally(outputs, references))
+
+
+def cleaned(outputs: Sequence[str], references: References) -> tuple[list[str], list[list[str]]]:
+    """Composed, as Unicode defines it, and without empty references that only pad the others."""
+    composed = functools.partial(unicodedata.normalize, "NFC")
+    golds = [list(map(composed, filter(str.strip, texts))) or [""] for texts in references]
+    return list(map(composed, outputs)), golds
 
 
 def pairs_scores(
@@ -42,6 +50,7 @@ def pairs_scores(
 ) -> Scores:
     """chrF and sacreBLEU on the text as it stands, and then those of `pairs_tally`."""
     scores: Scores = {"examples": len(outputs)}
+    outputs, references = cleaned(outputs, references)
     sacrebleu = BLEU(force=True, tokenize=tokenize or tokenizer_for(references))
     # sacrebleu's layout: every first reference, every second, ..., None where there is none.
     streams = list(itertools.zip_longest(*references))
@@ -54,7 +63,7 @@ def pairs_scores(
 def tokenizer_for(references: References) -> str:
     """Which of sacreBLEU's suits the script. Its default finds words by their spaces."""
     text = "".join(golds[0][:1000] for golds in references)
-    han, unspaced = (len(script.findall(text)) for script in (_HAN, _OTHER_UNSPACED))
+    han, unspaced = (len(script.findall(text)) for script in (_HAN, overlap.UNSPACED))
     if han + unspaced <= _UNSPACED_SHARE * sum(map(str.isalpha, text)):
         return "13a"
     return "char" if unspaced > _UNSPACED_SHARE * han else "zh"

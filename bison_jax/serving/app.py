@@ -1,15 +1,16 @@
 """The routes. Each takes a JSON object and gives one, and every refusal has a message."""
 
+import asyncio
 import importlib.resources
 import json
 import logging
 import math
-import secrets
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import Response
 from fastapi.routing import APIRoute
 from starlette.exceptions import HTTPException
@@ -17,7 +18,9 @@ from starlette.requests import ClientDisconnect
 
 from bison_jax.errors import RunError, UserError, is_out_of_memory
 from bison_jax.inference.generation import to_row
+from bison_jax.runtime import VERSION
 from bison_jax.serving import bodies, completions, limits, page
+from bison_jax.serving.access import Access
 from bison_jax.serving.batcher import Busy
 from bison_jax.serving.engine import Engine
 
@@ -30,10 +33,16 @@ _FILES = {
 # Nothing is fetched from elsewhere, and no text in the page can become a script.
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
 _NO_OBJECT = 'The body must be a JSON object, such as {"sources": ["..."]}.'
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+}
 Json = dict[str, Any]
 
 
-def make_app(engine: Engine, name: str, key: str | None) -> FastAPI:
+def make_app(engine: Engine, name: str, access: Access) -> FastAPI:
     class Guarded(APIRoute):
         """Wants the key before it reads a body, and turns each error into a refusal."""
 
@@ -41,9 +50,9 @@ def make_app(engine: Engine, name: str, key: str | None) -> FastAPI:
             handle = super().get_route_handler()
 
             async def guarded(request: Request) -> Response:
-                _authorize(request, key)
+                access.check(request)
                 try:
-                    return await handle(await _as_json(request))
+                    return await _unless_left(request, handle(await _as_json(request)))
                 except Exception as error:
                     refusal = _as_refusal(error)
                     if refusal.status_code == 422 and request.url.path.startswith("/v1/"):
@@ -52,7 +61,13 @@ def make_app(engine: Engine, name: str, key: str | None) -> FastAPI:
 
             return guarded
 
-    app, guarded = FastAPI(openapi_url=None), APIRouter(route_class=Guarded)
+    # The pages that would show the schema load scripts from other sites.
+    app = FastAPI(title="bison_jax", version=VERSION, docs_url=None, redoc_url=None)
+    guarded = APIRouter(route_class=Guarded)
+    if access.origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=access.origins, allow_methods=["*"], allow_headers=["*"]
+        )
 
     @guarded.post("/generate")
     async def generate(body: bodies.Generate) -> Json:
@@ -72,24 +87,31 @@ def make_app(engine: Engine, name: str, key: str | None) -> FastAPI:
 
     @guarded.post("/v1/completions")
     async def complete(body: bodies.Completion) -> Response:
-        completion = json.dumps(await completions.complete(engine, name, body))
-        if not body.stream:
-            return Response(completion, media_type="application/json")
-        # Tokens come in any order, so the stream is one event.
-        return Response(f"data: {completion}\n\ndata: [DONE]\n\n", media_type="text/event-stream")
+        return _events(await completions.complete(engine, name, body), body.stream)
 
-    @guarded.post("/page/explain")
+    @guarded.post("/v1/chat/completions")
+    async def chat(body: bodies.Chat) -> Response:
+        return _events(await completions.chat(engine, name, body), body.stream)
+
+    @guarded.post("/page/explain", include_in_schema=False)
     async def explain(body: bodies.Explain) -> Json:
         return await page.explained(engine, body.source, body.controls())
 
-    @guarded.post("/page/turn")
+    @guarded.post("/page/turn", include_in_schema=False)
     async def turn(body: bodies.Turn) -> Json:
         return page.about(engine.model, name) | page.next_turn(engine.model, body.replies)
 
+    card = {"id": name, "object": "model", "created": 0, "owned_by": "bison_jax"}
+
     @guarded.get("/v1/models")
     async def models() -> Json:
-        model = {"id": name, "object": "model", "created": 0, "owned_by": "bison_jax"}
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": [card]}
+
+    @guarded.get("/v1/models/{id:path}")
+    async def model(id: str) -> Json:
+        if id != name:
+            raise HTTPException(404, f"This server has only the model {name}.")
+        return card
 
     app.include_router(guarded)
 
@@ -103,23 +125,40 @@ def make_app(engine: Engine, name: str, key: str | None) -> FastAPI:
         return Response(content, headers=_PAGE_HEADERS, media_type=f"text/{kind}")
 
     for path in _FILES:
-        app.get(path)(file)
+        app.get(path, include_in_schema=False)(file)
 
     @app.exception_handler(HTTPException)
     async def refuse(request: Request, error: HTTPException) -> Response:
         """In OpenAI's form. As ASCII, since the message may quote half a character."""
-        content = json.dumps({"error": {"message": error.detail, "code": error.status_code}})
+        kind = _ERROR_TYPES.get(error.status_code, "invalid_request_error")
+        code = str(error.status_code) if request.url.path.startswith("/v1/") else error.status_code
+        refusal = {"message": error.detail, "type": kind, "param": None, "code": code}
+        content = json.dumps({"error": refusal})
         return Response(content, error.status_code, error.headers, "application/json")
 
     return app
 
 
-def _authorize(request: Request, key: str | None) -> None:
-    scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    is_right = secrets.compare_digest(given.strip().encode("latin-1"), (key or "").encode())
-    if key and not (is_right and scheme.lower() == "bearer"):
-        advice = "Send the API key as the header 'Authorization: Bearer KEY'."
-        raise HTTPException(401, advice, {"WWW-Authenticate": "Bearer"})
+async def _unless_left(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
+    """Drops the work of a client that leaves. Its body has been read, so that is all that comes."""
+    answer = asyncio.ensure_future(work)
+    tasks: list[asyncio.Future[Any]] = [answer, asyncio.ensure_future(request.receive())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not answer.done():
+            raise ClientDisconnect
+        return answer.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+def _events(answer: Json, is_stream: bool) -> Response:
+    """Tokens come in any order, so a stream is one event."""
+    if not is_stream:
+        return Response(json.dumps(answer), media_type="application/json")
+    content = f"data: {json.dumps(answer)}\n\ndata: [DONE]\n\n"
+    return Response(content, media_type="text/event-stream")
 
 
 async def _as_json(request: Request) -> Request:

@@ -39,7 +39,13 @@ class Batcher:
         self._load += ticket.cost
         if self._runner is None or self._runner.done():
             self._runner = asyncio.create_task(self._run())
-        return await done
+        try:
+            return await done
+        except asyncio.CancelledError:  # The client has left.
+            if (ticket, done) in self._waiting:
+                self._waiting.remove((ticket, done))
+                self._load -= ticket.cost
+            raise
 
     async def _run(self) -> None:
         while self._waiting:

@@ -1,6 +1,7 @@
 """What each route takes. FastAPI checks a request against these, and `Controls` the values."""
 
-from typing import Annotated, Any
+import secrets
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
 
@@ -69,13 +70,12 @@ class Score(Body):
     cut: bool | None = None
 
 
-class Completion(Controlled):
+class OpenAi(Controlled):
     """OpenAI's fields, and our controls, which its client sends as `extra_body`."""
 
-    prompt: Texts
     stop: Annotated[list[Text], Field(max_length=limits.SOURCES)] = Field([])
     max_tokens: int | None = None
-    n: int | None = None
+    n: Annotated[int, Field(ge=1, le=limits.OUTPUTS)] = 1
     logprobs: int | bool | None = None
     stream: bool = False
     # These make no difference.
@@ -90,7 +90,7 @@ class Completion(Controlled):
     frequency_penalty: float = 0
     presence_penalty: float = 0
 
-    @field_validator("prompt", "stop", mode="before")
+    @field_validator("prompt", "stop", mode="before", check_fields=False)
     @classmethod
     def _listed(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
@@ -105,8 +105,50 @@ class Completion(Controlled):
         return value
 
     def controls(self) -> dict[str, Any]:
-        renamed = {"max_length": self.max_tokens, "samples": self.n}
-        return super().controls() | {name: x for name, x in renamed.items() if x is not None}
+        """As these clients mean them: they send a seed or top_p whether or not they sample."""
+        given = super().controls() | ({} if self.limit is None else {"max_length": self.limit})
+        count = given.pop("samples", self.n)
+        is_asked = "temperature" in given or "top_k" in given or "top_p" in given or count > 1
+        if not is_asked or 0 in (given.get("temperature"), given.get("top_p")):
+            return {
+                k: x for k, x in given.items() if k not in ("seed", "temperature", "top_k", "top_p")
+            }
+        # Without a seed, they expect another sample each time.
+        seed = given.get("seed", secrets.randbits(31)) % 2**31
+        return given | {"seed": seed, "samples": count}
+
+    @property
+    def limit(self) -> int | None:
+        return self.max_tokens
+
+
+class Completion(OpenAi):
+    prompt: Texts
+
+
+class Part(BaseModel):
+    type: Literal["text"]
+    text: Text
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Text | list[Part]
+
+    @property
+    def text(self) -> str:
+        return (
+            self.content if isinstance(self.content, str) else "".join(x.text for x in self.content)
+        )
+
+
+class Chat(OpenAi):
+    messages: Annotated[list[Message], Field(min_length=1, max_length=limits.SOURCES)]
+    max_completion_tokens: int | None = None
+
+    @property
+    def limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
 
 
 class Explain(Steered):

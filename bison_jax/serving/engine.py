@@ -2,14 +2,13 @@
 
 import functools
 import json
-from collections.abc import Hashable, Sequence
+import threading
+from collections.abc import Sequence
 from typing import Any
-
-import jax
 
 from bison_jax.errors import UserError
 from bison_jax.inference import likelihood, probing
-from bison_jax.inference.demand import Demand, demand_for, unhonoured
+from bison_jax.inference.demand import Demand, demand_for
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.model import Model
 from bison_jax.serving import limits
@@ -23,13 +22,15 @@ class Engine:
     def __init__(self, model: Model, defaults: dict[str, Any]) -> None:
         """The `defaults` are arguments of `generate`, from whoever starts the server."""
         self.model, self._defaults, self._batcher = model, defaults, Batcher()
-        self._variants: set[Hashable] = set()
-        self._admit(self._demand({}))
+        self._demand({})  # A mistake in them shows at once.
 
     def warm_up(self) -> None:
-        self.model.generate([""], **self._defaults)
+        """The program for one source. Those for more compile in the background."""
+        self.model.warm_up(1, **self._defaults)
+        threading.Thread(target=self._warm_up_the_rest, daemon=True).start()
+
+    def _warm_up_the_rest(self) -> None:
         self.model.warm_up(limits.OUTPUTS, **self._defaults)
-        likelihood.decoder(self.model, _SCORED_AT_ONCE).warm_up(1)
 
     async def generate(
         self, sources: list[str], controls: dict[str, Any]
@@ -43,7 +44,6 @@ class Engine:
                 f"A request may have {limits.BEAMS} beams, and {limits.OUTPUTS} sources times "
                 "samples or beams. Ask for fewer."
             )
-        self._admit(demand)
         is_by_source = isinstance(controls.get("template"), list)
         kind = object() if is_by_source else json.dumps(controls, sort_keys=True)
         function = functools.partial(self._generate, controls=controls)
@@ -62,17 +62,12 @@ class Engine:
 
     async def sources_of(self, generation: Generation) -> Sequence[Any]:
         """See `probing.sources_of`. A baseline has none, nor has a source that was split."""
-        if not (self.model.network.has_placeholders and generation.codes):
+        if not (self.model.network.has_placeholders and generation.pieces == 1):
             return []
         trace = functools.partial(probing.sources_of, self.model)
         cost = min(len(generation.token_ids), limits.OUTPUTS)
         ticket = Ticket(object(), lambda items: list(map(trace, items)), [generation], cost)
         return (await self._batcher.results(ticket))[0]
-
-    def warnings(self, controls: dict[str, Any], generation: Generation) -> list[str]:
-        pairs = zip(generation.token_ids, generation.order, strict=True)
-        template = [token if step < 0 else self.model.codec.special.mask for token, step in pairs]
-        return list(unhonoured(self._demand(controls).plain, template))
 
     def _check(self, sources: list[str]) -> None:
         """Before they join a batch, where a fault would fail other requests too."""
@@ -82,17 +77,6 @@ class Engine:
     def _demand(self, controls: dict[str, Any]) -> Demand:
         given = self._defaults | controls
         return demand_for(self.model, given.pop("strategy"), given.pop("batch_size"), **given)
-
-    def _admit(self, demand: Demand) -> None:
-        """A variant compiles a bounded number of programs: one for each width and row count."""
-        variant = tuple(jax.tree.structure(demand.search(usual_drafts)) for usual_drafts in (0, 1))
-        if variant not in self._variants and len(self._variants) >= limits.VARIANTS:
-            raise UserError(
-                f"This server has compiled its limit of {limits.VARIANTS} combinations of "
-                "strategy, sampling, beams, drafts, no_repeat_ngram and template. Use one of "
-                "those, or start it again."
-            )
-        self._variants.add(variant)
 
     def _generate(self, sources: list[str], controls: dict[str, Any]) -> list[list[Generation]]:
         groups: list[list[Generation]] = []

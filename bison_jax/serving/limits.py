@@ -6,5 +6,5 @@ CHARACTERS = 20_000  # of a source, a target or a template
 OUTPUTS = 256  # of a request or a batch: sources times samples or beams
 BEAMS = 16
 QUEUE = 1024  # outputs that wait or are under way
-VARIANTS = 16  # combinations of the controls that need a program of their own
-DRAINING_SECONDS = 300  # for which a stopping server waits for slow clients
+STALLED_SECONDS = 10  # that a client has to send a request, or to take its answer
+DRAINING_SECONDS = 300  # for which a stopping server goes on with what it has accepted

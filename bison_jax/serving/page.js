@@ -4,79 +4,105 @@ const $ = (id) => document.getElementById(id);
 const HINT = "Point at a token, or move to it with Tab, to see what it drew on in the source.";
 const STEP_MILLISECONDS = 350;
 
+const PATIENCE_SECONDS = 90;
+
+let about = null; // the model, and what it asks for next
 let replies = []; // all that was said in this conversation, by both sides
-let source = null; // of the outputs that are shown
+let latest = null; // the model's last turn: its source, and the conversation before it
 let player = null;
-let isBusy = false;
+let queue = Promise.resolve();
+let isSending = false;
+let refused = null; // the work that the key is needed for
 
 async function post(path, body) {
-  const headers = $("key").value ? { Authorization: `Bearer ${$("key").value}` } : {};
-  const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(body) });
-  const answer = await response.json();
+  const key = $("key").value.trim();
+  if (/[^ -~]/.test(key)) {
+    throw new Error("The key has a character that no key has, such as a long dash. Type it again.");
+  }
+  let response, answer;
+  try {
+    response = await fetch(path, {
+      method: "POST",
+      headers: key ? { Authorization: `Bearer ${key}` } : {},
+      body: JSON.stringify(body),
+      signal: AbortSignal.timeout(1000 * PATIENCE_SECONDS),
+    });
+    answer = await response.json();
+  } catch (error) {
+    const what = error.name === "TimeoutError" ? `gave no answer in ${PATIENCE_SECONDS} seconds` : "cannot be reached";
+    throw new Error(`The server ${what}. See that “bison-jax serve” is running, and try again. Your text is kept.`);
+  }
   $("unlock").hidden = response.status !== 401;
   if (response.status === 401) {
     $("key").focus();
-    throw new Error($("key").value ? "That key is wrong." : "This server needs its API key.");
+    throw new Error(key ? "That key is wrong." : "This server needs its API key.");
   }
   if (!response.ok) throw new Error(answer.error.message);
   return answer;
 }
 
-// One action at a time, with its error shown.
-const action = (work) => async (event) => {
-  event?.preventDefault();
-  if (isBusy) return;
-  isBusy = true;
-  $("error").textContent = "";
-  $("status").textContent = "Working. A setting that is new takes some seconds to compile.";
-  try {
-    await work();
-  } catch (error) {
-    $("error").textContent = error.message;
-  }
-  $("status").textContent = "";
-  isBusy = false;
-};
+// Each piece of work waits for the one before it, and has its error shown.
+const inTurn = (work) =>
+  (queue = queue.then(async () => {
+    $("error").textContent = "";
+    $("status").textContent = "Working. A setting that is new takes some seconds to compile.";
+    try {
+      await work();
+    } catch (error) {
+      $("error").textContent = error.message;
+      refused = work;
+    }
+    $("status").textContent = "";
+  }));
 
 function element(tag, text, className = "") {
   return Object.assign(document.createElement(tag), { textContent: text, className, dir: "auto" });
 }
 
-// Lets the model answer for as long as it is its turn, and then prompts the user.
-async function converse(said, lines) {
+// Lets the model answer if it is its turn, and then prompts the user. `kept` are the earlier lines.
+async function converse(said, kept, added) {
   let turn = await post("page/turn", { replies: said });
-  if (!$("first").length) describe(turn);
-  while ("source" in turn) {
+  if (!about) describe(turn);
+  if ("source" in turn) {
     const output = await write(turn.source);
-    said = [...said, output];
-    lines = [...lines, ["model", output, "model"]];
-    turn = await post("page/turn", { replies: said });
+    latest = { source: turn.source, said, lines: [...kept, ...added] };
+    turn = await post("page/turn", { replies: (said = [...said, output]) });
+    const isFinal = !("prompt" in turn) && !turn.columns.length;
+    added = [...added, ["model", output, `model ${output.trim() ? "" : "empty"} ${isFinal ? "final" : ""}`]];
   }
   // What ended a conversation stays in view until the next one begins.
-  if (!replies.length || !said.length) $("said").replaceChildren();
-  for (const [who, text, kind] of lines) $("said").append(element("dt", who), element("dd", text, kind));
+  $("said").lines = [...kept, ...added];
+  $("said").replaceChildren(
+    ...$("said").lines.flatMap(([who, text, kind]) => [element("dt", who), element("dd", text, kind)]),
+  );
   if (!("prompt" in turn)) turn = await post("page/turn", { replies: (said = []) });
-  replies = said;
+  [about, replies] = [turn, said];
   $("prompt").textContent = turn.prompt;
-  $("reply").value = turn.examples[replies.length] ?? "";
   $("ask").hidden = false;
-  $("reply").focus();
 }
 
-function describe({ name, task, strategies, strategy }) {
+function describe({ name, task, strategies, strategy, columns, target, edits }) {
   $("name").textContent = `${name} (${task})`;
   const options = () => strategies.map((each) => new Option(each));
   $("first").replaceChildren(...options());
   $("second").replaceChildren(new Option("nothing", ""), ...options());
   if (strategies.includes(strategy)) $("first").value = strategy;
-  if (strategies.length === 1) $("first").parentNode.hidden = $("second").parentNode.hidden = true;
+  $("one-order").hidden = strategies.length > 1;
+  $("first").parentNode.hidden = $("second").parentNode.hidden = strategies.length === 1;
+  const named = columns.map((column) => `“${column}”`).join(", then ");
+  const what = edits ? "The model returns it edited" : `The model writes what it learnt as “${target}”`;
+  $("help").textContent =
+    (named && `Type a text like those under ${named} in the training file. ${what}. `) +
+    "Enter sends, and Shift+Enter starts a new line.";
+  if (named) $("reply").placeholder = edits ? "For example: the ferry leaves at noon" : "For example: ferry, noon";
 }
 
-async function write(text, template) {
+async function write(text) {
+  const template = $("template").value.trim() || null;
   const strategies = [$("first").value, $("second").value].filter(Boolean);
   const explain = (strategy) => post("page/explain", { source: text, strategy, template });
   const outputs = await Promise.all(strategies.map(explain));
-  source = text;
+  $("notice").textContent = outputs[0].warnings.join(" ");
   $("source").replaceChildren(
     ...outputs[0].source.map(([piece, positions]) =>
       Object.assign(document.createElement("span"), { textContent: piece, positions }),
@@ -91,13 +117,23 @@ async function write(text, template) {
   return outputs[0].output;
 }
 
-function article({ output, tokens, warnings }, strategy) {
+function article({ output, tokens, warnings, finished, p_correct }, strategy) {
   const node = $("output").content.cloneNode(true);
   node.querySelector("h2").textContent = strategy;
   node.querySelector(".slots").append(...tokens.map(slot));
   node.querySelector(".text").textContent = output || "(an empty output)";
   node.querySelector(".warnings").textContent = warnings.join(" ");
+  const chance = p_correct == null ? "" : ` Its chance to be exactly right is ${percent(p_correct)}.`;
+  node.querySelector(".facts").textContent = (finished ? "Finished." : "Unfinished.") + chance;
+  node.querySelector(".copy").onclick = (event) => copy(event.target);
   return node;
+}
+
+// By a selection, since the clipboard's own interface is missing on a plain HTTP address.
+function copy(button) {
+  seek($("step").max);
+  getSelection().selectAllChildren(button.parentNode.querySelector(".text"));
+  button.textContent = document.execCommand("copy") ? "Copied" : "Selected: now copy it";
 }
 
 function slot(token) {
@@ -150,17 +186,45 @@ function play(steps = 0) {
   if (steps < $("step").max) player = setTimeout(play, pause, steps + 1);
 }
 
-const restart = action(() => converse([], []));
-$("unlock").onsubmit = $("restart").onclick = restart;
-$("ask").onsubmit = action(() => {
-  const text = $("reply").value.trim();
-  return converse([...replies, text], text ? [[$("prompt").textContent, text]] : []);
-});
+// Offers the next example, unless the user has typed on meanwhile.
+function ready(sent) {
+  const rest = $("reply").value.startsWith(sent) ? $("reply").value.slice(sent.length) : $("reply").value;
+  $("reply").value = rest || (about.examples[replies.length] ?? "");
+  $("reply").focus();
+}
+
+const restart = () =>
+  inTurn(async () => {
+    await converse([], [], []);
+    [latest, $("result").hidden, $("notice").textContent, $("template").value] = [null, true, "", ""];
+    ready($("reply").value);
+  });
+
+async function send() {
+  const typed = $("reply").value;
+  if (isSending || !(typed.trim() || about.optional)) return;
+  isSending = true;
+  await inTurn(async () => {
+    const text = about.columns.length ? typed : typed.trim(); // A model of pairs reads white space too.
+    const line = text.trim() ? [[$("prompt").textContent, text]] : [];
+    await converse([...replies, text], replies.length ? $("said").lines : [], line);
+    ready(typed);
+  });
+  isSending = false;
+}
+
+// Takes the model's last turn again, so that the conversation goes on from what is shown.
+const rewrite = () => inTurn(() => latest && converse(latest.said, latest.lines, []));
+const instead = (act) => (event) => (event.preventDefault(), act());
+
+$("restart").onclick = restart;
+$("unlock").onsubmit = instead(() => inTurn(refused));
+$("ask").onsubmit = instead(send);
+$("send").onclick = (event) => event.detail < 2; // The second of a double click is not for the next prompt.
 $("reply").onkeydown = (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) $("ask").onsubmit(event);
 };
-const rewrite = action(() => write(source, $("template").value.trim() || null));
-$("options").onsubmit = $("first").onchange = $("second").onchange = rewrite;
+$("options").onsubmit = $("first").onchange = $("second").onchange = instead(rewrite);
 $("step").oninput = () => seek(Number($("step").value));
 $("play").onclick = () => play();
 restart();

@@ -3,25 +3,29 @@
 import math
 from typing import Any
 
-from bison_jax.decoding.strategies import STRATEGIES
+from bison_jax.inference.generation import Generation
 from bison_jax.inference.model import Model
 from bison_jax.serving.engine import Engine
 from bison_jax.tasks.conversation import Source
 
+_SIGNS = str.maketrans({" ": "␣", "\n": "↵", "\r": "↵", "\t": "⇥"})
+
 
 def about(model: Model, name: str) -> dict[str, Any]:
     settings, task = model.settings, model.codec.task
-    has_orders = model.network.slots_per_block(settings.max_target_length) > 1
     return {
         "name": name,
         "task": task.title,
-        "strategies": list(STRATEGIES) if has_orders else ["left_to_right"],
+        "strategies": model.strategies,
         "strategy": settings.strategy,
         "examples": task.example_replies,
+        "columns": settings.source_columns if task.is_of_pairs else [],
+        "target": settings.target_column,
+        "edits": model.codec.habits.split_above > 0,
     }
 
 
-def next_turn(model: Model, replies: list[str]) -> dict[str, str]:
+def next_turn(model: Model, replies: list[str]) -> dict[str, Any]:
     conversation = model.codec.task.conversation(model.settings.source_columns)
     turn = next(conversation)
     try:
@@ -29,13 +33,18 @@ def next_turn(model: Model, replies: list[str]) -> dict[str, str]:
             turn = conversation.send(reply)
     except StopIteration:
         return {}
-    return {"source" if isinstance(turn, Source) else "prompt": turn}
+    if isinstance(turn, Source):
+        return {"source": turn}
+    # Of several columns any may be empty, as long as one is not.
+    others = len(model.settings.source_columns) - 1
+    is_optional = "may be empty" in turn or len(replies) < others or (others and any(replies))
+    return {"prompt": turn, "optional": bool(is_optional)}
 
 
 async def explained(engine: Engine, source: str, controls: dict[str, Any]) -> dict[str, Any]:
     """One output, with what each of its tokens drew on."""
     ((generation, *_),) = await engine.generate([source], controls)
-    warnings = engine.warnings(controls, generation)
+    warnings = []
     if generation.truncated:
         warnings.append("The source is longer than the model can read, and was cut.")
     if not generation.finished:
@@ -43,7 +52,7 @@ async def explained(engine: Engine, source: str, controls: dict[str, Any]) -> di
     tokens = [
         {"label": label, "step": step, "probability": math.exp(log_prob), "shares": []}
         for label, step, log_prob in zip(
-            generation.tokens, generation.order, generation.log_probs, strict=True
+            _labels(engine.model, generation), generation.order, generation.log_probs, strict=True
         )
     ]
     for token, (is_copied, shares) in zip(
@@ -54,8 +63,24 @@ async def explained(engine: Engine, source: str, controls: dict[str, Any]) -> di
         "output": generation.text,
         "tokens": tokens,
         "source": _pieces(engine.model, generation.source),
+        "finished": generation.finished,
+        "p_correct": generation.p_correct,
         "warnings": warnings,
     }
+
+
+def _labels(model: Model, generation: Generation) -> list[str]:
+    """Each token as the text that it stands for, and white space as a sign."""
+    codec, labels, before = model.codec, [], ""
+    if generation.pieces > 1 or (codec.answers and generation.text in codec.answers):
+        return [label.removeprefix("##") or label for label in generation.tokens]
+    for count, token in enumerate(generation.tokens, 1):
+        text = codec.decode(generation.codes[:count], generation.source).rstrip("\ufffd")
+        added = text[len(before) :]
+        label = (added.strip(" ") or added).translate(_SIGNS) or "…"  # a part of a character
+        labels.append(label.replace(token, "\ufffd") if token in ("[UNK]", "<unk>") else label)
+        before = text
+    return labels
 
 
 def _pieces(model: Model, source: str) -> list[tuple[str, list[int]]]:

@@ -1,5 +1,6 @@
 """A module for each data set: its reading, its splits and its choice of scores. No JAX here."""
 
+from bison_jax import formats
 from bison_jax.config import DataConfig
 from bison_jax.errors import UserError
 from bison_jax.tasks import dailydialog, demo, pairs, sharc, splits, tfds
@@ -21,11 +22,14 @@ def as_read_by(model_task: str, task: Task) -> Task:
     return TASKS[model_task] if TASKS[model_task].title == task.title and task.has_own_ids else task
 
 
-def load_splits(data: DataConfig) -> splits.Splits:
+def load_splits(data: DataConfig, split_version: int = formats.VERSION) -> splits.Splits:
     if data.every_turn and data.task != "dailydialog":
         raise UserError("data.every_turn applies only to data.task=dailydialog. Unset it.")
     if data.made_rows and TASKS[data.task].title != sharc.TASK.title:
         raise UserError("data.made_rows applies only to ShARC. Set it to 0.")
     if data.name is not None and data.task != "tfds":
         raise UserError("data.name applies only to data.task=tfds. Name a file with data.train.")
-    return splits.usable(TASKS[data.task].splits(data), data)
+    found = TASKS[data.task].splits(data)
+    if TASKS[data.task].is_of_pairs:
+        found = splits.with_held_out(found, data, split_version)
+    return splits.usable(found, data)

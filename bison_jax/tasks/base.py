@@ -23,7 +23,8 @@ class Task:
     tally: Callable[[Sequence[str], References], Tally] = bleu.token_tally  # for intervals
     details: Callable[[Tally], Scores] = lambda counted: {}
     selection: str = "bleu_4"  # the dev score that picks the best model
-    scores_copy: bool = False  # whether returning the source unchanged is a baseline
+    # A user's own rows. Some are held out if need be, and returning the source is a baseline.
+    is_of_pairs: bool = False
     keep_source_end: bool = False  # of a source that is too long
     close_cut_targets: bool = True  # whether a target that is cut still ends in [SEP]
     several_references: bool = False  # whether rows with the same source are one example
@@ -36,9 +37,10 @@ class Task:
 
     def group(self, rows: Sequence[Example]) -> list[Group]:
         """The examples to score."""
-        if empty := sum(not text.strip() for text in references(list(rows))):
-            _log.warning("%d gold rows have an empty target, and are scored as they are.", empty)
-        return group_by_source(rows) if self.several_references else [[row] for row in rows]
+        groups = group_by_source(rows) if self.several_references else [[row] for row in rows]
+        if empty := sum(not "".join(references(group)).strip() for group in groups):
+            _log.warning("%d examples have only an empty target, and are scored against it.", empty)
+        return groups
 
     def score(self, outputs: Sequence[str], groups: Sequence[Group]) -> Scores:
         return self.metrics(outputs, [references(group) for group in groups])

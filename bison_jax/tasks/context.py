@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sacrebleu.metrics import CHRF
 
 from bison_jax.data.examples import Group, references
-from bison_jax.scoring import lookup, sharc, tally
+from bison_jax.scoring import bleu, lookup, sharc, tally
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks.base import Task
 from bison_jax.text.tokenizer import basic_tokens
@@ -20,7 +20,7 @@ def context(
     counted = task.tally(outputs, list(map(references, groups)))
     scores = {**variety(outputs), **task.details(counted), "intervals": tally.intervals(counted)}
     sources = [group[0].source for group in groups]
-    if task.scores_copy:
+    if task.is_of_pairs:
         scores["copy"] = task.score(sources, groups)
     if train is None:
         return scores
@@ -50,7 +50,8 @@ def worst_first(task: Task, outputs: Sequence[str], groups: Sequence[Group]) -> 
     counted, chrf, rows = task.tally(outputs, list(map(references, groups))), CHRF(), []
     for number, (output, group) in enumerate(zip(outputs, groups, strict=True), 1):
         golds, own = references(group), counted.scores_of(counted.counts[number - 1])
-        scores = {"chrf": chrf.sentence_score(output, golds).score}
+        (text,), (wanted,) = bleu.cleaned([output], [golds])
+        scores = {"chrf": chrf.sentence_score(text, wanted).score}
         scores |= {name: own[name] for name in _OF_ONE_EXAMPLE if name in own}
         row: Scores = {"example": number} | ({} if group[0].id is None else {"id": group[0].id})
         row |= {"source": group[0].source, "references": golds, "output": output}

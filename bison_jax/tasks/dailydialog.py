@@ -35,7 +35,7 @@ def locate(split: str) -> str:
 
 def read(path: str, request: Request) -> Iterator[Example]:
     """The last turn is the target, and the turns before it are the source."""
-    text, name = archives.read_text(path, _FILES[request.split], _FILES.values())
+    text, name = archives.read_text(path, _FILES[request.split], request.encoding, _FILES.values())
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
@@ -53,7 +53,9 @@ def read(path: str, request: Request) -> Iterator[Example]:
 def _splits(data: DataConfig) -> Splits:
     splits = {}
     for split, path in paths(data).items():
-        request = Request(split, every_turn=data.every_turn and split == "train")
+        request = Request(
+            split, encoding=data.encoding, every_turn=data.every_turn and split == "train"
+        )
         splits[split] = list(read(path or locate(split), request))
     return splits
 

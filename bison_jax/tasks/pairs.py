@@ -6,7 +6,7 @@ from bison_jax.data.examples import Request
 from bison_jax.errors import UserError
 from bison_jax.scoring import bleu
 from bison_jax.tasks.base import Task
-from bison_jax.tasks.splits import Splits, paths, with_held_out
+from bison_jax.tasks.splits import Splits, paths
 
 
 def _splits(data: DataConfig) -> Splits:
@@ -15,8 +15,9 @@ def _splits(data: DataConfig) -> Splits:
     splits = {}
     for split, path in paths(data).items():
         if path is not None:
-            splits[split] = list(pairs.read(path, Request(split, data.source, data.target)))
-    return with_held_out(splits, data)
+            request = Request(split, data.source, data.target, data.encoding, data.sheet)
+            splits[split] = list(pairs.read(path, request))
+    return splits
 
 
 TASK = Task(
@@ -26,7 +27,7 @@ TASK = Task(
     metrics=bleu.pairs_scores,
     tally=bleu.pairs_tally,
     selection="chrf",  # It sees case and accents, in any script.
-    scores_copy=True,
+    is_of_pairs=True,
     close_cut_targets=False,
     several_references=True,
     writes_unknown=False,

@@ -50,7 +50,7 @@ def official_test() -> str | None:
 
 
 def read(path: str, request: Request, write: Write = Dialogue.as_text) -> Iterator[Example]:
-    for dialogue in _dialogues(path, request.split, with_answer=request.target is not None):
+    for dialogue in _dialogues(path, request.split, request.encoding, request.target is not None):
         yield dialogue.as_example(write)
 
 
@@ -84,26 +84,32 @@ def to_dialogue(
 
 
 def _dialogues(
-    path: str, split: str, with_answer: bool = True, with_evidence: bool = False
+    path: str,
+    split: str,
+    encoding: str | None,
+    with_answer: bool = True,
+    with_evidence: bool = False,
 ) -> Iterator[Dialogue]:
-    text, name = archives.read_text(path, _FILES[split])
+    text, name = archives.read_text(path, _FILES[split], encoding)
     for place, entry, _ in json_files.entries(text, name):
         yield to_dialogue(entry, f"{name}, {place}", with_answer, with_evidence)
 
 
 def _splits(data: DataConfig, write: Write, held_out_rules: int) -> Splits:
     train = list(
-        _dialogues(data.train or locate("train"), "train", with_evidence=data.made_rows > 0)
+        _dialogues(
+            data.train or locate("train"), "train", data.encoding, with_evidence=data.made_rows > 0
+        )
     )
     if data.dev is None:
         train, dev = hold_out(train, data.seed, held_out_rules)
     else:
-        dev = list(_dialogues(data.dev, "dev"))
+        dev = list(_dialogues(data.dev, "dev", data.encoding))
     if data.made_rows:
         _log.info(f"ShARC has {len(train)} training rows; {data.made_rows} are made from each.")
         train += made_rows.made_from(train, data.made_rows, data.seed)
     splits = {"train": train} | ({"dev": dev} if dev or data.dev else {})
-    splits["test"] = list(_dialogues(data.test or locate("test"), "test"))
+    splits["test"] = list(_dialogues(data.test or locate("test"), "test", data.encoding))
     return {split: [each.as_example(write) for each in rows] for split, rows in splits.items()}
 
 
@@ -116,9 +122,9 @@ def _conversation(columns: list[str], write: Write) -> Conversation:
         if answer.lower() in (*scoring.FIXED_ANSWERS, ""):
             return
         reply = yield "yes or no"
-        while write is Dialogue.as_fields and Turn(answer, reply).label is None:
+        while not (label := Turn(answer, reply).label):
             reply = yield "please type yes or no"
-        dialogue = dialogue._replace(history=(*dialogue.history, Turn(answer, reply)))
+        dialogue = dialogue._replace(history=(*dialogue.history, Turn(answer, label.capitalize())))
 
 
 def _task(write: Write, held_out_rules: int, selection: str, labels: tuple[str, ...]) -> Task:

@@ -9,7 +9,8 @@ from bison_jax.scoring.sharc import FIXED_ANSWERS
 from bison_jax.text import fields
 
 LABELS = ("question", "rule", "scenario", "yes", "no")
-_REPLIES = {"yes": "yes", "y": "yes", "no": "no", "n": "no"}
+_REPLIES = dict.fromkeys(("yes", "y", "yeah", "yep"), "yes")
+_REPLIES |= dict.fromkeys(("no", "n", "nope", "nah"), "no")
 
 
 class Turn(NamedTuple):

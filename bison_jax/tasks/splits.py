@@ -4,10 +4,13 @@ import hashlib
 import itertools
 import json
 import logging
+from collections.abc import Sequence
 
+from bison_jax import formats
 from bison_jax.config import DataConfig
-from bison_jax.data.examples import Example
+from bison_jax.data.examples import Example, Group
 from bison_jax.errors import UserError
+from bison_jax.text.pieces import plain
 
 _log = logging.getLogger(__name__)
 
@@ -43,39 +46,57 @@ def fingerprint(splits: Splits) -> dict[str, str]:
     return hashes
 
 
-def split_by_hash(rows: list[Example]) -> Splits:
-    """A row's side depends on its source alone, so it stays there however the file grows.
+def split_by_hash(rows: list[Example], version: int = formats.VERSION) -> Splits:
+    """A row's side depends on its source alone, so a training row stays one as the file grows.
 
-    That is also why held-out rows beyond the limit are left unused, and not trained on.
+    A run that began before format 4 keeps its rows: it hashed them otherwise, and left the
+    held-out ones beyond the limit unused.
     """
-    splits: Splits = {"train": [], "dev": [], "test": []}
-    for row in rows:
-        band = int(_hash(row.source) / _HELD_OUT_SHARE)
-        splits[{0: "dev", 1: "test"}.get(band, "train")].append(row)
-    for split in ("dev", "test"):
-        kept = set(sorted({row.source for row in splits[split]}, key=_hash)[:_HELD_OUT_LIMIT])
-        splits[split] = [row for row in splits[split] if row.source in kept]
-    return splits
+    key = likeness if version >= 4 else lambda source: " ".join(source.casefold().split())
+    hashes = {source: _hash(key(source)) for source in dict.fromkeys(row.source for row in rows)}
+    sides = dict.fromkeys(hashes, "train")
+    for band, split in enumerate(("dev", "test")):
+        held = sorted(
+            (x for x in hashes if int(hashes[x] / _HELD_OUT_SHARE) == band), key=hashes.__getitem__
+        )
+        for number, source in enumerate(held):
+            if version < 4:
+                sides[source] = split if number < _HELD_OUT_LIMIT else "unused"
+            elif hashes[source] <= hashes[held[min(len(held), _HELD_OUT_LIMIT) - 1]]:
+                sides[source] = split
+    return {x: [row for row in rows if sides[row.source] == x] for x in ("train", "dev", "test")}
 
 
-def _hash(source: str) -> float:
-    """From 0 to 1. Sources that differ only in case or spacing stay together."""
-    digest = hashlib.sha256(" ".join(source.casefold().split()).encode()).digest()
-    return int.from_bytes(digest[:6]) / 2**48
+def likeness(text: str) -> str:
+    """The same for texts that differ only in case, accents or spacing."""
+    return "".join(plain(text).split())
 
 
-def with_held_out(splits: Splits, data: DataConfig) -> Splits:
+def is_in_training(groups: Sequence[Group], train: Sequence[Example]) -> list[bool]:
+    """Whether each example's source stands in a training row, with one of its references."""
+    held_out = [{(likeness(x.source), likeness(x.target or "")) for x in group} for group in groups]
+    sources = {source for rows in held_out for source, _ in rows}
+    known = {
+        (x, likeness(row.target or "")) for row in train if (x := likeness(row.source)) in sources
+    }
+    return [not known.isdisjoint(rows) for rows in held_out]
+
+
+def _hash(text: str) -> float:
+    """From 0 to 1."""
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6]) / 2**48
+
+
+def with_held_out(splits: Splits, data: DataConfig, version: int) -> Splits:
     """Takes dev and test out of train, where the config names neither."""
     if len(splits) > 1 or data.eval_limit == 0:
         return splits
     rows = _with_targets(splits["train"])
-    splits = split_by_hash(rows)
+    splits = split_by_hash(rows, version)
     if not splits["train"]:
         return {"train": rows}
     sizes = tuple(map(len, splits.values()))
     _log.info("No dev or test file: by a hash of the source, %d train, %d dev, %d test.", *sizes)
-    if unused := len(rows) - sum(sizes):
-        _log.info("%d more held-out rows are not used. Set data.dev to train on all.", unused)
     return {split: rows for split, rows in splits.items() if rows}
 
 

@@ -16,7 +16,7 @@ from bison_jax.data.examples import Request
 from bison_jax.errors import UserError, first_line
 from bison_jax.runtime.imports import needed
 from bison_jax.tasks.pairs import TASK as PAIRS
-from bison_jax.tasks.splits import Splits, with_held_out
+from bison_jax.tasks.splits import Splits
 
 _log = logging.getLogger(__name__)
 _USUAL_SPLITS = {"train": "train", "dev": "validation", "test": "test"}
@@ -48,11 +48,10 @@ def _splits(data: DataConfig) -> Splits:
             "data.name and the splits in data.train, data.dev and data.test."
         ) from error
     request = Request(source=data.source, target=data.target)
-    splits = {
+    return {
         split: list(pairs.to_examples(_records(source), f"{data.name} {names[split]}", request))
         for split, source in sources.items()
     }
-    return with_held_out(splits, data)
 
 
 def _prepared(name: str) -> Any:
@@ -69,6 +68,12 @@ def _prepared(name: str) -> Any:
 
 
 def _examples(builder: Any, split: str) -> Iterator[Any]:
+    if "tfrecord" in str(builder.info.file_format).lower():
+        raise UserError(
+            f"{builder.data_dir} was prepared as TFRecord, which cannot be read without "
+            "TensorFlow. Set TFDS_DATA_DIR to another folder, and name the set in data.name: it "
+            "is then prepared there as Parquet."
+        )
     source, info = builder.as_data_source(split=split), builder.info.splits[split]
     if len(source) == info.num_examples:
         return iter(source)

@@ -15,12 +15,12 @@ _SHIFT, _FORM_BITS = 24, 0b111
 
 
 def code_of(token: T, form: T | int) -> T:
-    return token | form << _SHIFT  # type: ignore[operator]
+    return token | form << _SHIFT  # type: ignore[operator, return-value]
 
 
 def token_of(code: T) -> T:
-    return code & ~(_FORM_BITS << _SHIFT)  # type: ignore[operator]
+    return code & ~(_FORM_BITS << _SHIFT)  # type: ignore[operator, return-value]
 
 
 def form_of(code: T) -> T:
-    return code >> _SHIFT & _FORM_BITS  # type: ignore[operator]
+    return code >> _SHIFT & _FORM_BITS  # type: ignore[operator, return-value]

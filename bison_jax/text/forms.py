@@ -8,14 +8,15 @@ so a word has the same codes wherever it stands.
 import functools
 import itertools
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 
 from bison_jax.text.codes import AS_IS, CAPITAL, GLUED, UPPER, code_of, form_of, token_of
 from bison_jax.text.tokenizer import Tokenizer
 
-_PUNCTUATION = r"!-/:-@\[-`{-~\u2010-\u2027\u2030-\u205e"
-# A word or a run of one mark, with the space before it; or other white space.
-_UNIT = re.compile(rf" ?(?:[^\s{_PUNCTUATION}]+|(\S)\1*)|\s")
+_ACCENTS = "".join(x for x in map(chr, range(0x300, 0xFFFF)) if unicodedata.category(x)[0] == "M")
+# A word, a number or a run of one symbol, with the space before it; or other white space.
+_UNIT = re.compile(rf" ?(?:(?:[^\W\d_]+|[{_ACCENTS}]+)++|\d+|(\S)\1*+)|\s")
 _REMEMBERED_WORDS = 2**16
 
 
@@ -81,7 +82,7 @@ class Forms:
 
     def _in_pieces(self, word: str) -> list[int] | None:
         tokenizer, text, codes, reached = self._tokenizer, word.encode(), [], 0
-        is_mark = re.match(f"[{_PUNCTUATION}]", word)  # It mostly follows a word with no space.
+        is_mark = not word[0].isalnum()  # It mostly follows a word with no space.
         tokens = tokenizer.encode_after_word(word) if is_mark else tokenizer.encode_word(word)
         for token in tokens:
             if not (piece := tokenizer.spelling(token)):  # SentencePiece's lone space

@@ -7,8 +7,6 @@ import statistics
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-from rapidfuzz.distance import Indel
-
 # White space that holds a line's end or follows a sentence's. Scripts without spaces need none.
 _BREAK = re.compile(
     r"""
@@ -52,8 +50,8 @@ def _breaks(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
 
 def follow_piece_by_piece(sources: Sequence[str], targets: Sequence[str]) -> bool:
     """As in correcting: most letters stay, in their order, and no fixed frame is added or taken."""
-    pairs = [(_plain(a), _plain(b)) for a, b in zip(sources, targets, strict=True)]
-    if statistics.median(itertools.starmap(Indel.normalized_similarity, pairs)) < _LEAST_LIKENESS:
+    pairs = [(plain(a), plain(b)) for a, b in zip(sources, targets, strict=True)]
+    if statistics.median(itertools.starmap(_likeness, pairs)) < _LEAST_LIKENESS:
         return False
     frames = collections.Counter[tuple[int, int, str]]()
     for pair in pairs:
@@ -64,6 +62,21 @@ def follow_piece_by_piece(sources: Sequence[str], targets: Sequence[str]) -> boo
     return 2 * max(frames.values(), default=0) <= len(pairs)
 
 
-def _plain(text: str) -> str:
+def _likeness(first: str, second: str) -> float:
+    """Twice their longest common subsequence over both lengths. A bit stands for a letter."""
+    places = collections.defaultdict[str, int](int)
+    for place, letter in enumerate(first):
+        places[letter] |= 1 << place
+    unmatched = every = (1 << len(first)) - 1
+    for letter in second:
+        matched = unmatched & places[letter]
+        unmatched = ((unmatched + matched) | (unmatched - matched)) & every
+    return 2 * (len(first) - unmatched.bit_count()) / max(len(first) + len(second), 1)
+
+
+def plain(text: str) -> str:
+    """Without case and accents."""
+    if text.isascii():
+        return text.lower()
     letters = unicodedata.normalize("NFKD", text.casefold())
     return "".join(letter for letter in letters if not unicodedata.combining(letter))

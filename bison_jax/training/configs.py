@@ -55,10 +55,10 @@ def validate(config: Config) -> None:
             "One stream hides every token, and writes one at a time. Unset model.layout, or leave "
             "model.block_size and placeholders.strategy as they were."
         )
-    if answers.parse(settings.decisions) and settings.layout == "full":
+    if answers.parse(settings.decisions) and _source_sees_slots(settings):
         raise UserError(
-            "In the full layout, [CLS] would see the answer that model.decisions is to predict. "
-            "Add --config.model.layout=block, or unset it."
+            f"In the {settings.layout} layout, [CLS] would see the answer that model.decisions "
+            "is to predict. Add --config.model.layout=block, or unset it."
         )
     if config.model.layers and not kind.has_own_layers:
         raise UserError(
@@ -73,6 +73,17 @@ def validate(config: Config) -> None:
         placeholders.check(config.placeholders)
     if config.train.init_from is not None and not config.model.pretrained:
         raise UserError("train.init_from contradicts model.pretrained=false. Unset one of them.")
+
+
+def _source_sees_slots(settings: Settings) -> bool:
+    import jax.numpy as jnp
+
+    from bison_jax.data.batches import Padded
+    from bison_jax.method.layouts import LAYOUTS
+
+    layout, slots = LAYOUTS[settings.layout or "block"](settings.block_size), jnp.ones((1, 4), int)
+    mask = layout.training_sequence(Padded(slots[:, :2], jnp.array([2])), slots, slots).mask
+    return bool(mask[:, :2, 2:].any())
 
 
 def _shipped_configs() -> dict[str, Path]:

@@ -14,7 +14,7 @@ from bison_jax.tasks import load_splits, splits
 from bison_jax.training import model_card
 from bison_jax.training.preparing import prepare
 from bison_jax.training.workdir import checkpoints
-from bison_jax.training.workdir.identity import Identity, begun_in
+from bison_jax.training.workdir.identity import Identity, begun_in, weights_fingerprint
 from bison_jax.training.workdir.place import Place
 
 _log = logging.getLogger(__name__)
@@ -29,13 +29,17 @@ def export(place: Place, config: Config, step: int | None, output: str) -> None:
     if step not in kept:
         listed = ", ".join(map(str, kept)) or "none"
         raise UserError(f"{place.path} has no checkpoint of step {step}. It has: {listed}.")
-    data = load_splits(config.data)
+    begun = begun_in(place.path)
+    data = load_splits(config.data, begun.version)
     identity = Identity(config, splits.fingerprint(data))
     identity.check(place.path)
-    run = prepare(config, data, begun_in(place.path))
-    identity.check_backbone(place.path, run.model)
+    run = prepare(config, data, begun)
+    given = run.start.given_params(config)
+    identity.check_backbone(place.path, run.model, weights_fingerprint(given))
     trainable = run.trainable
-    shares = trainable.split(run.start.params(config), config.train.seed)
+    shares = trainable.split(
+        run.model.network.completed(given, config.train.seed), config.train.seed
+    )
     place.open_checkpoint(step)
     trained = checkpoints.trained_params(place.folder / "state", step)
     params = trainable.merge(shares._replace(trained=trained))

@@ -35,12 +35,13 @@ Read these before you share it. The licences of the encoder and of the data may 
 
 | file | holds |
 |---|---|
-| `spelling.json` | words and pairs of words that three or more targets hold, as plain text |
-| `vocabulary.json`, if it is there | which tokens the targets have |
-| `guide.json`, if it is there | tokens that followed others in the targets at least twice |
+| `spelling.json`, if it is there | words and word pairs that three or more targets hold |
+| `vocabulary.json`, if it is there | tokens of the targets that three or more rows hold |
+| `guide.json`, if it is there | tokens that followed others in three or more targets |
 | `bison.json` | the names of the columns, and the fixed answers of `model.decisions` |
-| the weights | whatever the model has learnt by heart, which may be whole targets |
+| the weights | which tokens three or more rows hold, and any targets learnt by heart |
 """
+_RARE = "\n**Without `train.freeze_rare`, as here, they show single rows' tokens too.**\n"
 
 
 def text(run: Prepared, step: int, results: dict[str, Scores]) -> str:
@@ -67,7 +68,9 @@ def text(run: Prepared, step: int, results: dict[str, Scores]) -> str:
     lines += ["| | |", "|---|---|", *(f"| {key} | {value} |" for key, value in facts.items())]
     source = fields.as_text((label, "...") for label in task.field_labels)
     use = _USE.format(source=json.dumps(source or "a source"))
-    return "\n".join([*lines, "", *_scores(results), use, _WORDS])
+    return "\n".join(
+        [*lines, "", *_scores(results), use, _WORDS + ("" if train.freeze_rare else _RARE)]
+    )
 
 
 def _scores(results: dict[str, Scores]) -> list[str]:
@@ -78,6 +81,8 @@ def _scores(results: dict[str, Scores]) -> list[str]:
         rows = {"this model": scores}
         rows |= {title: scores[key] for key, title in selection.BASELINES.items() if key in scores}
         lines += [f"## Scores on {scores['examples']:,} {split} examples, from 0 to 100", ""]
+        if seen := scores.get("in_training"):
+            lines += [f"{seen:,} examples are training rows, and count only if all are.", ""]
         lines += [f"| | {' | '.join(names)} |", "|---" * (1 + len(names)) + "|"]
         for title, row in rows.items():
             lines += [f"| {title} | {' | '.join(f'{row[name]:.1f}' for name in names)} |"]

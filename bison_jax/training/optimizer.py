@@ -13,6 +13,9 @@ from bison_jax.config import TrainConfig
 from bison_jax.models.layers import TransformerConfig
 
 _MOMENTUM = 0.9
+_MUON_SIZE = 0.2  # the root mean square of an update, which is about Adam's
+_MUON_TURNS = 3  # Each takes a CPU about a twentieth of a step, so fewer than the usual five.
+_WIDEST_FOR_MUON = 128
 _MOST_WARM_UP = 8000  # steps of the inverse-square-root schedule
 _LORA_RATE = 4  # times the usual one, since a product of two small matrices moves more slowly
 
@@ -39,8 +42,9 @@ def make_schedule(
     )
 
 
-def usual_kind(encoder: TransformerConfig) -> str:
-    return "adam"
+def usual_kind(encoder: TransformerConfig, lora_rank: int = 0) -> str:
+    """Muon's work grows with the cube of the width, and a step's with the square."""
+    return "muon" if encoder.width <= _WIDEST_FOR_MUON and not lora_rank else "adam"
 
 
 def make_optimizer(
@@ -67,9 +71,10 @@ def make_optimizer(
 
 def _holding(is_held: np.ndarray) -> optax.GradientTransformation:
     def held(path: tuple[Any, ...], x: Array) -> Array:
-        if tuple(key.key for key in path[-2:]) not in (("words", "embedding"), ("head", "bias")):
-            return x
-        return jnp.where(is_held[:, None] if x.ndim > 1 else is_held, 0, x)
+        part, name = (key.key for key in (*path, *path)[-2:])
+        if part == "words":  # Of a frozen table, these are only the last rows.
+            return jnp.where(is_held[-len(x) :, None], 0, x)
+        return jnp.where(is_held, 0, x) if (part, name) == ("head", "bias") else x
 
     return optax.stateless(lambda updates, _: jax.tree.map_with_path(held, updates))
 
@@ -81,7 +86,7 @@ def _with_muon(adam: optax.GradientTransformation) -> optax.GradientTransformati
         if not (path[0].key.startswith("layer_") and path[-1].key == "weight"):
             return by_adam
         ahead = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
-        return 0.2 * max(ahead.shape) ** 0.5 * _orthogonal(ahead)  # as large as Adam's steps
+        return _MUON_SIZE * ahead.size**0.5 * _normalised(_orthogonal(ahead))
 
     def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         updates, state = adam.update(gradients, state, params)
@@ -92,7 +97,7 @@ def _with_muon(adam: optax.GradientTransformation) -> optax.GradientTransformati
 
 @jax.jit
 def _orthogonal(matrix: Array) -> Array:
-    """Newton and Schulz's iteration, which takes the singular values near to 1."""
+    """Newton and Schulz's iteration, which takes the singular values toward 1."""
     if len(matrix) > matrix.shape[1]:
         return _orthogonal(matrix.T).T
 
@@ -100,4 +105,8 @@ def _orthogonal(matrix: Array) -> Array:
         square = x @ x.T
         return 3.4445 * x + (2.0315 * square @ square - 4.775 * square) @ x
 
-    return jax.lax.fori_loop(0, 5, nearer, matrix / (jnp.linalg.norm(matrix) + 1e-12))
+    return jax.lax.fori_loop(0, _MUON_TURNS, nearer, _normalised(matrix))
+
+
+def _normalised(matrix: Array) -> Array:
+    return matrix / (jnp.linalg.norm(matrix) + 1e-12)

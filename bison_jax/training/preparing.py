@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from etils import epath
 
+from bison_jax import formats
 from bison_jax.codec import Codec, answers
 from bison_jax.codec.habits import Habits
 from bison_jax.config import Config, ModelConfig, with_values
@@ -18,7 +19,7 @@ from bison_jax.data.examples import Example, references, sample_of
 from bison_jax.decoding import guessing, strategies
 from bison_jax.errors import UserError
 from bison_jax.inference.assembly import assemble, check_lengths
-from bison_jax.inference.demand import demand_for, unhonoured
+from bison_jax.inference.demand import demand_for
 from bison_jax.inference.model import Model
 from bison_jax.inference.saved_model import SavedModel, find_model
 from bison_jax.method.heads import decide
@@ -49,6 +50,9 @@ class Start(NamedTuple):
 
     def params(self, config: Config) -> Params:
         """Those that it has, and random ones for the rest."""
+        return self.model.network.completed(self.given_params(config), config.train.seed)
+
+    def given_params(self, config: Config) -> Params:
         network, params = self.model.network, {}
         if self.parent:
             parent = self.parent.without_weights()
@@ -56,9 +60,11 @@ class Start(NamedTuple):
             if parent.codec.answers != self.model.codec.answers:
                 params.pop(decide.NAME, None)
         elif config.model.pretrained and network.is_pretrained:
-            folder = hub.local_folder(_backbone_name(config.model), True, config.model.revision)
+            folder = hub.local_folder(
+                _backbone_name(config.model), True, self.config.model.revision
+            )
             params = network.pretrained_params(folder)
-        return network.completed(params, config.train.seed)
+        return params
 
 
 class Begun(NamedTuple):
@@ -66,6 +72,7 @@ class Begun(NamedTuple):
 
     values: Mapping[str, Any] = {}  # of the keys that it was not given
     bucket_count: int | None = None
+    version: int = formats.VERSION  # the format, which decides how rows are held out
 
 
 class Prepared(NamedTuple):
@@ -75,6 +82,7 @@ class Prepared(NamedTuple):
     splits: dict[str, FramedCorpus]
     batches: Batches
     trainable: Trainable
+    version: int
 
 
 def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepared:
@@ -110,17 +118,17 @@ def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepare
     _log_counts(codec, splits, rows)
 
     model = start.model.with_codec(codec)
-    for warning in unhonoured(demand_for(model, config.decode.strategy).plain):
-        _log.warning("%s", warning)
+    if begun.bucket_count is None:  # A strategy that it cannot follow is refused before it begins.
+        demand_for(model, config.decode.strategy)
     if model.network.verifies_drafts:
         model = replace(model, guide=learn_guide(splits["train"].sources, splits["train"].targets))
     batches = _batches(config, model, splits["train"], begun.bucket_count)
     trainable = Trainable.of(config, model.network, vocabulary.used_tokens(codec, train), rare)
-    return Prepared(config, start, model, splits, batches, trainable)
+    return Prepared(config, start, model, splits, batches, trainable, begun.version)
 
 
 def _habits(codec: Codec, rows: list[Example], train: Corpus) -> Habits:
-    is_one_text = codec.task.scores_copy and len(codec.settings.source_columns) == 1
+    is_one_text = codec.task.is_of_pairs and len(codec.settings.source_columns) == 1
     habits = Habits.of(
         rows, (column.lengths for column in train), is_one_text and not codec.answers
     )
@@ -148,6 +156,9 @@ def starting_point(config: Config) -> Start:
         folder = parent.folder
     else:
         folder = hub.local_folder(_backbone_name(chosen), False, chosen.revision)
+        # So the run reads the same files again, whatever the hub has by then.
+        revision = chosen.revision or hub.commit_of(_backbone_name(chosen), folder)
+        config = with_values(config, {"model.revision": revision})
     return Start(
         config, folder, assemble(folder, settings, chosen, is_trained=bool(parent)), parent
     )

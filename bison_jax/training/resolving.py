@@ -44,7 +44,8 @@ def suits_one_stream(config: Config) -> bool:
 def from_the_data(config: Config, model: Model, train: Corpus, parent: Settings | None) -> Config:
     data, positions, encoder = config.data, model.codec.positions, model.network.config
     source_limit = slot_count = positions
-    if not LAYOUTS[model.settings.layout].is_one_stream:
+    kind = optimizer.usual_kind(encoder, config.model.lora_rank)
+    if not (is_one_stream := LAYOUTS[model.settings.layout].is_one_stream):
         # The two sides share the positions. In the full layout each slot costs time in every
         # example, so T gives up the longest targets.
         share = 100 if model.settings.layout == "block" else 99.5
@@ -57,7 +58,7 @@ def from_the_data(config: Config, model: Model, train: Corpus, parent: Settings 
         "data.max_target_length": slot_count,
         "data.max_source_length": source_limit,
         "train.learning_rate": optimizer.usual_rate(encoder, config.model.lora_rank),
-        "train.optimizer": optimizer.usual_kind(encoder),
+        "train.optimizer": kind if is_one_stream else "adam",
     }
     return _where_unset(config, usual)
 

@@ -5,6 +5,7 @@ was due, so it logs exactly what an unbroken run does.
 """
 
 import contextlib
+import dataclasses
 import logging
 import os
 from collections.abc import Iterator
@@ -12,46 +13,51 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from bison_jax.config import Config
-from bison_jax.data.examples import Group
+from bison_jax.config import Config, with_values
 from bison_jax.runtime import devices, hosts, log, storage
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import load_splits, splits
 from bison_jax.tasks.context import context
-from bison_jax.training import configs, memory, model_card, selection
+from bison_jax.training import configs, memory, model_card, selection, unused
 from bison_jax.training.preparing import Prepared, prepare
 from bison_jax.training.profiling import Profiler
 from bison_jax.training.progress import Progress, require_finite
-from bison_jax.training.scorer import held_out_of, score
+from bison_jax.training.scorer import HeldOut, held_out_of, score
 from bison_jax.training.signals import SaveRequests, StopSignals
 from bison_jax.training.trainer import Trainer
 from bison_jax.training.workdir import place_of, spreadsheet
 from bison_jax.training.workdir.history import as_record, scores_of
-from bison_jax.training.workdir.identity import Identity
+from bison_jax.training.workdir.identity import Identity, begun_in, weights_fingerprint
 from bison_jax.training.workdir.store import Store
 
 _log = logging.getLogger(__name__)
 
 
-def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Scores]:
+def train(
+    config: Config, workdir: str | os.PathLike[str], *, is_one_of_many: bool = False
+) -> dict[str, Scores]:
+    """One of many may be given a key that is meant for the others."""
     configs.validate(config)
     with _opened(config, workdir) as (data, store, signals):
         if (results := store.claim()) is not None:
             _log.info("The run in %s is finished.", store.path)
             return results
 
-        held_out = held_out_of(config, data)
+        begun = store.begun()
+        held_out = held_out_of(config, data, begun.version)
         dev = held_out.get("dev")
-        selection.check(config, dev)
-        run = prepare(config, data, store.begun())
+        if begun.bucket_count is None and not is_one_of_many:
+            unused.refuse(config, has_dev=dev is not None)
+        selection.check(with_values(config, begun.values), dev.groups if dev else None)
+        run = prepare(config, data, begun)
         config = run.config
-        trainer = _trainer(run, store)
-        store.begin(run, selection.best_steps(config, store.history))
+        trainer, weights = _trainer(run, store)
+        store.begin(run, weights, selection.best_steps(config, store.history))
         if dev is None:
             _log.info("No dev set is scored, so the last model is the one kept.")
         elif run.start.parent and trainer.step == 0:
             # As it generates by itself: with its own lengths, layout, head and spelling.
-            scores, _ = score(run.start.parent.load(), config, "dev", dev, step=0)
+            scores, _, _ = score(run.start.parent.load(), config, "dev", dev, step=0)
             store.log(as_record(0, "parent", scores))
 
         progress = Progress(trainer, store.history, config.train.log_every)
@@ -74,12 +80,15 @@ def train(config: Config, workdir: str | os.PathLike[str]) -> dict[str, Scores]:
         del trainer  # The devices need their memory for the kept model.
         if "test" in held_out:
             model = run.model.with_params(store.saved_params(run.model.network))
-            results["test"], predictions = score(model, config, "test", held_out["test"], kept_step)
+            model = dataclasses.replace(model, calibration=store.calibration())
+            results["test"], predictions, _ = score(
+                model, config, "test", held_out["test"], kept_step
+            )
             store.write_predictions("test", predictions)
             store.log(as_record(step, "test", results["test"]))
-        for split, groups in held_out.items():
-            outputs, task = store.outputs(split), run.model.codec.task
-            results[split] |= context(task, outputs, groups, lambda: data["train"])
+        for split, held in held_out.items():
+            outputs, groups = held.scored(store.outputs(split)), held.scored(held.groups)
+            results[split] |= context(run.model.codec.task, outputs, groups, lambda: data["train"])
         card = model_card.text(run, kept_step, results)
         store.finish(run.model, results, card, selection.best_steps(config, store.history))
         if held_out and spreadsheet.is_possible():
@@ -95,7 +104,7 @@ def _opened(
     hosts.start()  # before our handlers, since JAX installs one for SIGTERM
     place, signals = place_of(workdir), StopSignals()
     with log.to_standard_error(), signals.installed(), log.silenced(hosts.index() > 0):
-        data = load_splits(config.data)
+        data = load_splits(config.data, hosts.on_first(begun_in)(place.path).version)
         devices.enable_compilation_cache()
         with Store(place, Identity(config, splits.fingerprint(data))) as store:
             try:
@@ -104,16 +113,18 @@ def _opened(
                 raise storage.write_failure(f"Cannot go on in {store.folder}", error) from error
 
 
-def _trainer(run: Prepared, store: Store) -> Trainer:
-    """At the start, or at the latest checkpoint."""
+def _trainer(run: Prepared, store: Store) -> tuple[Trainer, str | None]:
+    """At the start or at the latest checkpoint. And a fingerprint of the weights that it read."""
     config, network = run.config, run.model.network
     latest = store.latest_step()
     with memory.explained(memory.STATE_ADVICE):
         if latest is not None and run.trainable.is_everything:
             # The checkpoint has every weight, so the backbone's need not be fetched again.
             params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), network.shapes)
+            weights = None
         else:
-            params = run.start.params(config)
+            weights = weights_fingerprint(params := run.start.given_params(config))
+            params = network.completed(params, config.train.seed)
         trainer = Trainer(config, network, run.batches, params, run.trainable)
         if latest is not None:
             state, store.history = store.checkpoint(latest, trainer.optimizer)
@@ -127,7 +138,7 @@ def _trainer(run: Prepared, store: Store) -> Trainer:
     if devices.compiles_ahead():
         with memory.explained(trainer.memory_advice):
             trainer.compile_shapes()
-    return trainer
+    return trainer, weights
 
 
 def _is_scored(run: Prepared, trainer: Trainer) -> bool:
@@ -169,18 +180,18 @@ def _save(config: Config, trainer: Trainer, store: Store, is_stopping: bool) -> 
         _log.info("Saved step %d.", step)
 
 
-def _score_dev(run: Prepared, trainer: Trainer, store: Store, dev: list[Group]) -> None:
+def _score_dev(run: Prepared, trainer: Trainer, store: Store, dev: HeldOut) -> None:
     """And keeps the model, if it is the best so far."""
     with memory.explained(memory.STATE_ADVICE):
         step, model = trainer.step, run.model.with_params(trainer.whole_params())
-    scores, predictions = score(model, run.config, "dev", dev, step)
+    scores, predictions, model = score(model, run.config, "dev", dev, step)
     store.log(as_record(step, "dev", scores))
     if step in selection.best_steps(run.config, store.history):
         store.keep_model(model, step, model_card.text(run, step, {}), predictions)
 
 
 def _settle_kept_model(
-    run: Prepared, trainer: Trainer, store: Store, dev: list[Group] | None
+    run: Prepared, trainer: Trainer, store: Store, dev: HeldOut | None
 ) -> tuple[int, dict[str, Scores]]:
     """Sees to it that `model/` has the best step, or without dev the last. Gives its results."""
     best = selection.best(run.config, store.history)
@@ -198,7 +209,7 @@ def _settle_kept_model(
             step, params = trainer.step, trainer.whole_params()
         model, predictions = run.model.with_params(params), None
         if dev:
-            results["dev"], predictions = score(model, run.config, "dev", dev, step)
+            results["dev"], predictions, model = score(model, run.config, "dev", dev, step)
         store.keep_model(model, step, model_card.text(run, step, {}), predictions)
     for parent in store.history.of("parent"):
         results["parent_dev"] = scores_of(parent)

@@ -5,7 +5,7 @@ import logging
 import math
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +14,7 @@ from jax import Array
 from bison_jax.config import Config, PlaceholdersConfig
 from bison_jax.data.batches import Batch, pad
 from bison_jax.data.examples import Group, references
+from bison_jax.inference.calibration import Calibration
 from bison_jax.inference.generation import Generation, with_references
 from bison_jax.inference.model import Model
 from bison_jax.method.network import Network
@@ -21,39 +22,59 @@ from bison_jax.method.passes import Keys
 from bison_jax.models.layers import Params
 from bison_jax.runtime import hosts, runner
 from bison_jax.runtime.log import printable
+from bison_jax.scoring.bleu import cleaned
+from bison_jax.scoring.overlap import is_exact
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
-from bison_jax.tasks.splits import Splits
+from bison_jax.tasks.splits import Splits, is_in_training
 from bison_jax.training import memory, selection
 
 _log = logging.getLogger(__name__)
+T = TypeVar("T")
 _SAMPLES = 3
 _LOSS_PAIRS = 1024  # of a larger dev set, spread evenly
 _TOKENS_A_PASS = 2048
 
 
-def held_out_of(config: Config, data: Splits) -> dict[str, list[Group]]:
-    """The examples to score, by split."""
+class HeldOut(NamedTuple):
+    groups: list[Group]
+    is_in_training: list[bool]
+
+    def scored(self, each: Sequence[T]) -> list[T]:
+        """Of one thing for each example. Training rows count only where there are no others."""
+        novel = [x for x, is_seen in zip(each, self.is_in_training, strict=True) if not is_seen]
+        return novel or list(each)
+
+
+def held_out_of(config: Config, data: Splits, version: int) -> dict[str, HeldOut]:
+    """The examples to score, by split. A run that began before format 4 scores all, as it did."""
     task, limit = TASKS[config.data.task], config.data.eval_limit
-    return {x: task.group(data[x])[:limit] for x in data if x != "train" and limit != 0}
+    train = data["train"] if task.is_of_pairs and version >= 4 else []
+    grouped = {x: task.group(data[x])[:limit] for x in data if x != "train" and limit != 0}
+    return {x: HeldOut(groups, is_in_training(groups, train)) for x, groups in grouped.items()}
 
 
 def score(
-    model: Model, config: Config, split: str, groups: list[Group], step: int
-) -> tuple[Scores, str]:
-    """The scores, and the predictions as JSON Lines."""
-    task = TASKS[config.data.task]
+    model: Model, config: Config, split: str, held_out: HeldOut, step: int
+) -> tuple[Scores, str, Model]:
+    """The scores, the predictions as JSON Lines, and the model, which dev calibrates."""
+    task, groups = TASKS[config.data.task], held_out.groups
+    strategy = config.decode.strategy if len(model.strategies) > 1 else "left_to_right"
 
     def generate(sources: Sequence[str]) -> list[Generation]:
-        return list(model.attempts(sources, model.decoder(config.decode.strategy), progress=True))
+        return list(model.attempts(sources, model.decoder(strategy), progress=True))
 
     with memory.explained(memory.DECODING_ADVICE):
         generations = hosts.shared_out(generate, [group[0].source for group in groups])
+        if split == "dev":
+            model, generations = _calibrated(model, generations, held_out)
+        lines, groups = with_references(generations, groups), held_out.scored(groups)
         loss = dev_loss(model, config.placeholders, groups) if split == "dev" else {}
-    outputs = [generation.text for generation in generations]
+    outputs = [generation.text for generation in held_out.scored(generations)]
     scores = task.score(outputs, groups) | loss
     scores |= selection.own_score(selection.name_of(config), outputs, groups)
     counts = {
+        "in_training": sum(held_out.is_in_training),
         "too_long": sum(each.error is not None for each in generations),  # scored as empty
         "unfinished": sum(not (each.finished or each.error) for each in generations),
     }
@@ -62,7 +83,28 @@ def score(
     _log.info("Step %d, %s %s: %s", step, task.title, split, shown)
     if split == "dev":
         _log.info("%s", _samples(outputs, groups))
-    return scores, with_references(generations, groups)
+    return scores, lines, model
+
+
+def _calibrated(
+    model: Model, generations: list[Generation], dev: HeldOut
+) -> tuple[Model, list[Generation]]:
+    """By the outputs that were written in one piece, for sources that it has not seen."""
+    examples = zip(generations, dev.groups, dev.is_in_training, strict=True)
+    fitted = [
+        (x, group) for x, group, seen in examples if x.finished and x.pieces == 1 and not seen
+    ]
+    outputs, golds = cleaned([x.text for x, _ in fitted], [references(x) for _, x in fitted])
+    is_right = list(map(is_exact, outputs, golds))
+    calibration = Calibration.of([x.score for x, _ in fitted], is_right)
+
+    def judged(each: Generation) -> Generation:
+        if not calibration or each.pieces != 1:
+            return dataclasses.replace(each, p_correct=None)
+        p_correct = calibration.p_correct([each.score]) if each.finished else 0.0
+        return dataclasses.replace(each, p_correct=p_correct)
+
+    return dataclasses.replace(model, calibration=calibration), list(map(judged, generations))
 
 
 def dev_loss(model: Model, placeholders: PlaceholdersConfig, groups: Sequence[Group]) -> Scores:

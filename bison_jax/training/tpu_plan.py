@@ -24,7 +24,7 @@ from bison_jax.tasks import load_splits
 from bison_jax.training import arithmetic, memory
 from bison_jax.training.preparing import prepare, starting_point
 from bison_jax.training.step import State, choose_passes
-from bison_jax.training.trainable import Trainable
+from bison_jax.training.trainable import Shares, Trainable
 from bison_jax.training.trainer import make_step
 
 _GIB = 2**30
@@ -36,7 +36,7 @@ def report(config: Config, accelerator: str) -> Iterator[str]:
     config, model = resolved(config)
     network, slots, width = model.network, model.settings.max_target_length, _widest(model)
     size, weights = config.train.batch_size, arithmetic.weight_count(network)
-    trained, fixed, _ = Trainable.of(config, network).split(network.shapes, seed=0)
+    trained, fixed, _ = _shares(config, model)
     rows, length = math.ceil(size / len(devices)), width + int(network.slot_tokens(slots, slots))
     passes = config.train.accumulation or choose_passes(rows, length, network.config, "tpu")
     passes, rematerialize = min(rows, passes), config.train.rematerialize
@@ -89,7 +89,7 @@ def training(
     config: Config, model: Model, rows: int, passes: int, devices: Sequence[jax.Device]
 ) -> Program:
     step, optimizer = make_step(config, model.network, total_steps=1000)
-    params, fixed, _ = Trainable.of(config, model.network).split(model.network.shapes, seed=0)
+    params, fixed, _ = _shares(config, model)
     state = State(params, jax.eval_shape(optimizer.init, params))
     sources = pad([], rows, _widest(model))
     one_pass = Batch(sources, pad([], rows, model.settings.max_target_length), sources.lengths)
@@ -107,6 +107,12 @@ def decoding(model: Model, rows: int, devices: Sequence[jax.Device]) -> Program:
     call = Decoder(plan, model.network.shapes).call([], rows, limit, len(devices))
     shapes = jax.eval_shape(lambda *trees: trees, call.shared, call.examples)
     return call.program(Mesh(np.array(devices), (AXIS,))), shapes
+
+
+def _shares(config: Config, model: Model) -> Shares:
+    """Of arrays that take no memory."""
+    zeros = jax.tree.map(lambda x: np.broadcast_to(np.float32(0), x.shape), model.network.shapes)
+    return Trainable.of(config, model.network).split(zeros, seed=0)
 
 
 def _widest(model: Model) -> int:

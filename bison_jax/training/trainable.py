@@ -15,8 +15,10 @@ from bison_jax.errors import UserError
 from bison_jax.method.network import Network
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params
+from bison_jax.text import marks
 
 _EMBEDDINGS = ("words", "positions", "segments", "norm", "widen")  # the parts below the layers
+_WORDS, _NEW_WORDS = ("words", "embedding"), ("words", "new")
 
 
 class Shares(NamedTuple):
@@ -30,6 +32,7 @@ class Trainable:
     frozen: tuple[str, ...] = ()  # parts of the parameters
     rank: int = 0  # With one, each matrix of the other layers is fixed, and gains `up @ down`.
     tokens: np.ndarray | None = None  # those that are used, ascending; None is all
+    new_rows: int = 0  # The last so many of a frozen table are of added tokens, and train even so.
     is_held: np.ndarray | None = None  # for each of those, whether its rows stay as they are
 
     @classmethod
@@ -51,8 +54,12 @@ class Trainable:
                 f"train.freeze cannot be {text!r}. Give embeddings, or how many of the "
                 f"{network.config.layers} layers to freeze with them."
             )
+        used = np.arange(network.config.vocab_size) if tokens is None else tokens
+        new_rows = (
+            int((used >= network.config.vocab_size - marks.COUNT).sum()) if network.has_forms else 0
+        )
         layers = (f"layer_{number}" for number in range(counts[text]))
-        return cls((*network.frozen, *_EMBEDDINGS, *layers), rank, tokens, is_held)
+        return cls((*network.frozen, *_EMBEDDINGS, *layers), rank, tokens, new_rows, is_held)
 
     @property
     def is_everything(self) -> bool:
@@ -75,6 +82,9 @@ class Trainable:
                 down = random.normal(0, x.shape[1] ** -0.5, (self.rank, x.shape[1]))
                 trained[*path[:-1], "update", "down"] = down.astype(np.float32)
                 trained[*path[:-1], "update", "up"] = np.zeros((x.shape[0], self.rank), np.float32)
+        if self.new_rows:
+            table = fixed[_WORDS]
+            fixed[_WORDS], trained[_NEW_WORDS] = table[: -self.new_rows], table[-self.new_rows :]
         return Shares(unflatten_dict(trained), unflatten_dict(fixed), whole_tables)
 
     def merge(self, shares: Shares) -> Params:
@@ -94,7 +104,10 @@ class Trainable:
 
 def joined(trained: Params, fixed: Params) -> Params:
     """As the train step runs them, with each update beside its matrix."""
-    return unflatten_dict(flatten_dict(fixed) | flatten_dict(trained))
+    params = flatten_dict(fixed) | flatten_dict(trained)
+    if (new := params.pop(_NEW_WORDS, None)) is not None:
+        params[_WORDS] = new.__array_namespace__().concat([params[_WORDS], new])
+    return unflatten_dict(params)
 
 
 def _with_updates_added(params: Params) -> Params:

@@ -67,8 +67,8 @@ class BeamSearch(Search[Beams], struct.PyTreeNode):
             found = self.greedy.rules.with_forms(forms, tokens[column][None], slot[None], key)
             (code,), (of_form,) = found
             longer = self.greedy.write(canvas, slot, code, log_probs[parent, column] + of_form)
-            kept = functools.partial(jnp.where, is_open[parent])
-            return jax.tree.map(kept, longer, canvas), scores[parent, column] + kept(of_form, 0)
+            kept = jax.tree.map(functools.partial(jnp.where, is_open[parent]), longer, canvas)
+            return kept, scores[parent, column] + jnp.where(is_open[parent], of_form, 0)
 
         found = Beams(*jax.vmap(go_on)(parents, columns), parents)
         if prediction.forms is None:

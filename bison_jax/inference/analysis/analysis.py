@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from bison_jax.decoding.strategies import STRATEGIES
 from bison_jax.errors import UserError
 from bison_jax.inference import probing
 from bison_jax.inference.analysis import figures
@@ -105,7 +104,7 @@ class Analysis:
     def orders(self, example: int = 1) -> figures.Figure:
         """What each strategy writes, and in which order."""
         source = self._generation(example).source
-        outputs = {name: self._model.generate([source], strategy=name)[0] for name in STRATEGIES}
+        outputs = {x: self._model.generate([source], strategy=x)[0] for x in self._model.strategies}
         return figures.orders(outputs)
 
     def _generation(self, example: int) -> Generation:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from jax import Array
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from bison_jax.codec import Codec
 from bison_jax.data.batches import Padded
@@ -21,7 +21,8 @@ class Reading(NamedTuple):
     """All that a head is given of one pass."""
 
     config: TransformerConfig
-    sources: Padded[Array]
+    sources: Padded[Array]  # without their forms
+    source_forms: Int[Array, "B S"]
     kept: Kept
     states: Float[Array, "B K H"]  # of the slots that are read
     tracks: Tracks  # of the same slots

@@ -18,7 +18,7 @@ from bison_jax.method.heads.base import Head, Reading, Wrapper
 from bison_jax.method.passes import IMPOSSIBLE, Loss, Prediction
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params, TransformerConfig, gelu, linear
-from bison_jax.text.codes import FORMS, form_of, token_of
+from bison_jax.text.codes import FORMS, code_of, form_of, token_of
 
 _NAME = "forms"
 _WIDTH = 64
@@ -54,20 +54,21 @@ class Forms(Wrapper):
 
     def predict(self, params: Params, reading: Reading) -> Prediction:
         forms = functools.partial(self._log_probs, reading.config, params)
-        found = self.inner.predict(params, _without_forms(reading))
+        found = self.inner.predict(params, reading)
         return found._replace(forms=jax.tree_util.Partial(forms, self._cues(params, reading)))
 
     def loss(
         self, params: Params, reading: Reading, targets: Padded[Array], carries_loss: Array
     ) -> Loss:
         tokens = targets._replace(ids=token_of(targets.ids))
-        loss = self.inner.loss(params, _without_forms(reading), tokens, carries_loss)
+        loss = self.inner.loss(params, reading, tokens, carries_loss)
         log_probs = self._log_probs(reading.config, params, self._cues(params, reading), tokens.ids)
         is_taught = carries_loss[..., None] & (form_of(targets.ids)[..., None] == jnp.arange(FORMS))
         return loss._replace(total=loss.total - jnp.where(is_taught, log_probs, 0).sum())
 
     def _cues(self, params: Params, reading: Reading) -> _Cues:
-        source = reading.sources.ids[:, None].repeat(reading.states.shape[1], axis=1)
+        codes = code_of(reading.sources.ids, reading.source_forms)
+        source = codes[:, None].repeat(reading.states.shape[1], axis=1)
         if (scores := self.inner.copy_scores(params, reading)) is None:
             scores = jnp.zeros(source.shape)
         is_real = jnp.arange(source.shape[2]) < reading.sources.lengths[:, None, None]
@@ -89,7 +90,3 @@ class Forms(Wrapper):
         logits, gate = jnp.split(product(hidden, own["output"]) + own["bias"], [FORMS], axis=-1)
         is_barred = (tokens == self.separator)[..., None] & (jnp.arange(FORMS) > 0)
         return jax.nn.log_softmax(jnp.where(is_barred, IMPOSSIBLE, logits + gate * copied))
-
-
-def _without_forms(reading: Reading) -> Reading:
-    return reading._replace(sources=reading.sources._replace(ids=token_of(reading.sources.ids)))

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from bison_jax.codec import Codec
 from bison_jax.data.batches import Padded
@@ -25,20 +25,24 @@ from bison_jax.method.passes import IMPOSSIBLE, Loss, Prediction
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params, TransformerConfig, linear, product
 from bison_jax.runtime.arrays import first_true
+from bison_jax.text.codes import GLUED
 
 _NAME = "pointer"
 _OFFSETS = range(-2, 6)  # from the cursor; those beyond count as the outermost
+# Few rows show what to do with the equal pieces of 1000000, so they are copied until some do.
+_FIRST_REPEAT_GATE = 12.0
 
 
 @dataclass(frozen=True)
 class Pointer(Wrapper):
     inner: Full
     feeds: bool = False  # whether the vocabulary head is shown what is pointed at
+    sees_forms: bool = False
 
     @classmethod
     def of(cls, codec: Codec, inner: Full) -> Head:
         feeds = LAYOUTS[codec.settings.layout].is_one_stream
-        return cls(inner, feeds) if codec.settings.pointer else inner
+        return cls(inner, feeds, codec.has_forms) if codec.settings.pointer else inner
 
     def init(self, config: TransformerConfig, key: Array) -> Params:
         """It starts out inclined to copy the token at the cursor."""
@@ -50,7 +54,14 @@ class Pointer(Wrapper):
             "key": 0.02 * jax.random.normal(source_key, (width, 2 * width)),
             "signs": {"weight": jnp.zeros((len(signs), width)), "bias": jnp.array(signs)},
         }
-        return {_NAME: own | {"feed": jnp.zeros((width, width))} if self.feeds else own}
+        if self.feeds:
+            own["feed"] = jnp.zeros((width, width))
+        if self.sees_forms:
+            own["repeat"] = {
+                "weight": jnp.zeros((1, width)),
+                "bias": jnp.full(1, _FIRST_REPEAT_GATE),
+            }
+        return {_NAME: own}
 
     def source_states_needed(self, width: int) -> int:
         return width
@@ -80,6 +91,10 @@ class Pointer(Wrapper):
         signs = [cursors.matches > n for n in range(LONGEST_MATCH)]
         signs += [*(offsets == offset for offset in _OFFSETS), cursors.copied]
         by_sign = (gates[..., None] * jnp.stack(signs, axis=2)).sum(axis=2)
+        if self.sees_forms:
+            gate = linear(config, reading.states, own["repeat"]["weight"]) + own["repeat"]["bias"]
+            goes_on = (offsets == 0) & (cursors.matches > 0) & _within_repeats(reading)[:, None]
+            by_sign += jnp.where(goes_on, gate, 0)
         by_content = product(config, "bkh,bsh->bks", queries, keys)
         is_open = (places > 0) & (places < reading.sources.lengths[:, None])
         return jnp.where(is_open[:, None], by_content + by_sign, IMPOSSIBLE)
@@ -121,6 +136,15 @@ class Pointer(Wrapper):
         inputs, labels = (states, copied, log_total), (columns, has_column)
         total = sum_over_slots(losses, self.inner.own_params(params), inputs, labels, carries_loss)
         return Loss(total, carries_loss.sum())
+
+
+def _within_repeats(reading: Reading) -> Bool[Array, "B S"]:
+    """The glued tokens of those runs without a space in which some token stands twice."""
+    ids, is_glued = reading.sources.ids, reading.source_forms >= GLUED
+    runs = jnp.cumsum(~is_glued, axis=1)
+    is_same_run = runs[:, :, None] == runs[:, None]
+    is_repeated = (is_same_run & (ids[:, :, None] == ids[:, None])).sum(axis=2) > 1
+    return is_glued & (is_same_run & is_repeated[:, None]).any(axis=2)
 
 
 def mixed(

@@ -10,20 +10,26 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from etils import epath
+from flax.traverse_util import flatten_dict
 
 from bison_jax import formats
 from bison_jax.config import FREE_KEYS, Config, flatten, values_of, with_values
 from bison_jax.errors import UserError
 from bison_jax.inference.model import Model
+from bison_jax.models import tensor_files
+from bison_jax.models.layers import Params
 from bison_jax.runtime import LIBRARIES, VERSION, devices, storage
+from bison_jax.tasks import TASKS
 from bison_jax.training.preparing import Begun, Prepared
+from bison_jax.training.selection import name_of
 from bison_jax.training.workdir.place import LOCK
 
 _CONFIG = "config.json"
 _SECTIONS = tuple(vars(Config()))
 _TYPES: dict[str, type] = dict.fromkeys([*_SECTIONS, "data_fingerprint"], dict)
-_TYPES |= {"from_data": list, "bucket_count": int, "directory": str}
+_TYPES |= {"from_data": list, "bucket_count": int, "directory": str, "began_in_format": int}
 
 
 def config_of(workdir: epath.Path) -> Config:
@@ -41,7 +47,12 @@ def begun_in(workdir: epath.Path) -> Begun:
     if (saved := _read(workdir)) is None:
         return Begun()
     values = _values(saved)
-    return Begun({key: values[key] for key in saved["from_data"]}, saved["bucket_count"])
+    worked_out = {key: values[key] for key in saved["from_data"]}
+    # Which scores a task has may depend on what is installed.
+    task = TASKS.get(values["data.task"])
+    if task and saved.get("selection") not in (None, values["train.select"] or task.selection):
+        worked_out["train.select"] = saved["selection"]
+    return Begun(worked_out, saved["bucket_count"], saved["began_in_format"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,19 +84,25 @@ class Identity:
             f"To resume it as it began, run: {resuming}"
         )
 
-    def check_backbone(self, workdir: epath.Path, model: Model) -> None:
+    def check_backbone(self, workdir: epath.Path, model: Model, weights: str | None) -> None:
         saved, name = _read(workdir), self.config.train.init_from or self.config.model.name
         if saved and saved.get("backbone_fingerprint") != _backbone_fingerprint(model):
             raise UserError(
                 f"The config or vocabulary of {name} has changed since the run in {workdir} began. "
                 "Restore them, or give another --workdir."
             )
+        if saved and weights and saved.get("weights_fingerprint") not in (None, weights):
+            raise UserError(
+                f"The weights of {name} have changed since the run in {workdir} began. Restore "
+                "them, or give another --workdir."
+            )
 
-    def write(self, workdir: epath.Path, run: Prepared) -> None:
+    def write(self, workdir: epath.Path, run: Prepared, weights: str | None) -> None:
         """Records the run. The backbone's fingerprint is checked here, once it has been read."""
-        self.check_backbone(workdir, run.model)
+        self.check_backbone(workdir, run.model, weights)
         versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
         given, values, before = values_of(self.config), values_of(run.config), begun_in(workdir)
+        is_scored = "dev" in self.data and self.config.data.eval_limit != 0
         record = {
             "format_version": formats.VERSION,
             **dataclasses.asdict(run.config),
@@ -93,12 +110,15 @@ class Identity:
                 key for key in given if given[key] != values[key] or key in before.values
             ],
             "bucket_count": run.batches.bucket_count,
+            "began_in_format": run.version,
+            "selection": name_of(run.config) if is_scored else None,
             "directory": os.getcwd(),
             "versions": {"bison_jax": VERSION, **versions},
             "platform": devices.platform(),
             "device_count": devices.all_device_count(),
             "data_fingerprint": self.data,
             "backbone_fingerprint": _backbone_fingerprint(run.model),
+            "weights_fingerprint": weights or (_read(workdir) or {}).get("weights_fingerprint"),
         }
         storage.write_json(workdir / _CONFIG, record)
 
@@ -145,6 +165,11 @@ def _found(path: str, directory: str) -> str:
     """From here, or else from where the run began. Parallel files are named by their stem."""
     places = (path, os.path.join(directory, path))
     return next((place for place in places if glob.glob(f"{glob.escape(place)}*")), path)
+
+
+def weights_fingerprint(params: Params) -> str:
+    named = flatten_dict(params, sep=".")
+    return tensor_files.checksum({name: np.ascontiguousarray(x) for name, x in named.items()})
 
 
 def _backbone_fingerprint(model: Model) -> str:

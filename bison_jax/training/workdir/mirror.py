@@ -9,6 +9,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -20,22 +21,33 @@ from bison_jax.formats import SETTINGS_FILE
 from bison_jax.models import added_weights
 from bison_jax.models.tensor_files import SAFETENSORS
 from bison_jax.runtime import storage
-from bison_jax.training.workdir.place import Place
+from bison_jax.training.workdir import lease
+from bison_jax.training.workdir.place import LOCK, Place
 
 _log = logging.getLogger(__name__)
 _EMPTY = hashlib.sha256().hexdigest()
+_SPARE, _WHOLE, _PREDICTIONS = ".spare-model", "whole", "dev_predictions.jsonl"
 # What stands before one of Drive's top folders, or else where Colab mounts it.
 _DRIVE_MOUNT = re.compile(r"/.*?(?=/(MyDrive|Shareddrives)(/|$))|/content/g?drive(?=/|$)")
 
 
 class Mirror(Place):
     def hold(self, config: TrainConfig) -> None:
+        self._open_folder()
+
+    def _open_folder(self) -> None:
         self.folder = epath.Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bison-")))
         self._copied: dict[str, tuple[int, int]] = {}  # a file's size and time, when it last was
         self._step = 0  # of the newest checkpoint there
 
     def copy_in(self) -> None:
         """The model, and the newest checkpoint that is whole."""
+        try:
+            self._confirm_lease = self.enter_context(lease.held(self.path / LOCK))
+        except UserError:
+            raise
+        except Exception as error:  # Each file system raises its own.
+            raise RunError(f"Cannot copy to {self.path}: {first_line(error)}.") from error
         for step in reversed(self.kept_steps()):
             if self._copy_checkpoint_in(step):
                 self._step = step
@@ -45,7 +57,7 @@ class Mirror(Place):
         model = self.path / "model"
         has_model = (model / SETTINGS_FILE).exists()
         names = [f"model/{file.name}" for file in storage.members(model)] if has_model else []
-        for name in ("config.json", "dev_predictions.jsonl", *names):
+        for name in ("config.json", _PREDICTIONS, *names):
             if (self.path / name).exists():
                 storage.copy(self.path / name, self.folder / name)
                 self._copied[name] = self._stamp(name)
@@ -56,7 +68,9 @@ class Mirror(Place):
         order = {"config.json": -1} | {name: 1 + i for i, name in enumerate(vouching)}
         names = [name for name in self._files("") if not name.startswith(("state/", "."))]
         names.sort(key=lambda name: order.get(name, 0))
+        self._confirm_lease()
         try:
+            self._before_replacing([x for x in names if self._copied.get(x) != self._stamp(x)])
             for name in names:
                 if self._copied.get(name) != self._stamp(name):
                     storage.copy(self.folder / name, self.path / name)
@@ -67,6 +81,8 @@ class Mirror(Place):
             for added in self.path.glob(f"model/{added_weights.PATTERN}"):
                 if f"model/{added.name}" not in names:
                     added.unlink()
+            for name in (f"{_SPARE}/{_WHOLE}", _SPARE):
+                storage.remove(self.path / name)
             if step is not None:
                 self._copy_checkpoint_out(step)
         except Exception as error:  # Each file system raises its own.
@@ -75,8 +91,11 @@ class Mirror(Place):
                 "are whole. Mend the cause, and run the same command again."
             ) from error
 
+    def _before_replacing(self, names: list[str]) -> None:
+        """Nothing is needed where a file is replaced in one move."""
+
     def open_checkpoint(self, step: int) -> None:
-        self.hold(TrainConfig())
+        self._open_folder()
         if not self._copy_checkpoint_in(step):
             raise UserError(
                 f"The checkpoint of step {step} in {self.path} is damaged. Take another."
@@ -159,9 +178,27 @@ class Drive(Mirror):
         super().hold(config)
         self._budget = 1e9 * config.drive_gigabytes  # Deleted files still take room there.
 
+    def _before_replacing(self, names: list[str]) -> None:
+        """Drive overwrites a file in place, so a new model is first written beside the old one."""
+        if f"model/{SAFETENSORS}" not in names or not (self.path / "model").exists():
+            return
+        kept = [x for x in (*self._files("model"), _PREDICTIONS) if (self.folder / x).exists()]
+        for name in kept:
+            storage.copy(self.folder / name, self.path / _SPARE / name)
+        (self.path / _SPARE / _WHOLE).touch()
+
+    def copy_in(self) -> None:
+        super().copy_in()
+        spare = Path(self.path / _SPARE)
+        if (spare / _WHOLE).exists():  # A kill came while it was being put in the old one's place.
+            for place in (self.path, self.folder):
+                storage.remove(place / "model")
+                shutil.copytree(spare, place, dirs_exist_ok=True, ignore=lambda *_: [_WHOLE])
+        storage.remove(self.path / _SPARE)
+
     def is_due(self, step: int, total_steps: int) -> bool:
         """The copies that the budget pays for are spread evenly over the run."""
         size = sum(self._stamp(name)[0] for name in self._files(f"state/{step}"))
-        parts = max(2, int(self._budget / (size * 4 / 3)))  # The model is a third of its size.
+        parts = max(2, int(self._budget / (size * 5 / 3)))  # A model is a third, and copied twice.
         part, last_part = step * parts // total_steps, self._step * parts // total_steps
         return step < total_steps and part > last_part

@@ -4,6 +4,7 @@ Every host makes the same calls. The first does the work, and all get its answer
 """
 
 import contextlib
+import dataclasses
 import logging
 from collections.abc import Collection
 
@@ -13,6 +14,7 @@ from etils import epath
 from bison_jax.data import json_files
 from bison_jax.errors import UserError
 from bison_jax.inference import saved_model
+from bison_jax.inference.calibration import Calibration
 from bison_jax.inference.model import Model
 from bison_jax.method.network import Network
 from bison_jax.models.layers import Params
@@ -85,9 +87,9 @@ class Store(contextlib.ExitStack):
         return begun_in(self.folder)
 
     @on_first
-    def begin(self, run: Prepared, keep: Collection[int]) -> None:
+    def begin(self, run: Prepared, weights: str | None, keep: Collection[int]) -> None:
         """Called once the config is known to work; till then it can still be mended."""
-        self._identity.write(self.folder, run)
+        self._identity.write(self.folder, run, weights)
         checkpoints.prune(self.folder / "state", keep)
         self._logs = self.enter_context(contextlib.closing(Logs(self.folder, self.history)))
         self._place.copy_out()  # A place that cannot be written shows now, and not hours later.
@@ -127,6 +129,10 @@ class Store(contextlib.ExitStack):
         return network.load_params(self.folder / "model")
 
     @on_first
+    def calibration(self) -> Calibration | None:
+        return saved_model.calibration_in(self.folder / "model")
+
+    @on_first
     def write_predictions(self, split: str, lines: str) -> None:
         storage.write_text(self.folder / f"{split}_predictions.jsonl", lines)
 
@@ -140,7 +146,8 @@ class Store(contextlib.ExitStack):
         self, model: Model, results: dict[str, Scores], card: str, keep: Collection[int]
     ) -> None:
         # decode.batch_size may have changed since the model was first written.
-        saved_model.save_settings(self.folder / "model", model)
+        kept = dataclasses.replace(model, calibration=self.calibration())
+        saved_model.save_settings(self.folder / "model", kept)
         storage.write_text(self.folder / "model" / model_card.FILE, card)
         if scored := [split for split in ("dev", "test") if split in results]:
             spreadsheet.write(self.folder, scored)
