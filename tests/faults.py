@@ -80,6 +80,6 @@ def number_the_hosts_backwards():
 after(jax.distributed, "initialize", number_the_hosts_backwards)
 after(Trainer, "advance", on_step)
 after(Logs, "add", on_record)
-after(Model, "generate", on_generate)
+after(Model, "attempts", on_generate)
 sys.addaudithook(on_audit)
 raise SystemExit(train.main(sys.argv[3:]))

@@ -234,7 +234,6 @@ def as_in_the_paper(config):
     dd = values_of(bison_jax.get_config("dd"))
     keys = [key for key in dd if key.startswith("placeholders.")] + [
         "data.exact_text",
-        "train.optimizer",
     ]
     keys += [
         f"model.{name}" for name in ("layout", "block_size", "pointer", "vocabulary", "dropout")

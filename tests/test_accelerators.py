@@ -145,7 +145,7 @@ def test_a_fused_attention_that_runs_and_is_wrong_is_not_used(monkeypatch):
 
 @pytest.mark.parametrize(("target", "is_paper"), [("cuda", False), ("tpu", False), ("tpu", True)])
 def test_both_programs_lower_with_bfloat16_products(config, is_paper, target):
-    config.model.dtype, one = "auto", jax.devices()[:1]
+    config.model.dtype, config.train.optimizer, one = "auto", "adam", jax.devices()[:1]
     config, model = tpu_plan.resolved(as_in_the_paper(config) if is_paper else config)
     for function, shapes in (
         tpu_plan.training(config, model, 2, 2, one),

@@ -39,6 +39,9 @@ def test_a_merged_update_computes_what_lora_trained():
     assert np.abs(encode(apart) - encode(random_params(0.3))).max() > 0.01
 
 
+ADDED = ("pointer", "cursor", "before", "forms", "form_signs")
+
+
 def test_lora_above_a_frozen_layer_resumes_and_any_checkpoint_becomes_a_model(
     config, backbone, tmp_path, command, script_scores
 ):
@@ -54,7 +57,7 @@ def test_lora_above_a_frozen_layer_resumes_and_any_checkpoint_becomes_a_model(
     assert logged(run) == logged(unbroken)
 
     state, _ = checkpoints.restore(epath.Path(run / "state"), 12, optimizer.make_optimizer(float))
-    assert set(state.params) == {"head", "layer_1", "pointer", "cursor"}
+    assert set(state.params) == {"head", "layer_1", "words", *ADDED}
     first, best = network_of("bison", backbone).load_params(epath.Path(backbone)), weights(run)
     words = first["words"]["embedding"]  # The marks come after them.
     np.testing.assert_array_equal(words, best["words"]["embedding"][: len(words)])

@@ -54,7 +54,7 @@ def test_chat_shows_the_uncovering_and_no_escape_codes(trained, command, monkeyp
 
     monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
     monkeypatch.setattr(
-        Model, "generate", lambda *_, **__: [Generation("", "\x1b[2J", [], [], False)]
+        Model, "attempts", lambda *_, **__: [Generation("", "\x1b[2J", [], [], False)]
     )
     assert command("chat", "--model", trained)[1] == "model: \\x1b[2J\n"
 

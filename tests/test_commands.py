@@ -44,7 +44,8 @@ def test_generate_writes_a_row_per_row_in_order(trained, tmp_path, command):
     written = records(output.read_text())
     assert [(row["id"], row["source"]) for row in written] == rows[1:]
     assert [row["truncated"] for row in written] == [False, True, False, False]
-    assert set(written[0]) == {"id", "source", "output", "token_ids", "order", "truncated"}
+    fields = ["id", "source", "output", "token_ids", "order", "truncated", "finished", "p_correct"]
+    assert list(written[0]) == fields
     assert records(command(*arguments, "--limit", 3)[1]) == written[:3]
     (single,) = records(command("generate", "--model", trained / "model", "--text", "a b c")[1])
     assert single | {"id": "007"} == written[0]
@@ -66,13 +67,17 @@ def test_generate_never_overwrites_its_input_or_a_good_output(trained, tmp_path,
 
 def test_evaluate_agrees_with_train_by_model_and_by_file(trained, pairs, tmp_path, command):
     expected = json.loads((trained / "results.json").read_text())["test"]
-    output = tmp_path / "out.jsonl"
-    command("generate", "--model", trained, "--input", pairs / "test.csv", "--output", output)
-    evaluate = ["evaluate", "--task", "pairs", "--gold", pairs / "test.csv", "--json"]
+    del expected["in_training"]  # `train` leaves that row out.
+    known = (pairs / "train.csv").read_text().splitlines()[1:]
+    gold, output = tmp_path / "gold.csv", tmp_path / "out.jsonl"
+    gold.write_text(
+        "\n".join(x for x in (pairs / "test.csv").read_text().splitlines() if x not in known)
+    )
+    command("generate", "--model", trained, "--input", gold, "--output", output)
+    evaluate = ["evaluate", "--task", "pairs", "--gold", gold, "--json"]
     evaluate += ["--train", pairs / "train.csv"]
-    assert json.loads(command(*evaluate, "--model", trained)[1]) == expected
-    for file in (output, trained / "test_predictions.jsonl"):
-        assert json.loads(command(*evaluate, "--predictions", file)[1]) == expected
+    for flag, given in (("--model", trained), ("--predictions", output)):
+        assert json.loads(command(*evaluate, flag, given)[1]) == expected
 
 
 def test_a_strategy_can_come_from_a_module_in_the_current_folder(
@@ -130,7 +135,7 @@ def test_a_summary_takes_the_place_of_the_json(trained, config, command):
     scores = json.loads((trained / "results.json").read_text())["test"]
     lines = [" ".join(line.split()) for line in output.strip().splitlines()]
     assert (status, "{" in output) == (0, False)
-    assert lines[0].startswith("Scores on the 9 test examples")
+    assert lines[0].startswith("Scores on the 8 test examples")
     assert lines[1].startswith(f"chrf {scores['chrf']:.1f} (") and " gets " in lines[2]
     assert f"bison-jax chat --model {trained} --show" in lines
 
@@ -156,7 +161,7 @@ def test_a_summary_needs_no_lookup_among_the_results(config):
         ("train --config pairs --epochs=3", "Unknown argument --epochs=3"),
         ("train --config demo --workdir ftp://place/run", "Give a folder, or gs://"),
         ("generate --model . --text a", "not a trained BiSon model"),
-        ("generate --model ./no/such/run --text a", "is not a folder"),
+        ("generate --model ./no/such/run --text a", "There is no folder"),
         ("evaluate --task sharc --gold none.json --predictions p.json", "Cannot open none.json"),
     ],
 )

@@ -34,7 +34,7 @@ def test_the_papers_configs_have_the_papers_values(name, expected):
 
 def test_the_base_config_is_the_recipe_of_pairs():
     assert Config() == get_config("pairs")
-    assert (Config().model.layout, Config().model.pointer) == ("block", True)
+    assert (Config().model.layout, Config().model.pointer) == (None, True)
 
 
 def test_a_typo_in_a_config_file_is_reported_with_its_line(tmp_path):

@@ -127,7 +127,7 @@ def test_a_template_fixes_its_words_and_each_blank_gets_one_token(paper, tmp_pat
     folder.mkdir()
     for file in (paper / "model").iterdir():
         (folder / file.name).write_bytes(file.read_bytes())
-    settings = json.loads((folder / "bison.json").read_text()) | {"layout": layout, "block_size": 2}
+    settings = json.loads((folder / "bison.json").read_text()) | {"layout": layout, "block_size": 5}
     (folder / "bison.json").write_text(json.dumps(settings))
     drawn = bison_jax.load(folder).generate(
         ["a"], template="It É _ _?", temperature=1000, samples=99

@@ -304,7 +304,7 @@ def test_many_cores_do_not_multiply_a_large_models_cache(layers, width, plan, mo
     monkeypatch.setattr(devices, "most_lanes", lambda: 8)
     config = dataclasses.replace(ENCODER, layers=layers, width=width)
     network = bison(BlockLayout(1), config)
-    assert plan_of(network, "left_to_right", T, 512).parts_and_rows(8192) == plan
+    assert plan_of(network, "left_to_right", T, 512).parts_and_rows(8192, 512) == plan
 
 
 def test_more_sources_need_no_more_compilations():

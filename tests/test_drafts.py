@@ -152,8 +152,8 @@ def test_drafts_are_on_for_few_rows_unless_the_user_or_the_search_says_otherwise
 
     assert [drafts(trained, rows) for rows in (1, 64, 256)] == [7, 1, 0]
     assert [drafts(trained, 256, drafts=count) for count in (0, 5)] == [0, 5]
-    assert drafts(trained, 1, beams=2) == drafts(trained, 1, template="_ a", drafts=3) == 0
-    assert drafts(paper, 1, drafts=3) == 0
+    assert drafts(trained, 1, beams=2) == drafts(trained, 1, template="a _") == 0
+    assert drafts(paper, 1) == 0
 
 
 def test_the_guide_is_saved_and_a_model_writes_the_same_without_it(trained, tmp_path, command):

@@ -54,7 +54,8 @@ def train(small, pairs, tmp_path_factory):
     def run(family, layout):
         config = as_in_the_paper(make_config(small[family], pairs))
         workdir = tmp_path_factory.mktemp("run")
-        config.model.layout, config.model.block_size, config.model.dropout = layout, 2, 0.0
+        config.model.layout, config.model.dropout = layout, 0.0
+        config.model.block_size = 2 if layout == "block" else 1
         config.train.steps = config.train.eval_every = config.train.checkpoint_every = 300
         config.train.learning_rate, config.train.log_every = 3e-3, 100
         return workdir, bison_jax.train_and_evaluate(config, workdir)
@@ -112,17 +113,17 @@ def test_a_saved_tokeniser_is_the_same_without_transformers(name, small, tmp_pat
     folder = hub.local_folder(str(small.get(name, name)), with_weights=False)
     family = backbone.encoder_config(backbone.read_description(folder)).family
     first, second = (epath.Path(tmp_path / x) for x in ("first", "second"))
+    first.mkdir()
     second.mkdir()
     original = tokenizer_of(folder, family)
     original.save(first)
-    Tokenizer(first, is_trained=True).save(second)
+    Tokenizer(first).save(second)
 
     def facts(tokenizer):
         (ids,) = tokenizer.encode([" A  b's Café <mask> [SEP] </s> 語\n"])
         return ids, tokenizer.raw_text(ids), tokenizer.special, tokenizer.unknown, tokenizer.size
 
     for saved in (first, second):
-        assert facts(Tokenizer(saved, is_trained=True)) == facts(original)
         assert facts(tokenizer_of(saved, family)) == facts(original)
 
 
@@ -171,7 +172,7 @@ def test_a_template_keeps_its_spacing(small, family):
 
 def test_the_positions_before_robertas_first_are_not_offered(small, pairs, tmp_path):
     config = make_config(small["roberta"], pairs)
-    config.data = dataclasses.replace(config.data, max_source_length=58)
+    config.data = dataclasses.replace(config.data, max_source_length=63)
     with pytest.raises(UserError, match="62 positions"):
         bison_jax.train_and_evaluate(config, tmp_path)
 

@@ -88,7 +88,6 @@ def test_sharc_best_trains_and_is_scored_on_a_sharc_file(tmp_path, command):
     config.model.name, config.data.train, config.data.test = tmp_path, file, file
     config.data.max_source_length, config.data.max_target_length = 32, 6
     config.train.steps, config.train.learning_rate = 150, 3e-3
-    config.train.eval_every = 150
     scores = bison_jax.train_and_evaluate(config, tmp_path / "run")["test"]
     assert (scores["micro_accuracy"], scores["bleu_4"]) == (100, 100)
 

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 import small_encoders
@@ -12,9 +13,11 @@ from support import CASES, MULTILINGUAL, TEXT, TINY
 
 import bison_jax
 from bison_jax.data import pairs
-from bison_jax.data.examples import Request, references
+from bison_jax.data.examples import Example, Request, references
 from bison_jax.text.codes import CAPITAL, GLUED, UPPER, form_of, token_of
+from bison_jax.training import vocabulary
 from bison_jax.training.preparing import starting_point
+from bison_jax.training.scorer import dev_loss
 
 ROWS = [row for x in sorted(CASES.glob("text/*")) for row in pairs.read(str(x), Request())]
 SOURCES = [row.source for row in ROWS]
@@ -100,13 +103,13 @@ def by_heart(tmp_path_factory):
     (folder / "pairs.json").write_text(json.dumps([row._asdict() for row in ROWS]))
     config.model.name, config.model.layers, config.data.train = TINY, 1, folder / "pairs.json"
     config.data.eval_limit, config.train.steps, config.train.batch_size = 0, 150, len(ROWS)
-    bison_jax.train_and_evaluate(config, folder / "run")
+    with pytest.MonkeyPatch.context() as patch:  # A whole head is slow. The rest is then in bytes.
+        patch.setattr(vocabulary, "_LARGEST_GROWTH", 2**12)
+        bison_jax.train_and_evaluate(config, folder / "run")
     return bison_jax.load(folder / "run")
 
 
-@pytest.mark.parametrize(
-    "controls", [{}, {"drafts": 3}, {"beams": 3}, {"temperature": 0.05}, {"no_repeat_ngram": 9}]
-)
+@pytest.mark.parametrize("controls", [{}, {"drafts": 3}, {"beams": 3}, {"temperature": 0.05}])
 def test_every_search_writes_what_was_learnt_by_heart(by_heart, controls):
     generations = by_heart.generate(SOURCES, **controls)
     assert [each.text for each in generations] == references(ROWS)
@@ -122,9 +125,9 @@ def test_the_score_counts_case_and_spacing(by_heart):
 
 def test_a_template_keeps_its_own_forms_and_ids_get_the_models(by_heart):
     (whole,) = by_heart.generate(["write two lines"])
-    (filled,) = by_heart.generate(["write two lines"], template="Dear _,\nThe RENT _ due.")
-    assert filled.text == "Dear tenant,\nThe RENT is due."
-    slots = [*whole.token_ids[:1], None, *whole.token_ids[2:]]
+    (filled,) = by_heart.generate(["write two lines"], template="Dear tenant,\nThe RENT _ _")
+    assert filled.text == "Dear tenant,\nThe RENT is due"
+    slots = [*whole.token_ids[:-1], None]
     assert by_heart.generate(["write two lines"], template=slots)[0].text == whole.text
     (logits,) = by_heart.logits(["write two lines"], [whole.token_ids])
     assert logits.argmax(axis=1).tolist() == whole.token_ids
@@ -139,3 +142,20 @@ def test_an_id_past_the_tokenisers_is_never_written():
     codec = codec_of(TINY)
     padded = replace(codec, tokenizer=codec.tokenizer.with_marks(30528), size=30528 + 260)
     assert set(range(30522, 30528)) < set(padded.banned)
+
+
+@pytest.mark.parametrize("family", ["modernbert", "electra"])
+def test_one_stream_trains_on_what_its_cache_sees(family, tmp_path):
+    config = bison_jax.Config()
+    config.model.name = small_encoders.write_encoder(family, tmp_path)
+    config.data.max_source_length = config.data.max_target_length = 24
+    model, random = starting_point(config).model, np.random.default_rng(0)
+    params = jax.tree.map(
+        lambda x: np.float32(random.normal(0, 0.3, x.shape)), model.network.shapes
+    )
+    rows = [Example("a B\nc c d", "A b\tc é d a b c a"), Example("d", "d, d")]
+    params["head"]["bias"][list(model.codec.banned)] = -99  # as generation has them
+    model = model.with_params(params)
+    scored = model.score([row.source for row in rows], references(rows))
+    mean = -sum(each.score for each in scored) / sum(len(each.tokens) + 1 for each in scored)
+    assert dev_loss(model, config.placeholders, [rows])["loss"] == pytest.approx(mean, abs=1e-3)

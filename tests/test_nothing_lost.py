@@ -23,9 +23,21 @@ from bison_jax.runtime import log
 @pytest.fixture
 def generate(trained, tmp_path, command):
     """For four chunks of 32, whose samples differ from each other."""
-    (tmp_path / "in.txt").write_text("".join(f"{'a b c'[: i % 5]} {i * '?'}\n" for i in range(128)))
-    words = ["generate", "--model", trained, "--input", tmp_path / "in.txt", "--batch_size", 1]
-    return lambda name, *more: command(*words, "--log_probs", "--output", tmp_path / name, *more)
+    (tmp_path / "in.txt").write_text(
+        "".join(f"{'a b c'[: i % 5]} {i * '?'}d\n" for i in range(128))
+    )
+    words = [
+        "generate",
+        "--input",
+        tmp_path / "in.txt",
+        "--batch_size",
+        1,
+        "--log_probs",
+        "--output",
+    ]
+    return lambda name, *more, model=trained: command(
+        *words, tmp_path / name, "--model", model, *more
+    )
 
 
 @pytest.fixture
@@ -63,13 +75,12 @@ def test_a_stopped_generate_goes_on_and_ends_with_the_same_file(generate, chunks
 @pytest.mark.parametrize("change", ["control", "input", "model"])
 def test_another_command_starts_afresh(change, generate, chunks, trained, tmp_path):
     assert generate("out")[0] == 130
-    more = {"control": ["--min_length", 2], "model": ["--model", tmp_path / "other"]}.get(
-        change, []
-    )
+    more = ["--min_length", 2] if change == "control" else []
+    model = tmp_path / "other" if change == "model" else trained
     (shutil.copytree(trained / "model", tmp_path / "other") / "spelling.json").write_text("{}")
     if change == "input":
         (tmp_path / "in.txt").write_text("d\n" * 128)
-    assert (generate("out", *more)[0], len(chunks)) == (0, 7)
+    assert (generate("out", *more, model=model)[0], len(chunks)) == (0, 7)
     assert len((tmp_path / "out").read_text().splitlines()) == 128
 
 
@@ -123,8 +134,9 @@ def test_weights_that_overflow_give_no_output(paper, tmp_path, command):
 
 
 @pytest.mark.parametrize("name", ["config.json", "bison.json", "spelling.json"])
-def test_a_malformed_value_in_a_models_files_is_no_traceback(name, trained, tmp_path):
-    file = shutil.copytree(trained / "model", tmp_path / "model") / name
+def test_a_malformed_value_in_a_models_files_is_no_traceback(name, trained, paper, tmp_path):
+    run = paper if name == "spelling.json" else trained
+    file = shutil.copytree(run / "model", tmp_path / "model") / name
     whole, refused = json.loads(file.read_text()), set()
     for key in [*whole, "backbone"]:
         for value in (None, "x", -1, 10**400, [[1]], {"a": 1}):
@@ -136,12 +148,17 @@ def test_a_malformed_value_in_a_models_files_is_no_traceback(name, trained, tmp_
     assert refused >= whole.keys() - {"architectures", "dtype", "bison_first_mark"}
 
 
-@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
-@pytest.mark.parametrize("content", [None, "", "{}", '{"cls_token": 1}'])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        *(("tokenizer.json", content) for content in (None, "", "{}")),
+        *(("tokenizer_config.json", content) for content in ("", '{"cls_token": 1}')),
+    ],
+)
 def test_a_damaged_tokeniser_is_named(name, content, trained, tmp_path):
     file = shutil.copytree(trained / "model", tmp_path / "model") / name
     file.unlink() if content is None else file.write_text(content)
-    with pytest.raises(UserError, match=r"tokeniser in|tokenizer_config\.json"):
+    with pytest.raises(UserError, match=r"tokeniser in|tokenizer(_config)?\.json"):
         find_model(tmp_path).without_weights()
 
 

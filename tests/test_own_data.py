@@ -33,17 +33,18 @@ def test_a_dry_run_reports_and_writes_nothing(paper_config, tmp_path, command):
     assert "tokens are unknown" in errors
 
 
-def test_lengths_come_from_the_data_and_the_sheet_keeps_text_as_text(config, tmp_path):
+def test_limits_are_the_encoders_and_the_sheet_keeps_text_as_text(config, tmp_path):
     rows = [("source", "target"), ("=1+1", "007"), ("=1+1", "@a"), ("a " * 70 + "b", "c")]
     config.data.dev, config.data.test = write_table(tmp_path / "dev.csv", rows), None
     config.data.max_source_length = config.data.max_target_length = None
     config.train.steps, config.data.keep_source, workdir = 1, "end", tmp_path / "run"
     results = bison_jax.train_and_evaluate(config, workdir)
     saved = json.loads((workdir / "config.json").read_text())["data"]
-    assert (saved["max_source_length"], saved["max_target_length"]) == (56, 8)
+    assert (saved["max_source_length"], saved["max_target_length"]) == (64, 64)
     assert bison_jax.train_and_evaluate(config, workdir) == results
+    assert results["dev"]["too_long"] == 1
     long, its_end = bison_jax.load(workdir).generate(
-        ["c " * 9 + "a " * 54, "a " * 54], min_length=2
+        ["c " * 9 + "a " * 62, "a " * 62], min_length=2, cut=True
     )
     assert (long.truncated, long.log_probs) == (True, its_end.log_probs)
 
@@ -87,8 +88,8 @@ def test_a_model_works_offline_and_writes_nothing_to_its_folder(trained, tmp_pat
     assert not any(path.stat().st_mtime for path in paths)
 
 
-def test_a_model_needs_its_spelling(trained, tmp_path):
-    folder = shutil.copytree(trained / "model", tmp_path / "model")
+def test_a_model_needs_its_spelling(paper, tmp_path):
+    folder = shutil.copytree(paper / "model", tmp_path / "model")
     (folder / "spelling.json").unlink()
     with pytest.raises(UserError, match=r"spelling\.json"):
         bison_jax.load(folder)

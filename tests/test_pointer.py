@@ -20,7 +20,7 @@ from support import (
 )
 
 from bison_jax.data.batches import Batch, Padded, pad
-from bison_jax.inference import planning, program
+from bison_jax.inference import program
 from bison_jax.method import bison
 from bison_jax.method.heads import pointer
 from bison_jax.method.hints import tracks
@@ -236,7 +236,7 @@ def test_further_widths_in_a_bucket_change_no_output(vocabulary, controls, monke
     sources = [[CLS, *random.integers(0, 9, n).tolist(), SEP] for n in [*range(15)] * 2]
     plan = plan_of(network, "left_to_right", T, batch_size=4, **controls)
     expected = decoded(plan, params, sources)
-    monkeypatch.setattr(planning, "_WIDE", 1)
+    monkeypatch.setattr(program, "WIDE", 1)
     assert plan.narrower(4, 16)
     found = decoded(plan, params, sources)
     assert len({tuple(x.token_ids) for x in expected}) > 1

@@ -59,8 +59,9 @@ def test_a_faulty_sharc_file_is_explained(tmp_path, entries, message):
 def test_the_named_sets_read_alike_however_they_are_saved(tmp_path, encoding, pack):
     def read(reader, text):
         (tmp_path / "file").write_bytes(pack(text.replace("\n", "\r\n").encode(encoding)))
-        return list(reader.read(str(tmp_path / "file"), Request()))
+        return list(reader.read(str(tmp_path / "file"), Request(encoding=named)))
 
+    named = encoding if encoding == "cp1252" else None
     assert read(dailydialog, "\nCafé ? __eou__ Sí __eou__\n\n") == [Example("Café ?", "Sí")]
     entries = [entry(1, answer="Café?"), entry(2)]
     expected = list(map(as_example, entries))

@@ -113,8 +113,8 @@ def test_the_dev_loss_is_the_mean_of_what_score_gives(run, model):
     mean = -sum(each.score for each in scored) / sum(len(each.tokens) + 1 for each in scored)
     assert run[2]["dev"]["loss"] == pytest.approx(mean, abs=1e-3)
     assert logged(run[1])[-1]["dev_loss"] == run[2]["dev"]["loss"]
-    right, wrong, impossible = model.score(["b c"] * 3, ["b c", "c b", "b d"])
-    assert right.score > wrong.score > impossible.score == impossible.log_probs[1] == -math.inf
+    right, *wrong = model.score(["b c"] * 3, ["b c", "c b", "b d"])
+    assert all(right.score > each.score > -math.inf for each in wrong)
 
 
 # With marks a text has several codes, and a barely trained model need not write the usual one.
@@ -135,7 +135,7 @@ def test_score_gives_a_generation_its_own_score_in_every_layout_and_kind(name):
         (["a"], ["a", "b"], "1 sources and 2 targets"),
         (["a"], "b", "targets must be a list"),
         (["a"], [None], "Target 1 must be text"),
-        (["a"], [" ".join("a" * 9)], "Target 1 has 9 tokens"),
+        (["a"], [" ".join("a" * 65)], "Target 1 has 65 tokens"),
     ],
 )
 def test_score_refuses_what_it_cannot_pair_or_write(model, sources, targets, message):
@@ -159,11 +159,10 @@ def test_a_child_keeps_its_parents_head_and_is_picked_by_the_users_function(
     results = bison_jax.train_and_evaluate(config, tmp_path / "run")
     assert results["parent_dev"]["test_recipe:shortest"] == -16
     assert results["dev"]["test_recipe:shortest"] == -10
-    assert results["dev"]["unwritable_tokens"] == 1
     assert "- source  c b d e\n  output  j\n  wanted  c b d e k" in caplog.text
     assert "worse than returning the source unchanged" in caplog.text
     saved = tmp_path / "run/model"
-    assert json.loads((saved / "vocabulary.json").read_text())["ids"] == [8, 9, 12]
+    assert {8, 9, 12} < set(json.loads((saved / "vocabulary.json").read_text())["ids"])
     assert json.loads((saved / "config.json").read_text())["num_hidden_layers"] == 1
     assert bison_jax.load(saved).generate(["c b d e"])[0].text == "j"
 

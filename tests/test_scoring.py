@@ -119,7 +119,7 @@ def test_first_rows_are_not_taken_for_first_examples(tmp_path, evaluate):
     assert evaluate("pairs", gold, file, "--limit", 2)[0]["bleu_1"] == 100
     assert "--limit 2" in evaluate("pairs", gold, file, "--limit", 3)[1]
     file.write_text("a\na\n")
-    assert "not the first rows" in evaluate("pairs", gold, file, "--limit", 2)[1]
+    assert "may cover the first 2 rows or" in evaluate("pairs", gold, file, "--limit", 2)[1]
 
 
 @pytest.mark.parametrize(

@@ -153,13 +153,13 @@ class Backwards(Spelled):
 
 
 class NoStutter(Search, struct.PyTreeNode):
-    """Never writes a token twice in a row. It answers to the seed 99."""
+    """Never writes a token twice in a row. It answers to the max_length 99."""
 
     plain: Uncover
 
     @classmethod
     def of(cls, plain, controls, guide):
-        return cls(plain) if controls.seed == 99 else None
+        return cls(plain) if controls.max_length == 99 else None
 
     def init(self, source, template):
         return self.plain.init(source, template)
@@ -209,9 +209,11 @@ def test_a_new_hint_or_head_trains_is_saved_by_its_name_and_is_used(extended, na
     assert abs(first - second) > 1e-5
 
 
-def test_training_and_generation_from_a_cache_see_the_new_parts_alike(extended):
+def test_training_and_generation_from_a_cache_see_the_new_parts_alike(extended, pairs):
     folder, model = extended
     rows = list(map(json.loads, (folder / "dev_predictions.jsonl").read_text().splitlines()))
+    known = (pairs / "train.csv").read_text().splitlines()
+    rows = [row for row in rows if f"{row['source']},{row['references'][0]}" not in known]
     pairs = [(row["source"], target) for row in rows for target in row["references"]]
     scored = model.score(*zip(*pairs, strict=True))
     mean = -sum(each.score for each in scored) / sum(len(each.tokens) + 1 for each in scored)
@@ -223,12 +225,14 @@ def test_training_and_generation_from_a_cache_see_the_new_parts_alike(extended):
 def test_a_new_codec_writes_and_reads_the_targets(extended):
     _, model = extended
     assert model.score(["a b c"], ["a b"])[0].tokens == ["b", "a"]
-    (found,) = model.generate(["a b c d a"], seed=99, min_length=2)
+    (found,) = model.generate(["a b c d a"], max_length=99, min_length=2)
     assert found.text.split() == found.tokens[::-1] != found.tokens
 
 
 def test_a_new_search_is_taken_when_it_offers_itself(extended):
     _, model = extended
-    usual, own = (model.generate(["d a b c a"], seed=seed, drafts=0)[0].tokens for seed in (0, 99))
+    usual, own = (
+        model.generate(["d a b c a"], max_length=most, drafts=0)[0].tokens for most in (9, 99)
+    )
     assert usual == ["d", "d"]
     assert own[0] == "d" and own[1:2] != ["d"]

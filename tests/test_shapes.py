@@ -33,7 +33,7 @@ with jaxtyping.install_import_hook(
 for words in RUNS:
     assert commands.main(["train", *words]) == 0
     model = bison_jax.load(words[3])
-    model.generate(["a b"], template="_ b", beams=2, no_repeat_ngram=2)
+    model.generate(["a b"], template="b _", beams=2, no_repeat_ngram=2)
     model.generate(["a b"], top_k=2)
     model.logits(["a b"], [[None, 1]])
 try:

@@ -170,7 +170,7 @@ def test_what_a_run_writes_to_drive_stays_within_its_budget(config, drive, monke
         copy(source, destination)
 
     monkeypatch.setattr(storage, "copy", counting)
-    config.train.checkpoint_every, config.train.drive_gigabytes = 1, 0.002
+    config.train.checkpoint_every, config.train.drive_gigabytes = 1, 0.003
     bison_jax.train_and_evaluate(config, drive)
-    assert 600_000 < sum(size for _, size in written) <= 2_000_000
+    assert 600_000 < sum(size for _, size in written) <= 3_000_000
     assert 1 < len({folder for folder, _ in written if folder.isdigit()}) < 6

@@ -54,7 +54,7 @@ def test_tensorboard_has_the_logged_losses(trained):
 
 @pytest.mark.parametrize("layout", ["full", "block"])
 def test_it_learns_the_task_from_random_weights(paper_config, tmp_path, layout):
-    paper_config.model.layout, paper_config.model.block_size = layout, 2
+    paper_config.model.layout, paper_config.model.block_size = layout, 2 if layout == "block" else 1
     paper_config.model.pretrained, paper_config.model.dropout = False, 0.0
     paper_config.train.steps, paper_config.train.checkpoint_every, paper_config.train.log_every = (
         300,
@@ -155,7 +155,7 @@ def test_newer_formats_are_refused(trained, config, tmp_path):
 
 
 def test_a_config_that_cannot_run_does_not_claim_the_workdir(config, tmp_path):
-    config.data.max_source_length = 60
+    config.data.max_source_length = 65
     with pytest.raises(UserError, match="more than the backbone's 64 positions"):
         bison_jax.train_and_evaluate(config, tmp_path)
     assert not (tmp_path / "config.json").exists()
@@ -168,5 +168,5 @@ def test_cut_and_skipped_rows_are_counted_and_scoring_can_be_skipped(config, tmp
     status, output, errors = command("train", *train_arguments(config, tmp_path / "run"))
     assert (status, json.loads(output)) == (0, {})
     assert "Skipped 1 training rows" in errors
-    assert "train: 3 rows; 1 sources cut to 12 tokens, 2 targets cut to 5" in errors
+    assert "train: 3 rows; 1 sources cut to 12 tokens; 2 targets cut to 5" in errors
     assert (tmp_path / "run/model/model.safetensors").exists()

@@ -17,7 +17,7 @@ from bison_jax.runtime import VERSION, log
 
 _log = logging.getLogger(__name__)
 _MEMORY_ADVICE = "Lower --batch_size or --beams, or take a smaller file or model"
-_NOT_ADDED = ("train", "dev", "test", "source", "target")
+_NOT_ADDED = ("source", "target")
 COMMANDS = {
     "train": "train a model, or resume a run, and score it",
     "generate": "write outputs for a text or a file",
@@ -60,7 +60,7 @@ def run(name: str, argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     given = [word.partition("=")[0] for word in (sys.argv[1:] if argv is None else argv)]
     for flag in dict.fromkeys(given):
-        # A later setting overrides an earlier one, but a later file or column does not add to it.
+        # A later setting overrides an earlier one, but a later column does not add to it.
         is_setting = "." in flag and flag.rpartition(".")[2] not in _NOT_ADDED
         if flag.startswith("--") and given.count(flag) > 1 and not is_setting:
             parser.error(f"{flag} is given twice. Give it once; commas separate several values.")

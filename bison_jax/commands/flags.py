@@ -50,8 +50,8 @@ def add_strategy(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--strategy",
         metavar="NAME",
-        help="left_to_right, right_to_left, highest_probability, lowest_entropy, "
-        "one_step_greedy, no_look_ahead, confidence[@0.9] or module:function",
+        help="such as right_to_left, lowest_entropy, one_step_greedy, confidence@0.9 or "
+        "module:function",
     )
 
 

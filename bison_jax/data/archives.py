@@ -21,7 +21,7 @@ def holds(folder: Path, name: str) -> bool:
 
 
 def read_text(
-    path: str, name: str, encoding: str | None, siblings: Collection[str] = ()
+    path: str, name: str, encoding: str | None = None, siblings: Collection[str] = ()
 ) -> tuple[str, str]:
     """The text of `path`, or of the file `name` within it, and what to call it in an error.
 

@@ -16,7 +16,7 @@ from bison_jax.decoding.canvas import Canvas
 from bison_jax.errors import RunError
 from bison_jax.inference import program
 from bison_jax.inference.journal import Journal
-from bison_jax.inference.planning import EXAMPLES_PER_ROW, Plan, rounds, usual_drafts
+from bison_jax.inference.planning import EXAMPLES_PER_ROW, MANY_SLOTS, Plan, rounds, usual_drafts
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, runner
 from bison_jax.text.codes import token_of
@@ -118,22 +118,26 @@ class Decoder:
         )
 
     def _to_their_ends(self, chunks: list[tuple[list[Job], int, int]]) -> list[list[Output]]:
-        """Those that run out of the program's slots are written again with more."""
+        """Those that loop are written again with a ban, and those that lack slots with more."""
         plan, found = self.plan, self._decode_chunks(chunks)
         jobs = [job for some, _, _ in chunks for job in some]
-        if plan.slot_count < plan.demand.plain.length:
-            again = [i for i, outputs in enumerate(found) if not all(x.finished for x in outputs)]
-            plan = plan.with_room(plan.slot_count + 1)
-        elif plan.demand.tries_again:
-            again = [i for i, outputs in enumerate(found) if _loops(outputs[0], jobs[i].source)]
-            plan = replace(plan, demand=plan.demand.without_repeats(), slots_needed=0)
-        else:
-            return found
-        is_second_try = plan.demand is not self.plan.demand
-        decoder = Decoder(plan.with_room(plan.demand.controls.min_length + 1), self.params)
-        for i, outputs in zip(again, decoder._hypotheses([jobs[i] for i in again]), strict=True):
-            if outputs[0].finished or not is_second_try:
+
+        def again(indices: list[int], plan: Plan) -> Iterator[tuple[int, list[Output]]]:
+            decoder = Decoder(plan.with_room(plan.demand.controls.min_length + 1), self.params)
+            return zip(indices, decoder._hypotheses([jobs[i] for i in indices]), strict=True)
+
+        is_last, looping = plan.slot_count >= plan.demand.plain.length, []
+        # Thousands of slots more would only prolong a loop.
+        if plan.demand.tries_again and (is_last or plan.slot_count >= MANY_SLOTS):
+            looping = [i for i, job in enumerate(jobs) if _loops(found[i][0], job.source)]
+        short = [i for i, outputs in enumerate(found) if not all(x.finished for x in outputs)]
+        if short := [] if is_last else sorted({*short} - {*looping}):
+            for i, outputs in again(short, plan.with_room(plan.slot_count + 1)):
                 found[i] = outputs
+        if looping:
+            banning = plan.demand.without_repeats(plan.slot_count)
+            for i, outputs in again(looping, replace(plan, demand=banning, slots_needed=0)):
+                found[i] = outputs if outputs[0].finished else found[i]
         return found
 
     def _decode_chunks(self, chunks: list[tuple[list[Job], int, int]]) -> list[list[Output]]:

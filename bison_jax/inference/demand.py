@@ -49,9 +49,11 @@ class Demand:
         plain = replace(plain, rules=rules, slot_count=slots, length=min(plain.length, slots))
         return replace(self, plain=plain)
 
-    def without_repeats(self) -> "Demand":
+    def without_repeats(self, slots: int) -> "Demand":
         rules = replace(self.plain.rules, no_repeat_ngram=_SECOND_TRY_NGRAM)
-        return replace(self, plain=replace(self.plain, rules=rules), tries_again=False)
+        return replace(self, plain=replace(self.plain, rules=rules), tries_again=False).within(
+            slots
+        )
 
     def search(self, usual_drafts: int) -> Search:
         controls = self.controls

@@ -24,7 +24,7 @@ _CPU_PASS_TOKENS, _ACCELERATOR_PASS_TOKENS = 16, 256
 _MOST_DRAFTS = 7
 _CPU_CACHE_BYTES, _FEWEST_ROWS = 2**30, 8
 _CACHED_LANE_EXAMPLES = 16  # Fewer do better in one lane, where they share each pass.
-_SLOT_STEP, _MANY_SLOTS = 16, 512
+_SLOT_STEP, MANY_SLOTS = 16, 512
 _MOST_WIDTHS = 4  # in one bucket
 
 
@@ -52,7 +52,7 @@ class Plan:
         limit, usual = self.demand.plain.slot_count, self.habits.target_length
         if not (usual and self.network.verifies_drafts):
             return limit
-        counts = (usual + -usual % _SLOT_STEP, _MANY_SLOTS, limit)
+        counts = (usual + -usual % _SLOT_STEP, MANY_SLOTS, limit)
         return min(next((count for count in counts if count >= self.slots_needed), limit), limit)
 
     def with_room(self, slots: int) -> "Plan":

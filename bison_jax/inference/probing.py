@@ -113,7 +113,10 @@ def sources_of(model: "Model", generation: Generation) -> list[tuple[bool, Float
 
 def _steps(model: "Model", generation: Generation) -> Query:
     """For each token and the closing one, the query with the tokens that stood before it."""
-    ids, order = np.array(generation.codes, int), np.array(generation.order, int)
+    ids, order = (
+        np.array(generation.codes or generation.token_ids, int),
+        np.array(generation.order, int),
+    )
     steps = [*order, np.inf][: model.settings.max_target_length]
     before = [np.where((order < x) | (order < 0), ids, model.codec.special.mask) for x in steps]
     return _queries(model, before, np.arange(len(steps))[:, None])

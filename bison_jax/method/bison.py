@@ -154,7 +154,7 @@ class Bison(Network):
         tokens = view.tokens._replace(ids=token_of(codes), positions=positions)
         is_covered = codes[:, view.first_open :, None] == self.special.mask
         for hint in self.hints:
-            if (added := hint.for_tokens(params, codes)) is not None:
+            if (added := hint.for_tokens(self.config, params, codes)) is not None:
                 tokens = tokens.with_hints(added, start=0)
         for hint in self.hints if view.has_source else ():
             if (added := hint.for_source(self.config, params, sources)) is not None:

@@ -75,7 +75,7 @@ def _built(folder: epath.Path, config: dict[str, Any], usual_class: str) -> Any:
     kind = getattr(transformers(), name if "Tokenizer" in name else usual_class)
     backend = kind.from_pretrained(os.fspath(folder)).backend_tokenizer
     if "do_lower_case" not in config and getattr(backend.normalizer, "lowercase", False):
-        words = [piece for piece in backend.get_vocab() if piece.isalpha()]
+        words = [piece for piece in backend.get_vocab(False) if piece.isalpha()]
         if sum(word != word.lower() for word in words) > _CASED_SHARE * len(words):
             backend.normalizer.lowercase = False
     return backend

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from bison_jax.config import Config, values_of
 from bison_jax.errors import UserError
+from bison_jax.method.network import network_class
 from bison_jax.method.placeholders import teaches_every_token
 from bison_jax.tasks import TASKS
 from bison_jax.training import configs
@@ -22,7 +23,8 @@ def refuse(config: Config, has_dev: bool) -> None:
 
 def _idle(config: Config, has_dev: bool) -> Iterator[tuple[tuple[str, ...], str]]:
     model, data, placeholders = config.model, config.data, config.placeholders
-    if model.kind != "bison":
+    is_baseline = not network_class(model.kind).has_placeholders
+    if is_baseline:
         keys = ("model.layout", "model.block_size", "model.decisions", "placeholders.strategy")
         yield (*keys, *_PLACEHOLDERS), f"on the baseline {model.kind}"
     if model.kind != "rnn":
@@ -45,7 +47,7 @@ def _idle(config: Config, has_dev: bool) -> Iterator[tuple[tuple[str, ...], str]
         yield ("data.marks",), "without data.exact_text"
     if config.train.init_from:
         yield ("model.revision",), "with train.init_from"
-    if config.train.optimizer == "muon" and (model.lora_rank or model.kind != "bison"):
+    if config.train.optimizer == "muon" and (model.lora_rank or is_baseline):
         yield ("train.optimizer",), "with LoRA or a baseline, which Adam trains"
     if not has_dev:
         yield ("train.eval_every",), "without a dev set to score"

@@ -104,11 +104,13 @@ def commands():
     train += "--config.data.train=train.csv --config.data.dev=dev.csv "
     train += "--config.data.max_source_length=12 --config.data.max_target_length=5"
     assert "Expected time" in command(f"train {train} --dry_run")
-    assert json.loads(command(f"train {train} --workdir run"))["dev"]["examples"] == 6
+    assert (
+        json.loads(command(f"train {train} --workdir run"))["dev"]["examples"] == 5
+    )  # One is in train.
 
     model, rows = "--model format_2/model", "--input dev.csv --task pairs --source source --limit 2"
     (row,) = command(f"generate {model} --text a --strategy confidence@0.7").splitlines()
-    assert set(json.loads(row)) == {"source", "output", "token_ids", "order", "truncated"}
+    assert set(json.loads(row)) >= {"source", "output", "token_ids", "order", "truncated"}
     command(
         f"generate {model} {rows} --output out.jsonl --batch_size 1 --log_probs --samples 2 "
         f"--template _ {CONTROL_FLAGS}"

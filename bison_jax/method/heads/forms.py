@@ -17,12 +17,13 @@ from bison_jax.data.batches import Padded
 from bison_jax.method.heads.base import Head, Reading, Wrapper
 from bison_jax.method.passes import IMPOSSIBLE, Loss, Prediction
 from bison_jax.models import masked_lm
-from bison_jax.models.layers import Params, TransformerConfig, gelu, linear
+from bison_jax.models.layers import Params, TransformerConfig, gelu, linear, product
 from bison_jax.text.codes import FORMS, code_of, form_of, token_of
 
 _NAME = "forms"
 _WIDTH = 64
-_FIRST_GATE = 5.0
+_FIRST_GATE = 5.0  # the log-odds of keeping the source's form
+_TINY = 1e-12
 
 
 class _Cues(NamedTuple):
@@ -85,8 +86,12 @@ class Forms(Wrapper):
         is_of_form = form_of(cues.source)[..., None, :] == jnp.arange(FORMS)[:, None]
         copied = jnp.where(is_of_form, shares[..., None, :], 0).sum(axis=-1)
         token = jax.nn.standardize(masked_lm.embedded(config, params, tokens))
-        product = functools.partial(jnp.einsum, "...i,oi->...o", precision="highest")
-        hidden = gelu(cues.of_state + product(token, own["token"]) + product(copied, own["copied"]))
-        logits, gate = jnp.split(product(hidden, own["output"]) + own["bias"], [FORMS], axis=-1)
-        is_barred = (tokens == self.separator)[..., None] & (jnp.arange(FORMS) > 0)
-        return jax.nn.log_softmax(jnp.where(is_barred, IMPOSSIBLE, logits + gate * copied))
+        dense = functools.partial(product, config, "...i,oi->...o")
+        hidden = gelu(cues.of_state + dense(token, own["token"]) + dense(copied, own["copied"]))
+        logits, gate = jnp.split(dense(hidden, own["output"]) + own["bias"], [FORMS], axis=-1)
+        # A mixture, so that a form which training never showed is still copied.
+        gate = jnp.where(holds_it.any(axis=-1, keepdims=True), gate, IMPOSSIBLE)
+        kept = jax.nn.log_sigmoid(gate) + jnp.log(copied + _TINY)
+        log_probs = jnp.logaddexp(kept, jax.nn.log_sigmoid(-gate) + jax.nn.log_softmax(logits))
+        only_first = jnp.where(jnp.arange(FORMS) == 0, 0, IMPOSSIBLE)
+        return jnp.where((tokens == self.separator)[..., None], only_first, log_probs)

@@ -29,20 +29,22 @@ from bison_jax.text.codes import GLUED
 
 _NAME = "pointer"
 _OFFSETS = range(-2, 6)  # from the cursor; those beyond count as the outermost
-# Few rows show what to do with the equal pieces of 1000000, so they are copied until some do.
-_FIRST_REPEAT_GATE = 12.0
+# Few rows show what to do with the equal pieces of 1000000, or with the rest of a character's
+# bytes. So a copy goes on through them, until some rows say otherwise.
+_FIRST_MIDWAY_GATE = 12.0
 
 
 @dataclass(frozen=True)
 class Pointer(Wrapper):
     inner: Full
     feeds: bool = False  # whether the vocabulary head is shown what is pointed at
-    sees_forms: bool = False
+    first_byte: int | None = None  # its token, where the source has forms
 
     @classmethod
     def of(cls, codec: Codec, inner: Full) -> Head:
         feeds = LAYOUTS[codec.settings.layout].is_one_stream
-        return cls(inner, feeds, codec.has_forms) if codec.settings.pointer else inner
+        first_byte = codec.tokenizer.first_mark if codec.has_forms else None
+        return cls(inner, feeds, first_byte) if codec.settings.pointer else inner
 
     def init(self, config: TransformerConfig, key: Array) -> Params:
         """It starts out inclined to copy the token at the cursor."""
@@ -56,10 +58,10 @@ class Pointer(Wrapper):
         }
         if self.feeds:
             own["feed"] = jnp.zeros((width, width))
-        if self.sees_forms:
-            own["repeat"] = {
+        if self.first_byte:
+            own["midway"] = {
                 "weight": jnp.zeros((1, width)),
-                "bias": jnp.full(1, _FIRST_REPEAT_GATE),
+                "bias": jnp.full(1, _FIRST_MIDWAY_GATE),
             }
         return {_NAME: own}
 
@@ -91,9 +93,11 @@ class Pointer(Wrapper):
         signs = [cursors.matches > n for n in range(LONGEST_MATCH)]
         signs += [*(offsets == offset for offset in _OFFSETS), cursors.copied]
         by_sign = (gates[..., None] * jnp.stack(signs, axis=2)).sum(axis=2)
-        if self.sees_forms:
-            gate = linear(config, reading.states, own["repeat"]["weight"]) + own["repeat"]["bias"]
-            goes_on = (offsets == 0) & (cursors.matches > 0) & _within_repeats(reading)[:, None]
+        if self.first_byte:
+            gate = linear(config, reading.states, own["midway"]["weight"]) + own["midway"]["bias"]
+            is_midway = (reading.sources.ids - self.first_byte) >> 6 == 0b10  # in a character
+            is_midway |= _within_repeats(reading)
+            goes_on = (offsets == 0) & (cursors.matches > 0) & is_midway[:, None]
             by_sign += jnp.where(goes_on, gate, 0)
         by_content = product(config, "bkh,bsh->bks", queries, keys)
         is_open = (places > 0) & (places < reading.sources.lengths[:, None])

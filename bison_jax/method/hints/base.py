@@ -31,7 +31,9 @@ class Hint(abc.ABC):
     @abc.abstractmethod
     def init(self, config: TransformerConfig, key: Array) -> Params: ...
 
-    def for_tokens(self, params: Params, codes: Int[Array, "B L"]) -> Float[Array, "B L W"] | None:
+    def for_tokens(
+        self, config: TransformerConfig, params: Params, codes: Int[Array, "B L"]
+    ) -> Float[Array, "B L W"] | None:
         """For all of a sequence."""
         return None
 

@@ -11,7 +11,7 @@ from jaxtyping import Float, Int
 from bison_jax.codec import Codec
 from bison_jax.method.hints.base import Hint
 from bison_jax.models import masked_lm
-from bison_jax.models.layers import Params, TransformerConfig
+from bison_jax.models.layers import Params, TransformerConfig, product
 from bison_jax.text.codes import FORMS, form_of, token_of
 
 
@@ -26,9 +26,11 @@ class FormSigns(Hint):
     def init(self, config: TransformerConfig, key: Array) -> Params:
         return {"embedding": jnp.zeros((FORMS, config.embedding_width or config.width))}
 
-    def for_tokens(self, params: Params, codes: Int[Array, "B L"]) -> Float[Array, "B L W"]:
+    def for_tokens(
+        self, config: TransformerConfig, params: Params, codes: Int[Array, "B L"]
+    ) -> Float[Array, "B L W"]:
         forms = jax.nn.one_hot(form_of(codes), FORMS)
-        return jnp.matmul(forms, params[self.name]["embedding"], precision="highest")
+        return product(config, "...f,fw->...w", forms, params[self.name]["embedding"])
 
 
 def embedded(
@@ -36,4 +38,6 @@ def embedded(
 ) -> Array:
     """As the encoder is shown these tokens."""
     words = masked_lm.embedded(config, params, token_of(codes), positions)
-    return words + FormSigns().for_tokens(params, codes) if FormSigns.name in params else words
+    return (
+        words + FormSigns().for_tokens(config, params, codes) if FormSigns.name in params else words
+    )
