@@ -2,10 +2,12 @@
 
 import asyncio
 import json
+import os
 import re
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -31,10 +33,13 @@ def table(model: Path, sources: list[str], scale: float) -> Iterator[str]:
     expected, speed = isolation.run("ours.write", Writing(model, file, None, 0, 1), None)
     single = isolation.run("ours.write", Writing(model, few, 1, 0, 1), None).per_second
     command = [sys.executable, "-m", "bison_jax.serve", "--model", str(model), "--port", "0"]
+    with tempfile.TemporaryDirectory() as cache:
+        env = os.environ | {"JAX_COMPILATION_CACHE_DIR": cache}
+        cold, warm = (_first_answer(command, env, few[0]) for _ in range(2))
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
-            ready = (re.search(r"Ready at .*:(\d+)/", line) for line in server.stderr or ())
-            port = int(next(filter(None, ready))[1])
+            port = _port(server)
+            asyncio.run(_load(port, many[: 4 * _CLIENTS], _CLIENTS))  # until all is compiled
             alone = asyncio.run(_load(port, few, clients=1))
             first = asyncio.run(_load(port, many[: count // 10], _CLIENTS))
             before = _megabytes(server.pid)
@@ -47,10 +52,26 @@ def table(model: Path, sources: list[str], scale: float) -> Iterator[str]:
     yield "\n| serving | from Python | over HTTP |\n|---|---|---|"
     yield f"| outputs/s, {_CLIENTS} clients | {speed:.0f} | {served:.0f}: {served / speed:.0%} |"
     yield f"| ms, one client | {1000 / single:.1f} | {1000 * statistics.fmean(alone.waits):.1f} |"
+    yield f"| s to the first answer: cold, and with the cache | | {cold:.1f}, {warm:.1f} |"
     yield (
         f"\nOf {count:,} requests, {outputs.count(None)} failed and {same:,} got the same output. "
         f"The server held {before:.0f} MB after a tenth of them, and {after:.0f} MB after all."
     )
+
+
+def _port(server: "subprocess.Popen[str]") -> int:
+    ready = (re.search(r"Ready at .*:(\d+)/", line) for line in server.stderr or ())
+    return int(next(filter(None, ready))[1])
+
+
+def _first_answer(command: list[str], env: dict[str, str], source: str) -> float:
+    start = time.perf_counter()
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=env) as server:
+        try:
+            asyncio.run(_load(_port(server), [source], clients=1))
+            return time.perf_counter() - start
+        finally:
+            server.kill()
 
 
 async def _load(port: int, sources: list[str], clients: int) -> Load:

@@ -68,6 +68,7 @@ def test_generate_never_overwrites_its_input_or_a_good_output(trained, tmp_path,
 def test_evaluate_agrees_with_train_by_model_and_by_file(trained, pairs, tmp_path, command):
     expected = json.loads((trained / "results.json").read_text())["test"]
     del expected["in_training"]  # `train` leaves that row out.
+    expected.pop("unfinished", None)
     known = (pairs / "train.csv").read_text().splitlines()[1:]
     gold, output = tmp_path / "gold.csv", tmp_path / "out.jsonl"
     gold.write_text(

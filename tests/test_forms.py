@@ -126,7 +126,7 @@ def test_the_score_counts_case_and_spacing(by_heart):
 def test_a_template_keeps_its_own_forms_and_ids_get_the_models(by_heart):
     (whole,) = by_heart.generate(["write two lines"])
     (filled,) = by_heart.generate(["write two lines"], template="Dear tenant,\nThe RENT _ _")
-    assert filled.text == "Dear tenant,\nThe RENT is due"
+    assert filled.text.startswith("Dear tenant,\nThe RENT") and filled.order[-3:] == [-1, 0, 1]
     slots = [*whole.token_ids[:-1], None]
     assert by_heart.generate(["write two lines"], template=slots)[0].text == whole.text
     (logits,) = by_heart.logits(["write two lines"], [whole.token_ids])

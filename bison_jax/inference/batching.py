@@ -92,8 +92,7 @@ class Decoder:
         """Compiles every program for up to so many sources like those of training."""
         calls = itertools.product(range(1, most_sources + 1), self.plan.usual_widths())
         shapes = list({(self.plan.parts_and_rows(*call)[1], call[1]) for call in calls})
-        if devices.compiles_ahead():
-            self._compile(shapes)
+        self._compile(shapes)  # Meanwhile the devices are free for other threads.
         self._decode_chunks([([], rows, width) for rows, width in shapes])
 
     def call(self, jobs: list[Job], rows: int, width: int, device_count: int) -> runner.Call:

@@ -25,6 +25,7 @@ _MOST_DRAFTS = 7
 _CPU_CACHE_BYTES, _FEWEST_ROWS = 2**30, 8
 _CACHED_LANE_EXAMPLES = 16  # Fewer do better in one lane, where they share each pass.
 _SLOT_STEP, MANY_SLOTS = 16, 512
+_SERVED_EXAMPLES, _SERVED_LANE_EXAMPLES = 64, 12
 _MOST_WIDTHS = 4  # in one bucket
 
 
@@ -45,6 +46,9 @@ class Plan:
     platform: str = field(default_factory=devices.platform)
     habits: Habits = field(default_factory=Habits)
     slots_needed: int = 0
+    is_served: bool = (
+        False  # Then a CPU has only two row counts, which start quickly and stay small.
+    )
 
     @property
     def slot_count(self) -> int:
@@ -123,6 +127,10 @@ class Plan:
         rows = self._rows_per_device(math.ceil(source_count / parts))
         if self.demand.batch_size or self.platform != "cpu":
             return parts, rows
+        if self.is_served:
+            parts = min(math.ceil(source_count / _SERVED_LANE_EXAMPLES), self.lanes)
+            most = default_rows(self.network, _SERVED_EXAMPLES, "cpu") // self.demand.controls.beams
+            rows = max(most, 1) if 4 * source_count >= 3 * parts * most else 1
         most = max(self._most_rows(width) // (self.lanes * self.demand.controls.beams), 1)
         return parts, min(rows, 1 << int(math.log2(most)))
 

@@ -4,11 +4,12 @@ import functools
 import json
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from bison_jax.errors import UserError
 from bison_jax.inference import likelihood, probing
-from bison_jax.inference.demand import Demand, demand_for
+from bison_jax.inference.batching import Decoder
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.model import Model
 from bison_jax.serving import limits
@@ -22,22 +23,20 @@ class Engine:
     def __init__(self, model: Model, defaults: dict[str, Any]) -> None:
         """The `defaults` are arguments of `generate`, from whoever starts the server."""
         self.model, self._defaults, self._batcher = model, defaults, Batcher()
-        self._demand({})  # A mistake in them shows at once.
+        self._decoder({})  # A mistake in them shows at once.
 
     def warm_up(self) -> None:
         """The program for one source. Those for more compile in the background."""
-        self.model.warm_up(1, **self._defaults)
-        threading.Thread(target=self._warm_up_the_rest, daemon=True).start()
-
-    def _warm_up_the_rest(self) -> None:
-        self.model.warm_up(limits.OUTPUTS, **self._defaults)
+        decoder = self._decoder({})
+        decoder.warm_up(1)
+        threading.Thread(target=decoder.warm_up, args=(limits.OUTPUTS,)).start()
 
     async def generate(
         self, sources: list[str], controls: dict[str, Any]
     ) -> Sequence[list[Generation]]:
         """The outputs for each source."""
         self._check(sources)
-        demand = self._demand(controls)
+        demand = self._decoder(controls).plan.demand
         cost = len(sources) * demand.controls.samples * demand.controls.beams
         if cost > limits.OUTPUTS or demand.controls.beams > limits.BEAMS:
             raise UserError(
@@ -74,13 +73,14 @@ class Engine:
         for source in sources:
             fields.check(source, self.model.codec.task.field_labels)
 
-    def _demand(self, controls: dict[str, Any]) -> Demand:
+    def _decoder(self, controls: dict[str, Any]) -> Decoder:
         given = self._defaults | controls
-        return demand_for(self.model, given.pop("strategy"), given.pop("batch_size"), **given)
+        decoder = self.model.decoder(given.pop("strategy"), given.pop("batch_size"), **given)
+        return replace(decoder, plan=replace(decoder.plan, is_served=True))
 
     def _generate(self, sources: list[str], controls: dict[str, Any]) -> list[list[Generation]]:
         groups: list[list[Generation]] = []
-        for generation in self.model.generate(sources, **self._defaults | controls):
+        for generation in self.model.attempts(sources, self._decoder(controls), is_strict=True):
             if generation.sample == 0:
                 groups.append([])
             groups[-1].append(generation)

@@ -88,6 +88,8 @@ def train(
             store.log(as_record(step, "test", results["test"]))
         for split, held in held_out.items():
             outputs, groups = held.scored(store.outputs(split)), held.scored(held.groups)
+            # By name, as a checkpoint keeps them, so that a resumed run writes the same file.
+            results[split] = dict(sorted(results[split].items()))
             results[split] |= context(run.model.codec.task, outputs, groups, lambda: data["train"])
         card = model_card.text(run, kept_step, results)
         store.finish(run.model, results, card, selection.best_steps(config, store.history))

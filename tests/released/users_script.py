@@ -129,8 +129,8 @@ def commands():
     sys.stdin = io.StringIO("a b c\n/reset\n/quit\n")
     assert "model: " in command(f"chat {model} --show --strategy left_to_right {CONTROL_FLAGS}")
 
-    study = "reproduce --workdir study --tables 3,4 --scale smoke --data dd"
-    assert "Table 4" in command(f"{study} --print --dd.train.steps=3")
+    study = "reproduce --workdir study --scale smoke --data dd"
+    assert "Table 4" in command(f"{study} --tables 3,4 --print --dd.train.steps=3")
     listing = command(
         f"{study} --dry_run --tables 4 --config.model.name=encoder --dd.data.max_source_length=8"
     )

@@ -18,7 +18,7 @@ from bison_jax.method.heads.base import Head, Reading, Wrapper
 from bison_jax.method.passes import IMPOSSIBLE, Loss, Prediction
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params, TransformerConfig, gelu, linear, product
-from bison_jax.text.codes import FORMS, code_of, form_of, token_of
+from bison_jax.text.codes import FORMS, GLUED, code_of, form_of, token_of
 
 _NAME = "forms"
 _WIDTH = 64
@@ -49,8 +49,8 @@ class Forms(Wrapper):
             name: jax.random.normal(key, (_WIDTH, width)) / (2 * width) ** 0.5
             for key, (name, width) in zip(keys, (widths | {"copied": FORMS}).items(), strict=False)
         }
-        output = 0.05 * jax.random.normal(keys[3], (FORMS + 1, _WIDTH))
-        bias = jnp.append(jnp.zeros(FORMS), _FIRST_GATE)
+        bias = jnp.array([0.0] * (GLUED + 2) + [_FIRST_GATE] * 2)  # the cases, the gaps, two gates
+        output = 0.05 * jax.random.normal(keys[3], (len(bias), _WIDTH))
         return self.inner.init(config, key) | {_NAME: own | {"output": output, "bias": bias}}
 
     def predict(self, params: Params, reading: Reading) -> Prediction:
@@ -88,10 +88,19 @@ class Forms(Wrapper):
         token = jax.nn.standardize(masked_lm.embedded(config, params, tokens))
         dense = functools.partial(product, config, "...i,oi->...o")
         hidden = gelu(cues.of_state + dense(token, own["token"]) + dense(copied, own["copied"]))
-        logits, gate = jnp.split(dense(hidden, own["output"]) + own["bias"], [FORMS], axis=-1)
-        # A mixture, so that a form which training never showed is still copied.
-        gate = jnp.where(holds_it.any(axis=-1, keepdims=True), gate, IMPOSSIBLE)
-        kept = jax.nn.log_sigmoid(gate) + jnp.log(copied + _TINY)
-        log_probs = jnp.logaddexp(kept, jax.nn.log_sigmoid(-gate) + jax.nn.log_softmax(logits))
+        outputs = dense(hidden, own["output"]) + own["bias"]
+        cases, gaps, gates = jnp.split(outputs, [GLUED, GLUED + 2], axis=-1)
+        gates = jnp.where(holds_it.any(axis=-1, keepdims=True), gates, IMPOSSIBLE)
+        # Apart, since a word that is copied into quotes keeps its case and loses its space.
+        copied = copied.reshape(*tokens.shape, 2, GLUED)
+        cases = _mixed(cases, copied.sum(axis=-2), gates[..., :1])
+        gaps = _mixed(gaps, copied.sum(axis=-1), gates[..., 1:])
+        log_probs = (gaps[..., None] + cases[..., None, :]).reshape(*tokens.shape, FORMS)
         only_first = jnp.where(jnp.arange(FORMS) == 0, 0, IMPOSSIBLE)
         return jnp.where((tokens == self.separator)[..., None], only_first, log_probs)
+
+
+def _mixed(logits: Array, copied: Array, gate: Array) -> Array:
+    """A mixture, so that what training never showed is still copied."""
+    kept = jax.nn.log_sigmoid(gate) + jnp.log(copied + _TINY)
+    return jnp.logaddexp(kept, jax.nn.log_sigmoid(-gate) + jax.nn.log_softmax(logits))
