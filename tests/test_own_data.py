@@ -42,7 +42,7 @@ def test_limits_are_the_encoders_and_the_sheet_keeps_text_as_text(config, tmp_pa
     saved = json.loads((workdir / "config.json").read_text())["data"]
     assert (saved["max_source_length"], saved["max_target_length"]) == (64, 64)
     assert bison_jax.train_and_evaluate(config, workdir) == results
-    assert results["dev"]["too_long"] == 1
+    assert results["dev"]["errors"] == 1
     long, its_end = bison_jax.load(workdir).generate(
         ["c " * 9 + "a " * 62, "a " * 62], min_length=2, cut=True
     )

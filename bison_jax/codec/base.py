@@ -14,7 +14,7 @@ from bison_jax.data.examples import Example
 from bison_jax.settings import Settings
 from bison_jax.tasks import TASKS
 from bison_jax.tasks.base import Task
-from bison_jax.text import fields, template
+from bison_jax.text import fields, records, template
 from bison_jax.text.codes import token_of
 from bison_jax.text.spelling import Word
 from bison_jax.text.tokenizer import Encoded, SpecialTokens, Tokenizer
@@ -94,6 +94,12 @@ class Codec(abc.ABC):
         if choice := answers.choice_of(token_ids):
             return self.answers[choice - 1]
         return self.text_of(token_ids, self.clipped(source), typed)
+
+    def fault(self, text: str) -> str | None:
+        """Why an output is not to be handed back."""
+        keys = self.habits.json_keys
+        found = keys is not None and records.fault(text, keys)
+        return f"The model wrote no valid JSON for this source: {found}." if found else None
 
     def shown_tokens(self, token_ids: list[int]) -> list[int]:
         """With a fixed answer's own tokens in place of its reserved one."""

@@ -1,4 +1,4 @@
-"""What a model's training rows were like. None of it is a limit, and none of it is text."""
+"""What a model's training rows were like. None of it is a limit on length."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ class Habits:
     split_above: int = 0  # 0 is never
     piece_length: int = 0
     reads_blanks: bool = True  # false gives a blank source a blank output
+    # Where the targets are JSON, their keys. If it is empty, any will do.
+    json_keys: tuple[str, ...] | None = None
 
     @classmethod
     def of(cls, rows: Sequence[Example], lengths: Iterable[np.ndarray], may_split: bool) -> Self:

@@ -87,7 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
         aligned.insert(0, [[generation.text] for generation in generations])
         cut = sum(generation.truncated for generation in generations)
-        flags.warn_of_limits(cut, sum(not generation.finished for generation in generations))
+        flags.warn_of_limits(cut, sum(not (x.finished or x.error) for x in generations))
     scored, (outputs, *others) = one_by_one(scored, *aligned)
     _check_lists(arguments.gold, references(rows), outputs)
     scores = task.score(outputs, scored) | context.context(task, outputs, scored, train)

@@ -43,6 +43,12 @@ class Document(NamedTuple):
             is_finished, score = is_finished and output.finished, score + output.score
             if max_length == len(codes) and not output.finished:
                 break
+        # A template or a limit on the length is the user's own doing.
+        is_checked = outputs and not template.ids and (is_finished or not max_length)
+        if is_checked and (fault := codec.fault("".join(texts))):
+            return Generation(
+                self.source, "", [], [], False, sample=sample, finished=False, error=fault
+            )
         p_correct = None
         if calibration and outputs and not template.ids:
             p_correct = calibration.p_correct([x.score for x in outputs]) if is_finished else 0.0

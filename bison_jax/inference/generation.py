@@ -29,8 +29,8 @@ class Generation:
     finished: bool = True  # false if the output reached a limit before the model ended it
     # The chance that it is exactly right, as dev showed. None where that could not be told.
     p_correct: float | None = field(default=None, compare=False)
+    error: str | None = None  # why there is no output; the text is then empty
     # What follows is for the package itself.
-    error: str | None = field(default=None, repr=False)  # why there is no output
     codes: list[int] = field(default_factory=list, repr=False, compare=False)  # with their forms
     pieces: int = field(default=1, repr=False, compare=False)  # that the source was read in
 
@@ -41,7 +41,7 @@ class Generation:
             f'<div style="opacity:0.65;white-space:pre-wrap">{_escaped(self.source)}</div>'
             f'<div style="font-size:1.15em;margin:0.2em 0;white-space:pre-wrap">'
             f"{_escaped(self.text)}</div>"
-            f"{'' if self.finished else '<div>(unfinished: it reached a limit)</div>'}"
+            f"<div>{_escaped(self.error or ('' if self.finished else 'It is unfinished.'))}</div>"
             f"<div>{''.join(cells)}</div></div>"
         )
 

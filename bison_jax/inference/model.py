@@ -14,10 +14,10 @@ from bison_jax.config import check_value
 from bison_jax.data.files import checked_text
 from bison_jax.decoding import guessing
 from bison_jax.decoding.controls import Controls
-from bison_jax.decoding.strategies import STRATEGIES, Given
+from bison_jax.decoding.strategies import STRATEGIES, Given, leftmost
 from bison_jax.errors import UserError
 from bison_jax.inference import documents, likelihood, probing
-from bison_jax.inference.batching import Decoder, Job
+from bison_jax.inference.batching import Decoder, Job, Output
 from bison_jax.inference.calibration import Calibration
 from bison_jax.inference.demand import Demand, demand_for, read_template
 from bison_jax.inference.documents import Document
@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from bison_jax.inference.analysis.analysis import Analysis
 
 _WINDOW = 8192  # outputs in memory at a time; within a window they are sorted into buckets
+_SECOND_TRY_BEAMS = 4
 
 
 class _Wanted(NamedTuple):
@@ -220,7 +221,7 @@ class Model:
             for piece in document.read
         )
         parts = iter(lambda: list(itertools.islice(jobs, _WINDOW)), [])
-        decoded = (outputs for part in parts for outputs in decoder.decode(part, on_done))
+        decoded = (outputs for part in parts for outputs in self._decode(part, decoder, on_done))
         for document, template, sample in window:
             found = list(itertools.islice(decoded, len(document.read)))
             for rank in range(max(map(len, found), default=1)):
@@ -236,6 +237,30 @@ class Model:
                     controls.max_length,
                     self.calibration,
                 )
+
+    def _decode(
+        self, jobs: list[Job], decoder: Decoder, on_done: Callable[[int], object]
+    ) -> Iterable[list[Output]]:
+        """Where the best output has a fault, the best beams that have none take its place."""
+        demand, found = decoder.plan.demand, decoder.decode(jobs, on_done)
+        controls, is_ordered = demand.controls, demand.plain.strategy.only_slot is leftmost
+        may_search = is_ordered and not (controls.is_sampling or demand.has_templates)
+        if self.codec.habits.json_keys is None or not may_search:
+            return found
+
+        def sound(outputs: list[Output]) -> list[Output]:
+            return [x for x in outputs if not self.codec.fault(self.codec.decode(x.token_ids, ""))]
+
+        first = list(found)
+        faulty = [
+            i for i, outputs in enumerate(first) if outputs[0].finished and not sound(outputs[:1])
+        ]
+        beams = max(controls.beams, _SECOND_TRY_BEAMS)
+        wider = replace(demand, controls=replace(controls, beams=beams, best=beams))
+        again = replace(decoder, plan=replace(decoder.plan, demand=wider))
+        for i, outputs in zip(faulty, again.decode([jobs[i] for i in faulty]), strict=True):
+            first[i] = sound(outputs)[: controls.best] or first[i]
+        return first
 
 
 def _windows(wanted: Iterable[_Wanted]) -> Iterator[list[_Wanted]]:

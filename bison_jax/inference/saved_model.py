@@ -119,8 +119,9 @@ def find_model(name: str | os.PathLike[str]) -> SavedModel:
 def _habits(saved: Any, path: epath.Path) -> Habits:
     with contextlib.suppress(TypeError):
         habits = Habits(**saved)
-        if all(isinstance(x, int) and 0 <= x < 2**31 for x in dataclasses.astuple(habits)):
-            return habits
+        *numbers, keys = dataclasses.astuple(habits)
+        if all(isinstance(x, int) and 0 <= x < 2**31 for x in numbers):
+            return dataclasses.replace(habits, json_keys=keys if keys is None else tuple(keys))
     raise UserError(f"{path} is damaged. Restore the file.")
 
 

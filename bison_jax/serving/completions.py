@@ -76,6 +76,8 @@ async def _answer(
     controls = body.controls()
     copies = 1 if "samples" in controls else body.n
     groups = await engine.generate(sources, controls)
+    for failed in (each for group in groups for each in group if each.error):
+        raise UserError(failed.error)
     generations = [_stopped(engine.model, x, body.stop) for group in groups for x in group * copies]
     read = (documents.read(engine.model.codec, text, cut=True).read for text in sources)
     given = sum(len(piece.ids) for pieces in read for piece in pieces)

@@ -47,7 +47,9 @@ async def explained(engine: Engine, source: str, controls: dict[str, Any]) -> di
     warnings = []
     if generation.truncated:
         warnings.append("The source is longer than the model can read, and was cut.")
-    if not generation.finished:
+    if generation.error:
+        warnings.append(generation.error)
+    elif not generation.finished:
         warnings.append("The output is unfinished: it reached a limit before the model ended it.")
     tokens = [
         {"label": label, "step": step, "probability": math.exp(log_prob), "shares": []}

@@ -38,7 +38,7 @@ Read these before you share it. The licences of the encoder and of the data may 
 | `spelling.json`, if it is there | words and word pairs that three or more targets hold |
 | `vocabulary.json`, if it is there | tokens of the targets that three or more rows hold |
 | `guide.json`, if it is there | tokens that followed others in three or more targets |
-| `bison.json` | the names of the columns, and the fixed answers of `model.decisions` |
+| `bison.json` | the names of the columns, common keys of JSON targets, and any fixed answers |
 | the weights | which tokens three or more rows hold, and any targets learnt by heart |
 """
 _RARE = "\n**Without `train.freeze_rare`, as here, they show single rows' tokens too.**\n"

@@ -30,7 +30,7 @@ from bison_jax.models.layers import Params
 from bison_jax.runtime import devices
 from bison_jax.settings import Settings
 from bison_jax.tasks.splits import Splits
-from bison_jax.text import fit
+from bison_jax.text import fit, records
 from bison_jax.training import resolving, vocabulary
 from bison_jax.training.corpus import Corpus, FramedCorpus, framed, tokenize
 from bison_jax.training.trainable import Trainable
@@ -113,7 +113,7 @@ def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepare
     train = corpora["train"] = corpora["train"].only(
         resolving.rows_that_fit(codec, corpora["train"])
     )
-    codec = replace(codec, habits=_habits(codec, rows, train))
+    codec = replace(codec, habits=_habits(codec, rows, train, parent))
     splits = {split: framed(corpus, codec) for split, corpus in corpora.items()}
     _log_counts(codec, splits, rows)
 
@@ -127,7 +127,7 @@ def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepare
     return Prepared(config, start, model, splits, batches, trainable, begun.version)
 
 
-def _habits(codec: Codec, rows: list[Example], train: Corpus) -> Habits:
+def _habits(codec: Codec, rows: list[Example], train: Corpus, parent: SavedModel | None) -> Habits:
     is_one_text = codec.task.is_of_pairs and len(codec.settings.source_columns) == 1
     habits = Habits.of(
         rows, (column.lengths for column in train), is_one_text and not codec.answers
@@ -137,7 +137,14 @@ def _habits(codec: Codec, rows: list[Example], train: Corpus) -> Habits:
             "The targets follow their sources piece by piece, so a source of more than "
             f"{habits.split_above} characters will be split at the ends of lines and sentences."
         )
-    return habits
+    keys = records.keys_of(references(rows)) if codec.has_forms and not codec.answers else None
+    if keys is None:
+        return habits
+    _log.info("The targets are JSON, so an output that is not will be tried again, or refused.")
+    earlier = parent.habits.json_keys if parent and keys else None
+    return replace(
+        habits, json_keys=() if earlier == () else tuple(sorted({*keys, *(earlier or ())}))
+    )
 
 
 def _backbone_name(chosen: ModelConfig) -> str:

@@ -14,10 +14,12 @@ import jax
 import numpy as np
 
 from bison_jax.config import Config, with_values
+from bison_jax.data.examples import references
 from bison_jax.runtime import devices, hosts, log, storage
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import load_splits, splits
 from bison_jax.tasks.context import context
+from bison_jax.text import records
 from bison_jax.training import configs, memory, model_card, selection, unused
 from bison_jax.training.preparing import Prepared, prepare
 from bison_jax.training.profiling import Profiler
@@ -91,6 +93,8 @@ def train(
             # By name, as a checkpoint keeps them, so that a resumed run writes the same file.
             results[split] = dict(sorted(results[split].items()))
             results[split] |= context(run.model.codec.task, outputs, groups, lambda: data["train"])
+            if run.model.codec.habits.json_keys is not None:
+                results[split] |= records.scores(outputs, list(map(references, groups)))
         card = model_card.text(run, kept_step, results)
         store.finish(run.model, results, card, selection.best_steps(config, store.history))
         if held_out and spreadsheet.is_possible():

@@ -75,7 +75,7 @@ def score(
     scores |= selection.own_score(selection.name_of(config), outputs, groups)
     counts = {
         "in_training": sum(held_out.is_in_training),
-        "too_long": sum(each.error is not None for each in generations),  # scored as empty
+        "errors": sum(each.error is not None for each in generations),  # scored as empty
         "unfinished": sum(not (each.finished or each.error) for each in generations),
     }
     scores |= {name: count for name, count in counts.items() if count}
