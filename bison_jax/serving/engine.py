@@ -12,6 +12,7 @@ from bison_jax.inference import likelihood, probing
 from bison_jax.inference.batching import Decoder
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.model import Model
+from bison_jax.runtime import mappings
 from bison_jax.serving import limits
 from bison_jax.serving.batcher import Batcher, Ticket
 from bison_jax.text import fields
@@ -29,7 +30,12 @@ class Engine:
         """The program for one source. Those for more compile in the background."""
         decoder = self._decoder({})
         decoder.warm_up(1)
-        threading.Thread(target=decoder.warm_up, args=(limits.OUTPUTS,)).start()
+
+        def the_rest() -> None:
+            decoder.warm_up(limits.OUTPUTS)
+            mappings.give_back_free_memory()
+
+        threading.Thread(target=the_rest).start()
 
     async def generate(
         self, sources: list[str], controls: dict[str, Any]

@@ -123,7 +123,7 @@ function article({ output, tokens, warnings, finished, p_correct }, strategy) {
   node.querySelector(".slots").append(...tokens.map(slot));
   node.querySelector(".text").textContent = output || "(an empty output)";
   node.querySelector(".warnings").textContent = warnings.join(" ");
-  const chance = p_correct == null ? "" : ` Its chance to be exactly right is ${percent(p_correct)}.`;
+  const chance = p_correct == null ? "" : ` Its chance to be exactly right is ${percent(Math.min(p_correct, 0.99))}.`;
   node.querySelector(".facts").textContent = (finished ? "Finished." : "Unfinished.") + chance;
   node.querySelector(".copy").onclick = (event) => copy(event.target);
   return node;
