@@ -77,7 +77,7 @@ def read(codec: Codec, source: str, *, cut: bool | None, is_whole: bool = False)
         return Document(source)
     encoded = codec.encode_sources(texts)
     is_long = len(source) > habits.split_above or encoded[0].was_cut
-    if habits.split_above and is_long and not is_whole:
+    if habits.split_above and is_long and source.strip() and not is_whole:
         # A character takes at most four tokens, so sentences that stay together always fit.
         most = min(habits.piece_length, (codec.settings.max_source_length - 2) // 4)
         parts = list(pieces.split(source, most))

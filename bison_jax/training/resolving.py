@@ -50,7 +50,8 @@ def from_the_data(config: Config, model: Model, train: Corpus, parent: Settings 
         # example, so T gives up the longest targets.
         share = 100 if model.settings.layout == "block" else 99.5
         needed = np.percentile(train.targets.lengths, share, method="higher") + 1
-        needed = max(needed, parent.max_target_length if parent else 0)
+        if parent and parent.layout != "stream":
+            needed = max(needed, parent.max_target_length)
         room = positions - (data.max_source_length or positions // 2)
         slot_count = data.max_target_length or max(min(8 * math.ceil(needed / 8), room), 2)
         source_limit = max(positions - slot_count, 3)
