@@ -56,7 +56,7 @@ class Plan:
         limit, usual = self.demand.plain.slot_count, self.habits.target_length
         if not (usual and self.network.verifies_drafts):
             return limit
-        counts = (usual + -usual % _SLOT_STEP, MANY_SLOTS, limit)
+        counts = (usual + -usual % _SLOT_STEP, *(MANY_SLOTS << n for n in range(4)), limit)
         return min(next((count for count in counts if count >= self.slots_needed), limit), limit)
 
     def with_room(self, slots: int) -> "Plan":
