@@ -51,9 +51,8 @@ class Demand:
 
     def without_repeats(self, slots: int) -> "Demand":
         rules = replace(self.plain.rules, no_repeat_ngram=_SECOND_TRY_NGRAM)
-        return replace(self, plain=replace(self.plain, rules=rules), tries_again=False).within(
-            slots
-        )
+        plain = replace(self.plain, rules=rules)
+        return replace(self, plain=plain, tries_again=False).within(slots)
 
     def search(self, usual_drafts: int) -> Search:
         controls = self.controls
@@ -142,13 +141,12 @@ def read_template(codec: Codec, demand: Demand, given: Any) -> template.Template
 
 
 def _rules(codec: Codec, controls: Controls, length: int) -> Rules:
-    fits_twice = controls.no_repeat_ngram < codec.settings.max_target_length
     temperature = max(controls.temperature or 1.0, _COLDEST)
     sampling = Sampling(temperature, controls.top_k or LARGEST, controls.top_p or 1.0)
     rules = Rules(
         special=codec.special,
         banned=codec.banned,
-        no_repeat_ngram=controls.no_repeat_ngram if fits_twice else 0,
+        no_repeat_ngram=controls.no_repeat_ngram,
         min_length=controls.min_length,
         sampling=sampling if controls.is_sampling else None,
     )

@@ -46,9 +46,7 @@ class Plan:
     platform: str = field(default_factory=devices.platform)
     habits: Habits = field(default_factory=Habits)
     slots_needed: int = 0
-    is_served: bool = (
-        False  # Then a CPU has only two row counts, which start quickly and stay small.
-    )
+    is_served: bool = False  # Then a CPU has only two row counts, and so few programs.
 
     @property
     def slot_count(self) -> int:
