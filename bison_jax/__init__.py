@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from bison_jax import runtime
-from bison_jax.api import get_config, load, train_and_evaluate
+from bison_jax.api import fit, get_config, load, train_and_evaluate
 from bison_jax.config import Config
 from bison_jax.errors import UserError
 from bison_jax.inference.generation import Generation
@@ -16,7 +16,16 @@ if TYPE_CHECKING:
     from bison_jax.inference.model import Model
 
 __version__ = runtime.VERSION
-__all__ = ["Config", "Generation", "Model", "UserError", "get_config", "load", "train_and_evaluate"]
+__all__ = [
+    "Config",
+    "Generation",
+    "Model",
+    "UserError",
+    "fit",
+    "get_config",
+    "load",
+    "train_and_evaluate",
+]
 
 
 def __getattr__(name: str) -> Any:

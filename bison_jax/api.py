@@ -1,6 +1,7 @@
 """The public functions. Each imports JAX only when it is called and needs it."""
 
 import os
+import time
 from typing import TYPE_CHECKING, Any
 
 from bison_jax.config import Config
@@ -20,9 +21,33 @@ def train_and_evaluate(config: Config, workdir: str | os.PathLike[str]) -> dict[
 
     A split that was not scored is left out.
     """
+    started = time.monotonic()
     from bison_jax.training.run import train
 
-    return train(config, workdir)
+    return train(config, workdir, started=started)
+
+
+def fit(
+    pairs: Any,
+    minutes: float = configs.USUAL_MINUTES,
+    *,
+    workdir: str | os.PathLike[str] | None = None,
+    source: str | None = None,
+    target: str | None = None,
+    dev: Any = None,
+    update: str | os.PathLike[str] | None = None,
+) -> "Model":
+    """Trains the best model that this machine can in so many minutes, and logs how good it is.
+
+    `pairs` and `dev` are a path, a list of pairs or of dicts, a DataFrame or a Dataset. `source`
+    and `target` name columns, and `update` a run that is to keep what it knew.
+    """
+    started = time.monotonic()
+    from bison_jax.training import fitting
+
+    columns = {"data.source": source, "data.target": target}
+    rows = {"train": pairs, "dev": dev}
+    return load(fitting.train(rows, columns, minutes, workdir, update, started))
 
 
 def load(model: str | os.PathLike[str]) -> "Model":

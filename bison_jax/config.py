@@ -9,7 +9,7 @@ import math
 import os
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from difflib import SequenceMatcher
 from typing import Any, Literal
@@ -18,6 +18,7 @@ import numpy as np
 
 from bison_jax.errors import UserError, check_choice, suggest
 
+AUTO, BERT_BASE = "auto", "google-bert/bert-base-uncased"
 DType = Literal["auto", "float32", "bfloat16"]
 Cut = Literal["nothing", "sources", "targets", "both"]
 
@@ -52,14 +53,15 @@ def _plain(value: object) -> object:
 
 @dataclass
 class ModelConfig(_Section):
-    name: str = "google-bert/bert-base-uncased"  # hub name or local folder
+    name: str = AUTO  # hub name or local folder
     pretrained: bool = True
     kind: str = "bison"
     layers: int | None = _setting(None, 1)  # the encoder's first so many; or a baseline's own
+    slot_layers: int | None = _setting(None, 1)  # in one stream, the top ones; unset: all
     layout: str | None = None  # unset: a parent's, or `stream` where the other keys allow it
     block_size: int = _setting(1, 1)  # slots in a block, for that layout
     dtype: DType = "auto"
-    dropout: float | None = _setting(0.0, 0, 0.99)  # unset: as the backbone's config says
+    dropout: float | str | None = _setting(AUTO, 0, 0.99)  # unset: as the backbone's config says
     revision: str | None = None  # of a hub model: a branch, tag or commit
     pointer: bool = True  # lets a slot copy from the source
     vocabulary: Literal["all", "targets"] = "targets"  # the tokens that the head covers
@@ -88,6 +90,8 @@ class DataConfig(_Section):
     seed: int = _setting(0, 0, 2**31 - 1)  # draws ShARC's dev rules and the demo's data
     exact_text: bool = True  # gives tokens their case and spacing, and bytes for all else
     marks: bool | None = None  # exact text as in format 3; unset: only after such a parent
+    letters: bool | None = None  # a token for each character; unset: by the data
+    phrases: bool | None = None  # a token for each fixed run in the targets; unset: likewise
     made_rows: int = _setting(0, 0, 100)  # ShARC: so many are added for each training row
 
 
@@ -104,6 +108,7 @@ class PlaceholdersConfig(_Section):
 class TrainConfig(_Section):
     epochs: int = _setting(10, 1)
     steps: int | None = _setting(None, 1)  # wins over `epochs`
+    minutes: float | None = _setting(None, 0.01, 10**6)  # for the whole run; it sets `steps`
     batch_size: int = _setting(16, 1)  # over all devices
     learning_rate: float | None = _setting(None, 0)  # unset: by the encoder's size
     schedule: Literal["linear", "inverse_sqrt"] = "linear"
@@ -111,6 +116,7 @@ class TrainConfig(_Section):
     accumulation: int | None = _setting(None, 1, free=True)  # passes a step; unset: by size
     rematerialize: bool = _setting(False, free=True)  # each layer again in the backward pass
     init_from: str | None = None  # a trained model, which takes the place of model.name
+    update: str | None = None  # a run whose model and rows this one adds to
     eval_every: int | None = _setting(None, 1, free=True)  # steps; unset: each epoch
     patience: int | None = _setting(None, 1)  # dev scorings without a gain that end the run
     log_every: int = _setting(20, 1, free=True)
@@ -162,6 +168,11 @@ def values_of(config: Config) -> dict[str, Any]:
     return flatten(dataclasses.asdict(config))
 
 
+def unset(keys: Iterable[str]) -> dict[str, str | None]:
+    """The values that leave these keys to be worked out."""
+    return {key: AUTO if _FIELDS[key].default == AUTO else None for key in keys}
+
+
 def with_values(config: Config, values: Mapping[str, object]) -> Config:
     changed = copy.deepcopy(config)
     for key, value in values.items():
@@ -177,7 +188,7 @@ def _assign(config: Config, key: str, value: object) -> None:
 def check_value(key: str, value: Any, name: str | None = None) -> None:
     """Checks the type and range of `value` as the setting `key`, which the message calls `name`."""
     value, (kind, optional) = _plain(value), _type_of(key)
-    if value is None and optional:
+    if (value is None and optional) or value == AUTO == _FIELDS[key].default:
         return
     if typing.get_origin(kind) is Literal:
         check_choice(name or key, value, typing.get_args(kind))

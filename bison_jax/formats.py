@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from etils import epath
 
-from bison_jax.config import flatten
+from bison_jax.config import BERT_BASE, flatten
 from bison_jax.errors import UserError
 from bison_jax.runtime import storage
 
@@ -19,7 +19,14 @@ T = TypeVar("T")
 _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
     2: {"kind": "bison", "keep_source": "auto"},
     3: {"pointer": False, "vocabulary": "all", "exact_text": False},
-    4: {"decisions": None, "marks": True, "cut": "both", "habits": {}},
+    4: {
+        "decisions": None,
+        "marks": True,
+        "cut": "both",
+        "habits": {},
+        "letters": False,
+        "phrases": False,
+    },
 }
 _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
     2: {
@@ -40,13 +47,14 @@ _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
         "train": {"select": None, "freeze": None, "weight_decay": 0.01, "warmup": 0.1},
     },
     4: {
-        "model": {"decisions": None, "attention": "additive"},
+        "model": {"decisions": None, "attention": "additive", "slot_layers": None},
         "data": {"made_rows": 0, "encoding": None, "sheet": None},
+        "train": {"minutes": None, "update": None},
     },
 }
 # Likewise, for keys that a config now leaves unset.
 _WORKED_OUT_IN_3 = {
-    "data": {"marks": True, "cut": "both"},
+    "data": {"marks": True, "cut": "both", "letters": False, "phrases": False},
     "train": {"freeze_rare": False, "optimizer": "adam"},
 }
 # Up to version 3 the cursor's weights were among the pointer's, and a baseline's frozen encoder
@@ -125,5 +133,9 @@ def _with_unset_keys(saved: dict[str, Any]) -> dict[str, Any]:
     keys = list(flatten(_WORKED_OUT_IN_3))
     if saved["model"].get("layout") == "block":
         keys.append("model.layout")
+    if saved["model"].get("name") == BERT_BASE and saved["data"].get("task") in ("pairs", "tfds"):
+        keys.append("model.name")
+    if saved["model"].get("dropout") == 0:
+        keys.append("model.dropout")
     sections = {section: saved[section] | added for section, added in _WORKED_OUT_IN_3.items()}
     return saved | sections | {"from_data": [*saved["from_data"], *keys]}

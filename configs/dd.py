@@ -5,6 +5,7 @@ from bison_jax import Config
 
 def get_config() -> Config:
     config = Config()
+    config.model.name = "google-bert/bert-base-uncased"
     config.data.task = "dailydialog"
     config.data.max_source_length = 410
     config.data.max_target_length = 100

@@ -1,4 +1,4 @@
-"""bert-base on your own files: set data.train, and data.dev to pick the best model."""
+"""Your own files: set data.train, and train.minutes for the best model in that time."""
 
 from bison_jax import Config
 

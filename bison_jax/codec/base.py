@@ -16,6 +16,7 @@ from bison_jax.tasks import TASKS
 from bison_jax.tasks.base import Task
 from bison_jax.text import fields, records, template
 from bison_jax.text.codes import token_of
+from bison_jax.text.phrases import Phrase
 from bison_jax.text.spelling import Word
 from bison_jax.text.tokenizer import Encoded, SpecialTokens, Tokenizer
 
@@ -31,6 +32,7 @@ class Codec(abc.ABC):
     # The tokens that can be written without being copied, ascending. None is all of them.
     vocabulary: tuple[int, ...] | None = None
     habits: Habits = field(default_factory=Habits)
+    phrases: tuple[Phrase, ...] = ()  # the last tokens of the table
     needs_marks: ClassVar[bool] = False  # the tokens of text/marks.py, after the tokeniser's
     has_forms: ClassVar[bool] = False  # whether its ids are the codes of text/codes.py
 

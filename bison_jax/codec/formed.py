@@ -1,14 +1,29 @@
 """Source and target in one code, which holds case and spacing and reads back by itself."""
 
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Self
+
+from etils import epath
 
 from bison_jax.codec.base import Codec
+from bison_jax.data.examples import Example, references, sample_of
+from bison_jax.errors import UserError
+from bison_jax.runtime import storage
 from bison_jax.settings import Settings
-from bison_jax.text import marks, template
+from bison_jax.text import marks, phrases, template
 from bison_jax.text.codes import token_of
 from bison_jax.text.forms import Forms
 from bison_jax.text.spelling import Word
+
+_PHRASES_FILE = "phrases.json"
+_SAMPLE, _SAMPLED_TOKENS = 2000, 100  # rows, and of each target
+_LEAST_SAVING = (
+    0.2  # of the targets' tokens. Prose saves a few hundredths, and is the worse for it.
+)
 
 
 class Formed(Codec):
@@ -20,7 +35,47 @@ class Formed(Codec):
 
     @functools.cached_property
     def forms(self) -> Forms:
-        return Forms(self.tokenizer)
+        return Forms(self.tokenizer, bool(self.settings.letters))
+
+    def fit(self, rows: Sequence[Example]) -> Self:
+        """While data.phrases is unset, they are kept if they save enough."""
+        if self.phrases or self.settings.phrases is False:
+            return self
+        sample = sample_of(rows, _SAMPLE)
+        targets = [self.forms.encode(text)[:_SAMPLED_TOKENS] for text in references(sample)]
+        sources = self.source_tokens([row.source for row in sample])
+        learnt = self._with_phrases(phrases.learn(sources, targets, self.tokenizer.first_phrase))
+        saving = 1 - sum(len(learnt._shortened(x)) for x in targets) / max(
+            sum(map(len, targets)), 1
+        )
+        return learnt if self.settings.phrases or saving >= _LEAST_SAVING else self
+
+    def save(self, folder: epath.Path) -> None:
+        if self.phrases:
+            storage.write_text(folder / _PHRASES_FILE, json.dumps({"codes": self.phrases}))
+
+    def restored(self, folder: epath.Path) -> Self:
+        if self.size == self.tokenizer.first_phrase:
+            return self
+        saved = storage.read_json(path := folder / _PHRASES_FILE)
+        with contextlib.suppress(LookupError, OverflowError, TypeError, ValueError):
+            if (codec := self._with_phrases(saved["codes"])).size == self.size:
+                return codec
+        raise UserError(f"{path} is damaged. Restore the file.")
+
+    def _with_phrases(self, given: Iterable[Iterable[int]]) -> Self:
+        found = tuple(map(tuple, given))
+        texts = [b"".join(map(self.forms.bytes_of, phrase)) for phrase in found]
+        tokenizer = self.tokenizer.with_marks(self.tokenizer.first_mark, texts)
+        size = tokenizer.first_phrase + len(found)
+        return replace(self, phrases=found, tokenizer=tokenizer, size=size)
+
+    @functools.cached_property
+    def _phrase_starts(self) -> dict[phrases.Phrase, int | None]:
+        return phrases.starts_of(self.phrases, self.tokenizer.first_phrase)
+
+    def _shortened(self, codes: list[int]) -> list[int]:
+        return phrases.shortened(codes, self._phrase_starts)
 
     def source_tokens(self, texts: Sequence[str]) -> list[list[int]]:
         if self.task.field_labels:  # Their layout is fixed, so it tells nothing.
@@ -34,7 +89,7 @@ class Formed(Codec):
         return super().located(source) if self.task.field_labels else self.forms.located(source)
 
     def target_tokens(self, sources: Sequence[str], targets: Sequence[str]) -> list[list[int]]:
-        encoded = list(map(self.forms.encode, targets))
+        encoded = [self._shortened(self.forms.encode(text)) for text in targets]
         if self.vocabulary is None:
             return encoded
         read = (
@@ -52,18 +107,18 @@ class Formed(Codec):
         return self.forms.decode(token_ids)
 
     def template_of(self, text: str) -> template.Template:
-        return template.in_forms(text, self.forms.encode_part, self.special.mask)
+        found = template.in_forms(text, self.forms.encode_part, self.special.mask)
+        return found._replace(ids=self._shortened(found.ids))
 
     @property
     def always_in_head(self) -> set[int]:
-        first = self.tokenizer.first_mark
-        return {self.special.sep, *range(first, first + marks.BYTES)}
+        return {self.special.sep, *range(self.tokenizer.first_mark, self.size)} - self._other_marks
+
+    @property
+    def _other_marks(self) -> set[int]:
+        return {*range(self.tokenizer.first_mark + marks.BYTES, self.tokenizer.first_phrase)}
 
     @functools.cached_property
     def banned(self) -> tuple[int, ...]:
         """Bytes spell what is unknown, and the other marks are not for this code."""
-        unused = {
-            self.tokenizer.unknown,
-            *range(self.tokenizer.first_mark + marks.BYTES, self.size),
-        }
-        return tuple(sorted({*super().banned, *unused} - {None}))
+        return tuple(sorted({*super().banned, self.tokenizer.unknown, *self._other_marks} - {None}))

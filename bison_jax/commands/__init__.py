@@ -8,6 +8,7 @@ import functools
 import importlib
 import io
 import logging
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -55,10 +56,11 @@ def run(name: str, argv: Sequence[str] | None = None) -> int:
         allow_abbrev=False,  # An abbreviation would break as soon as a flag is added.
     )
     command.add_arguments(parser)
-    arguments, rest = parser.parse_known_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    arguments, rest = parser.parse_known_args(_with_values_joined(argv))
     if rest and "overrides" not in arguments:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    given = [word.partition("=")[0] for word in (sys.argv[1:] if argv is None else argv)]
+    given = [word.partition("=")[0] for word in argv]
     for flag in dict.fromkeys(given):
         # A later setting overrides an earlier one, but a later column does not add to it.
         is_setting = "." in flag and flag.rpartition(".")[2] not in _NOT_ADDED
@@ -66,6 +68,16 @@ def run(name: str, argv: Sequence[str] | None = None) -> int:
             parser.error(f"{flag} is given twice. Give it once; commas separate several values.")
     arguments.overrides = rest
     return _status_of(functools.partial(command.run, arguments))
+
+
+def _with_values_joined(words: Sequence[str]) -> list[str]:
+    """Else the value in `--config.KEY VALUE` would pass for the file to train on."""
+    joined = list[str]()
+    for word in words:
+        if joined and re.fullmatch(r"--\w+\.[\w.]+", joined[-1]) and not word.startswith("--"):
+            word = f"{joined.pop()}={word}"
+        joined.append(word)
+    return joined
 
 
 @log.to_standard_error()

@@ -139,12 +139,12 @@ def inputs(arguments: argparse.Namespace, model: Settings) -> list[str | None]:
 
 def settings(words: Sequence[str]) -> list[tuple[str, str]]:
     """("config.train.steps", "3") for each --config.train.steps=3."""
-    found, rest = [], iter(words)
-    for word in rest:
+    found = []
+    for word in words:
         flag, equals, value = word.partition("=")
         if not (flag.startswith("--") and "." in flag):
             raise UserError(f"Unknown argument {word}. A setting is written --config.KEY=VALUE.")
-        if not equals and (value := next(rest, "--")).startswith("--"):
+        if not equals:
             raise UserError(f"{flag} needs a value: {flag}=VALUE.")
         found.append((flag.removeprefix("--"), value))
     return found

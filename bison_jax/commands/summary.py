@@ -36,7 +36,7 @@ def closing_lines(config: Config, workdir: str, results: dict[str, Scores]) -> s
     lines += [
         f"All scores are in {workdir}/results.json. Next, talk to the model, or try your data:",
         f"  {shlex.join([program, 'chat', '--model', workdir, '--show'])}",
-        f"  {shlex.quote(program)} train --config pairs --config.data.train=FILE --dry_run",
+        f"  {shlex.quote(program)} train FILE --minutes 5",
     ]
     return "\n".join(lines)
 

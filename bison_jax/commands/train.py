@@ -1,25 +1,35 @@
 """The `train` command."""
 
 import argparse
+import sys
+import time
 from pathlib import Path
 
-from bison_jax import api
 from bison_jax.commands import flags
+from bison_jax.config import Config, with_values
 from bison_jax.errors import UserError
 from bison_jax.training import configs
 
+_KEYS = {
+    "file": "data.train",
+    "minutes": "train.minutes",
+    **{name: f"data.{name}" for name in ("source", "target", "dev", "encoding", "sheet")},
+}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --config FILE_OR_NAME [--workdir DIR] [--dry_run]\n"
-    parser.usage += "                       [--summary] [--config.KEY=VALUE ...]\n"
+    parser.usage = "%(prog)s FILE [--minutes 5] [--source COLUMN] [--target COLUMN] [...]\n"
+    parser.usage += "       %(prog)s --config FILE_OR_NAME [--config.KEY=VALUE ...] [...]\n"
     parser.usage += "       %(prog)s --workdir DIR"
-    parser.epilog = (
-        "Any setting can be overridden, as in --config.data.train=pairs.csv or "
-        "--config.train.epochs=3. The same command again resumes a run that was stopped, and "
-        "so does --workdir alone."
-    )
-    flags.add_config(parser, required=False)
+    parser.epilog = "The same command again resumes a run, and so does --workdir alone."
     add = parser.add_argument
+    add("file", nargs="?", metavar="FILE", help="your pairs: CSV, TSV, JSON, Parquet or Excel")
+    add("--minutes", metavar="N", help="for the whole command (5, with a FILE)")
+    add("--source", metavar="COLUMN", help="what the model reads (source)")
+    add("--target", metavar="COLUMN", help="what it writes (target)")
+    add("--dev", metavar="FILE", help="rows to score on (some of FILE)")
+    add("--update", metavar="DIR", help="a run to teach these rows, keeping what it knew")
+    flags.add_config(parser, required=False)
     add("--workdir", metavar="DIR", help="a folder or gs:// path (runs/NAME)")
     flags.add_reading(parser)
     add("--dry_run", action="store_true", help="show the data and the expected time, and stop")
@@ -27,31 +37,58 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.config is None and arguments.workdir is None:
-        raise UserError("Give --config to begin a run, or --workdir alone to resume one.")
-    given = (
-        configs.read(arguments.config) if arguments.config else configs.of_run(arguments.workdir)
-    )
-    named = {name: getattr(arguments, name) for name in ("encoding", "sheet")}
-    words = [f"--config.data.{name}={value}" for name, value in named.items() if value is not None]
-    config = flags.overridden(given, [*words, *arguments.overrides])
+    started, config = time.monotonic(), _config(arguments)
     if arguments.dry_run:
         from bison_jax.training.dry_run import dry_run
 
         for line in dry_run(config):
             print(line, flush=True)
         return
-    workdir = arguments.workdir or f"runs/{Path(arguments.config).stem}"
-    results = api.train_and_evaluate(config, workdir)
     from bison_jax.commands import summary
     from bison_jax.runtime import hosts
     from bison_jax.scoring import display
+    from bison_jax.tasks import TASKS
+    from bison_jax.training import report
+    from bison_jax.training.run import train
 
+    name = Path(arguments.file or arguments.config or "").name.removesuffix(".gz")
+    workdir = arguments.workdir or f"runs/{Path(name).stem}"
+    results = train(config, workdir, started=started)
     if hosts.index() > 0:
         return
-    if not arguments.summary:
-        print(display.as_json(results))
+    is_read = arguments.summary or (arguments.file and sys.stdout.isatty())
+    if not is_read:
+        print(display.as_json(results), flush=True)
     if config.decode.show:
         print(summary.examples(config, workdir))
-    if arguments.summary:
+    if TASKS[config.data.task].is_of_pairs:
+        print(report.text(workdir, results), file=sys.stdout if is_read else sys.stderr)
+    elif arguments.summary:
         print(summary.closing_lines(config, workdir, results))
+
+
+def _config(arguments: argparse.Namespace) -> Config:
+    if arguments.update and not arguments.file:
+        raise UserError("--update needs a file of new rows: bison-jax train FILE --update DIR.")
+    if arguments.config:
+        update = {"train.update": arguments.update} if arguments.update else {}
+        given = with_values(configs.read(arguments.config), update)
+    elif arguments.update:
+        from bison_jax.training import updating
+
+        given = updating.config_for(arguments.update)
+    elif arguments.file or arguments.workdir:
+        given = Config() if arguments.file else configs.of_run(arguments.workdir)
+    else:
+        raise UserError(
+            "Give a file of pairs or --config to begin a run, or --workdir to resume one."
+        )
+    named = {key: getattr(arguments, name) for name, key in _KEYS.items()}
+    others = [flag.removeprefix("config.") for flag, _ in flags.settings(arguments.overrides)]
+    if twice := [key for key in others if named.get(key) is not None]:
+        raise UserError(f"{twice[0]} is given twice. Leave --config.{twice[0]} out.")
+    has_length = arguments.config or {"train.steps", "train.epochs"} & {*others}
+    if arguments.file and not has_length:
+        given.train.minutes = configs.USUAL_MINUTES
+    words = [f"--config.{key}={value}" for key, value in named.items() if value is not None]
+    return flags.overridden(given, [*words, *arguments.overrides])

@@ -44,6 +44,7 @@ class Batches:
         positions: int = 2**31,
         by_target: bool = False,  # whether the targets' lengths choose the bucket too
         is_fixed: np.ndarray | None = None,  # whether each target is a fixed answer
+        slot_cost: float | None = None,  # in one stream, beside a source token's
         bucket_count: int = FEWEST_BUCKETS,  # at most
     ) -> None:
         self.bucket_count = bucket_count
@@ -54,7 +55,9 @@ class Batches:
         if is_fixed is not None:
             self._lengths[:, 1] = _like_the_written(self._lengths[:, 1], is_fixed)
         if by_target:
-            self._shapes = bucket_shapes(self._lengths, (source_limit, slot_count), bucket_count)
+            self._shapes = bucket_shapes(
+                self._lengths, (source_limit, slot_count), bucket_count, slot_cost
+            )
             self._buckets = first_that_fits(self._shapes, self._lengths)  # of each example
         else:
             widths = bucket_widths(self._lengths[:, 0], source_limit, bucket_count)

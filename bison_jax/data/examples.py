@@ -13,6 +13,7 @@ class Example(NamedTuple):
     target: str | None = None  # None where only sources were asked for
     id: object = None  # as the file has it
     cue: str | None = None  # what gives the answer away without any reading, as in ShARC
+    is_new: bool = False  # one of the rows that an update adds
 
 
 @dataclass(frozen=True)

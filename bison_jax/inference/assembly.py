@@ -6,7 +6,7 @@ from dataclasses import replace
 from etils import epath
 
 from bison_jax.codec import CODECS
-from bison_jax.config import ModelConfig, check_value
+from bison_jax.config import AUTO, ModelConfig, check_value
 from bison_jax.errors import UserError, check_choice, first_line
 from bison_jax.inference.model import Model
 from bison_jax.method import placeholders
@@ -17,7 +17,6 @@ from bison_jax.settings import Settings
 from bison_jax.tasks import TASKS
 from bison_jax.text import marks
 
-_FIRST_MARK = "bison_first_mark"  # in the config.json of a model whose tables have rows for marks
 _CHOICES: dict[str, Collection[str]] = {
     "model.kind": KINDS,
     "model.layout": LAYOUTS,
@@ -50,10 +49,12 @@ def assemble(
         )
     check_lengths(settings, network.config.positions)
     kind = next(kind for kind in CODECS if kind.suits(settings))
-    if kind.needs_marks and _FIRST_MARK not in network.description:
+    if kind.needs_marks and marks.FIRST_KEY not in network.description:
         network = _with_room_for_marks(network)
-    if _FIRST_MARK in network.description:
-        tokenizer = tokenizer.with_marks(network.config.vocab_size - marks.COUNT)
+    if (first := network.description.get(marks.FIRST_KEY)) is not None:
+        if type(first) is not int or not 0 <= first <= network.config.vocab_size - marks.COUNT:
+            raise UserError(f"{folder / 'config.json'} is damaged. Restore the file.")
+        tokenizer = tokenizer.with_marks(first)
     codec = kind(settings, tokenizer, network.config.positions, network.config.vocab_size)
     codec = codec.restored(folder) if is_trained else codec
     return Model(codec, network.built_for(codec), params={})
@@ -70,13 +71,14 @@ def _read_network(folder: epath.Path, settings: Settings, chosen: ModelConfig) -
     network = network.with_config(dtype=dtype, fused_attention=devices.fused_attention(dtype))
     if chosen.dropout is None:
         return network
-    return network.with_config(dropout=chosen.dropout, attention_dropout=chosen.dropout)
+    rate = 0.0 if chosen.dropout == AUTO else chosen.dropout
+    return network.with_config(dropout=rate, attention_dropout=rate)
 
 
 def _with_room_for_marks(network: Network) -> Network:
-    first, size = network.config.vocab_size, network.config.vocab_size + marks.COUNT
-    description = network.description | {_FIRST_MARK: first, "vocab_size": size}
-    return replace(network, description=description).with_config(vocab_size=size)
+    first = network.config.vocab_size
+    marked = replace(network, description=network.description | {marks.FIRST_KEY: first})
+    return marked.with_table_of(first + marks.COUNT)
 
 
 def check_lengths(settings: Settings, positions: int) -> None:

@@ -5,7 +5,7 @@ shown, the hints add to its embeddings, and the head reads its states.
 """
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import jax
@@ -16,6 +16,7 @@ from jax import Array
 from bison_jax.codec import Codec
 from bison_jax.config import ModelConfig, PlaceholdersConfig
 from bison_jax.data.batches import Batch, Padded
+from bison_jax.errors import UserError
 from bison_jax.method.heads import HEADS
 from bison_jax.method.heads.base import SOURCE_STATES, Head, Kept, Reading
 from bison_jax.method.heads.vocabulary import Full
@@ -36,6 +37,7 @@ from bison_jax.models.families.base import Description
 from bison_jax.models.layers import Cache, Params, Tokens, TransformerConfig
 from bison_jax.models.weights import Naming
 from bison_jax.text.codes import form_of, token_of
+from bison_jax.text.phrases import Phrase
 from bison_jax.text.tokenizer import SpecialTokens
 
 
@@ -45,6 +47,8 @@ class Bison(Network):
     layout: FullLayout = FullLayout()
     hints: tuple[Hint, ...] = ()
     head: Head = Full()
+    slot_layers: int | None = None  # the top ones, where the slots skip the others
+    phrases: tuple[Phrase, ...] = field(default=(), compare=False)  # to start their embeddings
     has_placeholders = True
 
     @classmethod
@@ -60,7 +64,9 @@ class Bison(Network):
         head: Head = Full()
         for kind in HEADS:
             head = kind.of(codec, head)
-        return replace(self, special=codec.special, layout=layout, hints=hints, head=head)
+        built = replace(self, special=codec.special, layout=layout, hints=hints, head=head)
+        built = replace(built, slot_layers=codec.settings.slot_layers, phrases=codec.phrases)
+        return built.with_table_of(codec.size)
 
     def loss(
         self, params: Params, batch: Batch[Array], keys: Keys, placeholders: PlaceholdersConfig
@@ -125,6 +131,7 @@ class Bison(Network):
         )
         if kept is None:
             kept = self.head.prefill(self.config, params, states[:, :needed])
+            layers = layers[-self.slot_depth :]
         of_read = known if view.read is None else tracks.at(known, view.read)
         plain, forms = sources._replace(ids=token_of(sources.ids)), form_of(sources.ids)
         return Reading(self.config, plain, forms, kept, states[:, needed:], of_read), layers
@@ -181,6 +188,10 @@ class Bison(Network):
         return jax.vmap(in_blocks)(slot_ids, finished_ids, sources)
 
     def attention(self, params: Params, sources: Padded[Array], query: Query, layer: int) -> Array:
+        if layer < (first := self.config.layers - self.slot_depth):
+            raise UserError(
+                f"This model's slots skip the layers below {first + 1}. Choose a later one."
+            )
         view, known = self._whole(sources, query)
         view, kept = self._source_first(params, sources, view)
         tokens = self._with_hints(params, sources, view, known, kept)
@@ -210,6 +221,14 @@ class Bison(Network):
         return self.layout.slot_copies * slot_count
 
     @property
+    def slot_depth(self) -> int:
+        return min(self.slot_layers or self.config.layers, self.config.layers)
+
+    def parts_met(self) -> tuple[list[str], list[str]]:
+        skipped = [f"layer_{number}" for number in range(self.config.layers - self.slot_depth)]
+        return list(self.shapes), [part for part in self.shapes if part not in skipped]
+
+    @property
     def head_size(self) -> int:
         return self.head.size(self.config)
 
@@ -226,7 +245,11 @@ class Bison(Network):
 
     @property
     def cache_config(self) -> TransformerConfig | None:
-        return self.config if isinstance(self.layout, Cached) else None
+        return (
+            replace(self.config, layers=self.slot_depth)
+            if isinstance(self.layout, Cached)
+            else None
+        )
 
     def slot_entries(self, slot_count: int, read_count: int) -> int:
         return self._cached.slot_entries(slot_count, read_count)
@@ -252,7 +275,8 @@ class Bison(Network):
         return backbone.load_params(whole, folder)
 
     def completed(self, params: Params, seed: int) -> Params:
-        return masked_lm.grown(super().completed(params, seed), self.config.vocab_size, seed)
+        parts = [list(map(token_of, phrase)) for phrase in self.phrases]
+        return masked_lm.grown(super().completed(params, seed), self.config.vocab_size, seed, parts)
 
     def load_params(self, folder: epath.Path) -> Params:
         if not (added := jax.eval_shape(self._added_params, jax.random.key(0))):

@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from bison_jax.codec import Codec
-from bison_jax.config import ModelConfig, PlaceholdersConfig
+from bison_jax.config import BERT_BASE, ModelConfig, PlaceholdersConfig
 from bison_jax.data.batches import Batch, Padded
 from bison_jax.method.passes import Keys, Loss, Memory, Pass, Query
 from bison_jax.models import tensor_files, weights
@@ -44,7 +44,7 @@ class Network(abc.ABC):
 
     config: TransformerConfig
     description: Description = field(default_factory=dict, compare=False, kw_only=True)
-    usual_backbone: ClassVar[str] = ModelConfig.name  # what the default model.name stands for
+    usual_backbone: ClassVar[str] = BERT_BASE  # what `auto` stands for, in a baseline
     is_pretrained: ClassVar[bool] = True  # whether it takes weights from the backbone
     has_own_layers: ClassVar[bool] = True  # whether model.layers applies
     has_placeholders: ClassVar[bool] = False  # Without them it writes only from left to right.
@@ -71,6 +71,12 @@ class Network(abc.ABC):
 
     def with_config(self, **changes: Any) -> Self:
         return replace(self, config=replace(self.config, **changes))
+
+    def with_table_of(self, size: int) -> Self:
+        if size == self.config.vocab_size:
+            return self
+        described = replace(self, description=self.description | {"vocab_size": size})
+        return described.with_config(vocab_size=size)
 
     # The weights.
 
@@ -131,6 +137,11 @@ class Network(abc.ABC):
     def head_size(self) -> int:
         """How many tokens the vocabulary head covers."""
         return self.config.vocab_size
+
+    @property
+    def slot_depth(self) -> int:
+        """How many layers a slot goes through."""
+        return self.config.layers
 
     def parts_met(self) -> tuple[list[str], list[str]]:
         """The parts of the parameters that a source's tokens go through, and those for a slot."""

@@ -87,14 +87,21 @@ Cache = tuple[LayerCache, ...]
 
 
 class Past(NamedTuple):
-    """A cache that new tokens are written into, and attend to."""
+    """A cache that new tokens are written into, and attend to.
+
+    If it has only the top layers, the tokens skip the others.
+    """
 
     cache: Cache | None = None
     offsets: Int[Array, "B"] | None = None  # the entry of each row's first token; None appends
     positions: Int[Array, "B E"] | None = None  # of the entries, for local attention
 
-    def of_layer(self, number: int) -> "Past":
-        return Past(self.cache and self.cache[number : number + 1], self.offsets)
+    def by_layer(self, count: int) -> list[tuple[int, "Past"]]:
+        """Of so many layers, the numbers of those to run, each with its own part."""
+        if self.cache is None:
+            return [(number, Past(None, self.offsets)) for number in range(count)]
+        numbered = enumerate(self.cache, count - len(self.cache))
+        return [(number, Past((own,), self.offsets)) for number, own in numbered]
 
 
 NO_PAST = Past()

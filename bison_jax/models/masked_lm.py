@@ -1,6 +1,6 @@
 """Any of the encoders, with its masked-LM head, as functions of the parameters."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -76,8 +76,11 @@ def with_token_rows(params: Params, change: Callable[..., Any], *others: Params)
     return params | {"words": {"embedding": embedding}, "head": params["head"] | {"bias": bias}}
 
 
-def grown(params: Params, vocab_size: int, seed: int) -> Params:
-    """Tokens that the tables lack get rows like those that they have."""
+def grown(params: Params, vocab_size: int, seed: int, parts: Sequence[list[int]] = ()) -> Params:
+    """Tokens that the tables lack get rows like those that they have.
+
+    The last ones may be made of `parts`, and then start as the scaled sum of those.
+    """
     random = np.random.default_rng(seed)
 
     def grow(rows: np.ndarray) -> np.ndarray:
@@ -85,7 +88,10 @@ def grown(params: Params, vocab_size: int, seed: int) -> Params:
             return rows
         some, shape = rows[:: 1 + len(rows) // 2000], (vocab_size - len(rows), *rows.shape[1:])
         added = random.normal(some.mean(axis=0), some.std(axis=0), shape)
-        return np.concatenate([rows, added], dtype=rows.dtype)
+        whole = np.concatenate([rows, added], dtype=rows.dtype)
+        for token, own in enumerate(parts if rows.ndim > 1 else (), vocab_size - len(parts)):
+            whole[token] = whole[own].sum(axis=0) / len(own) ** 0.5
+        return whole
 
     return with_token_rows(params, grow)
 

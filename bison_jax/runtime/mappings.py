@@ -4,9 +4,7 @@ Each takes a thousand memory mappings or more. Linux allows 65,530 by default, a
 survive running out. Programs that are dropped here come back from the compilation cache.
 """
 
-import ctypes
 import functools
-import platform
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +29,3 @@ def _after(event: str, duration_secs: float, **kwargs: Any) -> None:
     is_program = event.endswith("/backend_compile_duration") and duration_secs > _SMALL_SECONDS
     if is_program and count() > _USABLE_SHARE * int(_LIMIT.read_text()):
         jax.clear_caches()
-
-
-def give_back_free_memory() -> None:
-    """glibc keeps what the compiler has freed."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)

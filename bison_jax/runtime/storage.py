@@ -116,3 +116,11 @@ def remove(path: epath.Path) -> None:
         path.rmtree()
     elif path.exists():
         path.unlink()
+
+
+def read_json_lines(path: epath.Path) -> list[dict[str, Any]]:
+    """Of a file that a run wrote."""
+    try:
+        return list(map(json.loads, path.read_bytes().splitlines()))
+    except ValueError as error:
+        raise UserError(f"{path} is damaged. Restore the file.") from error

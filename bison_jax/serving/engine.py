@@ -12,7 +12,7 @@ from bison_jax.inference import likelihood, probing
 from bison_jax.inference.batching import Decoder
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.model import Model
-from bison_jax.runtime import mappings
+from bison_jax.runtime import allocator
 from bison_jax.serving import limits
 from bison_jax.serving.batcher import Batcher, Ticket
 from bison_jax.text import fields
@@ -33,7 +33,7 @@ class Engine:
 
         def the_rest() -> None:
             decoder.warm_up(limits.OUTPUTS)
-            mappings.give_back_free_memory()
+            allocator.give_back_free_memory()
 
         threading.Thread(target=the_rest).start()
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from bison_jax.config import DataConfig
 from bison_jax.data.examples import Example, Group, Request, group_by_source, references
 from bison_jax.scoring import bleu
+from bison_jax.scoring.sari import sari
 from bison_jax.scoring.tally import References, Scores, Tally
 from bison_jax.tasks.conversation import Conversation, without_history
 from bison_jax.tasks.splits import Splits
+from bison_jax.text import pieces
 
 _log = logging.getLogger(__name__)
 
@@ -43,4 +45,8 @@ class Task:
         return groups
 
     def score(self, outputs: Sequence[str], groups: Sequence[Group]) -> Scores:
-        return self.metrics(outputs, [references(group) for group in groups])
+        sources, golds = [group[0].source for group in groups], list(map(references, groups))
+        is_editing = self.is_of_pairs and pieces.are_edits(sources, [x[0] for x in golds])
+        return self.metrics(outputs, golds) | (
+            {"sari": sari(sources, outputs, golds)} if is_editing else {}
+        )

@@ -1,6 +1,7 @@
 """Whether a tokeniser suits a text, and which backbone would if it does not."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from bison_jax.text.tokenizer import Tokenizer
 
@@ -11,8 +12,12 @@ _MOST_STRIPPED = 0.05  # of the distinct words
 _MULTILINGUAL_SIZE = 100_000
 
 
-def complaint(tokenizer: Tokenizer, texts: Sequence[str]) -> str | None:
-    """A warning, unless the texts survive the tokeniser."""
+class Fit(NamedTuple):
+    faults: list[str]
+    is_english: bool  # as far as an English tokeniser tells
+
+
+def of(tokenizer: Tokenizer, texts: Sequence[str]) -> Fit:
     encoded = tokenizer.encode(texts)
     words = [word for text in tokenizer.words(texts) for word in text]
     letters = [word for word in words if word.key.isalpha()]
@@ -30,14 +35,19 @@ def complaint(tokenizer: Tokenizer, texts: Sequence[str]) -> str | None:
         )
         if is_so
     ]
+    plain = sum(word.text.isascii() for word in letters) >= (1 - _MOST_STRIPPED) * len(letters)
+    return Fit(
+        faults, plain and stripped <= _MOST_STRIPPED and tokens_a_word <= _MOST_TOKENS_A_WORD
+    )
+
+
+def complaint(tokenizer: Tokenizer, texts: Sequence[str]) -> str | None:
+    """A warning, unless the texts survive the tokeniser."""
+    faults, is_english = of(tokenizer, texts)
     if not faults:
         return None
     # English that has symbols needs only bytes. XLM-R has fewer tokens a word than multilingual
     # BERT in most languages, and keeps emoji.
-    is_english = stripped <= _MOST_STRIPPED and tokens_a_word <= _MOST_TOKENS_A_WORD
-    is_english &= sum(word.text.isascii() for word in letters) >= (1 - _MOST_STRIPPED) * len(
-        letters
-    )
     better = (
         f"--config.model.name=FacebookAI/{'roberta-base' if is_english else 'xlm-roberta-base'}"
     )

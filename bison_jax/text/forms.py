@@ -21,8 +21,9 @@ _REMEMBERED_WORDS = 2**16
 
 
 class Forms:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, in_letters: bool = False) -> None:
         self._tokenizer, self._first_byte = tokenizer, tokenizer.first_mark
+        self._in_letters = in_letters  # Each is then a word by itself.
         self._barred = {*tokenizer.special, tokenizer.unknown}
         self._of_unit = functools.lru_cache(_REMEMBERED_WORDS)(self._unit_codes)
 
@@ -39,6 +40,8 @@ class Forms:
 
     def bytes_of(self, code: int) -> bytes:
         token, form = token_of(code), form_of(code)
+        if token >= self._tokenizer.first_phrase:  # It has its own space and case.
+            return self._tokenizer.phrases[token - self._tokenizer.first_phrase]
         gap = b" " if form < GLUED else b""
         if token >= self._first_byte:
             return gap + bytes([token - self._first_byte])
@@ -63,7 +66,9 @@ class Forms:
             return self._bytes(unit.encode())
         word = unit.removeprefix(" ")
         parts = _of_one_case(word) if self._tokenizer.is_uncased else [word]
-        codes = [code for part in parts for code in self._word(part)]
+        codes = [
+            code for part in (word if self._in_letters else parts) for code in self._word(part)
+        ]
         return codes if word == unit else _spaced(codes)
 
     def _word(self, word: str) -> list[int]:

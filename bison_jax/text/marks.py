@@ -10,7 +10,8 @@ from bison_jax.text.spelling import Word
 
 BYTES = GLUE = 256  # Marks are numbered from 0, and those below this are the bytes of UTF-8.
 CASES: dict[int, Callable[[str], str]] = {257: str, 258: str.capitalize, 259: str.upper}
-COUNT = 260
+COUNT = 260  # Phrases follow them.
+FIRST_KEY = "bison_first_mark"  # in the config.json of a model whose tables have rows for marks
 _LABELS = {GLUE: "[glue]", 257: "[plain]", 258: "[capital]", 259: "[upper]"}
 _LABELS |= {ord(" "): "[space]", ord("\t"): "[tab]", ord("\n"): "[line]"}
 

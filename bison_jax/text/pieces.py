@@ -18,6 +18,7 @@ _BREAK = re.compile(
 )
 _ABBREVIATION = re.compile(r"(?<!\w)(?:[^\W\d]|[A-Z][a-z]|Mrs|Prof|vs)\.$")
 _LEAST_LIKENESS = 0.7  # Unrelated sentences have about 0.35, and data with its description 0.5.
+_SAMPLE, _COMPARED = 1001, 3000  # pairs, and characters of each text
 
 
 def split(text: str, most: int) -> Iterator[str]:
@@ -48,11 +49,18 @@ def _breaks(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
             yield gap.span()
 
 
+def are_edits(sources: Sequence[str], targets: Sequence[str]) -> bool:
+    """As in correcting: most letters stay, in their order."""
+    pairs = list(zip(sources, targets, strict=True))[:: 1 + len(sources) // _SAMPLE]
+    likenesses = [_likeness(plain(a[:_COMPARED]), plain(b[:_COMPARED])) for a, b in pairs]
+    return bool(pairs) and statistics.median(likenesses) >= _LEAST_LIKENESS
+
+
 def follow_piece_by_piece(sources: Sequence[str], targets: Sequence[str]) -> bool:
-    """As in correcting: most letters stay, in their order, and no fixed frame is added or taken."""
-    pairs = [(plain(a), plain(b)) for a, b in zip(sources, targets, strict=True)]
-    if statistics.median(itertools.starmap(_likeness, pairs)) < _LEAST_LIKENESS:
+    """They are edits, and no fixed frame is added or taken."""
+    if not are_edits(sources, targets):
         return False
+    pairs = [(plain(a), plain(b)) for a, b in zip(sources, targets, strict=True)]
     frames = collections.Counter[tuple[int, int, str]]()
     for pair in pairs:
         words = [re.findall(r"\w+|^[\[{<]", text) or [""] for text in pair]

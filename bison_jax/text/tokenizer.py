@@ -49,6 +49,7 @@ class Tokenizer:
         self._backend, roles, self.save = tokenizer_files.opened(folder, usual_class)
         self.size: int = self._backend.get_vocab_size()
         self.first_mark = NO_MARKS
+        self.phrases: Sequence[bytes] = ()  # their texts, each with the space before it
         ids: list[Any] = [roles[name] for name in SpecialTokens._fields]
         self.unknown: Any = roles["unk"]  # None where bytes can spell anything
         if has_only_eos:
@@ -74,10 +75,14 @@ class Tokenizer:
             if model == "Unigram"
         }
 
-    def with_marks(self, first_mark: int) -> "Tokenizer":
+    def with_marks(self, first_mark: int, phrases: Sequence[bytes] = ()) -> "Tokenizer":
         marked = copy.copy(self)
-        marked.first_mark = first_mark
+        marked.first_mark, marked.phrases = first_mark, phrases
         return marked
+
+    @property
+    def first_phrase(self) -> int:
+        return self.first_mark + marks.COUNT
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Whole, and without special tokens."""
@@ -205,6 +210,8 @@ class Tokenizer:
         return [self._label(token_of(int(token))) for token in token_ids]
 
     def _label(self, token: int) -> str:
+        if token >= self.first_phrase:
+            return self.phrases[token - self.first_phrase].decode(errors="replace").strip(" ")
         if token >= self.first_mark:
             return marks.label(token - self.first_mark)
         return self.raw_text([token]).strip() if self.keeps_spelling else self.pieces([token])[0]

@@ -9,6 +9,8 @@ from bison_jax.errors import UserError, first_line, suggest
 from bison_jax.runtime import storage
 from bison_jax.settings import Settings
 
+USUAL_MINUTES = 5.0  # of the short form of `train`, and of `fit`
+
 
 def read(name: str) -> Config:
     shipped = _shipped_configs()
@@ -55,6 +57,11 @@ def validate(config: Config) -> None:
             "One stream hides every token, and writes one at a time. Unset model.layout, or leave "
             "model.block_size and placeholders.strategy as they were."
         )
+    is_one_stream = settings.layout in (None, "stream") and suits_one_stream(config)
+    if config.model.slot_layers and not is_one_stream:
+        raise UserError("model.slot_layers is only for model.layout=stream. Unset one of them.")
+    if config.train.update and config.train.init_from not in (None, config.train.update):
+        raise UserError("An update starts from its own run's model. Unset train.init_from.")
     if answers.parse(settings.decisions) and _source_sees_slots(settings):
         raise UserError(
             f"In the {settings.layout} layout, [CLS] would see the answer that model.decisions "

@@ -2,7 +2,6 @@
 
 import datetime
 import functools
-import statistics
 import textwrap
 import time
 from collections.abc import Iterator
@@ -17,24 +16,24 @@ from bison_jax.method.bison import Bison
 from bison_jax.method.placeholders import draw
 from bison_jax.runtime import devices, hosts
 from bison_jax.runtime.log import printable
-from bison_jax.tasks import load_splits
-from bison_jax.training import memory
+from bison_jax.tasks.splits import Splits
+from bison_jax.training import budget, updating
 from bison_jax.training.preparing import Prepared, prepare
+from bison_jax.training.scorer import held_out_of
 from bison_jax.training.trainer import Trainer
 
 _PERCENTILES = (50, 90, 99, 100)
-_TIMED_STEPS, _TIMED_SECONDS = 10, 15  # whichever comes first
 
 
 def dry_run(config: Config) -> Iterator[str]:
     """The lines of the report. Nothing is written to a workdir."""
     hosts.start()
-    data = load_splits(config.data)
+    started, data = time.monotonic(), updating.splits_of(config)
     devices.enable_compilation_cache()
     run = prepare(config, data)
     yield from _lengths(run)
     yield from _example(run, data["train"][0])
-    yield from _time(run)
+    yield from _time(run, data, started)
 
 
 def _lengths(run: Prepared) -> Iterator[str]:
@@ -88,32 +87,19 @@ def _example(run: Prepared, row: Example) -> Iterator[str]:
         yield from textwrap.wrap(printable(text), 80, **indents)  # type: ignore[arg-type]
 
 
-def _time(run: Prepared) -> Iterator[str]:
-    """Times the batch of median length, and scales by the mean length."""
-    params = run.start.params(run.config)
-    trainer = Trainer(run.config, run.model.network, run.batches, params, run.trainable)
+def _time(run: Prepared, data: Splits, started: float) -> Iterator[str]:
+    config, params = run.config, run.start.params(run.config)
+    trainer = Trainer(config, run.model.network, run.batches, params, run.trainable)
     del params
-    steps = range(min(trainer.total_steps, run.batches.steps_per_epoch, 1000))
-    typical = sorted(steps, key=trainer.length_at)[len(steps) // 2]
-
-    def timed_step() -> float:
-        trainer.step, start = typical, time.perf_counter()
-        jax.block_until_ready(trainer.advance())
-        return time.perf_counter() - start
-
-    with memory.explained(trainer.memory_advice):
-        first, seconds = timed_step(), [timed_step()]
-    while hosts.on_first(lambda: len(seconds) < _TIMED_STEPS and sum(seconds) < _TIMED_SECONDS)():
-        seconds.append(timed_step())
-    scale = statistics.fmean(map(trainer.length_at, steps)) / trainer.length_at(typical)
-    per_step = statistics.median(seconds) * scale
-    shapes = {(run.batches.width_at(step), run.batches.slots_at(step)) for step in steps}
-    compiling = len(shapes) * max(first - statistics.median(seconds), 0)
-    total = datetime.timedelta(seconds=round(compiling + trainer.total_steps * per_step))
+    speed, steps = budget.pace(trainer), trainer.total_steps
+    if config.train.minutes and not config.train.steps:
+        sizes = {x: len(held.groups) for x, held in held_out_of(config, data, run.version).items()}
+        spent, epoch = time.monotonic() - started, run.batches.steps_per_epoch
+        steps = budget.within(config, speed, spent, epoch, sizes).train.steps or steps
+    total = datetime.timedelta(seconds=round(steps * speed.step))
     yield (
-        f"\nExpected time: {total} for {trainer.total_steps} steps of "
-        f"{run.config.train.batch_size} examples, without scoring.\n"
-        f"That is {per_step:.3g} s a step, from {len(seconds)} timed on "
-        f"{devices.all_device_count()} {devices.platform()} device(s), and "
-        f"{compiling:.0f} s to compile {len(shapes)} shape(s)."
+        f"\nExpected time: {total} for {steps} steps "
+        f"of {config.train.batch_size} examples, without compiling and scoring.\n"
+        f"That is {speed.step:.3g} s a step, as timed on "
+        f"{devices.all_device_count()} {devices.platform()} device(s)."
     )

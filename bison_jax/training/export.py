@@ -10,8 +10,8 @@ from bison_jax.config import Config
 from bison_jax.errors import UserError
 from bison_jax.inference.saved_model import save_model
 from bison_jax.runtime import storage
-from bison_jax.tasks import load_splits, splits
-from bison_jax.training import model_card
+from bison_jax.tasks import splits
+from bison_jax.training import model_card, updating
 from bison_jax.training.preparing import prepare
 from bison_jax.training.workdir import checkpoints
 from bison_jax.training.workdir.identity import Identity, begun_in, weights_fingerprint
@@ -30,7 +30,7 @@ def export(place: Place, config: Config, step: int | None, output: str) -> None:
         listed = ", ".join(map(str, kept)) or "none"
         raise UserError(f"{place.path} has no checkpoint of step {step}. It has: {listed}.")
     begun = begun_in(place.path)
-    data = load_splits(config.data, begun.version)
+    data = updating.splits_of(config, begun.version)
     identity = Identity(config, splits.fingerprint(data))
     identity.check(place.path)
     run = prepare(config, data, begun)

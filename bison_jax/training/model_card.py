@@ -4,7 +4,7 @@ import json
 import os
 import re
 
-from bison_jax.config import ModelConfig
+from bison_jax.config import BERT_BASE
 from bison_jax.runtime import VERSION
 from bison_jax.scoring.tally import Scores
 from bison_jax.text import fields
@@ -12,7 +12,7 @@ from bison_jax.training import selection
 from bison_jax.training.preparing import Prepared
 
 FILE = "README.md"
-_SCORES = ("micro_accuracy", "macro_accuracy", "chrf", "sacrebleu", "bleu_4", "exact_match")
+_SCORES = ("micro_accuracy", "macro_accuracy", "chrf", "sacrebleu", "bleu_4", "exact_match", "sari")
 _USE = """\
 ## How to use it
 
@@ -37,6 +37,7 @@ Read these before you share it. The licences of the encoder and of the data may 
 |---|---|
 | `spelling.json`, if it is there | words and word pairs that three or more targets hold |
 | `vocabulary.json`, if it is there | tokens of the targets that three or more rows hold |
+| `phrases.json`, if it is there | runs of tokens that three or more targets hold |
 | `guide.json`, if it is there | tokens that followed others in three or more targets |
 | `bison.json` | the names of the columns, common keys of JSON targets, and any fixed answers |
 | the weights | which tokens three or more rows hold, and any targets learnt by heart |
@@ -47,7 +48,7 @@ _RARE = "\n**Without `train.freeze_rare`, as here, they show single rows' tokens
 def text(run: Prepared, step: int, results: dict[str, Scores]) -> str:
     config, task, rows = run.config, run.model.codec.task, len(run.splits["train"].sources)
     model, train, start = config.model, config.train, config.train.init_from or config.model.name
-    start = run.model.network.usual_backbone if start == ModelConfig.name else start
+    start = run.model.network.usual_backbone if start == BERT_BASE else start
     is_on_hub = not os.path.exists(start) and bool(re.fullmatch(r"[\w.-]+(/[\w.-]+)?", start))
     name = start if is_on_hub else os.path.basename(os.path.normpath(start))  # A path is private.
     facts = {

@@ -26,20 +26,17 @@ def usual_rate(encoder: TransformerConfig, lora_rank: int = 0) -> float:
     return float(f"{rate * (_LORA_RATE if lora_rank else 1):.2g}")
 
 
-def make_schedule(
-    train: TrainConfig, total_steps: int, encoder: TransformerConfig
-) -> optax.Schedule:
+def rate_at(step: int, total_steps: int, train: TrainConfig, encoder: TransformerConfig) -> float:
+    """It is an input of the compiled step, which so serves runs of any rate and length."""
     rate = usual_rate(encoder) if train.learning_rate is None else train.learning_rate
     warm_up = int(total_steps * Fraction(str(train.warmup)))  # 0.29 of 100 is not 28.
-    if train.schedule == "linear":
-        rise = optax.linear_schedule(0.0, rate, warm_up)
-        fall = optax.linear_schedule(rate, 0.0, total_steps - warm_up)
-        return optax.join_schedules([rise, fall], [warm_up])
-    # The Transformer's own (Vaswani et al., 2017), in which the rate is a factor and not the peak.
-    warm_up = min(max(warm_up, 1), _MOST_WARM_UP)
-    return lambda step: (
-        rate * encoder.width**-0.5 * jnp.minimum((step + 1) ** -0.5, (step + 1) * warm_up**-1.5)
-    )
+    if train.schedule == "inverse_sqrt":
+        # The Transformer's own (Vaswani et al., 2017), in which the rate is a factor, not the peak.
+        warm_up = min(max(warm_up, 1), _MOST_WARM_UP)
+        return rate * encoder.width**-0.5 * min((step + 1) ** -0.5, (step + 1) * warm_up**-1.5)
+    if step < warm_up:
+        return rate * step / warm_up
+    return rate * max(total_steps - step, 0) / max(total_steps - warm_up, 1)
 
 
 def usual_kind(encoder: TransformerConfig, lora_rank: int = 0) -> str:
@@ -48,11 +45,12 @@ def usual_kind(encoder: TransformerConfig, lora_rank: int = 0) -> str:
 
 
 def make_optimizer(
-    schedule: optax.Schedule,
     weight_decay: float = 0.01,
     kind: str | None = "adam",
     is_held: np.ndarray | None = None,  # for each row of the tokens' tables
 ) -> optax.GradientTransformation:
+    """Its updates are still to be multiplied by minus the rate."""
+
     def decayed(params: optax.Params) -> optax.Params:
         # Biases and LayerNorm, which get no decay, are exactly the vectors.
         return jax.tree.map(lambda x: x.ndim > 1, params)
@@ -64,7 +62,6 @@ def make_optimizer(
         optax.clip_by_global_norm(1.0),
         _with_muon(adam) if kind == "muon" else adam,
         optax.add_decayed_weights(weight_decay, decayed),
-        optax.scale_by_learning_rate(schedule),
         holding,
     )
 

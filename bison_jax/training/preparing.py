@@ -12,7 +12,7 @@ from etils import epath
 from bison_jax import formats
 from bison_jax.codec import Codec, answers
 from bison_jax.codec.habits import Habits
-from bison_jax.config import Config, ModelConfig, with_values
+from bison_jax.config import AUTO, BERT_BASE, FREE_KEYS, Config, ModelConfig, with_values
 from bison_jax.data import buckets
 from bison_jax.data.batches import Batches, Padded, pad
 from bison_jax.data.examples import Example, references, sample_of
@@ -31,13 +31,14 @@ from bison_jax.runtime import devices
 from bison_jax.settings import Settings
 from bison_jax.tasks.splits import Splits
 from bison_jax.text import fit, records
-from bison_jax.training import resolving, vocabulary
+from bison_jax.training import choosing, resolving, vocabulary
 from bison_jax.training.corpus import Corpus, FramedCorpus, framed, tokenize
 from bison_jax.training.trainable import Trainable
 
 _log = logging.getLogger(__name__)
 _GUIDE_AREA, _GUIDE_PAIRS = 30_000_000, 20_000  # The area is pairs x source x target tokens.
 _FIT_SAMPLE = 1000
+_NEW_SHARE, _MOST_REPEATS = 0.2, 50
 
 
 class Start(NamedTuple):
@@ -60,9 +61,8 @@ class Start(NamedTuple):
             if parent.codec.answers != self.model.codec.answers:
                 params.pop(decide.NAME, None)
         elif config.model.pretrained and network.is_pretrained:
-            folder = hub.local_folder(
-                _backbone_name(config.model), True, self.config.model.revision
-            )
+            chosen = self.config.model
+            folder = hub.local_folder(_backbone_name(chosen), True, chosen.revision)
             params = network.pretrained_params(folder)
         return params
 
@@ -73,6 +73,11 @@ class Begun(NamedTuple):
     values: Mapping[str, Any] = {}  # of the keys that it was not given
     bucket_count: int | None = None
     version: int = formats.VERSION  # the format, which decides how rows are held out
+
+    def applied_to(self, config: Config) -> Config:
+        free = {key: value for key, value in self.values.items() if key in FREE_KEYS}
+        fixed = {key: value for key, value in self.values.items() if key not in free}
+        return resolving.where_unset(with_values(config, fixed), free)
 
 
 class Prepared(NamedTuple):
@@ -88,18 +93,17 @@ class Prepared(NamedTuple):
 def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepared:
     """Also logs what the model will not see of the data."""
     begun, rows = begun or Begun(), data["train"]
-    start = starting_point(with_values(config, begun.values))
+    config = begun.applied_to(config)
     strategies.resolve(config.decode.strategy)  # A typo shows before the wait for the tokens.
-    texts = [
-        text or "" for row in sample_of(rows, _FIT_SAMPLE) for text in (row.source, row.target)
-    ]
-    if complaint := fit.complaint(start.model.codec.tokenizer, texts):
-        _log.warning("%s", complaint)
-
-    codec, parent = start.model.codec.fit(rows), start.parent
+    if is_open := choosing.is_open(config):
+        smallest = starting_point(with_values(config, {"model.name": choosing.SMALLEST}))
+        config = choosing.with_encoder(config, rows, _fitted_codec(smallest, rows)[1])
+    start = starting_point(config)
+    (config, codec), parent = _fitted_codec(start, rows), start.parent
+    _log_codec(codec, rows, may_complain=not is_open)
     corpora = {split: tokenize(each, codec) for split, each in data.items()}
     config = resolving.from_the_data(
-        start.config, start.model, corpora["train"], parent.settings if parent else None
+        config, start.model, corpora["train"], parent.settings if parent else None
     )
     codec = replace(codec, settings=start.model.network.heeded(Settings.of(config)))
     check_lengths(codec.settings, codec.positions)
@@ -110,9 +114,8 @@ def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepare
             head.update(parent.without_weights().codec.vocabulary or range(codec.size))
         codec = codec.with_vocabulary(head)
         corpora["train"] = corpora["train"].writable(codec)
-    train = corpora["train"] = corpora["train"].only(
-        resolving.rows_that_fit(codec, corpora["train"])
-    )
+    fitting = resolving.rows_that_fit(codec, corpora["train"])
+    train = corpora["train"] = corpora["train"].only(fitting)
     codec = replace(codec, habits=_habits(codec, rows, train, parent))
     splits = {split: framed(corpus, codec) for split, corpus in corpora.items()}
     _log_counts(codec, splits, rows)
@@ -122,38 +125,69 @@ def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepare
         demand_for(model, config.decode.strategy)
     if model.network.verifies_drafts:
         model = replace(model, guide=learn_guide(splits["train"].sources, splits["train"].targets))
-    batches = _batches(config, model, splits["train"], begun.bucket_count)
+    mixed = train.only(_with_repeats(np.array([rows[row].is_new for row in fitting])))
+    batches = _batches(config, model, framed(mixed, codec), begun.bucket_count)
     trainable = Trainable.of(config, model.network, vocabulary.used_tokens(codec, train), rare)
-    return Prepared(config, start, model, splits, batches, trainable, begun.version)
+    return Prepared(
+        config, start._replace(model=model), model, splits, batches, trainable, begun.version
+    )
+
+
+def _fitted_codec(start: Start, rows: list[Example]) -> tuple[Config, Codec]:
+    """And the config, which by now says whether there are letters and phrases."""
+    config, codec = start.config, start.model.codec
+    is_open = codec.has_forms and config.model.layout == "stream" and codec.task.is_of_pairs
+    in_letters = is_open and choosing.suits_letters(codec.tokenizer, rows)
+    usual = {"data.letters": in_letters, "data.phrases": None if is_open else False}
+    config = resolving.where_unset(config, usual)
+    codec = replace(codec, settings=start.model.network.heeded(Settings.of(config))).fit(rows)
+    return resolving.where_unset(config, {"data.phrases": bool(codec.phrases)}), codec
+
+
+def _log_codec(codec: Codec, rows: list[Example], may_complain: bool) -> None:
+    texts = [text or "" for row in sample_of(rows, _FIT_SAMPLE) for text in row[:2]]
+    if codec.settings.letters:
+        _log.info("Each letter is a token, which suits short texts from which little is copied.")
+    elif may_complain and (complaint := fit.complaint(codec.tokenizer, texts)):
+        _log.warning("%s", complaint)
+    if codec.phrases:
+        _log.info(
+            "The targets have fixed parts, so %d phrases are one token each.", len(codec.phrases)
+        )
+
+
+def _with_repeats(is_new: np.ndarray) -> np.ndarray:
+    """The rows of an epoch. An update's few new ones would else be lost among the old."""
+    times = np.clip(_NEW_SHARE * len(is_new) // max(is_new.sum(), 1), 1, _MOST_REPEATS)
+    return np.repeat(np.arange(len(is_new)), np.where(is_new, int(times), 1))
 
 
 def _habits(codec: Codec, rows: list[Example], train: Corpus, parent: SavedModel | None) -> Habits:
     is_one_text = codec.task.is_of_pairs and len(codec.settings.source_columns) == 1
-    habits = Habits.of(
-        rows, (column.lengths for column in train), is_one_text and not codec.answers
-    )
+    keys = records.keys_of(references(rows)) if codec.has_forms and not codec.answers else None
+    may_split = is_one_text and not codec.answers and keys is None
+    habits = Habits.of(rows, (column.lengths for column in train), may_split)
     if habits.split_above:
         _log.info(
             "The targets follow their sources piece by piece, so a source of more than "
             f"{habits.split_above} characters will be split at the ends of lines and sentences."
         )
-    keys = records.keys_of(references(rows)) if codec.has_forms and not codec.answers else None
     if keys is None:
         return habits
     _log.info("The targets are JSON, so an output that is not will be tried again, or refused.")
     earlier = parent.habits.json_keys if parent and keys else None
-    return replace(
-        habits, json_keys=() if earlier == () else tuple(sorted({*keys, *(earlier or ())}))
-    )
+    known = () if earlier == () else tuple(sorted({*keys, *(earlier or ())}))
+    return replace(habits, json_keys=known)
 
 
 def _backbone_name(chosen: ModelConfig) -> str:
-    is_usual = chosen.name == ModelConfig.name
+    is_usual = chosen.name in (AUTO, BERT_BASE)
     return network_class(chosen.kind).usual_backbone if is_usual else chosen.name
 
 
 def starting_point(config: Config) -> Start:
-    parent = None if config.train.init_from is None else find_model(config.train.init_from)
+    name = config.train.init_from or config.train.update
+    parent = None if name is None else find_model(name)
     config = resolving.before_the_data(config, parent.settings if parent else None)
     chosen, settings = config.model, Settings.of(config)
     if parent and parent.settings.kind != chosen.kind:
@@ -162,6 +196,8 @@ def starting_point(config: Config) -> Start:
     if parent:
         folder = parent.folder
     else:
+        if chosen.name == AUTO:
+            config = with_values(config, {"model.name": BERT_BASE})
         folder = hub.local_folder(_backbone_name(chosen), False, chosen.revision)
         # So the run reads the same files again, whatever the hub has by then.
         revision = chosen.revision or hub.commit_of(_backbone_name(chosen), folder)
@@ -189,6 +225,8 @@ def _batches(
     run, settings, encoder = config.train, model.settings, model.network.config
     block_size = model.network.slots_per_block(settings.max_target_length)
     seen = run.steps * run.batch_size if run.steps else run.epochs * len(train.sources)
+    if run.minutes:
+        bucket_count = bucket_count or buckets.count_within(60 * run.minutes)
     is_fixed = None
     if model.codec.answers:
         is_fixed = np.array([answers.choice_of(ids) != answers.WRITE for ids in train.targets])
@@ -204,6 +242,9 @@ def _batches(
         positions=encoder.positions,
         by_target=teaches_every_token(config.placeholders, block_size),
         is_fixed=is_fixed,
+        slot_cost=model.network.slot_depth / encoder.layers
+        if settings.layout == "stream"
+        else None,
         bucket_count=bucket_count or buckets.bucket_count(seen, encoder.layers, encoder.width),
     )
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from bison_jax.codec import Codec
-from bison_jax.config import Config, ModelConfig, values_of, with_values
+from bison_jax.config import AUTO, Config, ModelConfig, values_of, with_values
 from bison_jax.errors import UserError
 from bison_jax.inference.model import Model
 from bison_jax.method.layouts import LAYOUTS
@@ -27,14 +27,22 @@ def before_the_data(config: Config, parent: Settings | None) -> Config:
     if parent and is_open and parent.layout != "stream":
         inherited = {"model.layout": parent.layout, "model.block_size": parent.block_size}
         config = with_values(config, inherited)
+    if parent:
+        kept: dict[str, object] = {"data.letters": parent.letters, "data.phrases": parent.phrases}
+        if model.layout in (None, "stream") and suits_one_stream(config):
+            kept["model.slot_layers"] = parent.slot_layers
+        config = where_unset(config, kept)
+    if model.dropout == AUTO:
+        config = with_values(config, {"model.dropout": 0.0})
     is_set = (data.max_source_length is not None, data.max_target_length is not None)
     usual = {
         "model.layout": "stream" if suits_one_stream(config) else "block",
         "data.marks": bool(parent and parent.exact_text and parent.marks),
         "data.cut": _CUTS.get(is_set, "both"),
         "train.freeze_rare": True,
+        "train.init_from": config.train.update,
     }
-    return _where_unset(config, usual)
+    return where_unset(config, usual)
 
 
 def suits_one_stream(config: Config) -> bool:
@@ -61,7 +69,7 @@ def from_the_data(config: Config, model: Model, train: Corpus, parent: Settings 
         "train.learning_rate": optimizer.usual_rate(encoder, config.model.lora_rank),
         "train.optimizer": kind if is_one_stream else "adam",
     }
-    return _where_unset(config, usual)
+    return where_unset(config, usual)
 
 
 def rows_that_fit(codec: Codec, train: Corpus) -> np.ndarray:
@@ -91,6 +99,6 @@ def rows_that_fit(codec: Codec, train: Corpus) -> np.ndarray:
     return np.flatnonzero(fits)
 
 
-def _where_unset(config: Config, usual: Mapping[str, object]) -> Config:
+def where_unset(config: Config, usual: Mapping[str, object]) -> Config:
     given = values_of(config)
     return with_values(config, {key: x for key, x in usual.items() if given[key] is None})

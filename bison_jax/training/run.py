@@ -6,21 +6,24 @@ was due, so it logs exactly what an unbroken run does.
 
 import contextlib
 import dataclasses
+import json
 import logging
 import os
+import time
 from collections.abc import Iterator
 
 import jax
 import numpy as np
 
-from bison_jax.config import Config, with_values
-from bison_jax.data.examples import references
-from bison_jax.runtime import devices, hosts, log, storage
+from bison_jax.config import Config
+from bison_jax.data.examples import Example, Group, references
+from bison_jax.runtime import allocator, devices, hosts, log, storage
+from bison_jax.scoring import accepting
 from bison_jax.scoring.tally import Scores
-from bison_jax.tasks import load_splits, splits
+from bison_jax.tasks import splits
 from bison_jax.tasks.context import context
 from bison_jax.text import records
-from bison_jax.training import configs, memory, model_card, selection, unused
+from bison_jax.training import budget, configs, memory, model_card, selection, unused, updating
 from bison_jax.training.preparing import Prepared, prepare
 from bison_jax.training.profiling import Profiler
 from bison_jax.training.progress import Progress, require_finite
@@ -36,9 +39,13 @@ _log = logging.getLogger(__name__)
 
 
 def train(
-    config: Config, workdir: str | os.PathLike[str], *, is_one_of_many: bool = False
+    config: Config,
+    workdir: str | os.PathLike[str],
+    *,
+    started: float | None = None,  # the monotonic time from which train.minutes count
+    is_one_of_many: bool = False,  # It may then be given a key that is meant for the others.
 ) -> dict[str, Scores]:
-    """One of many may be given a key that is meant for the others."""
+    started = started or time.monotonic()
     configs.validate(config)
     with _opened(config, workdir) as (data, store, signals):
         if (results := store.claim()) is not None:
@@ -46,14 +53,22 @@ def train(
             return results
 
         begun = store.begun()
-        held_out = held_out_of(config, data, begun.version)
+        held_out = held_out_of(begun.applied_to(config), data, begun.version)
         dev = held_out.get("dev")
         if begun.bucket_count is None and not is_one_of_many:
             unused.refuse(config, has_dev=dev is not None)
-        selection.check(with_values(config, begun.values), dev.groups if dev else None)
+        selection.check(begun.applied_to(config), dev.groups if dev else None)
         run = prepare(config, data, begun)
-        config = run.config
         trainer, weights = _trainer(run, store)
+        if run.config.train.minutes and not run.config.train.steps:
+            run = _within_its_minutes(run, trainer, held_out, started)
+            held_out = {x: held.first(run.config.data.eval_limit) for x, held in held_out.items()}
+        config, dev = run.config, held_out.get("dev")
+        _log.info(
+            f"Training {trainer.total_steps} steps in {trainer.network.config.dtype}, at a rate of "
+            f"{config.train.learning_rate:g}, on {devices.all_device_count()} {devices.platform()} "
+            f"device(s), into {store.path}."
+        )
         store.begin(run, weights, selection.best_steps(config, store.history))
         if dev is None:
             _log.info("No dev set is scored, so the last model is the one kept.")
@@ -80,21 +95,8 @@ def train(
 
         kept_step, results = _settle_kept_model(run, trainer, store, dev)
         del trainer  # The devices need their memory for the kept model.
-        if "test" in held_out:
-            model = run.model.with_params(store.saved_params(run.model.network))
-            model = dataclasses.replace(model, calibration=store.calibration())
-            results["test"], predictions, _ = score(
-                model, config, "test", held_out["test"], kept_step
-            )
-            store.write_predictions("test", predictions)
-            store.log(as_record(step, "test", results["test"]))
-        for split, held in held_out.items():
-            outputs, groups = held.scored(store.outputs(split)), held.scored(held.groups)
-            # By name, as a checkpoint keeps them, so that a resumed run writes the same file.
-            results[split] = dict(sorted(results[split].items()))
-            results[split] |= context(run.model.codec.task, outputs, groups, lambda: data["train"])
-            if run.model.codec.habits.json_keys is not None:
-                results[split] |= records.scores(outputs, list(map(references, groups)))
+        results |= _final_scores(run, store, held_out, kept_step, last_step=step)
+        _add_context(results, run, store, held_out, data["train"])
         card = model_card.text(run, kept_step, results)
         store.finish(run.model, results, card, selection.best_steps(config, store.history))
         if held_out and spreadsheet.is_possible():
@@ -110,8 +112,9 @@ def _opened(
     hosts.start()  # before our handlers, since JAX installs one for SIGTERM
     place, signals = place_of(workdir), StopSignals()
     with log.to_standard_error(), signals.installed(), log.silenced(hosts.index() > 0):
-        data = load_splits(config.data, hosts.on_first(begun_in)(place.path).version)
+        data = updating.splits_of(config, hosts.on_first(begun_in)(place.path).version)
         devices.enable_compilation_cache()
+        allocator.keep_freed_memory()
         with Store(place, Identity(config, splits.fingerprint(data))) as store:
             try:
                 yield data, store, signals
@@ -136,15 +139,20 @@ def _trainer(run: Prepared, store: Store) -> tuple[Trainer, str | None]:
             state, store.history = store.checkpoint(latest, trainer.optimizer)
             trainer.resume(state, latest)
             _log.info("Resuming at step %d of %d.", latest, trainer.total_steps)
-    _log.info(
-        f"Training {trainer.total_steps} steps in {network.config.dtype}, at a rate of "
-        f"{config.train.learning_rate:g}, on {devices.all_device_count()} {devices.platform()} "
-        f"device(s), into {store.path}."
-    )
     if devices.compiles_ahead():
         with memory.explained(trainer.memory_advice):
             trainer.compile_shapes()
     return trainer, weights
+
+
+def _within_its_minutes(
+    run: Prepared, trainer: Trainer, held_out: dict[str, HeldOut], started: float
+) -> Prepared:
+    speed, sizes = budget.pace(trainer), {x: len(held.groups) for x, held in held_out.items()}
+    spent, epoch = time.monotonic() - started, run.batches.steps_per_epoch
+    config = hosts.on_first(budget.within)(run.config, speed, spent, epoch, sizes)
+    trainer.total_steps = config.train.steps or trainer.total_steps
+    return run._replace(config=config)
 
 
 def _is_scored(run: Prepared, trainer: Trainer) -> bool:
@@ -221,3 +229,48 @@ def _settle_kept_model(
         results["parent_dev"] = scores_of(parent)
     _log.info("The model kept is that of step %d.", step)
     return step, results
+
+
+def _final_scores(
+    run: Prepared, store: Store, held_out: dict[str, HeldOut], kept_step: int, last_step: int
+) -> dict[str, Scores]:
+    """Of the saved model: on test, and on its parent's own dev examples."""
+    config, parent, results = run.config, run.start.parent, dict[str, Scores]()
+    groups, before = list[Group](), list[str]()
+    if parent and parent.settings.task == config.data.task and held_out and not config.train.update:
+        groups, before = hosts.on_first(updating.old_dev)(parent)
+    if not (groups or "test" in held_out):
+        return results
+    model = run.model.with_params(store.saved_params(run.model.network))
+    model = dataclasses.replace(model, calibration=store.calibration())
+    if "test" in held_out:
+        results["test"], predictions, _ = score(model, config, "test", held_out["test"], kept_step)
+        store.write_predictions("test", predictions)
+        store.log(as_record(last_step, "test", results["test"]))
+    if groups:
+        old = HeldOut(groups, [False] * len(groups))
+        scores = score(model, config, "old dev", old, kept_step)[0]
+        results["old_dev"] = scores | {"parent": model.codec.task.score(before, groups)}
+    return results
+
+
+def _add_context(
+    results: dict[str, Scores],
+    run: Prepared,
+    store: Store,
+    held_out: dict[str, HeldOut],
+    train: list[Example],
+) -> None:
+    codec, threshold = run.model.codec, None
+    for split, held in sorted(held_out.items()):  # Dev comes first, and sets the threshold.
+        rows, groups = held.scored(store.predictions(split)), held.scored(held.groups)
+        outputs, golds = [row["output"] or "" for row in rows], list(map(references, groups))
+        # By name, as a checkpoint keeps them, so that a resumed run writes the same file.
+        results[split] = json.loads(json.dumps(results[split], sort_keys=True))
+        results[split] |= context(codec.task, outputs, groups, lambda: train)
+        if codec.habits.json_keys is not None:
+            results[split] |= records.scores(outputs, golds)
+        judged = accepting.judged([row.get("p_correct") for row in rows], outputs, golds)
+        threshold = accepting.threshold(judged) if split == "dev" else threshold
+        if threshold is not None:
+            results[split]["accepted"] = accepting.scores(judged, threshold)

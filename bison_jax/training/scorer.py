@@ -40,6 +40,9 @@ class HeldOut(NamedTuple):
     groups: list[Group]
     is_in_training: list[bool]
 
+    def first(self, count: int | None) -> "HeldOut":
+        return HeldOut(self.groups[:count], self.is_in_training[:count])
+
     def scored(self, each: Sequence[T]) -> list[T]:
         """Of one thing for each example. Training rows count only where there are no others."""
         novel = [x for x, is_seen in zip(each, self.is_in_training, strict=True) if not is_seen]
@@ -80,6 +83,9 @@ def score(
     }
     scores |= {name: count for name, count in counts.items() if count}
     shown = ", ".join(f"{k} {v}" for k, v in scores.items() if not isinstance(v, str))
+    for age, is_new in (("old", False), ("new", True)) if config.train.update else ():
+        if own := [i for i, group in enumerate(groups) if group[0].is_new == is_new]:
+            scores[age] = task.score([outputs[i] for i in own], [groups[i] for i in own])
     _log.info("Step %d, %s %s: %s", step, task.title, split, shown)
     if split == "dev":
         _log.info("%s", _samples(outputs, groups))

@@ -15,6 +15,7 @@ from bison_jax.training.workdir.history import History, Record, scores_of
 
 _log = logging.getLogger(__name__)
 _FEW_BLEU_PAIRS = 20
+_SLACK = 2  # points
 BASELINES = {
     "lookup": "copying the nearest training answer",
     "copy": "returning the source unchanged",
@@ -80,11 +81,17 @@ def log_verdict(config: Config, results: dict[str, Scores]) -> None:
     if name in (parent := results.get("parent_dev", {})) and name in dev:
         level = logging.WARNING if _merit(dev, name) < _merit(parent, name) else logging.INFO
         _log.log(level, f"Its dev {name} is {dev[name]}, and its parent's {parent[name]}.")
+    before, after = on_old_dev(results)
+    if lost := [x for x in ("exact_match", name) if after.get(x, 0) < before.get(x, 0) - _SLACK]:
+        _log.warning(
+            f"It has forgotten some of what its parent knew: on the old dev rows, its {lost[0]} "
+            f"fell from {before[lost[0]]} to {after[lost[0]]}."
+        )
     if (pairs := dev.get("bleu_pairs", _FEW_BLEU_PAIRS)) < _FEW_BLEU_PAIRS:
         _log.warning("Its dev BLEU rests on only %d follow-up questions, so it may be luck.", pairs)
     if name not in dev.get("lookup", {}):
         name = TASKS[config.data.task].selection
-    cures = ["more steps or epochs", "more examples", "a larger model.name"]
+    cures = ["more minutes, steps or epochs", "more examples", "a larger model.name"]
     if model.kind == "bison" and not model.pointer:
         cures.insert(0, "--config.model.pointer=true, which lets it copy from the source")
     for key, baseline in BASELINES.items():
@@ -93,6 +100,14 @@ def log_verdict(config: Config, results: dict[str, Scores]) -> None:
                 f"The model does worse than {baseline}: its dev {name} is {dev[name]} against "
                 f"{dev[key][name]}. Read its outputs. Then try {'; '.join(cures)}."
             )
+
+
+def on_old_dev(results: dict[str, Scores]) -> tuple[Scores, Scores]:
+    """The scores of the parent and of the model, on the parent's own dev examples, if known."""
+    if "old_dev" in results:
+        return results["old_dev"]["parent"], results["old_dev"]
+    before, after = (results.get(split, {}).get("old", {}) for split in ("parent_dev", "dev"))
+    return before, after
 
 
 def _merit(scores: Scores, name: str) -> float:

@@ -41,11 +41,11 @@ def train_step(
     state: State,
     batch: Batch[Array],  # of [passes, rows, ...]
     step: Array,
+    rate: Array,
     fixed: Params,  # the parameters that are not in the state, since they do not train
     *,
     loss: Callable[[Params, Batch[Array], Keys], Loss],
     optimizer: optax.GradientTransformation,
-    schedule: optax.Schedule,
     seed: int,
 ) -> tuple[State, StepMetrics]:
     placeholder_key, dropout_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), step))
@@ -66,11 +66,11 @@ def train_step(
     def update(state: State, gradients: Params) -> tuple[State, Array]:
         gradients = jax.tree.map(lambda gradient: gradient / tokens, gradients)
         updates, moments = optimizer.update(gradients, state.optimizer, state.params)
-        params = optax.apply_updates(state.params, updates)
+        params = optax.tree.add_scale(state.params, -rate, updates)
         return State(params, moments), optax.tree.norm(gradients)
 
     state, norm = _in_place(update, state, gradients)
-    return state, StepMetrics(total / tokens, norm, jnp.float32(schedule(step)))
+    return state, StepMetrics(total / tokens, norm, rate)
 
 
 def choose_passes(

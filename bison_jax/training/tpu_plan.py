@@ -11,7 +11,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.stages import Compiled
 
-from bison_jax.config import Config, with_values
+from bison_jax.config import AUTO, BERT_BASE, Config, with_values
 from bison_jax.data.batches import Batch, pad, padded_width
 from bison_jax.errors import UserError, is_out_of_memory
 from bison_jax.inference import planning
@@ -78,6 +78,8 @@ def resolved(config: Config) -> tuple[Config, Model]:
     """As on an accelerator. Data is read only where the lengths have to come from it."""
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
     config = with_values(config, {"model.dtype": dtype})
+    if config.model.name == AUTO:  # This machine's devices are not the ones to choose by.
+        config = with_values(config, {"model.name": BERT_BASE})
     if None in (config.data.max_source_length, config.data.max_target_length):
         run = prepare(config, load_splits(config.data))
         return run.config, run.model
@@ -88,7 +90,7 @@ def resolved(config: Config) -> tuple[Config, Model]:
 def training(
     config: Config, model: Model, rows: int, passes: int, devices: Sequence[jax.Device]
 ) -> Program:
-    step, optimizer = make_step(config, model.network, total_steps=1000)
+    step, optimizer = make_step(config, model.network)
     params, fixed, _ = _shares(config, model)
     state = State(params, jax.eval_shape(optimizer.init, params))
     sources = pad([], rows, _widest(model))
@@ -96,7 +98,7 @@ def training(
     batch = jax.tree.map(lambda x: np.stack([x] * passes), one_pass)
     shapes = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct((len(devices), *x.shape), x.dtype),
-        (state, batch, np.int32(0), fixed),
+        (state, batch, np.int32(0), np.float32(0), fixed),
     )
     return map_all_devices(step, donate=(0,), devices=devices), shapes
 

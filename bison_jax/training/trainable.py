@@ -56,7 +56,7 @@ class Trainable:
             )
         used = np.arange(network.config.vocab_size) if tokens is None else tokens
         new_rows = (
-            int((used >= network.config.vocab_size - marks.COUNT).sum()) if network.has_forms else 0
+            int((used >= network.description[marks.FIRST_KEY]).sum()) if network.has_forms else 0
         )
         layers = (f"layer_{number}" for number in range(counts[text]))
         return cls((*network.frozen, *_EMBEDDINGS, *layers), rank, tokens, new_rows, is_held)

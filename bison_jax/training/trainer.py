@@ -15,23 +15,21 @@ from bison_jax.method.network import Network
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, hosts
 from bison_jax.training import memory
-from bison_jax.training.optimizer import make_optimizer, make_schedule
+from bison_jax.training.optimizer import make_optimizer, rate_at
 from bison_jax.training.step import State, StepMetrics, choose_passes, train_step
 from bison_jax.training.trainable import Shares, Trainable
 
 
 def make_step(
-    config: Config, network: Network, total_steps: int, is_held: np.ndarray | None = None
+    config: Config, network: Network, is_held: np.ndarray | None = None
 ) -> tuple[Callable[..., tuple[State, StepMetrics]], optax.GradientTransformation]:
     """One device's step, and its optimiser."""
     network = network.with_config(rematerialize=config.train.rematerialize)
-    schedule = make_schedule(config.train, total_steps, network.config)
-    optimizer = make_optimizer(schedule, config.train.weight_decay, config.train.optimizer, is_held)
+    optimizer = make_optimizer(config.train.weight_decay, config.train.optimizer, is_held)
     step = functools.partial(
         train_step,
         loss=functools.partial(network.loss, placeholders=config.placeholders),
         optimizer=optimizer,
-        schedule=schedule,
         seed=config.train.seed,
     )
     return step, optimizer
@@ -49,7 +47,7 @@ class Trainer:
         self._config, self.network, self.batches = config, network, batches
         self.total_steps = config.train.steps or config.train.epochs * batches.steps_per_epoch
         self._trainable = trainable or Trainable.of(config, network)
-        step, self.optimizer = make_step(config, network, self.total_steps, self._trainable.is_held)
+        step, self.optimizer = make_step(config, network, self._trainable.is_held)
         self._compiled_step = devices.map_all_devices(step, donate=(0,))
         self._rows = math.ceil(config.train.batch_size / devices.all_device_count())
         self._builder = ThreadPoolExecutor(1, "batches")
@@ -91,15 +89,18 @@ class Trainer:
         passes = max(map(self._passes_at, steps))
         return memory.training_advice(self._rows, passes, self._config.train.rematerialize)
 
-    def compile_shapes(self) -> None:
-        """Those of the next epoch's steps, side by side, so that no later step waits for one."""
+    def compile_shapes(self) -> int:
+        """Those of the next epoch's steps, side by side, so that none waits. Gives their count."""
         end = min(self.step + self.batches.steps_per_epoch, self.total_steps)
         steps = {(self.length_at(x), self.batches.slots_at(x)): x for x in range(self.step, end)}
         inputs = (self._inputs(step, self._own_batch(step)) for step in steps.values())
         devices.compile_side_by_side(self._compiled_step.lower(*each) for each in inputs)
+        return len(steps)
 
-    def _inputs(self, step: int, batch: Batch) -> tuple[State, Batch, np.ndarray, Params]:
-        return self.state, batch, np.full(devices.device_count(), step, np.int32), self._fixed
+    def _inputs(self, step: int, batch: Batch) -> tuple[object, ...]:
+        rate = rate_at(step, self.total_steps, self._config.train, self.network.config)
+        numbers = (np.full(devices.device_count(), x) for x in (np.int32(step), np.float32(rate)))
+        return self.state, batch, *numbers, self._fixed
 
     def _passes_at(self, step: int) -> int:
         length, is_cut = self.length_at(step), self._trainable.tokens is not None

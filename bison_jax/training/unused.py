@@ -26,7 +26,7 @@ def _idle(config: Config, has_dev: bool) -> Iterator[tuple[tuple[str, ...], str]
     is_baseline = not network_class(model.kind).has_placeholders
     if is_baseline:
         keys = ("model.layout", "model.block_size", "model.decisions", "placeholders.strategy")
-        yield (*keys, *_PLACEHOLDERS), f"on the baseline {model.kind}"
+        yield (*keys, "model.slot_layers", *_PLACEHOLDERS), f"on the baseline {model.kind}"
     if model.kind != "rnn":
         yield ("model.attention",), "unless model.kind is rnn"
     if model.layout == "full":
@@ -45,6 +45,11 @@ def _idle(config: Config, has_dev: bool) -> Iterator[tuple[tuple[str, ...], str]
         yield ("data.encoding", "data.sheet"), "with data.task=tfds"
     if not data.exact_text:
         yield ("data.marks",), "without data.exact_text"
+    if data.marks or not data.exact_text:
+        switched_on = (x for x in ("letters", "phrases") if getattr(data, x))
+        yield tuple(f"data.{name}" for name in switched_on), "without forms"
+    if config.train.steps:
+        yield ("train.minutes",), "beside train.steps"
     if config.train.init_from:
         yield ("model.revision",), "with train.init_from"
     if config.train.optimizer == "muon" and (model.lora_rank or is_baseline):

@@ -20,6 +20,7 @@ from bison_jax.method.cursor import LONGEST_MATCH
 from bison_jax.method.heads.base import SOURCE_STATES, Head, Kept, Reading, Wrapper
 from bison_jax.method.heads.vocabulary import Cut, Full
 from bison_jax.method.hints.cursor_word import CursorWord
+from bison_jax.method.hints.unwritten import Unwritten
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.passes import IMPOSSIBLE, Loss, Prediction
 from bison_jax.models import masked_lm
@@ -50,6 +51,7 @@ class Pointer(Wrapper):
         """It starts out inclined to copy the token at the cursor."""
         signs = [2.0] * LONGEST_MATCH + [1.0 if offset == 0 else -2.0 for offset in _OFFSETS]
         signs += [-2.0]  # for what is copied already
+        signs += [0.0] if self.feeds else []  # and for any token that is written already
         width, (query_key, source_key) = config.width, jax.random.split(key)
         own = {
             "query": 0.02 * jax.random.normal(query_key, (width, width)),
@@ -92,6 +94,7 @@ class Pointer(Wrapper):
         offsets = jnp.clip(places - cursors.position[..., None], _OFFSETS[0], _OFFSETS[-1])
         signs = [cursors.matches > n for n in range(LONGEST_MATCH)]
         signs += [*(offsets == offset for offset in _OFFSETS), cursors.copied]
+        signs += [~reading.tracks[Unwritten.name]] if self.feeds else []
         by_sign = (gates[..., None] * jnp.stack(signs, axis=2)).sum(axis=2)
         if self.first_byte:
             gate = linear(config, reading.states, own["midway"]["weight"]) + own["midway"]["bias"]

@@ -36,9 +36,9 @@ class Bert(nn.Module):
             x += self.segments(jnp.minimum(tokens.segments, self.config.segments - 1))
         x, cache = self.dropout(self.norm(x)), []
         x = self.widen(x).astype(x.dtype) if self.widen else x
-        for number, layer in enumerate(self.layer):
-            wanted = read if layer is self.layer[-1] else None
-            x, entries = layers.through(layer, x, tokens.mask, wanted, past.of_layer(number))
+        for number, own in past.by_layer(self.config.layers):
+            wanted = read if number == self.config.layers - 1 else None
+            x, entries = layers.through(self.layer[number], x, tokens.mask, wanted, own)
             cache.append(entries)
         return x, tuple(cache)
 

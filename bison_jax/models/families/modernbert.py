@@ -38,12 +38,12 @@ class ModernBert(nn.Module):
         if tokens.hints is not None:
             x += tokens.hints
         x, cache = self.dropout(self.norm(x)), []
-        for number, layer in enumerate(self.layer):
+        for number, own in past.by_layer(config.layers):
             base, reach = config.rotary_layers[number]
             angles = positions[:, :, None] * np.float32(base**-exponents)
             mask = tokens.mask if reach is None else tokens.mask & (distances <= reach)
-            wanted = read if layer is self.layer[-1] else None
-            x, entries = layers.through(layer, x, angles, mask, wanted, past.of_layer(number))
+            wanted = read if number == config.layers - 1 else None
+            x, entries = layers.through(self.layer[number], x, angles, mask, wanted, own)
             cache.append(entries)
         return self.final_norm(x), tuple(cache)
 

@@ -44,8 +44,8 @@ class Stack(nn.Module):
         else:
             x = x * math.sqrt(width) + _sinusoids(positions, width)
         x, attended = self.dropout(x), []
-        for number, layer in enumerate(self.layer):
-            x, entries = layers.through(layer, x, tokens.mask, source_mask, past.of_layer(number))
+        for number, own in past.by_layer(self.config.layers):
+            x, entries = layers.through(self.layer[number], x, tokens.mask, source_mask, own)
             attended.append(entries)
         return self.norm(x), tuple(attended)
 

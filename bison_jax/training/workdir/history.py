@@ -69,7 +69,7 @@ class Logs:
 
     def _add_scalars(self, record: Record) -> None:
         for name, value in record.items():
-            if self._events and name not in ("step", "time") and not isinstance(value, str):
+            if self._events and name not in ("step", "time") and not isinstance(value, (str, dict)):
                 tag = f"{record.get('split', 'train')}/{name}"
                 self._events.add_scalar(tag, value, record["step"], walltime=record["time"])
 

@@ -15,7 +15,7 @@ from etils import epath
 from flax.traverse_util import flatten_dict
 
 from bison_jax import formats
-from bison_jax.config import FREE_KEYS, Config, flatten, values_of, with_values
+from bison_jax.config import FREE_KEYS, Config, flatten, unset, values_of, with_values
 from bison_jax.errors import UserError
 from bison_jax.inference.model import Model
 from bison_jax.models import tensor_files
@@ -36,10 +36,10 @@ def config_of(workdir: epath.Path) -> Config:
     """As it was given to the run there."""
     if (saved := _read(workdir)) is None:
         raise UserError(f"{workdir} is not a workdir. Give the --workdir of a `bison-jax train`.")
-    values = _values(saved) | _folders(saved) | dict.fromkeys(saved["from_data"])
+    values = _values(saved) | _folders(saved) | unset(saved["from_data"])
     for key in ("data.train", "data.dev", "data.test"):
         if isinstance(path := values[key], str) and values["data.task"] != "tfds":
-            values[key] = _found(path, saved.get("directory", ""))
+            values[key] = _found(path, saved.get("directory", ""), workdir)
     return with_values(Config(), values)
 
 
@@ -73,7 +73,10 @@ class Identity:
         if not (changes := list(self._changes(saved))):
             return
         advice = "For a new run, give another --workdir."
-        if any(change.startswith(("train.steps ", "train.epochs ")) for change in changes):
+        if any(
+            change.startswith(("train.steps ", "train.epochs ", "train.minutes "))
+            for change in changes
+        ):
             advice += (
                 " The learning rate falls to the end of a run, so a run cannot be made longer. To "
                 f"train its model further, add --config.train.init_from={workdir} there."
@@ -85,13 +88,15 @@ class Identity:
         )
 
     def check_backbone(self, workdir: epath.Path, model: Model, weights: str | None) -> None:
-        saved, name = _read(workdir), self.config.train.init_from or self.config.model.name
-        if saved and saved.get("backbone_fingerprint") != _backbone_fingerprint(model):
+        if (saved := _read(workdir)) is None:
+            return
+        name = saved["train"]["init_from"] or saved["model"]["name"]
+        if saved.get("backbone_fingerprint") != _backbone_fingerprint(model):
             raise UserError(
                 f"The config or vocabulary of {name} has changed since the run in {workdir} began. "
                 "Restore them, or give another --workdir."
             )
-        if saved and weights and saved.get("weights_fingerprint") not in (None, weights):
+        if weights and saved.get("weights_fingerprint") not in (None, weights):
             raise UserError(
                 f"The weights of {name} have changed since the run in {workdir} began. Restore "
                 "them, or give another --workdir."
@@ -123,9 +128,9 @@ class Identity:
         storage.write_json(workdir / _CONFIG, record)
 
     def _changes(self, saved: dict[str, Any]) -> Iterator[str]:
-        before, folders = _values(saved), _folders(saved)
+        before, folders, worked_out = _values(saved), _folders(saved), unset(saved["from_data"])
         for key, value in values_of(self.config).items():
-            is_from_data = value is None and key in saved["from_data"]
+            is_from_data = key in worked_out and value == worked_out[key]
             is_same = value in (before[key], folders.get(key, before[key]))
             if not (is_same or is_from_data or key in FREE_KEYS):
                 yield f"{key} was {before[key]!r} and is now {value!r}"
@@ -156,14 +161,21 @@ def _values(saved: dict[str, Any]) -> dict[str, Any]:
 def _folders(saved: dict[str, Any]) -> dict[str, str]:
     """The local folders that the run named, as they are reached from another directory."""
     values, directory = _values(saved), saved.get("directory", os.getcwd())
-    keys = () if directory == os.getcwd() else ("model.name", "train.init_from", "data.name")
+    keys = (
+        ()
+        if directory == os.getcwd()
+        else ("model.name", "train.init_from", "train.update", "data.name")
+    )
     paths = {key: os.path.join(directory, str(values[key])) for key in keys if values[key]}
     return {key: path for key, path in paths.items() if os.path.isdir(path)}
 
 
-def _found(path: str, directory: str) -> str:
-    """From here, or else from where the run began. Parallel files are named by their stem."""
-    places = (path, os.path.join(directory, path))
+def _found(path: str, directory: str, workdir: epath.Path) -> str:
+    """From here, from where the run began, or in the workdir, where `fit` keeps its rows.
+
+    Parallel files are named by their stem.
+    """
+    places = (path, os.path.join(directory, path), os.path.join(workdir, os.path.basename(path)))
     return next((place for place in places if glob.glob(f"{glob.escape(place)}*")), path)
 
 

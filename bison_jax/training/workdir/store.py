@@ -7,11 +7,11 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Collection
+from typing import Any
 
 import optax
 from etils import epath
 
-from bison_jax.data import json_files
 from bison_jax.errors import UserError
 from bison_jax.inference import saved_model
 from bison_jax.inference.calibration import Calibration
@@ -137,9 +137,8 @@ class Store(contextlib.ExitStack):
         storage.write_text(self.folder / f"{split}_predictions.jsonl", lines)
 
     @on_first
-    def outputs(self, split: str) -> list[str]:
-        records = json_files.read_lines(str(self.folder / f"{split}_predictions.jsonl"))
-        return [record["output"] or "" for _, record in records]
+    def predictions(self, split: str) -> list[dict[str, Any]]:
+        return storage.read_json_lines(self.folder / f"{split}_predictions.jsonl")
 
     @on_first
     def finish(

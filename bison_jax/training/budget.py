@@ -1,0 +1,96 @@
+"""From train.minutes to a number of steps, by timing the first ones."""
+
+import logging
+import math
+import statistics
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+
+from bison_jax.config import Config, with_values
+from bison_jax.runtime import devices, hosts
+from bison_jax.training import memory
+from bison_jax.training.resolving import where_unset
+from bison_jax.training.trainer import Trainer
+
+_log = logging.getLogger(__name__)
+_TIMED_STEPS, _TIMED_SECONDS = 40, 2.5  # whichever comes first
+_MOST_EPOCHS, _FEWEST_STEPS = 40, 300  # Beyond both, a model only learns its rows by heart.
+_LEAST_SHARE = 0.2  # of the budget, for the steps, however long the start took
+# What scoring takes. The first in compilations of a train step, the second in examples trained on.
+_SCORING_COMPILATIONS, _EXAMPLE_SCORED = 1.4, 0.8
+_SAVING_SECONDS, _LOOKUP_SECONDS = 1.0, 1.5e-4  # a checkpoint; and each training row
+_SCORING_SHARE, _MOST_SCORINGS, _FEWEST_SCORED = 0.08, 8, 1000
+
+
+class Pace(NamedTuple):
+    step: float  # seconds, on average
+    compiling: float  # seconds for each shape
+
+
+def pace(trainer: Trainer) -> Pace:
+    """Compiles the shapes, and times some steps. The trainer is then as it was."""
+    state, start = devices.first_copy(trainer.state), time.perf_counter()
+    with memory.explained(trainer.memory_advice):
+        shapes = trainer.compile_shapes()
+        compiling = (time.perf_counter() - start) / shapes
+        jax.block_until_ready(trainer.advance())
+        seconds = list[float]()
+
+        def goes_on() -> bool:
+            return len(seconds) < _TIMED_STEPS and (
+                sum(seconds) < _TIMED_SECONDS or len(seconds) < 3
+            )
+
+        while hosts.on_first(goes_on)():
+            start = time.perf_counter()
+            jax.block_until_ready(trainer.advance())
+            seconds.append(time.perf_counter() - start)
+    # The median leaves out the first run of a shape, which is slow.
+    a_token = statistics.median(x / trainer.length_at(step) for step, x in enumerate(seconds, 1))
+    lengths = map(trainer.length_at, range(min(trainer.batches.steps_per_epoch, 1000)))
+    trainer.resume(state, 0)
+    return Pace(a_token * statistics.fmean(lengths), compiling)
+
+
+def within(
+    config: Config,
+    speed: Pace,
+    spent: float,  # seconds
+    steps_per_epoch: int,
+    held_out: Mapping[str, int],  # each split's examples
+) -> Config:
+    """With its steps; and with how often and how much is scored, unless those are set."""
+    assert config.train.minutes
+    budget, size = 60 * config.train.minutes, config.train.batch_size
+    an_example = _EXAMPLE_SCORED * speed.step / size
+    most = max(int(_SCORING_SHARE * budget / an_example), _FEWEST_SCORED)
+    if config.data.eval_limit is None and max(held_out.values(), default=0) > most:
+        _log.info("To leave time for training, only the first %d held-out examples count.", most)
+        config = with_values(config, {"data.eval_limit": most})
+    seconds = {x: an_example * min(n, config.data.eval_limit or n) for x, n in held_out.items()}
+    a_scoring = seconds.pop("dev", 0) + _SAVING_SECONDS
+    left = budget - spent - sum(seconds.values())
+    if held_out:
+        left -= _SCORING_COMPILATIONS * speed.compiling
+        left -= _LOOKUP_SECONDS * size * steps_per_epoch * len(held_out)
+
+    enough = max(_MOST_EPOCHS * steps_per_epoch, _FEWEST_STEPS)
+    # Within the first epochs the last model is the best, so earlier scorings would be wasted.
+    epochs = min(left / speed.step, enough) / steps_per_epoch
+    scorings = max(int(min(epochs / 2, _SCORING_SHARE * budget / a_scoring, _MOST_SCORINGS)), 1)
+    if every := config.train.eval_every:
+        a_step, left = speed.step + a_scoring / every, left - a_scoring
+    else:
+        a_step, left = speed.step, left - a_scoring * (scorings + bool(config.train.init_from))
+    steps = min(max(int(max(left, _LEAST_SHARE * budget) / a_step), 1), enough)
+    ending = " More would only learn the rows by heart, so it ends early." * (steps == enough)
+    _log.info(
+        f"A step takes {speed.step:.2g} s, so {config.train.minutes:g} minutes allow {steps} "
+        f"steps, or {steps / steps_per_epoch:.1f} epochs.{ending}"
+    )
+    config = with_values(config, {"train.steps": steps})
+    interval = math.ceil(steps / scorings) if "dev" in held_out else None
+    return where_unset(config, {"train.eval_every": interval})
