@@ -3,6 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 ORACLE := .venv-oracle
 BIN := $(VENV)/bin
+PORTABLE := bison_jax/exporting/portable
 
 .PHONY: demo serve test slow-tests lint oracle libtpu stacks colab-stack newest-stack benchmark
 
@@ -14,17 +15,24 @@ serve: $(VENV)/.serve
 	$(BIN)/bison-jax train --config demo --summary
 	$(BIN)/bison-jax serve --model runs/demo
 
-test: $(VENV)/.test
+test: $(VENV)/.test $(if $(shell command -v npm),node_modules)
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 slow-tests: $(VENV)/.test
 	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
-lint: $(VENV)/.lint
+lint: $(VENV)/.lint node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	node_modules/.bin/eslint $(PORTABLE)
+
+# What an exported folder needs in JavaScript, and its linter.
+node_modules: $(PORTABLE)/package.json
+	npm install --silent --prefix . --no-save --no-package-lock --ignore-scripts eslint@9 @eslint/js@9 \
+		$$(node -p 'Object.entries(require("./$<").dependencies).map((x) => x.join("@")).join(" ")')
+	touch $@
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

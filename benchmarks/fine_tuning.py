@@ -102,8 +102,8 @@ def compete(name: str, contest: Contest, rate: float, seconds: float, keep: Path
 
     source_lengths = np.array([len(source) for source, _ in contest.train])
     target_lengths = np.array([len(peer.tokenizer.encode(target)) for _, target in contest.train])
-    controls = {"num_beams": contest.beams, "do_sample": False}
-    by_length, start = sorted(contest.sources, key=len), time.perf_counter()
+    controls = {"do_sample": False}
+    by_length = sorted(contest.sources, key=len)
     outputs: dict[str, str] = {}
     for first in range(0, len(by_length), _GENERATION_BATCH):
         sources = by_length[first : first + _GENERATION_BATCH]
@@ -114,7 +114,7 @@ def compete(name: str, contest: Contest, rate: float, seconds: float, keep: Path
         texts = peer.generate(sources, max_new_tokens=int(longest) + 1, **controls)
         outputs.update(zip(sources, texts, strict=True))
     texts = [outputs[source].strip() for source in contest.sources]
-    return Entry(texts, seen, training, time.perf_counter() - start, rate)
+    return Entry(texts, seen, training, rate)
 
 
 def write(job: Writing) -> Written:

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import bison_jax
-from benchmarks import arithmetic, isolation, serving, trained
+from benchmarks import arithmetic, exported, isolation, serving, trained
 from benchmarks.comparison import DEV_FILE
 from benchmarks.workload import (
     Job,
@@ -239,12 +239,14 @@ def trained_models(session: Session) -> Iterator[str]:
 
 
 def served(session: Session) -> Iterator[str]:
+    """And exported."""
     folder = (session.workdir or Path()) / "e2e"
     models = [x for x in trained.longest_trained(folder).values() if (x / "bison.json").exists()]
     if not models:
         yield "\nTo time the server, run benchmarks.comparison on e2e, and pass --trained WORKDIR."
         return
     sources = [source for source, _ in json.loads((folder / DEV_FILE).read_text())]
+    yield from exported.table(models[0], sources[0])
     yield from serving.table(models[0], sources, session.scale)
 
 

@@ -10,10 +10,11 @@ import transformers
 from benchmarks import comparison, isolation
 from benchmarks.workload import Writing, Written
 from bison_jax.runtime.imports import needed, optional
+from bison_jax.scoring.bleu import token_tally
 
 _BATCHED, _SINGLE = 192, 36  # sources at scale 1
 # `comparison` has timed PyTorch's batches, and drafts are off in a large batch anyway.
-_ONLY_SINGLE = ("PyTorch", "bison_jax, no drafts", "bison_jax, hindsight")
+_ONLY_SINGLE = ("PyTorch", "ONNX", "bison_jax, no drafts", "bison_jax, hindsight")
 
 
 class Row(NamedTuple):
@@ -26,7 +27,7 @@ class Row(NamedTuple):
 
 def table(workdir: Path, scale: float, repeats: int) -> Iterator[str]:
     measured: dict[str, list[Row]] = {}
-    for name, data_set in comparison.DATA_SETS.items():
+    for name in comparison.DATA_SETS:
         if not (file := workdir / name / comparison.DEV_FILE).exists():
             continue
         dev = _spread(json.loads(file.read_text()), round(_BATCHED * scale))
@@ -43,7 +44,7 @@ def table(workdir: Path, scale: float, repeats: int) -> Iterator[str]:
                 if runtime not in _ONLY_SINGLE:
                     job = job._replace(sources=sources, batch_size=None)
                     outputs, speed = isolation.run(function, job, *how)
-                    bleu = data_set.tally(outputs, golds).scores()["bleu_4"]
+                    bleu = token_tally(outputs, golds).scores()["bleu_4"]
                     row = row._replace(bleu=bleu, batched=speed)
                 measured.setdefault(name, []).append(row)
                 figures = ("" if x is None else f"{x:.1f}" for x in row[2:])
@@ -77,7 +78,7 @@ def _spread(rows: list[Any], count: int) -> list[Any]:
 
 def longest_trained(folder: Path) -> dict[str, Path]:
     """For each peer, and for each size of ours."""
-    models = [file.parent for file in folder.glob("*-minutes-*/config.json")]
+    models = [file.parent for file in folder.glob("*-minutes/config.json")]
     models.sort(key=lambda model: float(model.name.split("-minutes")[0].rpartition("-")[2]))
     return dict(sorted((_title(model), model) for model in models))
 
@@ -100,6 +101,7 @@ def _runtimes(model: Path) -> dict[str, tuple[Any, ...]]:
         return {
             "bison_jax": ("ours.write", None),
             "bison_jax, no drafts": ("ours.write", 0),
+            "ONNX": ("exported.write",),
             "bison_jax, hindsight": ("ours.write_with_hindsight",),
         }
     converted = {f"CTranslate2 {kind}": ("ctranslate.write", kind) for kind in ("float32", "int8")}

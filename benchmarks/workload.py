@@ -49,14 +49,12 @@ class Contest(NamedTuple):
     train: list[tuple[str, str]]
     dev: list[tuple[str, str]]  # a few, whose loss picks a learning rate
     sources: list[str]  # to generate for
-    beams: int
 
 
 class Entry(NamedTuple):
     outputs: list[str]
     examples_seen: int
     training_seconds: float
-    generation_seconds: float
     learning_rate: float
 
 

@@ -56,7 +56,7 @@ def test_lora_above_a_frozen_layer_resumes_and_any_checkpoint_becomes_a_model(
     bison_jax.train_and_evaluate(config, run)
     assert logged(run) == logged(unbroken)
 
-    state, _ = checkpoints.restore(epath.Path(run / "state"), 12, optimizer.make_optimizer(float))
+    state, _ = checkpoints.restore(epath.Path(run / "state"), 12, optimizer.make_optimizer())
     assert set(state.params) == {"head", "layer_1", "words", *ADDED}
     first, best = network_of("bison", backbone).load_params(epath.Path(backbone)), weights(run)
     words = first["words"]["embedding"]  # The marks come after them.
@@ -98,7 +98,7 @@ def test_warm_up_and_weight_decay_follow_their_keys():
     assert optimizer.make_schedule(TrainConfig(learning_rate=1, warmup=0), 100, ENCODER)(0) == 1
     params, adam = (
         {"w": np.ones((2, 2), np.float32)},
-        optimizer.make_optimizer(lambda _: 1.0, weight_decay=0.5),
+        optimizer.make_optimizer(weight_decay=0.5),
     )
     assert adam.update({"w": 0 * params["w"]}, adam.init(params), params)[0]["w"][0, 0] == -0.5
 

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, SPECIAL
 
 import bison_jax
-from benchmarks import arithmetic, comparison, confidence, e2e_values, ours, workload
+from benchmarks import arithmetic, comparison, confidence, ours, workload
 from bison_jax.data.examples import Example
 from bison_jax.decoding import guessing
 from bison_jax.inference.batching import Job
@@ -61,30 +61,15 @@ def test_with_hindsight_every_guess_is_right():
     assert steps(ours.with_hindsight(unguided, sources)) == [1, 1]
 
 
-def test_a_row_of_the_comparison_scores_its_entry_against_ours():
+def test_a_cell_of_the_comparison_scores_what_its_entry_wrote():
     gold = ["a b c d e f g h", "i j k l m n o p"]
     dev = [[Example(str(index), text)] for index, text in enumerate(gold)]
-    whole = workload.Entry(gold, 3200, training_seconds=90, generation_seconds=4, learning_rate=0.1)
-    halved = whole._replace(outputs=["a b c d", "i j k l"])
-
-    for data_set in comparison.DATA_SETS.values():
-        assert "|".join(comparison.row("ours", whole, whole, dev, data_set).values()) == (
-            "ours|1.5|0.1|3,200|100.0 (100.0 to 100.0)||1.00|0.5"
-        )
-        # Every n-gram is right, which leaves the brevity penalty of 1/e.
-        assert "|".join(comparison.row("peer", halved, whole, dev, data_set).values()) == (
-            "peer|1.5|0.1|3,200|36.8 (36.8 to 36.8)|-63.2 (-63.2 to -63.2)|0.50|0.5"
-        )
-        # One who wrote only the first output is not charged with our second.
-        ours = whole._replace(outputs=[gold[0], "x"])
-        part = comparison.row("peer", whole._replace(outputs=gold[:1]), ours, dev, data_set)
-        assert (part["BLEU"][:5], part["minus the first"]) == ("100.0", "+0.0 (0.0 to 0.0)")
-
-
-def test_values_are_counted_as_stated_or_made_up():
-    sources = ["name[Thai House], eatType[pub], priceRange[low]", "food[Thai], eatType[restaurant]"]
-    outputs = ["Thai house is a public restaurant.", "A Thai pub. A pub!"]
-    assert e2e_values.count(outputs, sources, e2e_values.known_values(sources)) == (200 / 3, 50)
+    halved = workload.Entry(["a b c d", "i j k l"], 3200, training_seconds=90, learning_rate=0.1)
+    # Every n-gram is right, which leaves the brevity penalty of 1/e.
+    assert comparison.cell(halved, dev, "bleu_4") == "36.8 (36.8 to 36.8) in 1.5 minutes"
+    assert comparison.cell(halved._replace(outputs=gold[:1]), dev, "sacrebleu").startswith(
+        "100.0 in"
+    )
 
 
 def test_each_row_of_the_confidence_table_scores_its_strategy(

@@ -192,7 +192,7 @@ def test_the_rate_warms_up_over_a_tenth_and_falls_to_zero():
 
 
 def test_weight_decay_spares_biases_and_layer_norm():
-    params, optimizer = random_params(0.3), make_optimizer(lambda step: 1.0)
+    params, optimizer = random_params(0.3), make_optimizer()
 
     @jax.jit
     def decay(params):

@@ -70,7 +70,7 @@ def test_rows_that_no_example_uses_are_not_in_the_optimiser_and_stay_as_they_wer
     is_changed = (before[name] != after[name][: len(VOCABULARY)]).any(axis=1)  # Marks come last.
     changed = {VOCABULARY[i] for i in np.flatnonzero(is_changed)}
     assert changed == {*WORDS[:9], "[CLS]", "[SEP]", "[MASK]", "[PAD]"}
-    state, _ = checkpoints.restore(workdir / "state", 150, optimizer.make_optimizer(lambda _: 0.0))
+    state, _ = checkpoints.restore(workdir / "state", 150, optimizer.make_optimizer())
     head = json.loads((workdir / "model/vocabulary.json").read_text())["ids"]
     words = [VOCABULARY[i] for i in head if i < len(VOCABULARY)]
     assert words == ["i", "[SEP]"]

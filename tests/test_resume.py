@@ -132,7 +132,7 @@ def test_a_failed_save_blames_the_disk_only_if_that_is_full(error, cure, tmp_pat
         ocp.training.Checkpointer, "save_checkpointables", mock.Mock(side_effect=error)
     )
     params = {"weight": np.ones(2, np.float32)}
-    state = State(params, make_optimizer(lambda step: 0.0).init(params))
+    state = State(params, make_optimizer().init(params))
     with pytest.raises(RunError, match=f"Cannot save step 3 .*{cure}"):
         checkpoints.save(epath.Path(tmp_path), 3, state, History(), keep=[])
 

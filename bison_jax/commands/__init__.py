@@ -26,7 +26,7 @@ COMMANDS = {
     "analyze": "measure and draw where a model looks while it writes",
     "chat": "talk with a model in the terminal",
     "serve": "answer HTTP requests, and show a model in the browser",
-    "export": "save a checkpoint of a run as a model",
+    "export": "make a model run without JAX, or save a checkpoint as a model",
     "check": "test this machine's devices, and measure their speed",
     "reproduce": "run the paper's experiments, and print its tables",
     "plan": "compile for a TPU without having one, and see what fits",

@@ -122,7 +122,8 @@ class Decoder:
         jobs = [job for some, _, _ in chunks for job in some]
 
         def again(indices: list[int], plan: Plan) -> Iterator[tuple[int, list[Output]]]:
-            decoder = Decoder(plan.with_room(plan.demand.controls.min_length + 1), self.params)
+            plan = replace(plan, is_frugal=True).with_room(plan.demand.controls.min_length + 1)
+            decoder = Decoder(plan, self.params)
             return zip(indices, decoder._hypotheses([jobs[i] for i in indices]), strict=True)
 
         is_last, looping = plan.slot_count >= plan.demand.plain.length, []

@@ -257,7 +257,7 @@ class Model:
         ]
         beams = max(controls.beams, _SECOND_TRY_BEAMS)
         wider = replace(demand, controls=replace(controls, beams=beams, best=beams))
-        again = replace(decoder, plan=replace(decoder.plan, demand=wider))
+        again = replace(decoder, plan=replace(decoder.plan, demand=wider, is_frugal=True))
         for i, outputs in zip(faulty, again.decode([jobs[i] for i in faulty]), strict=True):
             first[i] = sound(outputs)[: controls.best] or first[i]
         return first

@@ -47,6 +47,9 @@ class Plan:
     habits: Habits = field(default_factory=Habits)
     slots_needed: int = 0
     is_served: bool = False  # Then a CPU has only two row counts, and so few programs.
+    # For work that takes less time than several programs would to compile: scoring during a run,
+    # and second tries. All sources then share a width, and a few take their turns in one row.
+    is_frugal: bool = False
 
     @property
     def slot_count(self) -> int:
@@ -63,9 +66,8 @@ class Plan:
     def chunks(self, lengths: list[int]) -> list[Share]:
         """Those with the earliest jobs come first."""
         widths, buckets, chunks = self.widths(), collections.defaultdict(list), []
-        if lengths and self.slot_count > replace(self, slots_needed=0).slot_count:
-            # Such outputs are few, and one program for them compiles faster than several run.
-            widths = [width for width in widths if width >= max(lengths)]
+        if lengths and self.is_frugal and self.network.cache_config:
+            widths = [width for width in widths if width >= max(*lengths, self.usual_widths()[-1])]
         for index, length in enumerate(lengths):
             buckets[next(width for width in widths if width >= length)].append(index)
         for width, members in buckets.items():
@@ -125,6 +127,8 @@ class Plan:
         rows = self._rows_per_device(math.ceil(source_count / parts))
         if self.demand.batch_size or self.platform != "cpu":
             return parts, rows
+        if self.is_frugal and source_count < _CACHED_LANE_EXAMPLES:
+            return parts, 1
         if self.is_served:
             parts = min(math.ceil(source_count / _SERVED_LANE_EXAMPLES), self.lanes)
             most = default_rows(self.network, _SERVED_EXAMPLES, "cpu") // self.demand.controls.beams

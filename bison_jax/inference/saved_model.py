@@ -15,6 +15,7 @@ from etils import epath
 from bison_jax import formats
 from bison_jax.codec.habits import Habits
 from bison_jax.config import ModelConfig
+from bison_jax.data.examples import Example, Group
 from bison_jax.decoding import guessing
 from bison_jax.errors import UserError
 from bison_jax.formats import SETTINGS_FILE
@@ -29,6 +30,7 @@ from bison_jax.text.codes import token_of
 _VOCABULARY_FILE = "vocabulary.json"
 _GUIDE_FILE = "guide.json"
 _CALIBRATION_FILE = "calibration.json"
+_MOST_DEV_EXAMPLES = 1000
 
 
 class SavedModel(NamedTuple):
@@ -51,6 +53,16 @@ class SavedModel(NamedTuple):
             guide=self._guide(codec.size),
             calibration=calibration_in(self.folder),
         )
+
+    def dev_examples(self) -> tuple[list[Group], list[str]]:
+        """Some of its run's, and what it wrote for them. There are none outside its workdir."""
+        path = self.folder.parent / "dev_predictions.jsonl"
+        if self.folder.name != "model" or not path.exists():
+            return [], []
+        rows = storage.read_json_lines(path)
+        rows = rows[:: math.ceil(len(rows) / _MOST_DEV_EXAMPLES) or 1]
+        groups = [[Example(row["source"], text) for text in row["references"]] for row in rows]
+        return groups, [row["output"] or "" for row in rows]
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()

@@ -28,13 +28,13 @@ from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.layouts.cached import Cached
 from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.network import Network
-from bison_jax.method.passes import Keys, Loss, Memory, Pass, Query
+from bison_jax.method.passes import Keys, Loss, Memory, Pass, Prediction, Query
 from bison_jax.method.placeholders import draw
 from bison_jax.method.sequence import View, source_tokens
 from bison_jax.models import added_weights, backbone, masked_lm
 from bison_jax.models.families import FAMILIES
 from bison_jax.models.families.base import Description
-from bison_jax.models.layers import Cache, Params, Tokens, TransformerConfig
+from bison_jax.models.layers import Cache, Params, Past, Tokens, TransformerConfig
 from bison_jax.models.weights import Naming
 from bison_jax.text.codes import form_of, token_of
 from bison_jax.text.phrases import Phrase
@@ -109,6 +109,17 @@ class Bison(Network):
         reading, layers = self._forward(params, sources, step.view, of_open, memory.kept)
         memory = Memory(layers, step.filled, memory.kept, known)
         return Pass(self.head.predict(params, reading), step.is_ready, memory)
+
+    def next_slot(
+        self, params: Params, sources: Padded, kept: Kept, layers: Cache, known: Tracks, slot: Array
+    ) -> tuple[Prediction, Cache]:
+        """In one stream, for one source without padding, whose cache grows by an entry."""
+        entries, one = jnp.arange(layers[0].keys.shape[2] + 1)[None], jnp.ones((1, 1), int)
+        positions = jnp.where(entries < sources.lengths, entries, entries - sources.lengths + 1)
+        tokens = Tokens(one * self.special.mask, one + slot, one, mask=jnp.ones((1, 1, 1), bool))
+        view = View(tokens, 1, past=Past(layers, positions=positions))
+        reading, layers = self._forward(params, sources, view, known, kept)
+        return self.head.predict(params, reading), layers
 
     def _forward(
         self,

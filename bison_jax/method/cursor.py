@@ -29,12 +29,12 @@ class Cursor(NamedTuple):
 
 def start(source: Padded[Array]) -> Cursor:
     """[CLS] counts as written, so the first token of the source follows a match of one."""
-    places, zero = jnp.arange(len(source.ids)), jnp.int32(0)
+    places, zero = jnp.arange(source.ids.shape[0]), jnp.int32(0)
     return Cursor(jnp.int32(1), jnp.int32(places == 1), zero, zero, copied=places < 0)
 
 
 def after(cursor: Cursor, token: Array, source: Padded[Array], placeholder: int) -> Cursor:
-    places = jnp.arange(len(source.ids))
+    places = jnp.arange(source.ids.shape[0])
     holds_it = (token_of(source.ids) == token_of(token)) & (places < source.lengths - 1)
     lengths = jnp.where(holds_it, jnp.minimum(cursor.matches + 1, LONGEST_MATCH), 0)
     ahead = places - cursor.position
@@ -45,7 +45,7 @@ def after(cursor: Cursor, token: Array, source: Padded[Array], placeholder: int)
     covered = jnp.where(is_covered, cursor.covered + 1, cursor.covered)
     return Cursor(
         position=jnp.where(moves, scores.argmax() + 1, cursor.position),
-        matches=jnp.roll(lengths, 1),
+        matches=jnp.pad(lengths[:-1], (1, 0)),
         idle=jnp.where(moves, 0, jnp.minimum(idle, MOST_IDLE)),
         covered=jnp.where(moves, 0, jnp.minimum(covered, MOST_COVERED)),
         copied=cursor.copied | (moves & (places == scores.argmax())),

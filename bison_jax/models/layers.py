@@ -182,7 +182,7 @@ class Attention(nn.Module):
             mixed = fused.attend(config.fused_attention, query, *entries, mask)
             return self.output(mixed.swapaxes(1, 2).reshape(x.shape))
         scores = products.scores(config.dtype, query, entries.keys)
-        weights = jax.nn.softmax(scores + jnp.where(mask[:, None], 0, _UNSEEN))
+        weights = row_softmax(scores + jnp.where(mask[:, None], 0, _UNSEEN))
         self.sow("intermediates", "weights", weights)  # kept only where a caller asks
         mixed = product(config, "bhqk,bhkd->bhqd", self.dropout(weights), entries.values)
         return self.output(mixed.swapaxes(1, 2).reshape(x.shape))
@@ -235,7 +235,9 @@ class Dense(nn.Module):
         if self.has_variable("params", "update"):  # LoRA's, only while it trains
             update: Params = self.get_variable("params", "update")
             y += linear(self.config, linear(self.config, x, update["down"]), update["up"])
-        return _biased(self, y).astype(self.config.dtype)
+        if self.config.has_biases:
+            y += self.param("bias", nn.initializers.zeros, (self.width,))
+        return y.astype(self.config.dtype)
 
 
 class Norm(nn.Module):
@@ -246,18 +248,40 @@ class Norm(nn.Module):
     @nn.compact
     def __call__(self, x: Array) -> Array:
         scale = self.param("scale", nn.initializers.ones, x.shape[-1:])
-        x = x.astype(jnp.float32)
-        centred = x - x.mean(axis=-1, keepdims=True)
-        deviation = jnp.sqrt((centred**2).mean(axis=-1, keepdims=True) + self.config.norm_epsilon)
-        # The zero keeps this a division of every element. XLA for CPUs takes a product for free,
-        # and then computes the residuals of all earlier layers again wherever they are read.
-        return _biased(self, centred / (deviation + 0 * jax.lax.stop_gradient(scale)) * scale)
+        bias = jnp.zeros_like(scale)
+        if self.config.has_biases:
+            bias = self.param("bias", nn.initializers.zeros, scale.shape)
+        return normalised(x, scale, bias, self.config.norm_epsilon)
 
 
-def _biased(module: Dense | Norm, x: Array) -> Array:
-    if not module.config.has_biases:
-        return x
-    return x + module.param("bias", nn.initializers.zeros, x.shape[-1:])
+# These are compiled by themselves so that an export finds them by name, and makes each one node.
+
+
+@jax.jit
+def normalised(x: Array, scale: Array, bias: Array, epsilon: float) -> Array:
+    x = x.astype(jnp.float32)
+    centred = x - x.mean(axis=-1, keepdims=True)
+    deviation = jnp.sqrt((centred**2).mean(axis=-1, keepdims=True) + epsilon)
+    # The zero keeps this a division of every element. XLA for CPUs takes a product for free,
+    # and then computes the residuals of all earlier layers again wherever they are read.
+    return centred / (deviation + 0 * jax.lax.stop_gradient(scale)) * scale + bias
+
+
+@jax.jit
+def gelu(x: Array) -> Array:
+    """Exact GELU. `jax.nn.gelu` goes through erfc, which is slower on a CPU."""
+    wide = x.astype(jnp.float32)
+    return (0.5 * wide * (1 + jax.lax.erf(wide / math.sqrt(2)))).astype(x.dtype)
+
+
+@jax.jit
+def row_softmax(x: Array) -> Array:
+    return jax.nn.softmax(x)
+
+
+@jax.jit
+def row_log_softmax(x: Array) -> Array:
+    return jax.nn.log_softmax(x)
 
 
 def linear(config: TransformerConfig, x: Array, weight: Array) -> Array:
@@ -268,9 +292,3 @@ def linear(config: TransformerConfig, x: Array, weight: Array) -> Array:
 def product(config: TransformerConfig, subscripts: str, a: Array, b: Array) -> Array:
     """Any product of two arrays, likewise."""
     return products.product(config.dtype, subscripts, a, b)
-
-
-def gelu(x: Array) -> Array:
-    """Exact GELU. `jax.nn.gelu` goes through erfc, which is slower on a CPU."""
-    wide = x.astype(jnp.float32)
-    return (0.5 * wide * (1 + jax.lax.erf(wide / math.sqrt(2)))).astype(x.dtype)

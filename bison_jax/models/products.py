@@ -1,7 +1,6 @@
 """Matrix products in float32 or bfloat16, in the forms that each platform runs fastest."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +30,9 @@ def linear(dtype: str, x: Array, weight: Array) -> Array:
 
     if dtype == "bfloat16":
         return jax.lax.platform_dependent(cpu=narrow, default=plain)
-    if math.prod(x.shape[:-1]) > _FEW_TOKENS:
+    if (
+        not isinstance(count := rows.shape[0], int) or count > _FEW_TOKENS
+    ):  # In an export it is open.
         return plain()
     return jax.lax.platform_dependent(cpu=weight_on_the_left, default=plain)
 

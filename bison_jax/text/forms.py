@@ -16,7 +16,7 @@ from bison_jax.text.tokenizer import Tokenizer
 
 _ACCENTS = "".join(x for x in map(chr, range(0x300, 0xFFFF)) if unicodedata.category(x)[0] == "M")
 # A word, a number or a run of one symbol, with the space before it; or other white space.
-_UNIT = re.compile(rf" ?(?:(?:[^\W\d_]+|[{_ACCENTS}]+)++|\d+|(\S)\1*+)|\s")
+UNIT = re.compile(rf" ?(?:(?:[^\W\d_]+|[{_ACCENTS}]+)++|\d+|(\S)\1*+)|\s")
 _REMEMBERED_WORDS = 2**16
 
 
@@ -32,7 +32,7 @@ class Forms:
 
     def encode_part(self, text: str) -> list[int]:
         """Of what follows other text, and so has its own space in front."""
-        return [code for unit in _UNIT.finditer(text) for code in self._of_unit(unit[0])]
+        return [code for unit in UNIT.finditer(text) for code in self._of_unit(unit[0])]
 
     def decode(self, codes: Iterable[int]) -> str:
         """A model may write bytes that make no character. They read as U+FFFD."""

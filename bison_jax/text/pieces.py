@@ -8,7 +8,7 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 
 # White space that holds a line's end or follows a sentence's. Scripts without spaces need none.
-_BREAK = re.compile(
+BREAK = re.compile(
     r"""
     (?<!\s) [^\S\n\r]* [\n\r] \s*
     | (?: (?<=[.!?…।؟]) | (?<=[.!?…]["'”’»)\]]) ) \s+
@@ -16,7 +16,7 @@ _BREAK = re.compile(
     """,  # noqa: RUF001
     re.VERBOSE,
 )
-_ABBREVIATION = re.compile(r"(?<!\w)(?:[^\W\d]|[A-Z][a-z]|Mrs|Prof|vs)\.$")
+ABBREVIATION = re.compile(r"(?<!\w)(?:[^\W\d]|[A-Z][a-z]|Mrs|Prof|vs)\.$")
 _LEAST_LIKENESS = 0.7  # Unrelated sentences have about 0.35, and data with its description 0.5.
 _SAMPLE, _COMPARED = 1001, 3000  # pairs, and characters of each text
 
@@ -41,8 +41,8 @@ def has_breaks(text: str) -> bool:
 
 
 def _breaks(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
-    for gap in _BREAK.finditer(text, start, stop):
-        is_within = gap[0] == " " and _ABBREVIATION.search(
+    for gap in BREAK.finditer(text, start, stop):
+        is_within = gap[0] == " " and ABBREVIATION.search(
             text, max(gap.start() - 5, 0), gap.start()
         )
         if gap.end() < stop and not is_within:

@@ -119,6 +119,20 @@ class Tokenizer:
             return piece.removeprefix(_SPACES[1]).encode()
         return (piece.removeprefix(_CONTINUATION) or piece).encode()
 
+    def portable(self) -> tuple[str, dict[str, Any]]:
+        """Its tokenizer.json, and what else a program needs to do as `spelling` does."""
+        letters = "".join(sorted(_BYTE_OF, key=_BYTE_OF.__getitem__))
+        normalizer, changes = self._backend.normalizer, None
+        if "Precompiled" in repr(normalizer):  # JavaScript's library only guesses at such a table.
+            known = (x for x in map(chr, range(0x30000)) if unicodedata.category(x) != "Cs")
+            changes = {x: new for x in known if (new := normalizer.normalize_str(x)) != x}
+        return self._backend.to_str(), {
+            "normalised": changes,
+            "byte_letters": letters if self._is_byte_level else None,
+            "piece_mark": _SPACES[1] if self.keeps_spelling else _CONTINUATION,
+            "is_uncased": self.is_uncased,
+        }
+
     def as_source(self, ids: list[int], limit: int, keep_end: bool) -> Encoded:
         """`[CLS] ids [SEP]` in at most `limit` tokens."""
         room = limit - 2

@@ -1,6 +1,7 @@
 """The encoder that `model.name=auto` stands for, and whether texts are read letter by letter."""
 
 import logging
+import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -72,7 +73,15 @@ def with_encoder(config: Config, rows: Sequence[Example], codec: Codec) -> Confi
     tokenizer, sample = codec.tokenizer, sample_of(rows, _SAMPLE)
     texts = [row.source for row in sample], references(sample)
     encoded = codec.source_tokens(texts[0]), codec.target_tokens(*texts)
-    lengths = np.array([[*map(len, side)] for side in encoded]) + 2
+    whole = rows[:: math.ceil(len(rows) / _SAMPLE)]  # The sample has only the start of a long text.
+    shares = [
+        [
+            max(len(a[i] or ""), 1) / max(len(b[i] or ""), 1)
+            for a, b in zip(whole, sample, strict=True)
+        ]
+        for i in (0, 1)
+    ]
+    lengths = np.array([[*map(len, side)] for side in encoded]) * shares + 2
     kind = "English"
     if not (in_letters or fit.of(tokenizer, [*texts[0], *texts[1]]).is_english):
         kind = "not English"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 
 from etils import epath
 
@@ -20,11 +19,9 @@ from bison_jax.training.workdir.place import Place
 _log = logging.getLogger(__name__)
 
 
-def export(place: Place, config: Config, step: int | None, output: str) -> None:
+def export(place: Place, config: Config, step: int | None, folder: epath.Path) -> None:
     """The data and the backbone are read again: a checkpoint has only the weights that train."""
-    folder, kept = epath.Path(os.path.abspath(os.path.expanduser(output))), place.kept_steps()
-    if "://" in output or (folder.exists() and (folder.is_file() or any(folder.iterdir()))):
-        raise UserError(f"--output {output} must be a local folder that is new or empty.")
+    kept = place.kept_steps()
     step = max(kept, default=0) if step is None else step
     if step not in kept:
         listed = ", ".join(map(str, kept)) or "none"

@@ -238,7 +238,7 @@ def _final_scores(
     config, parent, results = run.config, run.start.parent, dict[str, Scores]()
     groups, before = list[Group](), list[str]()
     if parent and parent.settings.task == config.data.task and held_out and not config.train.update:
-        groups, before = hosts.on_first(updating.old_dev)(parent)
+        groups, before = hosts.on_first(parent.dev_examples)()
     if not (groups or "test" in held_out):
         return results
     model = run.model.with_params(store.saved_params(run.model.network))

@@ -65,7 +65,12 @@ def score(
     strategy = config.decode.strategy if len(model.strategies) > 1 else "left_to_right"
 
     def generate(sources: Sequence[str]) -> list[Generation]:
-        return list(model.attempts(sources, model.decoder(strategy), progress=True))
+        decoder = model.decoder(strategy)
+        if model.settings.layout == "stream":
+            decoder = dataclasses.replace(
+                decoder, plan=dataclasses.replace(decoder.plan, is_frugal=True)
+            )
+        return list(model.attempts(sources, decoder, progress=True))
 
     with memory.explained(memory.DECODING_ADVICE):
         generations = hosts.shared_out(generate, [group[0].source for group in groups])

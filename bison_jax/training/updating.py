@@ -5,10 +5,8 @@ import logging
 
 from bison_jax import formats
 from bison_jax.config import Config, unset, with_values
-from bison_jax.data.examples import Example, Group
 from bison_jax.errors import UserError
-from bison_jax.inference.saved_model import SavedModel
-from bison_jax.runtime import hosts, storage
+from bison_jax.runtime import hosts
 from bison_jax.tasks import TASKS, load_splits
 from bison_jax.tasks.splits import Splits
 from bison_jax.training import configs
@@ -20,7 +18,6 @@ _NOT_KEPT = (
     *(f"model.{name}" for name in ("name", "revision")),
     *(f"train.{name}" for name in ("steps", "minutes", "eval_every", "init_from")),
 )
-_MOST_OLD_DEV = 1000  # examples
 
 
 def config_for(workdir: str) -> Config:
@@ -56,16 +53,6 @@ def splits_of(config: Config, version: int = formats.VERSION) -> Splits:
         for split in ("train", "dev", "test")
     }
     return {split: rows for split, rows in merged.items() if rows}
-
-
-def old_dev(parent: SavedModel) -> tuple[list[Group], list[str]]:
-    """The parent's own dev examples, and what it wrote for them. None outside its workdir."""
-    path = parent.folder.parent / "dev_predictions.jsonl"
-    if parent.folder.name != "model" or not path.exists():
-        return [], []
-    rows = storage.read_json_lines(path)[:_MOST_OLD_DEV]
-    groups = [[Example(row["source"], text) for text in row["references"]] for row in rows]
-    return groups, [row["output"] or "" for row in rows]
 
 
 def _of_pairs(workdir: str) -> Config:

@@ -17,7 +17,16 @@ from bison_jax.data.batches import Padded
 from bison_jax.method.heads.base import Head, Reading, Wrapper
 from bison_jax.method.passes import IMPOSSIBLE, Loss, Prediction
 from bison_jax.models import masked_lm
-from bison_jax.models.layers import Params, TransformerConfig, gelu, linear, product
+from bison_jax.models.layers import (
+    Params,
+    TransformerConfig,
+    gelu,
+    linear,
+    normalised,
+    product,
+    row_log_softmax,
+    row_softmax,
+)
 from bison_jax.text.codes import FORMS, GLUED, code_of, form_of, token_of
 
 _NAME = "forms"
@@ -80,12 +89,11 @@ class Forms(Wrapper):
         self, config: TransformerConfig, params: Params, cues: _Cues, tokens: Int[Array, "*slots"]
     ) -> Float[Array, "*slots forms"]:
         own, holds_it = params[_NAME], token_of(cues.source) == tokens[..., None]
-        shares = jnp.where(
-            holds_it, jax.nn.softmax(jnp.where(holds_it, cues.scores, IMPOSSIBLE)), 0
-        )
+        shares = jnp.where(holds_it, row_softmax(jnp.where(holds_it, cues.scores, IMPOSSIBLE)), 0)
         is_of_form = form_of(cues.source)[..., None, :] == jnp.arange(FORMS)[:, None]
         copied = jnp.where(is_of_form, shares[..., None, :], 0).sum(axis=-1)
-        token = jax.nn.standardize(masked_lm.embedded(config, params, tokens))
+        token = masked_lm.embedded(config, params, tokens)
+        token = normalised(token, jnp.ones(token.shape[-1]), jnp.zeros(token.shape[-1]), 1e-5)
         dense = functools.partial(product, config, "...i,oi->...o")
         hidden = gelu(cues.of_state + dense(token, own["token"]) + dense(copied, own["copied"]))
         outputs = dense(hidden, own["output"]) + own["bias"]
@@ -103,4 +111,4 @@ class Forms(Wrapper):
 def _mixed(logits: Array, copied: Array, gate: Array) -> Array:
     """A mixture, so that what training never showed is still copied."""
     kept = jax.nn.log_sigmoid(gate) + jnp.log(copied + _TINY)
-    return jnp.logaddexp(kept, jax.nn.log_sigmoid(-gate) + jax.nn.log_softmax(logits))
+    return jnp.logaddexp(kept, jax.nn.log_sigmoid(-gate) + row_log_softmax(logits))

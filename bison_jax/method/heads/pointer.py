@@ -24,7 +24,14 @@ from bison_jax.method.hints.unwritten import Unwritten
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.passes import IMPOSSIBLE, Loss, Prediction
 from bison_jax.models import masked_lm
-from bison_jax.models.layers import Params, TransformerConfig, linear, product
+from bison_jax.models.layers import (
+    Params,
+    TransformerConfig,
+    linear,
+    product,
+    row_log_softmax,
+    row_softmax,
+)
 from bison_jax.runtime.arrays import first_true
 from bison_jax.text.codes import GLUED
 
@@ -80,7 +87,7 @@ class Pointer(Wrapper):
     def _fed(self, params: Params, reading: Reading, scores: Float[Array, "B K S"]) -> Reading:
         if not self.feeds:
             return reading
-        config, shares = reading.config, jax.nn.softmax(scores)
+        config, shares = reading.config, row_softmax(scores)
         pointed = product(config, "bks,bsh->bkh", shares, reading.kept[SOURCE_STATES])
         fed = linear(config, pointed, params[_NAME]["feed"])
         return reading._replace(states=reading.states + fed)
@@ -92,10 +99,13 @@ class Pointer(Wrapper):
         queries = linear(config, reading.states, own["query"]) / math.sqrt(config.width)
         gates = linear(config, reading.states, own["signs"]["weight"]) + own["signs"]["bias"]
         offsets = jnp.clip(places - cursors.position[..., None], _OFFSETS[0], _OFFSETS[-1])
-        signs = [cursors.matches > n for n in range(LONGEST_MATCH)]
-        signs += [*(offsets == offset for offset in _OFFSETS), cursors.copied]
-        signs += [~reading.tracks[Unwritten.name]] if self.feeds else []
-        by_sign = (gates[..., None] * jnp.stack(signs, axis=2)).sum(axis=2)
+        signs = [  # [B, K, signs, S]
+            cursors.matches[:, :, None] > jnp.arange(LONGEST_MATCH)[:, None],
+            offsets[:, :, None] == jnp.array(_OFFSETS)[:, None],
+            cursors.copied[:, :, None],
+        ]
+        signs += [~reading.tracks[Unwritten.name][:, :, None]] if self.feeds else []
+        by_sign = (gates[..., None] * jnp.concatenate(signs, axis=2)).sum(axis=2)
         if self.first_byte:
             gate = linear(config, reading.states, own["midway"]["weight"]) + own["midway"]["bias"]
             is_midway = (reading.sources.ids - self.first_byte) >> 6 == 0b10  # in a character
@@ -110,7 +120,7 @@ class Pointer(Wrapper):
         """A cut head gains a column for each source position, for the tokens that it lacks."""
         scores, sources = self.copy_scores(params, reading), reading.sources
         written = self.inner.predict(params, self._fed(params, reading, scores))
-        log_probs, tokens = jax.nn.log_softmax(written.logits), written.tokens
+        log_probs, tokens = row_log_softmax(written.logits), written.tokens
         columns, has_column = self.inner.columns(sources.ids)
         if isinstance(self.inner, Cut):
             firsts = first_true(sources.ids[:, :, None] == sources.ids[:, None])
@@ -158,7 +168,7 @@ def mixed(
     log_probs: Float[Array, "K C"], scores: Float[Array, "K S"], source: Padded[Array]
 ) -> Float[Array, "K C"]:
     """One example's logits. The source is given as the columns of its tokens."""
-    places, best = jnp.arange(len(source.ids)), scores.max(axis=1, keepdims=True)
+    places, best = jnp.arange(source.ids.shape[0]), scores.max(axis=1, keepdims=True)
     is_same = (source.ids[:, None] == source.ids).astype(scores.dtype)
     weights = jnp.matmul(jnp.exp(scores - best), is_same, precision="highest")
     pointed = best + jnp.log(jnp.maximum(weights, jnp.finfo(weights.dtype).tiny))

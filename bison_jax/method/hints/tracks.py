@@ -27,7 +27,7 @@ def in_blocks(
     """Those of each slot [T] of one example."""
 
     def along(first: Tracks, token_ids: Array) -> Tracks:
-        return jax.lax.scan(lambda x, y: (_after(hints, x, y, source), x), first, token_ids)[1]
+        return jax.lax.scan(lambda x, y: (after(hints, x, y, source), x), first, token_ids)[1]
 
     if block_size >= len(slot_ids):
         return along(start(hints, source), slot_ids)
@@ -48,8 +48,8 @@ def renewed(
     """With those of the `count` slots after `first` worked out again."""
 
     def step(before: Tracks, token: Array) -> tuple[Tracks, Tracks]:
-        after = _after(hints, before, token, source)
-        return after, after
+        later = after(hints, before, token, source)
+        return later, later
 
     slots = first + jnp.arange(count)
     known = jax.tree.map(lambda x: x[first], tracks)
@@ -62,5 +62,5 @@ def at(tracks: Tracks, slots: Int[Array, "B K"]) -> Tracks:
     return jax.tree.map(lambda x: x[jnp.arange(len(slots))[:, None], slots], tracks)
 
 
-def _after(hints: Sequence[Hint], tracks: Tracks, token: Array, source: Padded[Array]) -> Tracks:
+def after(hints: Sequence[Hint], tracks: Tracks, token: Array, source: Padded[Array]) -> Tracks:
     return {hint.name: hint.after(tracks[hint.name], token, source) for hint in hints}

@@ -38,7 +38,7 @@ class Unwritten(Hint):
         return linear(config, mean, params[self.name]["projection"])
 
     def start(self, source: Padded[Array]) -> Bool[Array, "S"]:
-        return jnp.arange(len(source.ids)) < source.lengths
+        return jnp.arange(source.ids.shape[0]) < source.lengths
 
     def after(self, track: Array, token: Array, source: Padded[Array]) -> Bool[Array, "S"]:
         return track & (token_of(source.ids) != token_of(token))

@@ -1,0 +1,1 @@
+"""The files that an export copies. They import nothing from this package."""
