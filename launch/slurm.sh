@@ -3,7 +3,11 @@
 #   sbatch --nodes=2 --gpus-per-node=4 --ntasks-per-node=4 launch/slurm.sh train --config dd
 #   sbatch --nodes=2 --gpus-per-node=4 --ntasks-per-node=1 launch/slurm.sh train --config dd
 # Shortly before the time limit the run saves. The same command again resumes it.
+# Options of sbatch win over the cores, memory and time that are asked for here.
 #SBATCH --job-name=bison
+#SBATCH --cpus-per-task=8
+#SBATCH --mem-per-gpu=24G
+#SBATCH --time=12:00:00
 #SBATCH --signal=TERM@180
 #SBATCH --requeue
 set -euo pipefail
@@ -12,6 +16,7 @@ set -euo pipefail
 nodes=$(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export JAX_COORDINATOR_ADDRESS=${nodes%%$'\n'*}:$((20000 + SLURM_JOB_ID % 10000))
 export BISON_EXPECT_PLATFORM=${BISON_EXPECT_PLATFORM:-gpu}
+export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} # Some versions of srun do not inherit it.
 unset BISON_HOSTS # JAX's own detection would give each task one GPU, however many it has.
 
 task() {

@@ -58,7 +58,13 @@ queue() { cloud compute tpus queued-resources "$@" --zone="$zone" ${project:+"--
 on() { tpu ssh "$name" --worker="$1" --ssh-flag=-oServerAliveInterval=30 --command="$2"; }
 
 # Each prints nothing if there is no such machine or request, and fails if gcloud cannot tell.
-state() { tpu list --filter="name~/$name\$" --format='value(state)'; }
+state() {
+  local now
+  now=$(tpu list --filter="name~/$name\$" --format='value(state,health)') || return
+  # Maintenance shows only in the health.
+  [[ $now == READY*UNHEALTHY_MAINTENANCE ]] && now=MAINTENANCE
+  printf %s "${now%%[[:space:]]*}"
+}
 request_state() { queue list --filter="name~/$name\$" --format='value(state.state)'; }
 
 worker_count() {
@@ -202,7 +208,8 @@ follow() {
   on all 'cd bison && { flock lock sleep 1 & tail --pid=$! -n 40 -F log; }'
 }
 
-# Prints the worst of the workers' exit statuses, or "lost" if the machine was taken away.
+# Prints the worst of the workers' exit statuses, or "lost" if the machine was taken away, or
+# "maintenance" if it will be back.
 wait_for_job() {
   local ask='cd bison && if flock -n lock true; then cat status || echo 137; else echo busy; fi'
   local status now
@@ -211,13 +218,14 @@ wait_for_job() {
     if status=$(on all "$ask") && [[ $status != *busy* ]]; then
       status=$(sort -n <<< "$status" | tail -n 1)
       [[ $dry_run ]] && status=0
-      # A preemption first sends SIGTERM, on which the run saves and exits with 143.
-      [[ $status != 0 && $spot ]] && sleep "$((6 * pause))"
+      # Preemption and maintenance first send SIGTERM, on which the run saves and exits with 143.
+      [[ $status == 143 || ($status != 0 && $spot) ]] && sleep "$((6 * pause))"
     else
       status=
     fi
     if [[ $status != 0 ]] && now=$(state) && [[ $now != READY ]]; then
       status=lost
+      [[ $now == MAINTENANCE ]] && status=maintenance
     fi
     [[ $status ]] && break
     sleep "$pause"
@@ -237,6 +245,10 @@ run() {
       continue
     else
       fail "Cannot install or start on $name."
+    fi
+    if [[ $status == maintenance ]]; then
+      say "$name is under maintenance. The run goes on when it is back."
+      continue
     fi
     [[ $status == lost && $workdir ]] || break
     say "$name was taken away. The run goes on from $workdir on a new machine."

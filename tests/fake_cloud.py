@@ -65,7 +65,8 @@ def gcloud(words):
     if flags.get("worker", "all") != "all":
         workers = [workers[int(flags["worker"])]]
     if action == "list":
-        print(state)
+        health = "UNHEALTHY_MAINTENANCE" if fault("unhealthy") else "HEALTHY"
+        print(f"{state}\t{health}" if state and "health" in flags["format"] else state)
         if state == "PREEMPTED":
             shutil.rmtree(MACHINE)
             REQUEST.write_text(json.dumps({"state": "SUSPENDED"}))
@@ -114,6 +115,9 @@ def bison_jax(words):
     print("training")
     if fault("preempt"):
         (MACHINE / "state").write_text("PREEMPTED")
+        sys.exit(143)
+    if fault("maintain"):
+        (CLOUD / "unhealthy").touch()
         sys.exit(143)
     if (workdir := words[-1].removeprefix("--workdir=")) == "../results":
         Path(workdir).mkdir(exist_ok=True)

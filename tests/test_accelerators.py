@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import threading
+import types
 
 import jax
 import numpy as np
@@ -20,14 +21,17 @@ from support import (
     logged,
     need,
     plain_logits,
+    python,
     random_params,
     train_arguments,
 )
 
 import bison_jax
-from bison_jax.models import fused, layers, masked_lm
+from bison_jax.inference.planning import default_rows
+from bison_jax.models import backbone, fused, layers, masked_lm, products
 from bison_jax.runtime import devices, runner, tpus
 from bison_jax.training import arithmetic, memory, tpu_plan
+from bison_jax.training.step import choose_passes
 from bison_jax.training.trainer import Trainer
 
 
@@ -241,3 +245,28 @@ def test_plan_finds_the_accumulation_that_fits(backbone, tmp_path):
     report = plan("--config", "dd", "--accelerator", "v5e-4", *(f"--config.{c}" for c in changes))
     assert "does not fit" in report
     assert re.search(r"It fits with --config.train.accumulation=[248]\.", report)
+
+
+def test_a_device_with_more_memory_gets_larger_passes_and_more_rows(trained, monkeypatch):
+    network, found = bison_jax.load(trained).network, []
+    for gigabytes in (11, 12, 30, 60):
+        device = types.SimpleNamespace(
+            memory_stats=lambda size=gigabytes: {"bytes_limit": size * 10**9}
+        )
+        monkeypatch.setattr(jax, "local_devices", lambda device=device: [device])
+        passes = choose_passes(32, 512, backbone.encoder_config({}), "gpu")
+        found.append((passes, default_rows(network, 2**20, "gpu")))
+    assert found == [(4, 64), (4, 64), (2, 128), (1, 256)]
+
+
+def test_an_accelerators_host_runs_no_trial_of_the_cpus_products(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(products, "_cpu_has_product", lambda *_: pytest.fail("It was tried."))
+    x = np.ones((3, 7), np.float32)
+    assert jax.eval_shape(functools.partial(products.linear, "bfloat16"), x, x).shape == (3, 3)
+
+
+def test_check_keeps_the_cpu_beside_a_named_platform():
+    script = "import jax; from bison_jax.runtime import devices; devices.with_cpu()"
+    done = python("-c", f"{script}; print(jax.config.jax_platforms)", env={"JAX_PLATFORMS": "cuda"})
+    assert done.stdout == "cuda,cpu\n"

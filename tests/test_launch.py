@@ -78,6 +78,14 @@ def test_a_preempted_machine_is_made_again_and_the_run_resumed(launch, tmp_path)
     assert life == 2 * ["create", "bison-jax", "delete"]
 
 
+def test_after_maintenance_the_run_goes_on_on_the_same_machine(launch, tmp_path):
+    (tmp_path / "maintain").touch()
+    process, calls = launch("run", "--source", "bison_jax-1.whl", "--", "train")
+    assert (process.returncode, "maintenance" in process.stderr) == (0, True), process.stderr
+    life = [call[0] for call in calls if call[0] in ("create", "bison-jax", "delete")]
+    assert life == ["create", "bison-jax", "bison-jax", "delete"]
+
+
 def test_the_only_copy_of_the_results_is_never_deleted(launch, tmp_path):
     for name in ("crash", "damage_copy"):
         (tmp_path / name).touch()

@@ -202,7 +202,7 @@ def test_the_threshold_is_the_lowest_that_is_precise_enough():
 def test_the_report_leads_with_the_score_that_suits_and_shows_what_differs():
     prose = ["a sentence that is longer than thirty characters"]
     assert report.suited_scores({"sari": 1}, prose)[0] == "sari"
-    assert report.suited_scores({}, prose)[0] == "chrf"
+    assert report.suited_scores({}, prose)[0] == "sacrebleu"
     assert report.suited_scores({"sari": 1}, ["short"])[0] == "exact_match"
     assert (
         report.difference("The cat sat.", "the cat  sat") == "[-The-]{+the+} cat[- sat.-]{+  sat+}"

@@ -21,7 +21,8 @@ from bison_jax.inference.model import Model
 from bison_jax.method.network import Network
 from bison_jax.method.passes import Keys, Query
 from bison_jax.models.layers import Params
-from bison_jax.runtime import devices, runner
+from bison_jax.runtime import devices, hosts, runner
+from bison_jax.training import arithmetic
 
 # The relative errors of logits and of gradients, and the error of a log-probability.
 _LIMITS = {"float32": (1e-4, 1e-3, 2e-3), "bfloat16": (0.04, 0.12, 0.2)}
@@ -60,8 +61,22 @@ def findings(backbone: epath.Path, params: Params) -> Iterator[Finding]:
             yield Finding(f"{dtype} tokens, {title}", error, token_limit, "log-probability")
             if dtype == devices.compute_dtype("auto"):
                 start = time.perf_counter()
-                speed = subject.SLOTS * len(write()) / (time.perf_counter() - start)
-                yield Finding(f"generation, {title}", speed, note=f"tokens/s in {dtype}")
+                examples = len(write()) / (time.perf_counter() - start)
+                share = (
+                    examples
+                    * _operations(model, is_cached)
+                    * hosts.count()
+                    / devices.peak_operations(dtype)
+                )
+                note = f"tokens/s in {dtype}: {share:.0%} of the peak"
+                yield Finding(f"generation, {title}", subject.SLOTS * examples, note=note)
+
+
+def _operations(model: Model, is_cached: bool) -> float:
+    """To write one output: a third of those to train on it, once or in every step."""
+    sizes = {"sources": subject.SOURCE_LIMIT, "targets": subject.SLOTS, "slots": subject.SLOTS}
+    one_pass = arithmetic.work(model.network, examples=1, **sizes).operations / 3
+    return one_pass if is_cached else subject.SLOTS * one_pass
 
 
 def _examples_to_write() -> int:
@@ -79,7 +94,11 @@ def _pass(network: Network, placeholder: int, params: Params, batch: Batch[Array
     slots = jnp.indices(batch.targets.ids.shape)[1]
     slot_ids = jnp.where(slots % 2 == 1, placeholder, batch.targets.ids)
     logits = _logits(network, params, batch.sources, Query(slot_ids, slots >= 0, slots))
-    keys, hiding = Keys(jax.random.key(0), None), PlaceholdersConfig("bernoulli", 0.5, 0, "all", 0)
+    # With dropout's key, as in training, which so takes the plain attention and not cuDNN's.
+    keys, hiding = (
+        Keys(*jax.random.split(jax.random.key(0))),
+        PlaceholdersConfig("bernoulli", 0.5, 0, "all", 0),
+    )
     gradient = jax.grad(lambda params: network.loss(params, batch, keys, hiding).total)(params)
     return jax.tree.map(lambda x: x[None], (logits, gradient))
 

@@ -28,6 +28,7 @@ _SETTINGS = (
 
 
 def run(size: str) -> dict[str, Any]:
+    devices.with_cpu()  # which the others are compared with
     hosts.start()
     with tempfile.TemporaryDirectory(prefix="bison-") as name, log.silenced(hosts.index() > 0):
         subject.write_backbone(folder := epath.Path(name), size)
@@ -53,7 +54,9 @@ def run(size: str) -> dict[str, Any]:
 
 def as_text(report: dict[str, Any]) -> str:
     lines = [f"{key:<18}{value}" for key, value in report["machine"].items()] + [""]
-    for each in report["findings"]:
+    for each in sorted(
+        report["findings"], key=lambda x: x["ok"] and x["limit"] is None
+    ):  # speeds last
         verdict = "FAILED" if not each["ok"] else "" if each["limit"] is None else "ok"
         value = "" if each["value"] is None else format(float(f"{each['value']:.3g}"), ",.7g")
         limit = "" if each["limit"] is None else f", at most {each['limit']:g}"

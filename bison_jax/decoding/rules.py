@@ -27,9 +27,9 @@ class Sampling(struct.PyTreeNode):
     def with_noise(self, logits: Float[Array, "C"], key: Array) -> Float[Array, "C"]:
         """Scores whose argmax is a sample, by the Gumbel trick."""
         logits = logits - logits.max()
-        kept = logits >= _cutoff(logits, jnp.ones_like(logits), self.top_k)
+        kept = logits >= _cutoff(logits, jnp.ones_like(logits), self.top_k, self.top_k < LARGEST)
         scaled = jnp.where(kept, logits / self.temperature, -jnp.inf)
-        nucleus = logits >= _cutoff(logits, jax.nn.softmax(scaled), self.top_p)
+        nucleus = logits >= _cutoff(logits, jax.nn.softmax(scaled), self.top_p, self.top_p < 1)
         return jnp.where(nucleus, scaled + jax.random.gumbel(key, logits.shape), -jnp.inf)
 
 
@@ -130,7 +130,7 @@ def log_prob(logits: Float[Array, "C"], tokens: Int[Array, "C"], token: Array) -
     return jnp.where(tokens == token, logits, IMPOSSIBLE).max() - jax.nn.logsumexp(logits)
 
 
-def _cutoff(logits: Array, weights: Array, wanted: Array | float) -> Array:
+def _cutoff(logits: Array, weights: Array, wanted: Array | float, is_set: bool) -> Array:
     """The highest logit from which up the weights sum to `wanted`. Quicker than sorting."""
 
     def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -140,7 +140,8 @@ def _cutoff(logits: Array, weights: Array, wanted: Array | float) -> Array:
         return jnp.where(is_enough, middle, low), jnp.where(is_enough, high, middle)
 
     # The best logit is 0. The lower bound is below any real one, and above the banned.
-    return jax.lax.fori_loop(0, 32, halve, (jnp.float32(-256), jnp.float32(0)))[0]
+    bounds = jnp.float32(-256), jnp.float32(0)
+    return jax.lax.cond(is_set, lambda: jax.lax.fori_loop(0, 32, halve, bounds), lambda: bounds)[0]
 
 
 def _would_repeat(slot_ids: Array, slot: Array, size: int, mask: int) -> Array:

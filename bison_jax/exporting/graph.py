@@ -128,8 +128,6 @@ class Graph:
                 return self.constant(first.data.reshape(last.data))
             if first.op in ("Reshape", "Unsqueeze", "Squeeze"):
                 return self.op("Reshape", first.inputs[0], last)
-        if kind == "Neg" and first.op == "Neg":
-            return first.inputs[0]
         is_scaled = kind == "Div" and last.data is not None and last.data.dtype == np.float32
         is_scaled = is_scaled and np.ndim(last.data) == 0
         if is_scaled and first.op == "Reshape":
@@ -138,9 +136,6 @@ class Graph:
             return self.op("Gemm", first.inputs[0], *(x.data / last.data for x in first.inputs[1:]))  # type: ignore[operator]
         if kind == "Transpose" and first.data is not None:
             return self.constant(first.data.transpose(attributes["perm"]))
-        is_product = first.op == "Gemm" and len(first.inputs) == 2
-        if kind == "Add" and is_product and last.data is not None and last.data.ndim == 1:
-            return self.op("Gemm", *first.inputs, last)
         if self._is_int8 and kind == "Gather" and _is_large(first) and attributes["axis"] == 0:
             codes, scales = (self.op(kind, x, last, axis=0) for x in self._quantized(first, axis=1))
             return self.op("Mul", self.op("Cast", codes, to=type_number(float)), scales)
@@ -167,6 +162,6 @@ def _is_large(tensor: Tensor) -> bool:
         data is not None
         and data.dtype == np.float32
         and data.ndim == 2
-        and len(data) > 1
+        and min(data.shape) > 1
         and data.size >= _FEWEST_FOR_INT8
     )

@@ -26,9 +26,7 @@ _ELEMENTWISE = {
     "gt": "Greater",
     "ge": "GreaterOrEqual",
     "logistic": "Sigmoid",
-    # The last are compiled functions, each of which would else be many nodes.
-    "gelu": "Gelu",
-    "softplus": "Softplus",
+    "gelu": "Gelu",  # It is a compiled function, which would else be many nodes.
 }
 _REDUCTIONS = {"reduce_sum": "ReduceSum", "reduce_max": "ReduceMax", "reduce_min": "ReduceMin"}
 _ALONG_THE_LAST = {"row_softmax": "Softmax", "row_log_softmax": "LogSoftmax"}
@@ -76,6 +74,8 @@ class Translator(Viewer):
             views = views[::-1]
         if name in _NEUTRAL and _is_all(views[1], _NEUTRAL[name]):
             return views[0].moved(range(len(views[0].shape)), out)
+        if name == "add" and (fused := self._added_in_product(out, *views)):
+            return fused
         if name in _ELEMENTWISE:
             return self._elementwise(functools.partial(self.op, _ELEMENTWISE[name]), out, *views)
         if name in _REDUCTIONS:
@@ -93,6 +93,19 @@ class Translator(Viewer):
     def _elementwise(self, function: Callable[..., Tensor], out: Any, *views: View) -> View:
         tensors, axes = self.aligned(views)
         return view_of(function(*tensors), axes, out)
+
+    def _added_in_product(self, out: Any, first: View, second: View) -> View | None:
+        """A Gemm takes what is added to it in the same node."""
+        for product, other in ((first, second), (second, first)):
+            tensor = product.tensor
+            is_open = tensor.op == "Gemm" and len(tensor.inputs) == 2
+            if (
+                is_open
+                and tensor.depth >= other.tensor.depth
+                and other.axes in (product.axes, product.axes[1:])
+            ):
+                return view_of(self.op("Gemm", *tensor.inputs, other.tensor), product.axes, out)
+        return None
 
     def _reduced(self, kind: str, out: Any, view: View, axes: Sequence[int]) -> View:
         view = self.holding(view, axes)

@@ -165,7 +165,7 @@ def rounds(chunks: list[Share], lanes: int) -> Iterator[list[Share]]:
 def default_rows(network: Network, examples: int, platform: str) -> int:
     """At most how many rows one device should set to work on so many examples."""
     if platform != "cpu":
-        return 64 if network.cache_config else 32
+        return 64 * devices.memory_scale() if network.cache_config else 32
     # A CPU pays in full for a row that idles. From a cache, rows share each reading of the weights.
     if network.verifies_drafts:  # A row is then only two tokens a pass, so it idles cheaply.
         rows = max(min(8, examples // 2), min(32, examples // 12))

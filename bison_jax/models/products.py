@@ -96,7 +96,8 @@ _cpu_linear.defvjp(lambda rows, weight: (_cpu_linear(rows, weight), (rows, weigh
 
 def _cpu_product(a: Array, b: Array, axis: int) -> Array:
     """Sums over the columns of `a` and that axis of `b`."""
-    if not _cpu_has_product(a.shape, b.shape, axis):
+    # Every platform's branch is traced, so an accelerator's host would else run these trials too.
+    if jax.default_backend() != "cpu" or not _cpu_has_product(a.shape, b.shape, axis):
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     return _lone_product(a, b, axis)
 

@@ -20,6 +20,7 @@ from bison_jax.runtime.storage import cache_folder
 
 AXIS = "devices"
 _MOST_LANES = 8
+_USABLE_OF_16_GB = 12 * 10**9  # JAX takes three quarters of a GPU's memory.
 
 
 def device_count() -> int:
@@ -34,9 +35,21 @@ def platform() -> str:
     return jax.default_backend()
 
 
+def with_cpu() -> None:
+    """Keeps the CPU's back end beside those that JAX_PLATFORMS names. Before any use of devices."""
+    if (named := jax.config.jax_platforms) and "cpu" not in named.split(","):  # type: ignore[attr-defined]
+        jax.config.update("jax_platforms", f"{named},cpu")
+
+
 def length_step(platform: str) -> int:
     """What sequences are padded to a multiple of. A TPU's tiles are 128 wide, used or not."""
     return {"cpu": 1, "tpu": 128}.get(platform, 64)
+
+
+def memory_scale() -> int:
+    """How many times a device has the 16 GB that sizes are chosen for, as a power of two."""
+    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+    return 1 << max((limit // _USABLE_OF_16_GB).bit_length() - 1, 0)
 
 
 def steps_ahead() -> int:

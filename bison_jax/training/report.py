@@ -48,7 +48,7 @@ def suited_scores(scores: Scores, targets: list[str]) -> list[str]:
     return (
         ["sari", "exact_match", "chrf"]
         if "sari" in scores
-        else ["chrf", "sacrebleu", "exact_match"]
+        else ["sacrebleu", "chrf", "exact_match"]
     )
 
 

@@ -95,7 +95,9 @@ def log_verdict(config: Config, results: dict[str, Scores]) -> None:
     if model.kind == "bison" and not model.pointer:
         cures.insert(0, "--config.model.pointer=true, which lets it copy from the source")
     for key, baseline in BASELINES.items():
-        if key in dev and dev[name] < dev[key][name]:
+        # chrF favours long outputs, so a source that is merely long can win it.
+        is_long = key in dev and name == "chrf" and dev["bleu_4"] > 2 * dev[key]["bleu_4"]
+        if key in dev and dev[name] < dev[key][name] and not is_long:
             _log.warning(
                 f"The model does worse than {baseline}: its dev {name} is {dev[name]} against "
                 f"{dev[key][name]}. Read its outputs. Then try {'; '.join(cures)}."

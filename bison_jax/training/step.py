@@ -18,7 +18,7 @@ from bison_jax.runtime.arrays import Tree
 from bison_jax.training.trainable import joined
 
 # Tokens x width x layers of one pass on one device, which its memory is proportional to.
-# For bert-base: 2,048 tokens on a CPU and 4,096 on an accelerator.
+# For bert-base: 2,048 tokens on a CPU and 4,096 on an accelerator of 16 GB.
 _CPU_PASS_SIZE = 2048 * 768 * 12
 _ACCELERATOR_PASS_SIZE = 4096 * 768 * 12
 # A CPU is faster with few tokens at once, which stay in its cache. That pays only where the
@@ -77,7 +77,9 @@ def choose_passes(
     rows: int, length: int, encoder: TransformerConfig, platform: str, is_cut: bool = False
 ) -> int:
     """How many passes a device needs for `rows` sequences of `length`, with few filler rows."""
-    budget = _CPU_PASS_SIZE if platform == "cpu" else _ACCELERATOR_PASS_SIZE
+    budget = (
+        _CPU_PASS_SIZE if platform == "cpu" else _ACCELERATOR_PASS_SIZE * devices.memory_scale()
+    )
     tokens = budget // (encoder.width * encoder.layers)
     if is_cut and platform == "cpu":
         tokens = min(tokens, _CACHED_TOKENS)

@@ -43,7 +43,9 @@ class Codec {
   constructor(rules, settings) {
     this.settings = settings;
     this.tokenizer = new Tokenizer(rules, {});
-    const normalised = (text) => Array.from(text, (x) => settings.normalised[x] ?? x).join("").normalize("NFC");
+    // As SentencePiece's table does: a short letter takes its accents in, and then each is looked up.
+    const composed = (text) => text.replace(/\P{M}\p{M}+/gu, (x) => (bytesOf(x).length < 6 ? x.normalize("NFC") : x));
+    const normalised = (text) => Array.from(composed(text), (x) => settings.normalised[x] ?? x).join("");
     if (settings.normalised) this.tokenizer.normalizer = normalised;
     this.byteLetters = [...(settings.byte_letters ?? "")];
   }

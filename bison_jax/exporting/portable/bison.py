@@ -128,6 +128,8 @@ class Model:
             raise ValueError(f"{folder} is of a newer format. Use the bison.py that came with it.")
         self.codec, options = Codec(folder, self.settings), onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or self.settings["threads"]
+        # Packed weights suit many rows at once, and most products here have one.
+        options.add_session_config_entry("session.disable_prepacking", "1")
         self.session = onnxruntime.InferenceSession(
             folder / "model.onnx", options, ["CPUExecutionProvider"]
         )

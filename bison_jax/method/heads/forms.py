@@ -24,7 +24,6 @@ from bison_jax.models.layers import (
     linear,
     normalised,
     product,
-    row_log_softmax,
     row_softmax,
 )
 from bison_jax.text.codes import FORMS, GLUED, code_of, form_of, token_of
@@ -110,5 +109,5 @@ class Forms(Wrapper):
 
 def _mixed(logits: Array, copied: Array, gate: Array) -> Array:
     """A mixture, so that what training never showed is still copied."""
-    kept = jax.nn.log_sigmoid(gate) + jnp.log(copied + _TINY)
-    return jnp.logaddexp(kept, jax.nn.log_sigmoid(-gate) + row_log_softmax(logits))
+    mixture = jax.nn.sigmoid(gate) * copied + jax.nn.sigmoid(-gate) * row_softmax(logits)
+    return jnp.log(mixture + _TINY)
