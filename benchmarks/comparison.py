@@ -120,6 +120,7 @@ def _row(name: str, arguments: argparse.Namespace) -> list[str]:
             rate = arguments.rate or _kept(folder / f"{contender}-rate.json", *pilots)
             how = ("fine_tuning.compete", contender, contest, rate, 60 * minutes, model)
             entry = Entry(*_kept(record, isolation.run, *how))
+        entry = entry._replace(outputs=entry.outputs[: len(contest.sources)])
         cells.append(cell(entry, dev, data_set.score))
     return [name, f"{len(contest.sources):,}", data_set.score, *cells]
 

@@ -12,14 +12,19 @@ from etils import epath
 
 import bison_jax
 from benchmarks.workload import Writing, Written, timed_writing
-from bison_jax.exporting import folder as exporting
 
 _STARTS = 5  # The fastest counts.
 
 
+def _export(model: Path, folder: str, is_int8: bool = False) -> None:
+    from bison_jax.exporting.folder import write  # It needs the extra `onnx`.
+
+    write(bison_jax.load(model), epath.Path(folder), is_int8)
+
+
 def write(job: Writing) -> Written:
     with tempfile.TemporaryDirectory() as folder:
-        exporting.write(bison_jax.load(job.folder), epath.Path(folder))
+        _export(job.folder, folder)
         model = runpy.run_path(f"{folder}/bison.py")["load"](folder)
     return timed_writing(lambda sources: [each.text for each in model.generate(sources)], job)
 
@@ -28,7 +33,7 @@ def table(model: Path, source: str) -> Iterator[str]:
     yield "\n| exported | MB on disk | s to the first answer | MB of memory |\n|---|---|---|---|"
     for name in ("float32", "int8"):
         with tempfile.TemporaryDirectory() as folder:
-            exporting.write(bison_jax.load(model), epath.Path(folder), is_int8=name == "int8")
+            _export(model, folder, is_int8=name == "int8")
             size = sum(file.stat().st_size for file in Path(folder).iterdir()) / 1e6
             seconds, memory = min(_first_answer(folder, source) for _ in range(_STARTS))
         yield f"| {name} | {size:.1f} | {seconds:.2f} | {memory:.0f} |"

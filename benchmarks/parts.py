@@ -31,6 +31,7 @@ from benchmarks.workload import (
     typical_steps,
 )
 from bison_jax.models import backbone, hub
+from bison_jax.runtime.imports import optional
 
 _TITLES = {"sharc": "ShARC", "dd": "DailyDialog"}
 # Examples at scale 1, for a minute or two each on two cores.
@@ -246,7 +247,8 @@ def served(session: Session) -> Iterator[str]:
         yield "\nTo time the server, run benchmarks.comparison on e2e, and pass --trained WORKDIR."
         return
     sources = [source for source, _ in json.loads((folder / DEV_FILE).read_text())]
-    yield from exported.table(models[0], sources[0])
+    if optional("onnx", "Timing the export"):
+        yield from exported.table(models[0], sources[0])
     yield from serving.table(models[0], sources, session.scale)
 
 

@@ -101,9 +101,8 @@ def _runtimes(model: Path) -> dict[str, tuple[Any, ...]]:
         return {
             "bison_jax": ("ours.write", None),
             "bison_jax, no drafts": ("ours.write", 0),
-            "ONNX": ("exported.write",),
             "bison_jax, hindsight": ("ours.write_with_hindsight",),
-        }
+        } | ({"ONNX": ("exported.write",)} if optional("onnx", "Timing the export") else {})
     converted = {f"CTranslate2 {kind}": ("ctranslate.write", kind) for kind in ("float32", "int8")}
     if not optional("torch", "Timing T5 and GPT-2"):
         return {}

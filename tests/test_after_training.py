@@ -39,7 +39,7 @@ def test_a_merged_update_computes_what_lora_trained():
     assert np.abs(encode(apart) - encode(random_params(0.3))).max() > 0.01
 
 
-ADDED = ("pointer", "cursor", "before", "forms", "form_signs")
+ADDED = ("pointer", "cursor", "before", "unwritten", "forms", "form_signs")
 
 
 def test_lora_above_a_frozen_layer_resumes_and_any_checkpoint_becomes_a_model(
@@ -93,14 +93,15 @@ def test_freezing_leaves_the_layers_above(config, freeze, trained):
 
 
 def test_warm_up_and_weight_decay_follow_their_keys():
-    rates = optimizer.make_schedule(TrainConfig(learning_rate=1, warmup=0.29), 100, ENCODER)
-    assert np.argmax(rates(np.arange(100))) == 29
-    assert optimizer.make_schedule(TrainConfig(learning_rate=1, warmup=0), 100, ENCODER)(0) == 1
+    def rate(step, warmup):
+        return optimizer.rate_at(step, 100, TrainConfig(learning_rate=1, warmup=warmup), ENCODER)
+
+    assert np.argmax([rate(step, 0.29) for step in range(100)]) == 29 and rate(0, 0) == 1
     params, adam = (
         {"w": np.ones((2, 2), np.float32)},
         optimizer.make_optimizer(weight_decay=0.5),
     )
-    assert adam.update({"w": 0 * params["w"]}, adam.init(params), params)[0]["w"][0, 0] == -0.5
+    assert adam.update({"w": 0 * params["w"]}, adam.init(params), params)[0]["w"][0, 0] == 0.5
 
 
 def test_the_card_has_the_scores_and_warnings_and_no_path(trained, backbone):

@@ -14,7 +14,7 @@ from bison_jax import UserError
 from bison_jax.config import TrainConfig
 from bison_jax.data.batches import Padded
 from bison_jax.models.backbone import encoder_config, load_params
-from bison_jax.training.optimizer import make_schedule
+from bison_jax.training.optimizer import rate_at
 
 KINDS = ["encoder_decoder", "bert_decoder", "gpt2", "rnn"]
 
@@ -90,7 +90,7 @@ def test_an_rnn_keeps_its_scoring_and_shows_what_it_attends_to(config, command, 
 
 def test_the_transformers_schedule_rises_and_then_falls_with_the_square_root():
     train = TrainConfig(learning_rate=0.1, schedule="inverse_sqrt")
-    rates = make_schedule(train, 100_000, encoder_config({}))(np.array([4000, 8000, 32_000]) - 1)
+    rates = [rate_at(x - 1, 100_000, train, encoder_config({})) for x in (4000, 8000, 32_000)]
     np.testing.assert_allclose(
         rates, 0.1 / (768 * 8000) ** 0.5 * np.array([0.5, 1, 0.5]), rtol=1e-5
     )

@@ -7,7 +7,7 @@ import pytest
 from test_hosts import finish, start_two
 
 from bison_jax.models import products
-from bison_jax.runtime import devices
+from bison_jax.training import arithmetic
 from bison_jax.training.workdir import checkpoints
 
 
@@ -34,7 +34,7 @@ def test_planted_faults_are_caught_each_by_its_own_check(command, monkeypatch):
 
     monkeypatch.setattr(checkpoints, "restore", without_moments)
     monkeypatch.setattr(products, "product", with_a_wrong_product)
-    monkeypatch.setattr(devices, "peak_operations", lambda dtype: 1 / 0)
+    monkeypatch.setattr(arithmetic, "work_at", lambda *_: 1 / 0)
     status, output, errors = command("check", "--size", "tiny")
     failed = [line[7:47].strip() for line in output.splitlines() if line.startswith("FAILED")]
     assert status == 1 and "This machine failed" in errors

@@ -135,10 +135,10 @@ def test_a_summary_takes_the_place_of_the_json(trained, config, command):
     status, output, _ = command("train", "--summary", *train_arguments(config, trained))
     scores = json.loads((trained / "results.json").read_text())["test"]
     lines = [" ".join(line.split()) for line in output.strip().splitlines()]
-    assert (status, "{" in output) == (0, False)
-    assert lines[0].startswith("Scores on the 8 test examples")
-    assert lines[1].startswith(f"chrf {scores['chrf']:.1f} (") and " gets " in lines[2]
-    assert f"bison-jax chat --model {trained} --show" in lines
+    assert (status, '"chrf"' in output) == (0, False)
+    assert lines[0] == "On 8 test examples, of 100: exact_match chrf"
+    assert lines[1] == f"this model {scores['exact_match']:.1f} {scores['chrf']:.1f}"
+    assert sum(line.startswith("- source") for line in lines) == 3 and "{+" in output
 
 
 def test_a_summary_needs_no_lookup_among_the_results(config):
@@ -150,7 +150,7 @@ def test_a_summary_needs_no_lookup_among_the_results(config):
     ("words", "message"),
     [
         ("train --config sharcc", "Did you mean sharc?"),
-        ("train", "Give --config to begin a run, or --workdir alone"),
+        ("train", "Give a file of pairs or --config to begin a run"),
         ("train --workdir none", "none is not a workdir"),
         ("train --config pairs", "data.train is not set"),
         ("train --config pairs --config.data.train=none.csv", "Cannot open none.csv"),

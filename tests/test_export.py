@@ -237,7 +237,9 @@ def test_the_command_checks_itself_and_keeps_no_wrong_export(
     assert status == 0 and found["equal"] == 7 and found["original"] == found["exported"]
     assert said.splitlines()[0] in (tmp_path / "whole/README.md").read_text()
 
-    monkeypatch.setattr("bison_jax.exporting.graph._FEWEST_FOR_INT8", 500)
+    monkeypatch.setattr(
+        "bison_jax.exporting.graph._FEWEST_FOR_INT8", 256
+    )  # so is a column of scales
     alone = shutil.copytree(trained / "model", tmp_path / "alone")
     status, said, _ = command("export", "--model", alone, *words[3:], tmp_path / "small", "--int8")
     small, whole = ((tmp_path / x / "model.onnx").stat().st_size for x in ("small", "whole"))

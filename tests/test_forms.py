@@ -134,7 +134,7 @@ def test_a_template_keeps_its_own_forms_and_ids_get_the_models(by_heart):
 
 
 def test_forms_are_sampled_too(by_heart):
-    hot = by_heart.generate(["write two cells"], temperature=50, top_k=2, samples=16, max_length=1)
+    hot = by_heart.generate(["write two cells"], temperature=50, top_k=4, samples=16, max_length=1)
     assert len({each.text for each in hot}) > len({str(each.token_ids) for each in hot})
 
 

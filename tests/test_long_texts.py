@@ -157,7 +157,7 @@ def test_rows_that_do_not_fit_are_left_out_or_refused_and_cut_only_if_asked(
 ):
     def prepared(long_rows, **data):
         config = config_for(backbone, tmp_path, [(x, x) for x in sentences(60)] + long_rows)
-        config.data = replace(config.data, **data)
+        config.data = replace(config.data, phrases=False, **data)
         return prepare(config, load_splits(config.data))
 
     fitting = " ".join(WORDS * 5)

@@ -20,7 +20,7 @@ from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.passes import Keys
 from bison_jax.method.placeholders import draw, draw_hidden
 from bison_jax.models import masked_lm
-from bison_jax.training.optimizer import make_optimizer, make_schedule
+from bison_jax.training.optimizer import make_optimizer, rate_at
 from bison_jax.training.step import choose_passes
 
 CLS, SEP, MASK, PAD = SPECIAL
@@ -185,9 +185,7 @@ def test_bfloat16_stays_near_float32_and_gives_float32_gradients():
 
 
 def test_the_rate_warms_up_over_a_tenth_and_falls_to_zero():
-    rates = make_schedule(TrainConfig(learning_rate=2.0), 100, ENCODER)(
-        jnp.array([0, 5, 10, 55, 100])
-    )
+    rates = [rate_at(x, 100, TrainConfig(learning_rate=2.0), ENCODER) for x in (0, 5, 10, 55, 100)]
     np.testing.assert_allclose(rates, [0, 1, 2, 1, 0], atol=1e-6)
 
 
@@ -196,7 +194,8 @@ def test_weight_decay_spares_biases_and_layer_norm():
 
     @jax.jit
     def decay(params):
-        return optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)[0]
+        updates, _ = optimizer.update(optax.tree.zeros_like(params), optimizer.init(params), params)
+        return optax.tree.scale(-1, updates)
 
     for (path, update), value in zip(
         jax.tree.leaves_with_path(decay(params)), jax.tree.leaves(params), strict=True

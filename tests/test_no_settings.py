@@ -5,6 +5,7 @@ import random
 import shutil
 
 import pytest
+from etils import epath
 from support import CASES, TINY, logged, write_table
 
 import bison_jax
@@ -14,6 +15,7 @@ from bison_jax.runtime import devices
 from bison_jax.scoring import accepting
 from bison_jax.scoring.sari import sari
 from bison_jax.training import budget, choosing, preparing, report, selection, updating
+from bison_jax.training.workdir import checkpoints
 
 WORDS = ["house", "river", "garden", "table", "window", "letter", "winter", "market", "doctor"]
 CARD = "4556737586899855"
@@ -207,3 +209,18 @@ def test_the_report_leads_with_the_score_that_suits_and_shows_what_differs():
     assert (
         report.difference("The cat sat.", "the cat  sat") == "[-The-]{+the+} cat[- sat.-]{+  sat+}"
     )
+
+
+@pytest.mark.parametrize(("then", "change"), [(11, 1), (9, 0)])
+def test_a_model_copies_more_only_if_that_does_better(
+    then, change, config, tmp_path, monkeypatch, script_scores
+):
+    planned = {"train.steps": 12, "train.eval_every": 4}
+    monkeypatch.setattr(budget, "within", lambda config, *_: with_values(config, planned))
+    monkeypatch.setattr(budget, "pace", lambda _: None)
+    script_scores(10, 1, 1, 20, then, 0)  # three scorings, the sources, the second try, and test
+    config.train.minutes = 10
+    assert bison_jax.train_and_evaluate(config, tmp_path)["dev"]["chrf"] == max(then, 10)
+    state = checkpoints.trained_params(epath.Path(tmp_path / "state"), 4)
+    saved, plain = (x["pointer"]["signs"]["bias"] for x in (bison_jax.load(tmp_path).params, state))
+    assert list(saved - plain) == pytest.approx([0] * 3 + [change] * 8 + [0] * 2, abs=1e-6)

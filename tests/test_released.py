@@ -81,7 +81,7 @@ def test_the_command_that_began_a_run_of_format_3_is_still_its_own(run):
 def test_a_users_script_runs_unchanged():
     run = python("users_script.py")
     assert run.returncode == 0, run.stderr
-    public = ["Config", "Generation", "Model", "UserError", "get_config", "load"]
+    public = ["Config", "Generation", "Model", "UserError", "fit", "get_config", "load"]
     assert bison_jax.__all__ == [*public, "train_and_evaluate"]
 
 

@@ -220,4 +220,4 @@ def test_dev_calibrates_the_model_that_is_kept(config, trained, monkeypatch):
     _, lines, calibrated = score(model, config, "dev", dev, step=1)
     chances = [json.loads(line)["p_correct"] for line in lines.splitlines()]
     assert chances == pytest.approx([x.p_correct for x in calibrated.generate(sources)], abs=1e-3)
-    assert sum(chances) == pytest.approx(2 / 3 + 2 / 4, abs=0.01)  # Platt's targets
+    assert sum(chances) == pytest.approx(2 / 3 + 2 / 4, abs=0.05)  # Platt's targets

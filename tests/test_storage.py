@@ -158,7 +158,7 @@ def test_a_damaged_checkpoint_on_drive_gives_way_to_the_one_before(trained, conf
     bison_jax.train_and_evaluate(config, drive)
     assert "damaged checkpoint of step 8 in" in caplog.text
     assert "Resuming at step 6" in caplog.text
-    assert logged(drive) == logged(trained)
+    assert logged(drive)[:-1] == logged(trained)[:-1]  # The best model may have been the one lost.
     assert len(bison_jax.load(drive).generate(["a"])) == 1
 
 

@@ -20,8 +20,7 @@ _KEYS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s FILE [--minutes 5] [--source COLUMN] [--target COLUMN] [...]\n"
     parser.usage += "       %(prog)s --config FILE_OR_NAME [--config.KEY=VALUE ...] [...]\n"
-    parser.usage += "       %(prog)s --workdir DIR"
-    parser.epilog = "The same command again resumes a run, and so does --workdir alone."
+    parser.usage += "       %(prog)s --workdir DIR    (resumes; so does the first command again)"
     add = parser.add_argument
     add("file", nargs="?", metavar="FILE", help="your pairs: CSV, TSV, JSON, Parquet or Excel")
     add("--minutes", metavar="N", help="for the whole command (5, with a FILE)")

@@ -23,6 +23,7 @@ _LEAST_SHARE = 0.2  # of the budget, for the steps, however long the start took
 _SCORING_COMPILATIONS, _EXAMPLE_SCORED = 1.4, 0.8
 _SAVING_SECONDS, _LOOKUP_SECONDS = 1.0, 1.5e-4  # a checkpoint; and each training row
 _SCORING_SHARE, _MOST_SCORINGS, _FEWEST_SCORED = 0.08, 8, 1000
+_SPLIT_SHARE = 0.04  # of the budget, to score one split once
 
 
 class Pace(NamedTuple):
@@ -66,7 +67,7 @@ def within(
     assert config.train.minutes
     budget, size = 60 * config.train.minutes, config.train.batch_size
     an_example = _EXAMPLE_SCORED * speed.step / size
-    most = max(int(_SCORING_SHARE * budget / an_example), _FEWEST_SCORED)
+    most = max(int(_SPLIT_SHARE * budget / an_example), _FEWEST_SCORED)
     if config.data.eval_limit is None and max(held_out.values(), default=0) > most:
         _log.info("To leave time for training, only the first %d held-out examples count.", most)
         config = with_values(config, {"data.eval_limit": most})

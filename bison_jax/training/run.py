@@ -17,6 +17,7 @@ import numpy as np
 
 from bison_jax.config import Config
 from bison_jax.data.examples import Example, Group, references
+from bison_jax.method.heads.pointer import leaning_to_the_source
 from bison_jax.runtime import allocator, devices, hosts, log, storage
 from bison_jax.scoring import accepting
 from bison_jax.scoring.tally import Scores
@@ -36,6 +37,7 @@ from bison_jax.training.workdir.identity import Identity, begun_in, weights_fing
 from bison_jax.training.workdir.store import Store
 
 _log = logging.getLogger(__name__)
+_LEANING = 1.0  # in log-odds
 
 
 def train(
@@ -94,6 +96,8 @@ def train(
                     _save(config, trainer, store, is_stopping=signals.agreed is not None)
 
         kept_step, results = _settle_kept_model(run, trainer, store, dev)
+        if dev and config.train.minutes:
+            results["dev"] = _try_copying_more(run, trainer, store, dev, kept_step, results["dev"])
         del trainer  # The devices need their memory for the kept model.
         results |= _final_scores(run, store, held_out, kept_step, last_step=step)
         _add_context(results, run, store, held_out, data["train"])
@@ -229,6 +233,30 @@ def _settle_kept_model(
         results["parent_dev"] = scores_of(parent)
     _log.info("The model kept is that of step %d.", step)
     return step, results
+
+
+def _try_copying_more(
+    run: Prepared, trainer: Trainer, store: Store, dev: HeldOut, step: int, scores: Scores
+) -> Scores:
+    """Where the bare source has more of what is wanted than the outputs do. Dev decides."""
+    config, groups = run.config, dev.scored(dev.groups)
+    if not (
+        config.model.pointer
+        and run.model.codec.task.is_of_pairs
+        and run.model.network.has_placeholders
+    ):
+        return scores
+    copied = run.model.codec.task.score([group[0].source for group in groups], groups)
+    if scores["chrf"] >= copied["chrf"] or not (trained := store.trained_params(step)):
+        return scores
+    _log.info("The sources themselves score a higher chrF, so it tries to copy more.")
+    model = run.model.with_params(leaning_to_the_source(trainer.whole_params(trained), _LEANING))
+    found, predictions, model = score(model, config, "dev", dev, step)
+    if not selection.is_better(config, found, scores):
+        return scores
+    _log.info("That does better, and is kept.")
+    store.keep_model(model, step, model_card.text(run, step, {}), predictions)
+    return found
 
 
 def _final_scores(
