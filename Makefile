@@ -51,7 +51,8 @@ libtpu: .libtpu
 
 # The quick tests on Colab's libraries and on the newest, both of which need Python 3.13.
 NEW_PYTHON ?= python3.13
-QUICK := tests/test_method.py tests/test_tfds.py
+QUICK := tests/test_method.py tests/test_tfds.py \
+	tests/test_export.py::test_each_family_gives_the_same_codes_and_probabilities
 stacks: colab-stack newest-stack
 
 colab-stack: .venv-colab/.ready

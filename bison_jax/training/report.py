@@ -87,7 +87,7 @@ def _trust(scores: Scores, split: str) -> Iterator[str]:
     if not (accepted := scores.get("accepted")):
         yield "No share of the outputs is exactly right 95 times in 100, so read each before use."
     elif accepted["threshold"] == 0:
-        yield f"All outputs can be accepted: {accepted['precision']:.0f}% are exactly right."
+        yield "At least 95% of the dev outputs are exactly right, so by dev all can be accepted."
     else:
         yield (
             f"Accept the outputs whose p_correct is at least {accepted['threshold']:g}: that is "

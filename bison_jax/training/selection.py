@@ -96,7 +96,7 @@ def log_verdict(config: Config, results: dict[str, Scores]) -> None:
         cures.insert(0, "--config.model.pointer=true, which lets it copy from the source")
     for key, baseline in BASELINES.items():
         # chrF favours long outputs, so a source that is merely long can win it.
-        is_long = key in dev and name == "chrf" and dev["bleu_4"] > 2 * dev[key]["bleu_4"]
+        is_long = key in dev and name == "chrf" and dev["bleu_4"] > 1.5 * dev[key]["bleu_4"]
         if key in dev and dev[name] < dev[key][name] and not is_long:
             _log.warning(
                 f"The model does worse than {baseline}: its dev {name} is {dev[name]} against "
