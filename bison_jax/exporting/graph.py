@@ -128,8 +128,8 @@ class Graph:
                 return self.constant(first.data.reshape(last.data))
             if first.op in ("Reshape", "Unsqueeze", "Squeeze"):
                 return self.op("Reshape", first.inputs[0], last)
-        is_scaled = kind == "Div" and last.data is not None and last.data.dtype == np.float32
-        is_scaled = is_scaled and np.ndim(last.data) == 0
+        is_number = last.data is not None and (last.data.dtype, last.data.ndim) == (np.float32, 0)
+        is_scaled = kind == "Div" and is_number
         if is_scaled and first.op == "Reshape":
             return self.op("Reshape", self.op(kind, first.inputs[0], last), first.inputs[1])
         if is_scaled and first.op == "Gemm" and all(x.data is not None for x in first.inputs[1:]):

@@ -4,6 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
+import jax.export
 import jax.numpy as jnp
 import numpy as np
 import onnx
@@ -99,18 +100,19 @@ def as_onnx(model: Model, is_int8: bool) -> onnx.ModelProto:
     weights = jax.tree.map(translator.constant, params)
     kept, first = traced(functools.partial(_begin, network), weights, source)
 
-    def in_the_loop(x: View, grows: bool = True) -> View:
+    def in_the_loop(x: View, grows: bool = True) -> Any:
         shape = [entries if grows and size == width else size for size in x.shape]
         return argument(1, jax.ShapeDtypeStruct(shape, x.dtype))
 
     slot, goes_on = argument(1, number), argument(1, truth)
+    columns = in_the_loop(first.columns)
     state = State(
         tuple(LayerCache(*map(in_the_loop, layer)) for layer in first.layers),
         jax.tree.map(lambda x: in_the_loop(x, grows=False), first.tracks, is_leaf=_is_view),
-        in_the_loop(first.columns),
+        columns,
         in_the_loop(first.matches),
     )
-    translator.symbols["E"] = graph.op("Shape", state.columns.tensor)
+    translator.symbols["E"] = graph.op("Shape", columns.tensor)
     step = functools.partial(_step, network, model.codec.banned)
     results = traced(step, weights, source, no_repeat_ngram, kept, slot, state)
 

@@ -83,7 +83,7 @@ class Translator(Viewer):
         if name in _ALONG_THE_LAST:
             return self._along_the_last(_ALONG_THE_LAST[name], *views)
         if name == "split":
-            return indexing.split(self, [x.aval for x in equation.outvars], *views, **options)
+            return indexing.split(self, [x.aval for x in equation.outvars], views[0], **options)
         if rule := indexing.RULES.get(name):
             return rule(self, out, *views, **options)
         if rule := getattr(self, f"_rule_{name}", None):

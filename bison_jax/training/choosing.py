@@ -74,13 +74,7 @@ def with_encoder(config: Config, rows: Sequence[Example], codec: Codec) -> Confi
     texts = [row.source for row in sample], references(sample)
     encoded = codec.source_tokens(texts[0]), codec.target_tokens(*texts)
     whole = rows[:: math.ceil(len(rows) / _SAMPLE)]  # The sample has only the start of a long text.
-    shares = [
-        [
-            max(len(a[i] or ""), 1) / max(len(b[i] or ""), 1)
-            for a, b in zip(whole, sample, strict=True)
-        ]
-        for i in (0, 1)
-    ]
+    shares = _characters(whole) / _characters(sample)
     lengths = np.array([[*map(len, side)] for side in encoded]) * shares + 2
     kind = "English"
     if not (in_letters or fit.of(tokenizer, [*texts[0], *texts[1]]).is_english):
@@ -136,3 +130,7 @@ def _may_cut(config: Config) -> bool:
     return bool(
         data.max_source_length or data.max_target_length or data.cut not in (None, "nothing")
     )
+
+
+def _characters(rows: Sequence[Example]) -> np.ndarray:
+    return np.array([(len(row.source), len(row.target or "")) for row in rows]).T.clip(1)
