@@ -10,6 +10,7 @@ from etils import epath
 
 from bison_jax.errors import RunError, UserError
 from bison_jax.exporting import checking, greedy
+from bison_jax.inference import documents
 from bison_jax.inference.model import Model
 from bison_jax.inference.saved_model import SavedModel
 from bison_jax.runtime import storage
@@ -103,7 +104,7 @@ def _settings(model: Model) -> dict[str, Any]:
         "reads_blanks": habits.reads_blanks,
         "is_editing": habits.split_above > 0,
         "split_above": habits.split_above,
-        "piece_length": min(habits.piece_length, room // 4),
+        "piece_length": documents.piece_length(codec),
         "json_keys": habits.json_keys,
         "calibration": model.calibration,
         "in_letters": settings.letters,

@@ -126,7 +126,7 @@ class Graph:
         if kind == "Reshape" and last.data is not None:
             if first.data is not None:
                 return self.constant(first.data.reshape(last.data))
-            if first.op in ("Reshape", "Unsqueeze", "Squeeze"):
+            if first.op == "Reshape":
                 return self.op("Reshape", first.inputs[0], last)
         is_number = last.data is not None and (last.data.dtype, last.data.ndim) == (np.float32, 0)
         is_scaled = kind == "Div" and is_number

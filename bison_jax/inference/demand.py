@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from bison_jax.inference.model import Model
 
 _COLDEST = 1e-6  # as a temperature
-SECOND_TRY_NGRAM = 4
+_SECOND_TRY_NGRAM = 4
 _FULL_LAYOUT = "For a model that can, train BiSon with --config.model.layout=full."
 
 
@@ -50,7 +50,7 @@ class Demand:
         return replace(self, plain=plain)
 
     def without_repeats(self, slots: int) -> "Demand":
-        rules = replace(self.plain.rules, no_repeat_ngram=SECOND_TRY_NGRAM)
+        rules = replace(self.plain.rules, no_repeat_ngram=_SECOND_TRY_NGRAM)
         plain = replace(self.plain, rules=rules)
         return replace(self, plain=plain, tries_again=False).within(slots)
 

@@ -78,9 +78,7 @@ def read(codec: Codec, source: str, *, cut: bool | None, is_whole: bool = False)
     encoded = codec.encode_sources(texts)
     is_long = len(source) > habits.split_above or encoded[0].was_cut
     if habits.split_above and is_long and source.strip() and not is_whole:
-        # A character takes at most four tokens, so sentences that stay together always fit.
-        most = min(habits.piece_length, (codec.settings.max_source_length - 2) // 4)
-        parts = list(pieces.split(source, most))
+        parts = list(pieces.split(source, piece_length(codec)))
         gaps, texts = parts[::2], parts[1::2]
         encoded = codec.encode_sources(texts)
     may_cut = codec.settings.cuts_sources if cut is None else cut
@@ -93,6 +91,11 @@ def read(codec: Codec, source: str, *, cut: bool | None, is_whole: bool = False)
         f"model reads. Shorten it, or set cut (--cut) to drop its {lost}."
     )
     return Document(source, error=error)
+
+
+def piece_length(codec: Codec) -> int:
+    """A character takes at most four tokens, so sentences that stay together always fit."""
+    return min(codec.habits.piece_length, (codec.settings.max_source_length - 2) // 4)
 
 
 def refusal(document: Document, index: int) -> UserError:
