@@ -22,6 +22,7 @@ from benchmarks.workload import (
     Job,
     Measurement,
     Pair,
+    batch_size,
     epoch_of,
     fastest,
     limits,
@@ -180,7 +181,7 @@ def _training_on(session: Session, data: str) -> Iterator[str]:
     yield from _header(f"{_TITLES[data]}, training", "× plain")
     job, ours = _training_jobs(session, data)
     config, steps = job.config, ours.train_steps
-    batches, size = epoch_of(config, ours.pairs), config.train.batch_size
+    batches, size = epoch_of(config, ours.pairs), batch_size(config)
     # Padded to one length, every batch costs the same.
     plain_job = dataclasses.replace(job, pairs=job.pairs[: size * math.ceil(session.scale)])
     plain = session.measure("peers.train_plain", plain_job)

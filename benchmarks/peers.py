@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy, linear, scaled_dot_product_attention
 
-from benchmarks.workload import Job, Measurement, Pair, fastest, limits
+from benchmarks.workload import Job, Measurement, Pair, batch_size, fastest, limits
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _ON_GPU = DEVICE.type == "cuda"
@@ -190,7 +190,8 @@ def _train(
     length: Callable[[Pair], int],
 ) -> Measurement:
     """The paper's step: dropout, Gaussian placeholders, clipping and AdamW, in passes that fit."""
-    parameters, size = list(bert.model.train().parameters()), job.config.train.batch_size
+    parameters, size = list(bert.model.train().parameters()), batch_size(job.config)
+    assert job.config.train.learning_rate
     optimizer = torch.optim.AdamW(parameters, job.config.train.learning_rate, eps=1e-6, fused=True)
     random = np.random.default_rng(0)
 

@@ -86,6 +86,11 @@ def limits(config: bison_jax.Config) -> tuple[int, int]:
     return data.max_source_length, data.max_target_length
 
 
+def batch_size(config: bison_jax.Config) -> int:
+    assert config.train.batch_size
+    return config.train.batch_size
+
+
 def read_pairs(config: bison_jax.Config) -> list[Pair]:
     """The paper's test set. Only its lengths matter here: nothing is scored."""
     data, task = config.data, TASKS[config.data.task]
@@ -134,7 +139,7 @@ def epoch_of(config: bison_jax.Config, pairs: list[Pair]) -> Batches:
     return Batches(
         [pair.source for pair in pairs],
         [pair.target for pair in pairs],
-        batch_size=config.train.batch_size,
+        batch_size=batch_size(config),
         source_limit=limits(config)[0],
         slot_count=limits(config)[1],
         seed=0,

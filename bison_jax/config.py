@@ -109,7 +109,7 @@ class TrainConfig(_Section):
     epochs: int = _setting(10, 1)
     steps: int | None = _setting(None, 1)  # wins over `epochs`
     minutes: float | None = _setting(None, 0.01, 10**6)  # for the whole run; it sets `steps`
-    batch_size: int = _setting(16, 1)  # over all devices
+    batch_size: int | None = _setting(None, 1)  # over all devices; unset: by those
     learning_rate: float | None = _setting(None, 0)  # unset: by the encoder's size
     schedule: Literal["linear", "inverse_sqrt"] = "linear"
     seed: int = _setting(0, 0, 2**31 - 1)
@@ -120,8 +120,8 @@ class TrainConfig(_Section):
     eval_every: int | None = _setting(None, 1, free=True)  # steps; unset: each epoch
     patience: int | None = _setting(None, 1)  # dev scorings without a gain that end the run
     log_every: int = _setting(20, 1, free=True)
-    checkpoint_every: int = _setting(1000, 1, free=True)
-    checkpoint_minutes: float = _setting(15.0, 0, free=True)
+    checkpoint_every: int | None = _setting(None, 1, free=True)  # steps, beside the minutes
+    checkpoint_minutes: float = _setting(5.0, 0, free=True)
     drive_gigabytes: float = _setting(8.0, 0, free=True)  # that a run may write to Google Drive
     profile_steps: int = _setting(0, 0, free=True)
     select: str | None = None  # the dev score that picks the best model; unset: the task's

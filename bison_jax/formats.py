@@ -135,6 +135,8 @@ def _with_unset_keys(saved: dict[str, Any]) -> dict[str, Any]:
         keys.append("model.layout")
     if saved["model"].get("name") == BERT_BASE and saved["data"].get("task") in ("pairs", "tfds"):
         keys.append("model.name")
+    if saved["train"].get("batch_size") == 16:
+        keys.append("train.batch_size")
     if saved["model"].get("dropout") == 0:
         keys.append("model.dropout")
     sections = {section: saved[section] | added for section, added in _WORKED_OUT_IN_3.items()}

@@ -14,5 +14,6 @@ def get_config() -> bison_jax.Config:
     config.model.layout = "block"
     config.model.decisions = "Yes,No,Irrelevant"
     config.train.epochs = 1
+    config.train.batch_size = 16
     config.train.learning_rate = 1e-4
     return config

@@ -153,10 +153,10 @@ def scripted(tables, strategy, rows=2, on_step=None, block_size=None, **options)
     """Runs the compiled loop on fixed logits [T, V] for each example."""
     slot_count = len(tables[0])
 
-    def model(rows, query, memory):
+    def model(examples, query, memory):
         if on_step:
             jax.debug.callback(on_step)
-        logits = jnp.asarray(np.stack(tables))[rows.examples[:, None], query.read]
+        logits = jnp.asarray(np.stack(tables))[examples[:, None], query.read]
         return Pass(Prediction.of_all_tokens(logits), jnp.ones(len(logits), bool), memory)
 
     @jax.jit
@@ -164,7 +164,6 @@ def scripted(tables, strategy, rows=2, on_step=None, block_size=None, **options)
         return scheduler.decode(
             search,
             model=model,
-            empty_memory=lambda rows, query: None,
             sources=jax.device_put(pad([], len(tables) + 2, 1)),
             keys=jax.random.split(jax.random.key(0), len(tables) + 2),  # two more than count
             count=len(tables),

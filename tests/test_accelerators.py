@@ -34,6 +34,8 @@ from bison_jax.training import arithmetic, memory, tpu_plan
 from bison_jax.training.step import choose_passes
 from bison_jax.training.trainer import Trainer
 
+SHAPES = (2, 2, 8, 16), (2, 2, 8, 16), (2, 1, 8)  # of attention's queries, keys and mask
+
 
 def losses(config, workdir):
     config.data.eval_limit = 0
@@ -43,7 +45,7 @@ def losses(config, workdir):
 
 def test_bfloat16_follows_the_float32_curve(config, tmp_path):
     config.train.steps, config.train.log_every, config.train.learning_rate = 100, 10, 3e-3
-    config.train.checkpoint_every = 1000
+    config.train.checkpoint_every = None
     exact = losses(config, tmp_path / "float32")
     config.model.dtype = "bfloat16"
     rounded = losses(config, tmp_path / "bfloat16")
@@ -122,11 +124,10 @@ def test_fused_attention_is_used_where_it_agrees_with_the_plain_kind(
     implementation, is_used, monkeypatch
 ):
     """XLA's stands in for one that works. cuDNN takes no float32, so it fails on a GPU too."""
+    monkeypatch.setattr(fused, "FEWEST_QUERIES", 8)
     ids = np.random.default_rng(0).integers(0, 12, (2, 8))
     inputs = (ids, 0 * ids, (np.arange(8) < np.array([[5], [8]]))[:, None])
-    assert (
-        fused.works(implementation, "float32", (2, 2, 8, 16), (2, 2, 8, 16), (2, 1, 8)) == is_used
-    )
+    assert fused.works(implementation, "float32", *SHAPES) == is_used
     calls, attend = [], fused.attend
     monkeypatch.setattr(fused, "attend", lambda *x: calls.append(x[0]) or attend(*x))
     plain, found = (
@@ -144,7 +145,7 @@ def test_a_fused_attention_that_runs_and_is_wrong_is_not_used(monkeypatch):
         return attend("xla", query, keys, values, mask if name == "xla" else mask | True)
 
     monkeypatch.setattr(fused, "attend", without_the_mask)
-    assert not fused.works("wrong", "float32", (2, 2, 8, 16), (2, 2, 8, 16), (2, 1, 8))
+    assert not fused.works("wrong", "float32", *SHAPES)
 
 
 @pytest.mark.parametrize(("target", "is_paper"), [("cuda", False), ("tpu", False), ("tpu", True)])

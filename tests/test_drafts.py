@@ -106,7 +106,6 @@ def test_an_edit_that_is_seen_after_a_wrong_guess_is_guessed_in_the_next_pass():
     written = scheduler.decode(
         DraftAndVerify(demand_of("left_to_right", T, 1).plain, jax.numpy.array(NO_GUIDE), drafts=5),
         model=model,
-        empty_memory=lambda rows, query: None,
         sources=jax.device_put(pad([[CLS, 1, 7, 2, 6, 3, SEP]], 1, 8)),
         keys=jax.random.key(0)[None],
         count=1,

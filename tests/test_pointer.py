@@ -111,8 +111,8 @@ def answers(network, params, hidden):
     @jax.jit
     def first():
         memory = program.empty_memory(network, params, 9, 2, Query(np.ones(T), None, np.ones(size)))
-        is_new = jax.numpy.ones(2, bool)
-        return memory and program.with_new_sources(network, params, sources, is_new, memory)
+        rows = np.arange(2)[:, None]
+        return memory and program.put_into(memory, rows, network.prefill(params, sources))
 
     memory, found, step = first(), [], jax.jit(functools.partial(network.run_pass, params, sources))
     for start in range(0, T, size):

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Int
@@ -25,6 +25,7 @@ class Batch(NamedTuple, Generic[A]):
     sources: Padded[A]  # with [CLS] and [SEP]
     targets: Padded[A]  # with the closing [SEP]; of length 0 in a filler row
     places: Int[A, "B"]  # each row's, in the global batch
+    tracks: Any = None  # the hints', where the host has worked them out
 
 
 class Batches:
@@ -49,7 +50,7 @@ class Batches:
     ) -> None:
         self.bucket_count = bucket_count
         self._sources, self._targets = sources, targets
-        self._batch_size, self._seed = batch_size, seed
+        self.size, self._seed = batch_size, seed
         self._length_step, self._positions = length_step, positions
         self._lengths = np.array([list(map(len, sources)), list(map(len, targets))]).T
         if is_fixed is not None:
@@ -93,7 +94,7 @@ class Batches:
     def batch_at(self, step: int, *, devices: int, passes: int) -> Batch[np.ndarray]:
         """Arrays of [devices, passes, rows, ...], filled up with rows that carry no loss."""
         examples = self.examples_at(step)
-        size = self._batch_size + -self._batch_size % (devices * passes)
+        size = self.size + -self.size % (devices * passes)
 
         def split(x: np.ndarray) -> np.ndarray:
             return x.reshape(devices, passes, -1, *x.shape[1:])
@@ -109,8 +110,8 @@ class Batches:
         shuffled = random.permutation(len(self._sources))
         # Sorted by bucket alone, so the order within a bucket stays random.
         by_bucket = shuffled[np.argsort(self._buckets[shuffled], kind="stable")]
-        starts = self._batch_size * random.permutation(self.steps_per_epoch)
-        return [by_bucket[start : start + self._batch_size] for start in starts]
+        starts = self.size * random.permutation(self.steps_per_epoch)
+        return [by_bucket[start : start + self.size] for start in starts]
 
 
 def _like_the_written(lengths: np.ndarray, is_fixed: np.ndarray) -> np.ndarray:

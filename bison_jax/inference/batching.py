@@ -111,7 +111,7 @@ class Decoder:
         chunks = (chunk(jobs[number::device_count]) for number in range(device_count))
         return runner.Call(
             program.decode_chunk,
-            static=(self.plan.network, rows, self.plan.narrower(rows, width)),
+            static=(self.plan.network, self.plan.shape(rows, width)),
             shared=(self.params, demand.search(usual_drafts(rows, self.plan.platform))),
             examples=jax.tree.map(lambda *parts: np.concatenate(parts), *chunks),
         )

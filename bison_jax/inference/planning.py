@@ -27,6 +27,10 @@ _CACHED_LANE_EXAMPLES = 16  # Fewer do better in one lane, where they share each
 _SLOT_STEP, MANY_SLOTS = 16, 512
 _SERVED_EXAMPLES, _SERVED_LANE_EXAMPLES = 64, 12
 _MOST_WIDTHS = 4  # in one bucket
+_WIDE = 512  # A narrower encoder runs its padding in less time than a width takes to compile.
+# In so many turns all rows take new sources. A CPU pays for a row that waits for its turn, and an
+# accelerator for a pass over a few sources about as much as for one over many.
+_CPU_TURNS, _ACCELERATOR_TURNS = 16, 4
 
 
 class Share(NamedTuple):
@@ -92,14 +96,24 @@ class Plan:
         widths, usual = self.widths(), self.habits.source_length or self.source_limit
         return widths[: bisect.bisect_left(widths, usual) + 1]
 
+    def shape(self, rows: int, width: int) -> program.Shape:
+        parts = _CPU_TURNS if self.platform == "cpu" else _ACCELERATOR_TURNS
+        at_once = max(rows // parts, 1) if self.network.cache_config else 1
+        return program.Shape(rows, at_once, self.narrower(rows, width))
+
     def narrower(self, rows: int, width: int) -> tuple[int, ...]:
         """Further widths within a bucket. A chunk is sorted, so its rows are of like lengths.
 
         Each takes time to compile, which only a bucket with sources for several rows repays.
         """
-        is_costly = self.network.config.width >= program.WIDE and not self.network.cache_config
+        if self.platform != "cpu":  # A GPU would wait for the host to choose among them.
+            return ()
+        is_costly = self.network.config.width >= _WIDE
+        if self.network.cache_config:  # Its buckets are wide, and only a new source's pass narrows.
+            parts = _MOST_WIDTHS if is_costly else 2
+            return tuple(width * part // parts for part in range(1, parts) if width >= 8 * parts)
         is_costly &= not self.network.has_forms  # Such a prediction cannot leave a branch.
-        if rows == 1 or self.fixed_rows or not is_costly or self.platform != "cpu":
+        if rows == 1 or self.fixed_rows or not is_costly:
             return ()
         floor = max((x for x in self.widths() if x < width), default=0)
         count = min(_MOST_WIDTHS, width - floor)

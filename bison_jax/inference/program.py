@@ -26,8 +26,6 @@ BUCKETS = (
 )
 # A step from a cache is cheap only beside many others, so its buckets are few and well filled.
 CACHED_BUCKETS = (64, 128, 256, 512, 1024, 2048, 4096)
-_ROWS_PER_NEW_SOURCE = 16  # About one row in so many finishes in a step.
-WIDE = 512  # A narrower encoder runs its padding in less time than a width takes to compile.
 
 
 def wide_buckets(limit: int, usual: int = 0) -> list[int]:
@@ -35,6 +33,14 @@ def wide_buckets(limit: int, usual: int = 0) -> list[int]:
     own = next((width for width in BUCKETS if width >= usual), limit) if usual else limit
     widths = (x for x in CACHED_BUCKETS if not usual or x < own / 2 or x >= 2 * own)
     return sorted({limit, *(width for width in (own, *widths) if width < limit)})
+
+
+class Shape(NamedTuple):
+    """How one device works through a chunk."""
+
+    rows: int
+    at_once: int  # rows that take examples together
+    narrower: tuple[int, ...]  # widths for a pass over sources that all fit, ascending
 
 
 class Chunk(NamedTuple, Generic[A]):
@@ -47,28 +53,32 @@ class Chunk(NamedTuple, Generic[A]):
 
 
 def decode_chunk(
-    network: Network,
-    row_count: int,
-    narrower: tuple[int, ...],  # widths for the steps whose sources all fit, ascending
-    params: Params,
-    search: Search,
-    chunk: Chunk[Array],
+    network: Network, shape: Shape, params: Params, search: Search, chunk: Chunk[Array]
 ) -> Canvas:
-    def model(rows: scheduler.Rows, query: Query, memory: Memory | None) -> Pass:
-        sources = jax.tree.map(lambda x: x[rows.examples], chunk.sources)
-        if memory:
-            memory = with_new_sources(network, params, sources, rows.is_new, memory)
+    def sources_of(examples: Array) -> Padded[Array]:
+        return jax.tree.map(lambda x: x[examples], chunk.sources)
+
+    def model(examples: Array, query: Query, memory: Memory | None) -> Pass:
         run_pass = functools.partial(network.run_pass, params, query=query, memory=memory)
-        return at_narrowest(run_pass, sources, narrower, _with_more_columns)
+        narrower = () if memory else shape.narrower
+        return at_narrowest(run_pass, sources_of(examples), narrower, _with_more_columns)
+
+    def with_sources(memory: Memory, examples: Array, rows: Int[Array, "B hypotheses"]) -> Memory:
+        """Done here and not before the loop, the cache needs room for the rows, not the chunk."""
+        encode = functools.partial(network.prefill, params)
+        encoded = at_narrowest(encode, sources_of(examples), shape.narrower, _as_wide_as)
+        return put_into(memory, rows, encoded)
 
     return scheduler.decode(
         search,
         model=model,
-        empty_memory=functools.partial(empty_memory, network, params, chunk.sources.ids.shape[1]),
         sources=chunk.sources,
         keys=jax.random.wrap_key_data(chunk.seeds, impl="threefry2x32"),
         count=chunk.real_count[0],
-        row_count=row_count,
+        row_count=shape.rows,
+        at_once=shape.at_once,
+        empty_memory=functools.partial(empty_memory, network, params, chunk.sources.ids.shape[1]),
+        with_sources=with_sources,
         templates=chunk.templates,
     )
 
@@ -89,39 +99,13 @@ def empty_memory(
     )
 
 
-def with_new_sources(
-    network: Network, params: Params, sources: Padded[Array], is_new: Array, memory: Memory
-) -> Memory:
-    """Encodes the sources of the rows that have just taken an example, a few at a time.
+def put_into(memory: Memory, rows: Int[Array, "B hypotheses"], encoded: Memory) -> Memory:
+    """The entries of the last example's slots stay, since none is read before it is written."""
 
-    Done here and not before the loop, the cache needs room for the rows, not the chunk.
-    """
-    row_count, bucket = sources.ids.shape
-    at_once = max(1, row_count // _ROWS_PER_NEW_SOURCE)
-    (new_rows,) = jnp.nonzero(is_new, size=row_count + at_once, fill_value=row_count)
-    # The bucket is wide, so a source is encoded at a width of its own.
-    parts = 4 if network.config.width >= WIDE else 2
-    narrower = [bucket * part // parts for part in range(1, parts) if bucket >= 8 * parts]
+    def put(old: Array, new: Array) -> Array:
+        return old.at[rows, *map(slice, new.shape[1:])].set(new[:, None])
 
-    def as_wide_as(wide: Array, new: Array) -> Array:
-        return jnp.pad(new, [(0, a - b) for a, b in zip(wide.shape, new.shape, strict=True)])
-
-    def put(rows: Array, old: Array, new: Array) -> Array:
-        """The entries of the last example's slots stay, since none is read before it is written."""
-        return old.at[rows, *map(slice, new.shape[1:])].set(new, mode="drop")
-
-    def encode_some(turn: Array, memory: Memory) -> Memory:
-        rows = jax.lax.dynamic_slice_in_dim(new_rows, turn * at_once, at_once)
-        ids, lengths = (x.at[rows].get(mode="clip") for x in sources)
-        # This `where` also ties a lone row to the turn. Else XLA would lift the encoder out of
-        # this loop, and run it in every step.
-        is_real = rows < row_count
-        some = Padded(jnp.where(is_real[:, None], ids, 0), jnp.where(is_real, lengths, 1))
-        encode = functools.partial(network.prefill, params)
-        encoded = at_narrowest(encode, some, narrower, functools.partial(jax.tree.map, as_wide_as))
-        return jax.tree.map(functools.partial(put, rows), memory, encoded)
-
-    return jax.lax.fori_loop(0, (is_new.sum() + at_once - 1) // at_once, encode_some, memory)
+    return jax.tree.map(put, memory, encoded)
 
 
 def at_narrowest(
@@ -142,6 +126,13 @@ def at_narrowest(
 
     branches = [functools.partial(at_width, x) for x in (*narrower, sources.ids.shape[1])]
     return jax.lax.switch((jnp.array(narrower) < sources.lengths.max()).sum(), branches, sources)
+
+
+def _as_wide_as(wide: Memory, found: Memory) -> Memory:
+    def padded(like: Array, x: Array) -> Array:
+        return jnp.pad(x, [(0, a - b) for a, b in zip(like.shape, x.shape, strict=True)])
+
+    return jax.tree.map(padded, wide, found)
 
 
 def _with_more_columns(wide: Pass, found: Pass) -> Pass:

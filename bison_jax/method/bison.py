@@ -84,9 +84,16 @@ class Bison(Network):
         slot_ids = jnp.where(hidden, self.special.mask, target_ids)
 
         view = View(self.layout.training_sequence(sources, slot_ids, target_ids), slot_count)
-        known = self._tracks(sources, slot_ids, target_ids, self.slots_per_block(slot_count))
+        size = self.slots_per_block(slot_count)
+        known = batch.tracks or self._tracks(sources, slot_ids, target_ids, size)
         reading, _ = self._forward(params, sources, view, known, dropout_key=keys.dropout)
         return self.head.loss(params, reading, targets, carries_loss)
+
+    def with_tracks(self, batch: Batch[Array]) -> Batch[Array]:
+        if not self.verifies_drafts:  # In a longer block they depend on what is hidden.
+            return batch
+        target_ids = jnp.maximum(batch.targets.ids, 0)
+        return batch._replace(tracks=self._tracks(batch.sources, target_ids, target_ids, 1))
 
     def prefill(self, params: Params, sources: Padded[Array]) -> Memory:
         reading, layers = self._forward(params, sources, View(source_tokens(sources), 0), {})

@@ -1,6 +1,7 @@
 """Summed cross-entropy that runs the vocabulary head only on the slots that carry loss."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +11,10 @@ import optax
 from jax import Array
 
 from bison_jax.models.layers import Params
+from bison_jax.runtime import devices
 
 HEAD_CHUNK = 128  # slots that go through the vocabulary head together
+_LARGEST_CHUNK = 2048
 
 # From the head's parameters, some slots' inputs and their labels, to a loss for each.
 # Inputs and labels are trees of arrays, and only the inputs have gradients.
@@ -39,12 +42,17 @@ def _sum_and_gradients(
 
     Their number is known only on the device, and JAX cannot differentiate a loop of unknown
     length. So each chunk is differentiated by itself, and the gradients are summed on the way.
+    Where each turn of such a loop would wait for the host, all slots go through in a few chunks.
     """
-    count = carries_loss.sum()
-    wanted = jnp.nonzero(carries_loss, size=carries_loss.size + -carries_loss.size % HEAD_CHUNK)
+    count, size = carries_loss.sum(), HEAD_CHUNK
+    chunks: Array | int = (count + size - 1) // size
+    if devices.loops_wait_for_the_host():
+        chunks = math.ceil(carries_loss.size / _LARGEST_CHUNK)
+        size = math.ceil(carries_loss.size / chunks)
+    wanted = jnp.nonzero(carries_loss, size=carries_loss.size + -carries_loss.size % size)
 
     def add_chunk(chunk: Array, sums: tuple[Array, Gradients]) -> tuple[Array, Gradients]:
-        places = chunk * HEAD_CHUNK + jnp.arange(HEAD_CHUNK)
+        places = chunk * size + jnp.arange(size)
         slots = tuple(indices[places] for indices in wanted)
         some_inputs, some_labels = jax.tree.map(lambda x: x[slots], (inputs, labels))
 
@@ -57,7 +65,7 @@ def _sum_and_gradients(
         return total + loss, (jax.tree.map(jnp.add, params_sum, d_params), inputs_sum)
 
     zeros = (jnp.float32(0), jax.tree.map(jnp.zeros_like, (params, inputs)))
-    return jax.lax.fori_loop(0, (count + HEAD_CHUNK - 1) // HEAD_CHUNK, add_chunk, zeros)
+    return jax.lax.fori_loop(0, chunks, add_chunk, zeros)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

@@ -129,6 +129,10 @@ class Network(abc.ABC):
         self, params: Params, batch: Batch[Array], keys: Keys, placeholders: PlaceholdersConfig
     ) -> Loss: ...
 
+    def with_tracks(self, batch: Batch[Array]) -> Batch[Array]:
+        """With what the loss needs that follows from the data alone, slot by slot."""
+        return batch
+
     @abc.abstractmethod
     def slot_tokens(self, slot_count: float, target_length: float) -> float:
         """How many tokens a training sequence has after its source, at most."""

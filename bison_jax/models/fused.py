@@ -10,7 +10,9 @@ import numpy as np
 from bison_jax.errors import first_line
 
 _log = logging.getLogger(__name__)
-_TOLERANCE = 0.05  # for values of size 1 in bfloat16
+_TOLERANCE = 0.03  # of the relative error, in bfloat16
+# With fewer, as in a step from a cache, turning the keys around costs more than fusing saves.
+FEWEST_QUERIES = 32
 
 
 def attend(
@@ -30,18 +32,30 @@ def attend(
 
 @functools.cache
 def works(implementation: str, dtype: str, *shapes: tuple[int, ...]) -> bool:
-    """Tries it on random numbers. What cuDNN takes depends on the GPU and the shapes."""
+    """Tries it and its gradients, since what cuDNN takes depends on the GPU and the shapes."""
     random = np.random.default_rng(0)
     query, keys, values = (random.normal(size=shapes[i]).astype(dtype) for i in (0, 1, 1))
     mask = (random.random(shapes[2]) < 0.8) | (np.arange(shapes[2][-1]) == 0)
-    inputs = ((query / shapes[0][-1] ** 0.5).astype(dtype), keys, values, mask)
+    inputs = ((query / shapes[0][-1] ** 0.5).astype(dtype), keys, values)
+
+    def results(name: str, inputs: tuple[jax.Array, ...], mask: jax.Array) -> list[jax.Array]:
+        mixed, pull_back = jax.vjp(functools.partial(attend, name, mask=mask), *inputs)
+        return [mixed, *pull_back(mixed)]
+
     try:
         # Compiled by hand, so that they run at once even while the caller is being traced.
         fused, plain = (
-            np.float32(jax.jit(functools.partial(attend, name)).lower(*inputs).compile()(*inputs))
+            jax.jit(functools.partial(results, name)).lower(inputs, mask).compile()
             for name in (implementation, "xla")
+        )
+        found, expected, of_fillers = (
+            [np.asarray(x, np.float32) for x in program(inputs, seen)]
+            for program, seen in ((fused, mask), (plain, mask), (fused, np.zeros_like(mask)))
         )
     except Exception as error:
         _log.debug("No fused attention for %s: %s", shapes, first_line(error))
         return False
-    return bool(np.abs(fused - plain).max() < _TOLERANCE)
+    return all(np.isfinite(x).all() for x in of_fillers) and all(
+        np.linalg.norm(x - y) <= _TOLERANCE * np.linalg.norm(y)
+        for x, y in zip(found, expected, strict=True)
+    )

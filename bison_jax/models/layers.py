@@ -44,7 +44,7 @@ class TransformerConfig:
     has_biases: bool = True
     rotary_layers: tuple[RotaryLayer, ...] = ()
     dtype: str = "float32"  # of matrix products; parameters, norms and softmax stay float32
-    fused_attention: str | None = None  # an implementation to try where nothing is learnt
+    fused_attention: str | None = None  # an implementation to try
     rematerialize: bool = False
 
     def __post_init__(self) -> None:
@@ -187,12 +187,15 @@ class Attention(nn.Module):
         mixed = product(config, "bhqk,bhkd->bhqd", self.dropout(weights), entries.values)
         return self.output(mixed.swapaxes(1, 2).reshape(x.shape))
 
-    def _may_fuse(self, *shapes: tuple[int, ...]) -> bool:
-        """The fused kind has no dropout, and does not show its weights."""
+    def _may_fuse(self, query: tuple[int, ...], *others: tuple[int, ...]) -> bool:
+        """With arrays of these shapes. The fused kind has no dropout, and hides its weights."""
         name = self.config.fused_attention
-        if name is None or self.has_rng("dropout") or self.is_mutable_collection("intermediates"):
+        if name is None or query[2] < fused.FEWEST_QUERIES:
             return False
-        return fused.works(name, self.config.dtype, *shapes)
+        drops = self.has_rng("dropout") and self.config.attention_dropout
+        if drops or self.is_mutable_collection("intermediates"):
+            return False
+        return fused.works(name, self.config.dtype, query, *others)
 
     def _per_head(self, x: Array) -> Array:  # [B, heads, tokens, H / heads]
         return x.reshape(*x.shape[:2], self.config.heads, -1).swapaxes(1, 2)

@@ -7,7 +7,7 @@ import numpy as np
 
 from bison_jax.config import Config
 from bison_jax.data.examples import Example, references
-from bison_jax.training import arithmetic
+from bison_jax.training import arithmetic, resolving
 from bison_jax.training.preparing import starting_point
 
 _SAMPLE = 500
@@ -29,7 +29,8 @@ def of(config: Config, train: list[Example]) -> Cost:
 
     sources = mean_length([row.source for row in sample], config.data.max_source_length)
     targets = mean_length(references(sample), config.data.max_target_length)
-    slots, batch_size = config.data.max_target_length or targets, config.train.batch_size
+    slots = config.data.max_target_length or targets
+    batch_size = config.train.batch_size or resolving.usual_batch_size(len(train))
     each = arithmetic.work(model.network, examples=1, sources=sources, targets=targets, slots=slots)
     steps = config.train.steps or config.train.epochs * math.ceil(len(train) / batch_size)
     return Cost(steps, arithmetic.weight_count(model.network), steps * batch_size * each.operations)

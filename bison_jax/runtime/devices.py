@@ -74,6 +74,19 @@ def compiles_ahead() -> bool:
     return platform() != "cpu"
 
 
+def loops_wait_for_the_host() -> bool:
+    """On a GPU the host launches each kernel, and makes each test of a loop of unknown length."""
+    return platform() == "gpu"
+
+
+def host_cpu() -> jax.Device | None:
+    """None where JAX was started without that back end."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None
+
+
 def fused_attention(dtype: str) -> str | None:
     """The implementation to try. On a TPU, XLA does the fusing."""
     return "cudnn" if platform() == "gpu" and dtype == "bfloat16" else None

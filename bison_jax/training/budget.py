@@ -64,7 +64,7 @@ def within(
     held_out: Mapping[str, int],  # each split's examples
 ) -> Config:
     """With its steps; and with how often and how much is scored, unless those are set."""
-    assert config.train.minutes
+    assert config.train.minutes and config.train.batch_size
     budget, size = 60 * config.train.minutes, config.train.batch_size
     an_example = _EXAMPLE_SCORED * speed.step / size
     most = max(int(_SPLIT_SHARE * budget / an_example), _FEWEST_SCORED)

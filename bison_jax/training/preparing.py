@@ -224,6 +224,7 @@ def _batches(
 ) -> Batches:
     run, settings, encoder = config.train, model.settings, model.network.config
     block_size = model.network.slots_per_block(settings.max_target_length)
+    assert run.batch_size
     seen = run.steps * run.batch_size if run.steps else run.epochs * len(train.sources)
     if run.minutes:
         bucket_count = bucket_count or buckets.count_within(60 * run.minutes)

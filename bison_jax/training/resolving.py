@@ -11,12 +11,14 @@ from bison_jax.config import AUTO, Config, ModelConfig, values_of, with_values
 from bison_jax.errors import UserError
 from bison_jax.inference.model import Model
 from bison_jax.method.layouts import LAYOUTS
+from bison_jax.runtime import devices
 from bison_jax.settings import Settings
 from bison_jax.training import optimizer
 from bison_jax.training.corpus import Corpus
 
 _log = logging.getLogger(__name__)
 _FEW = 0.05  # the share of the training rows that may be left out
+SMALLEST_BATCH, _LARGEST_BATCH, _FEWEST_STEPS = 16, 256, 100
 _CUTS = {(False, False): "nothing", (True, False): "sources", (False, True): "targets"}
 
 
@@ -66,10 +68,20 @@ def from_the_data(config: Config, model: Model, train: Corpus, parent: Settings 
     usual = {
         "data.max_target_length": slot_count,
         "data.max_source_length": source_limit,
+        "train.batch_size": usual_batch_size(len(train.sources.lengths)),
         "train.learning_rate": optimizer.usual_rate(encoder, config.model.lora_rank),
         "train.optimizer": kind if is_one_stream else "adam",
     }
     return where_unset(config, usual)
+
+
+def usual_batch_size(rows: int) -> int:
+    """Enough to keep each accelerator at work, as long as an epoch keeps a hundred steps."""
+    if devices.platform() == "cpu":
+        return SMALLEST_BATCH
+    wanted = SMALLEST_BATCH * devices.all_device_count() * devices.memory_scale()
+    most = min(rows // _FEWEST_STEPS // SMALLEST_BATCH * SMALLEST_BATCH, _LARGEST_BATCH)
+    return max(min(wanted, most), SMALLEST_BATCH)
 
 
 def rows_that_fit(codec: Codec, train: Corpus) -> np.ndarray:

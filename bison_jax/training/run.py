@@ -113,6 +113,7 @@ def train(
 def _opened(
     config: Config, workdir: str | os.PathLike[str]
 ) -> Iterator[tuple[splits.Splits, Store, StopSignals]]:
+    devices.with_cpu()
     hosts.start()  # before our handlers, since JAX installs one for SIGTERM
     place, signals = place_of(workdir), StopSignals()
     with log.to_standard_error(), signals.installed(), log.silenced(hosts.index() > 0):
@@ -121,7 +122,11 @@ def _opened(
         allocator.keep_freed_memory()
         with Store(place, Identity(config, splits.fingerprint(data))) as store:
             try:
-                yield data, store, signals
+                try:
+                    yield data, store, signals
+                finally:
+                    signals.ignore()  # The run is ending anyway, and a save may be under way.
+                    store.wait()
             except OSError as error:
                 raise storage.write_failure(f"Cannot go on in {store.folder}", error) from error
 
@@ -175,7 +180,7 @@ def _train_until_a_save(
     progress: Progress,
     profiler: Profiler,
 ) -> None:
-    config = run.config
+    config, every = run.config, run.config.train.checkpoint_every
     requests, is_due = SaveRequests(signals, config.train.checkpoint_minutes), False
     progress.restart_clock()
     while not is_due:
@@ -183,7 +188,7 @@ def _train_until_a_save(
         metrics = trainer.advance()
         progress.add(trainer.step, metrics)
         store.log(*progress.records(leave=devices.steps_ahead()))
-        is_due = trainer.step % config.train.checkpoint_every == 0 or _is_scored(run, trainer)
+        is_due = bool(every and trainer.step % every == 0) or _is_scored(run, trainer)
         is_due = is_due or trainer.step == trainer.total_steps
         is_due = requests.poll(is_last=is_due) or is_due
     store.log(*progress.records(leave=0))
@@ -195,6 +200,7 @@ def _save(config: Config, trainer: Trainer, store: Store, is_stopping: bool) -> 
     keep = selection.best_steps(config, store.history)
     store.save(step, state, keep, total_steps=trainer.total_steps, is_urgent=is_stopping)
     if is_stopping:
+        hosts.on_first(store.wait)()
         _log.info("Saved step %d.", step)
 
 

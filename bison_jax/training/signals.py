@@ -48,6 +48,9 @@ class StopSignals:
         if number := self.agreed or (not self._always_held and self.received):
             raise Stopped(number)
 
+    def ignore(self) -> None:
+        self._holding = True
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
         # Launchers often forward a signal that the process group got too, so a second is no
         # sign of impatience, and must not cost the save.

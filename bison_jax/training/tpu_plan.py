@@ -21,7 +21,7 @@ from bison_jax.inference.model import Model
 from bison_jax.runtime.devices import AXIS, length_step, map_all_devices
 from bison_jax.runtime.tpus import TPUS
 from bison_jax.tasks import load_splits
-from bison_jax.training import arithmetic, memory
+from bison_jax.training import arithmetic, memory, resolving
 from bison_jax.training.preparing import prepare, starting_point
 from bison_jax.training.step import State, choose_passes
 from bison_jax.training.trainable import Shares, Trainable
@@ -33,9 +33,10 @@ Program = tuple[Any, tuple[Any, ...]]  # a mapped function, and the shapes of it
 
 def report(config: Config, accelerator: str) -> Iterator[str]:
     devices, room = _devices(accelerator), TPUS[accelerator].gibibytes * _GIB
-    config, model = resolved(config)
+    given, (config, model) = config.train.batch_size, resolved(config)
     network, slots, width = model.network, model.settings.max_target_length, _widest(model)
-    size, weights = config.train.batch_size, arithmetic.weight_count(network)
+    size = given or resolving.SMALLEST_BATCH * len(devices)
+    weights = arithmetic.weight_count(network)
     trained, fixed, _ = _shares(config, model)
     rows, length = math.ceil(size / len(devices)), width + int(network.slot_tokens(slots, slots))
     passes = config.train.accumulation or choose_passes(rows, length, network.config, "tpu")

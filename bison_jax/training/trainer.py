@@ -49,7 +49,8 @@ class Trainer:
         self._trainable = trainable or Trainable.of(config, network)
         step, self.optimizer = make_step(config, network, self._trainable.is_held)
         self._compiled_step = devices.map_all_devices(step, donate=(0,))
-        self._rows = math.ceil(config.train.batch_size / devices.all_device_count())
+        self._rows = math.ceil(batches.size / devices.all_device_count())
+        self._with_tracks = jax.jit(jax.vmap(jax.vmap(network.with_tracks)))
         self._builder = ThreadPoolExecutor(1, "batches")
         self._prefetched: dict[int, Future[Batch]] = {}
 
@@ -112,4 +113,8 @@ class Trainer:
         passes = self._passes_at(step)
         batch = self.batches.batch_at(step, devices=devices.all_device_count(), passes=passes)
         first = hosts.index() * devices.device_count()
-        return jax.tree.map(lambda x: x[first : first + devices.device_count()], batch)
+        batch = jax.tree.map(lambda x: x[first : first + devices.device_count()], batch)
+        # On an accelerator the tracks would be a few small kernels for each slot, in each step.
+        if devices.platform() == "cpu" or not (cpu := devices.host_cpu()):
+            return batch
+        return jax.device_get(self._with_tracks(jax.device_put(batch, cpu)))

@@ -72,9 +72,9 @@ class Mirror(Place):
         try:
             self._before_replacing([x for x in names if self._copied.get(x) != self._stamp(x)])
             for name in names:
-                if self._copied.get(name) != self._stamp(name):
+                if self._copied.get(name) != (stamp := self._stamp(name)):  # A log still grows.
                     storage.copy(self.folder / name, self.path / name)
-                    self._copied[name] = self._stamp(name)
+                    self._copied[name] = stamp
             for events in self.path.glob("events.out.tfevents.*"):
                 if events.name not in names:
                     events.unlink()

@@ -1,12 +1,15 @@
 """Everything that a run reads from its workdir and writes to it.
 
 Every host makes the same calls. The first does the work, and all get its answer or its error.
+Checkpoints and models are written while the run goes on, and what reads them waits for that.
 """
 
 import contextlib
+import copy
 import dataclasses
 import logging
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import optax
@@ -40,11 +43,33 @@ class Store(contextlib.ExitStack):
         self._place, self._identity = self.enter_context(place), identity
         self.path, self.history = place.path, History()
         self._logs: Logs | None = None
+        self._writer = self.enter_context(ThreadPoolExecutor(1, "saves"))
+        self._last_write: Future[None] | None = None
 
     @property
     def folder(self) -> epath.Path:
         """Where the files are written: a local one, even if `path` is not."""
         return self._place.folder
+
+    def wait(self) -> None:
+        """Until this host's writes are whole. Raises the error of one that failed."""
+        if self._last_write:
+            self._last_write.result()
+
+    def _whole(self) -> epath.Path:
+        self.wait()
+        return self.folder
+
+    def _in_the_background(self, write: Callable[[], None]) -> None:
+        """In turn, and only if those before it went well."""
+        before = self._last_write
+
+        def in_turn() -> None:
+            if before:
+                before.result()
+            write()
+
+        self._last_write = self._writer.submit(in_turn)
 
     @on_first
     def claim(self) -> dict[str, Scores] | None:
@@ -68,19 +93,19 @@ class Store(contextlib.ExitStack):
 
     @on_first
     def latest_step(self) -> int | None:
-        return checkpoints.latest_step(self.folder / "state")
+        return checkpoints.latest_step(self._whole() / "state")
 
     @on_first
     def trained_params(self, step: int) -> Params | None:
         """Of that step's checkpoint, if it is there."""
-        folder = self.folder / "state"
+        folder = self._whole() / "state"
         return checkpoints.trained_params(folder, step) if (folder / str(step)).exists() else None
 
     @on_first
     def checkpoint(
         self, step: int, optimizer: optax.GradientTransformation
     ) -> tuple[State, History]:
-        return checkpoints.restore(self.folder / "state", step, optimizer)
+        return checkpoints.restore(self._whole() / "state", step, optimizer)
 
     @on_first
     def begun(self) -> Begun:
@@ -105,45 +130,55 @@ class Store(contextlib.ExitStack):
         self, step: int, state: State, keep: Collection[int], *, total_steps: int, is_urgent: bool
     ) -> None:
         """Of the earlier checkpoints, only those in `keep` stay."""
-        checkpoints.save(self.folder / "state", step, state, self.history, keep)
-        if is_urgent or self._place.is_due(step, total_steps):
-            self._place.copy_out(step)
+        history = copy.deepcopy(self.history)
+        self.wait()  # Else slow writes would pile the states up in memory.
+
+        def write() -> None:
+            checkpoints.save(self.folder / "state", step, state, history, keep)
+            if is_urgent or self._place.is_due(step, total_steps):
+                self._place.copy_out(step)
+
+        self._in_the_background(write)
 
     @on_first
     def keep_model(self, model: Model, step: int, card: str, dev_predictions: str | None) -> None:
-        if dev_predictions is not None:
-            self.write_predictions("dev", dev_predictions)
-        saved_model.save_model(self.folder / "model", model, step)
-        storage.write_text(self.folder / "model" / model_card.FILE, card)
+        def write() -> None:
+            if dev_predictions is not None:
+                storage.write_text(self.folder / "dev_predictions.jsonl", dev_predictions)
+            saved_model.save_model(self.folder / "model", model, step)
+            storage.write_text(self.folder / "model" / model_card.FILE, card)
+
+        self._in_the_background(write)
 
     @on_first
     def model_step(self) -> int | None:
-        return saved_step(self.folder / "model")
+        return saved_step(self._whole() / "model")
 
     @on_first
     def has_model_of(self, step: int) -> bool:
-        return (self.folder / "dev_predictions.jsonl").exists() and self.model_step() == step
+        return (self._whole() / "dev_predictions.jsonl").exists() and self.model_step() == step
 
     @on_first
     def saved_params(self, network: Network) -> Params:
-        return network.load_params(self.folder / "model")
+        return network.load_params(self._whole() / "model")
 
     @on_first
     def calibration(self) -> Calibration | None:
-        return saved_model.calibration_in(self.folder / "model")
+        return saved_model.calibration_in(self._whole() / "model")
 
     @on_first
     def write_predictions(self, split: str, lines: str) -> None:
-        storage.write_text(self.folder / f"{split}_predictions.jsonl", lines)
+        storage.write_text(self._whole() / f"{split}_predictions.jsonl", lines)
 
     @on_first
     def predictions(self, split: str) -> list[dict[str, Any]]:
-        return storage.read_json_lines(self.folder / f"{split}_predictions.jsonl")
+        return storage.read_json_lines(self._whole() / f"{split}_predictions.jsonl")
 
     @on_first
     def finish(
         self, model: Model, results: dict[str, Scores], card: str, keep: Collection[int]
     ) -> None:
+        self.wait()
         # decode.batch_size may have changed since the model was first written.
         kept = dataclasses.replace(model, calibration=self.calibration())
         saved_model.save_settings(self.folder / "model", kept)
