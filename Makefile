@@ -56,7 +56,7 @@ QUICK := tests/test_method.py tests/test_tfds.py \
 stacks: colab-stack newest-stack
 
 colab-stack: .venv-colab/.ready
-	.venv-colab/bin/python -m pytest -m '' tests/test_notebook.py $(QUICK)
+	.venv-colab/bin/python -m pytest -m '' tests/test_notebook.py tests/test_busy_devices.py $(QUICK)
 
 newest-stack: .venv-newest/.ready
 	.venv-newest/bin/python -m pytest tests/test_analysis.py tests/test_blocks.py \

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 
+import pandas
 import pytest
 from etils import epath
 from support import CASES, TINY, logged, write_table
@@ -14,7 +15,8 @@ from bison_jax.data.examples import Example
 from bison_jax.runtime import devices
 from bison_jax.scoring import accepting
 from bison_jax.scoring.sari import sari
-from bison_jax.training import budget, choosing, preparing, report, selection, updating
+from bison_jax.tasks import load_splits
+from bison_jax.training import budget, choosing, fitting, preparing, report, selection, updating
 from bison_jax.training.workdir import checkpoints
 
 WORDS = ["house", "river", "garden", "table", "window", "letter", "winter", "market", "doctor"]
@@ -183,6 +185,21 @@ def test_a_mistake_in_the_short_form_is_named(words, message, pairs, tmp_path, c
 def test_fit_refuses_what_is_no_pairs(given, tmp_path):
     with pytest.raises(bison_jax.UserError, match="pair"):
         bison_jax.fit(given, workdir=tmp_path)
+
+
+def test_fit_reads_a_data_frame_as_it_would_a_file(tmp_path, monkeypatch):
+    class Read(Exception):
+        pass
+
+    def train(config, workdir, started):
+        raise Read(load_splits(config.data))
+
+    monkeypatch.setattr(fitting.run, "train", train)
+    frame = pandas.DataFrame({"Q": ["007", "b", "c"], "A": ["x", pandas.NA, 3], "more": [{1}] * 3})
+    with pytest.raises(Read) as read:
+        bison_jax.fit(frame, dev=[{"q": "d", "a": "y"}], source="q", target="a", workdir=tmp_path)
+    found = {split: [row[:2] for row in rows] for split, rows in read.value.args[0].items()}
+    assert found == {"train": [("007", "x"), ("c", "3")], "dev": [("d", "y")]}
 
 
 def test_sari_gives_nothing_for_edits_that_were_not_made():

@@ -95,6 +95,13 @@ def test_a_model_of_pairs(browser, trained):
         expect(page.locator("#error")).to_contain_text("cannot be reached. See that")
         expect(page.locator("#reply")).to_have_value("c d")
         page.unroute("**/page/*")
+        held = []
+        page.route("**/page/*", lambda route: held.append(route), times=1)
+        page.evaluate("usual = AbortSignal.timeout.bind(AbortSignal); 0")
+        page.evaluate("AbortSignal.timeout = () => usual(50); 0")
+        say(page, "c d")
+        expect(page.locator("#error")).to_contain_text("gave no answer in")
+        page.evaluate("AbortSignal.timeout = usual; 0")
         page.click("#restart")
         expect(page.locator("#result")).to_be_hidden()
         expect(page.locator("#said")).to_be_hidden()

@@ -165,7 +165,7 @@ def test_every_route_that_runs_the_model_wants_the_key(server, path):
 @contextlib.contextmanager
 def in_a_thread(model, access):
     """With a stand-in for generation, which lists its sources and takes a while over "slow"."""
-    engine = Engine(model, {"strategy": None, "batch_size": None})
+    engine = Engine(model, {"strategy": None, "batch_size": 8})  # in one lane
     server = uvicorn.Server(uvicorn.Config(make_app(engine, "m", access), http=Impatient))
     server.sources, server.may_end = [], threading.Event()
 
@@ -270,6 +270,22 @@ def test_what_waits_together_runs_together_and_a_full_queue_refuses():
     assert batches == [[1, 4], [2, 0], [2], [0], [1], [1], [1]]
     assert found[:3] == [[1], [0.5], [0.25]]
     assert (type(found[3]), type(found[-1])) == (ZeroDivisionError, batcher.Busy)
+
+
+def test_lanes_share_the_load_and_run_at_once():
+    batches, both = [], threading.Barrier(2, timeout=60)
+
+    def meet(items):
+        batches.append(items)
+        both.wait()
+        return items
+
+    async def run(queue):
+        waits = (queue.results(batcher.Ticket("x", meet, [x], 1)) for x in range(5))
+        return await asyncio.gather(*waits)
+
+    assert asyncio.run(run(batcher.Batcher(lanes=2))) == [[x] for x in range(5)]
+    assert sorted(batches) == [[0, 1, 2], [3, 4]]
 
 
 def test_the_page_works_by_keyboard_on_a_phone_and_keeps_text_as_text(server, model):

@@ -3,6 +3,7 @@
 import socket
 import sys
 import zipfile
+from pathlib import Path
 
 import pytest
 import tensorflow_datasets as tfds
@@ -79,6 +80,15 @@ def test_a_builders_splits_and_fields_train_a_model(config, tmp_path):
 def test_a_wrong_name_is_explained(config, key, value, message):
     setattr(config.data, key, value)
     with pytest.raises(UserError, match=message):
+        load_splits(config.data)
+
+
+def test_a_set_that_was_prepared_for_tensorflow_names_the_cure(config, tmp_path):
+    load_splits(config.data)
+    config.data.name = tmp_path / "tfds/local_mail/1.0.0"
+    info = config.data.name + "/dataset_info.json"
+    Path(info).write_text(Path(info).read_text().replace("parquet", "tfrecord"))
+    with pytest.raises(UserError, match=r"prepared as TFRecord.*TFDS_DATA_DIR"):
         load_splits(config.data)
 
 

@@ -94,7 +94,7 @@ def _pass(network: Network, placeholder: int, params: Params, batch: Batch[Array
     slots = jnp.indices(batch.targets.ids.shape)[1]
     slot_ids = jnp.where(slots % 2 == 1, placeholder, batch.targets.ids)
     logits = _logits(network, params, batch.sources, Query(slot_ids, slots >= 0, slots))
-    # With dropout's key, as in training, which so takes the plain attention and not cuDNN's.
+    # With dropout's key, so that it takes the attention that training takes.
     keys, hiding = (
         Keys(*jax.random.split(jax.random.key(0))),
         PlaceholdersConfig("bernoulli", 0.5, 0, "all", 0),

@@ -15,7 +15,7 @@ from etils import epath
 from bison_jax.checking import agreement, subject, training
 from bison_jax.checking.finding import Finding
 from bison_jax.errors import first_line
-from bison_jax.runtime import LIBRARIES, VERSION, devices, hosts, log
+from bison_jax.runtime import LIBRARIES, VERSION, allocator, devices, hosts, log
 
 _log = logging.getLogger(__name__)
 _SETTINGS = (
@@ -73,8 +73,10 @@ def _found(name: str, work: Callable[[], Iterator[Finding]]) -> list[Finding]:
         for finding in work():
             _log.info("Checked %s.", finding.name)
             findings.append(finding)
+            allocator.give_back_free_memory()
     except Exception as error:
         findings.append(Finding(name, None, note=f"{type(error).__name__}: {first_line(error)}"))
+    jax.clear_caches()  # A free Colab has 12 GB.
     return findings
 
 

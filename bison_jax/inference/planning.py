@@ -5,6 +5,7 @@ A chunk is what one run of the compiled loop works through. A lane runs one chun
 
 import bisect
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ _MOST_DRAFTS = 7
 _CPU_CACHE_BYTES, _FEWEST_ROWS = 2**30, 8
 _CACHED_LANE_EXAMPLES = 16  # Fewer do better in one lane, where they share each pass.
 _SLOT_STEP, MANY_SLOTS = 16, 512
-_SERVED_EXAMPLES, _SERVED_LANE_EXAMPLES = 64, 12
+_SERVED_EXAMPLES = 64
 _MOST_WIDTHS = 4  # in one bucket
 _WIDE = 512  # A narrower encoder runs its padding in less time than a width takes to compile.
 # In so many turns all rows take new sources. A CPU pays for a row that waits for its turn, and an
@@ -55,7 +56,7 @@ class Plan:
     # and second tries. All sources then share a width, and a few take their turns in one row.
     is_frugal: bool = False
 
-    @property
+    @functools.cached_property
     def slot_count(self) -> int:
         """The program's. Token by token, fewer slots give the same outputs as far as they go."""
         limit, usual = self.demand.plain.slot_count, self.habits.target_length
@@ -65,7 +66,7 @@ class Plan:
         return min(next((count for count in counts if count >= self.slots_needed), limit), limit)
 
     def with_room(self, slots: int) -> "Plan":
-        return replace(self, slots_needed=max(slots, self.slots_needed))
+        return self if slots <= self.slot_count else replace(self, slots_needed=slots)
 
     def chunks(self, lengths: list[int]) -> list[Share]:
         """Those with the earliest jobs come first."""
@@ -119,7 +120,7 @@ class Plan:
         count = min(_MOST_WIDTHS, width - floor)
         return tuple(floor + (width - floor) * part // count for part in range(1, count))
 
-    @property
+    @functools.cached_property
     def lanes(self) -> int:
         """How many chunks run at once. A batch size that the user gives counts all rows."""
         if self.demand.batch_size or self.fixed_rows:
@@ -144,7 +145,6 @@ class Plan:
         if self.is_frugal and source_count < _CACHED_LANE_EXAMPLES:
             return parts, 1
         if self.is_served:
-            parts = min(math.ceil(source_count / _SERVED_LANE_EXAMPLES), self.lanes)
             most = default_rows(self.network, _SERVED_EXAMPLES, "cpu") // self.demand.controls.beams
             rows = max(most, 1) if 4 * source_count >= 3 * parts * most else 1
         most = max(self._most_rows(width) // (self.lanes * self.demand.controls.beams), 1)

@@ -261,7 +261,7 @@ class Bison(Network):
     def verifies_drafts(self) -> bool:
         return isinstance(self.layout, Cached) and self.layout.block_size == 1
 
-    @property
+    @functools.cached_property
     def cache_config(self) -> TransformerConfig | None:
         return (
             replace(self.config, layers=self.slot_depth)

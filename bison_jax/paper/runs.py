@@ -60,6 +60,7 @@ class Scale:
 
 _SMALL = "google/bert_uncased_L-2_H-128_A-2"
 _SMALL_DECODER = {"model.layers": 2, "train.learning_rate": 0.15}
+_DD_FROM_SCRATCH = {"train.schedule": "linear", "train.learning_rate": 1e-3}
 SCALES = {
     "paper": Scale(
         "the paper's models, epochs and seeds",
@@ -70,7 +71,7 @@ SCALES = {
         ),
     ),
     "cpu": Scale(
-        "the 2-layer BERT, decoders of its size and distilgpt2, for a few epochs, with one seed",
+        "the 2-layer BERT, decoders of its size and distilgpt2, in short runs, with one seed",
         seeds=1,
         sweep=(
             Point("bernoulli", 0.5),
@@ -81,7 +82,18 @@ SCALES = {
         changes={
             "config": {"model.name": _SMALL, "train.learning_rate": 1e-3},
             "sharc": {"train.steps": 900, "train.eval_every": 300},
-            "dd": {"train.steps": 1500, "train.eval_every": 1500},
+            # Its score is mostly recall, which takes many epochs. So each is made cheap.
+            "dd": {
+                "data.max_source_length": 24,
+                "data.max_target_length": 32,
+                "model.vocabulary": "targets",
+                "model.dropout": 0.0,
+                "train.freeze_rare": False,
+                "train.batch_size": 32,
+                "train.learning_rate": 2e-3,
+                "train.steps": 6960,  # twenty epochs
+                "train.eval_every": 3480,
+            },
             "encoder_decoder": _SMALL_DECODER,
             "bert_decoder": _SMALL_DECODER,
             "rnn": {"train.learning_rate": 3e-3},
@@ -90,24 +102,20 @@ SCALES = {
                 "train.learning_rate": 1e-4,
                 "train.steps": 100,
             },
-            # From random weights BiSon needs far more steps, so these are made cheaper.
+            # From random weights BiSon needs far more steps, so they are made cheaper.
             # Sources that are cut to one length also keep each slot at one position.
-            "random": {
+            "sharc_random": {
                 "train.learning_rate": 5e-4,
                 "model.vocabulary": "targets",
                 "data.max_target_length": 24,
-            },
-            "sharc_random": {
                 "train.steps": 3700,
                 "train.eval_every": 3700,
                 "data.max_source_length": 32,
                 "data.keep_source": "end",
             },
-            "dd_random": {
-                "train.steps": 7500,
-                "train.eval_every": 7500,
-                "data.max_source_length": 24,
-            },
+            "dd_random": _DD_FROM_SCRATCH,
+            "dd_encoder_decoder": _DD_FROM_SCRATCH,
+            "dd_bert_decoder": _DD_FROM_SCRATCH,
         },
     ),
     "smoke": Scale(

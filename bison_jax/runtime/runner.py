@@ -1,5 +1,6 @@
 """The one way onto the devices for all but the train step: a function of one device's examples."""
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -13,8 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from bison_jax.runtime import devices
 from bison_jax.runtime.arrays import Tree
 
-# Threads take turns at the devices, so that memory does not grow with their number.
-LOCK = threading.Lock()
+_TAKING = threading.Lock()
 WHOLE, SPLIT = PartitionSpec(), PartitionSpec(devices.AXIS)
 
 
@@ -37,16 +37,16 @@ def place(tree: Tree) -> Tree:
 
 
 def run(calls: Sequence[Call], lanes: int = 1) -> list[Any]:
-    """Their results, on the host. So many run at once."""
+    """Their results, on the host. So many run at once, with those of other threads."""
 
     def result(call: Call) -> Any:
-        return jax.device_get(call.program()(call.shared, _dealt(call.examples)))
+        with _share_of_the_devices(lanes):
+            return jax.device_get(call.program()(call.shared, _dealt(call.examples)))
 
-    with LOCK:
-        if min(lanes, len(calls)) <= 1:
-            return list(map(result, calls))
-        with ThreadPoolExecutor(lanes) as pool:
-            return list(pool.map(result, calls))
+    if min(lanes, len(calls)) <= 1:
+        return list(map(result, calls))
+    with ThreadPoolExecutor(lanes) as pool:
+        return list(pool.map(result, calls))
 
 
 def compile_ahead(calls: Iterable[Call]) -> None:
@@ -61,6 +61,21 @@ def run_in_batches(call: Call, rows: int) -> Any:
     size = rows * devices.device_count()
     results = run([call._replace(examples=batch) for batch in _batches(call.examples, size)])
     return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+
+
+@contextlib.contextmanager
+def _share_of_the_devices(parts: int) -> Iterator[None]:
+    """Threads take turns at them, so that memory does not grow with their number."""
+    with contextlib.ExitStack() as held:
+        with _TAKING:
+            for _ in range(max((most := devices.most_lanes()) // parts, 1)):
+                held.enter_context(free_lanes(most))
+        yield
+
+
+@functools.cache
+def free_lanes(count: int) -> threading.Semaphore:
+    return threading.Semaphore(count)
 
 
 def _dealt(examples: Tree) -> Tree:

@@ -70,10 +70,10 @@ def make_app(engine: Engine, name: str, access: Access) -> FastAPI:
         )
 
     @guarded.post("/generate")
-    async def generate(body: bodies.Generate) -> Json:
+    async def generate(body: bodies.Generate) -> Response:
         groups = await engine.generate(body.sources, controls := body.controls())
         rows = [to_row(each, controls, body.log_probs) for group in groups for each in group]
-        return {"generations": rows}
+        return _answer({"generations": rows})
 
     @guarded.post("/score")
     async def score(body: bodies.Score) -> Json:
@@ -87,11 +87,11 @@ def make_app(engine: Engine, name: str, access: Access) -> FastAPI:
 
     @guarded.post("/v1/completions")
     async def complete(body: bodies.Completion) -> Response:
-        return _events(await completions.complete(engine, name, body), body.stream)
+        return _answer(await completions.complete(engine, name, body), body.stream)
 
     @guarded.post("/v1/chat/completions")
     async def chat(body: bodies.Chat) -> Response:
-        return _events(await completions.chat(engine, name, body), body.stream)
+        return _answer(await completions.chat(engine, name, body), body.stream)
 
     @guarded.post("/page/explain", include_in_schema=False)
     async def explain(body: bodies.Explain) -> Json:
@@ -153,7 +153,7 @@ async def _unless_left(request: Request, work: Coroutine[Any, Any, Response]) ->
             task.cancel()
 
 
-def _events(answer: Json, is_stream: bool) -> Response:
+def _answer(answer: Json, is_stream: bool = False) -> Response:
     """Tokens come in any order, so a stream is one event."""
     if not is_stream:
         return Response(json.dumps(answer), media_type="application/json")

@@ -1,11 +1,14 @@
-"""One thread runs the model. Requests that wait for it, and ask for the same, run together."""
+"""A thread for each lane runs the model. Requests that wait, and ask for the same, run together."""
 
 import asyncio
+import math
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from bison_jax.serving import limits
+
+_GATHERING_SECONDS = 0.002
 
 
 class Busy(Exception):
@@ -23,13 +26,13 @@ _Waiting = tuple[Ticket, asyncio.Future[Sequence[Any]]]
 
 
 class Batcher:
-    """No request waits for others to arrive: a batch is what came while the last one ran."""
+    """A batch is what came while the last one ran. An idle server keeps no request waiting."""
 
-    def __init__(self) -> None:
+    def __init__(self, lanes: int = 1) -> None:
         self._waiting: list[_Waiting] = []
-        self._load = 0  # outputs that wait or are under way
-        self._runner: asyncio.Task[None] | None = None
-        self._thread = ThreadPoolExecutor(1, "model")
+        self._load = self._running = 0  # outputs that wait or are under way; and the latter
+        self._lanes, self._runners = lanes, list[asyncio.Task[None]]()
+        self._threads = ThreadPoolExecutor(lanes, "model")
 
     async def results(self, ticket: Ticket) -> Sequence[Any]:
         if self._load + ticket.cost > limits.QUEUE:
@@ -37,8 +40,9 @@ class Batcher:
         done = asyncio.get_running_loop().create_future()
         self._waiting.append((ticket, done))
         self._load += ticket.cost
-        if self._runner is None or self._runner.done():
-            self._runner = asyncio.create_task(self._run())
+        self._runners = [runner for runner in self._runners if not runner.done()]
+        if len(self._runners) < self._lanes:
+            self._runners.append(asyncio.create_task(self._run()))
         try:
             return await done
         except asyncio.CancelledError:  # The client has left.
@@ -48,20 +52,11 @@ class Batcher:
             raise
 
     async def _run(self) -> None:
-        while self._waiting:
-            batch, rest, cost = list[_Waiting](), list[_Waiting](), 0
-            for ticket, done in self._waiting:
-                fits = (
-                    ticket.kind == self._waiting[0][0].kind and cost + ticket.cost <= limits.OUTPUTS
-                )
-                if fits:
-                    batch.append((ticket, done))
-                    cost += ticket.cost
-                else:
-                    rest.append((ticket, done))
-            self._waiting, tickets = rest, [ticket for ticket, _ in batch]
-            outcomes = await asyncio.wrap_future(self._thread.submit(_outcomes, tickets))
-            self._load -= cost
+        while batch := await self._next_batch():
+            tickets = [ticket for ticket, _ in batch]
+            self._running += (cost := _cost(batch))
+            outcomes = await asyncio.wrap_future(self._threads.submit(_outcomes, tickets))
+            self._load, self._running = self._load - cost, self._running - cost
             for (_, done), outcome in zip(batch, outcomes, strict=True):
                 if done.cancelled():
                     continue
@@ -69,6 +64,26 @@ class Batcher:
                     done.set_exception(outcome)
                 else:
                     done.set_result(outcome)
+
+    async def _next_batch(self) -> list[_Waiting]:
+        """A lane's share of the load. Beside a busy lane it first lets a burst arrive."""
+        seen = -1
+        while seen < (seen := _cost(self._waiting)) < self._running:
+            await asyncio.sleep(_GATHERING_SECONDS)
+        most = min(math.ceil(self._load / self._lanes), limits.OUTPUTS)
+        batch, rest, cost = list[_Waiting](), list[_Waiting](), 0
+        for ticket, done in self._waiting:
+            if not batch or (ticket.kind == batch[0][0].kind and cost + ticket.cost <= most):
+                batch.append((ticket, done))
+                cost += ticket.cost
+            else:
+                rest.append((ticket, done))
+        self._waiting = rest
+        return batch
+
+
+def _cost(batch: list[_Waiting]) -> int:
+    return sum(ticket.cost for ticket, _ in batch)
 
 
 def _outcomes(tickets: list[Ticket]) -> list[Any]:

@@ -23,16 +23,16 @@ _SCORED_AT_ONCE = 4  # pairs a device
 class Engine:
     def __init__(self, model: Model, defaults: dict[str, Any]) -> None:
         """The `defaults` are arguments of `generate`, from whoever starts the server."""
-        self.model, self._defaults, self._batcher = model, defaults, Batcher()
-        self._decoder({})  # A mistake in them shows at once.
+        self.model, self._defaults = model, defaults
+        self._usual = self._new_decoder({})  # A mistake in them shows at once.
+        self._batcher = Batcher(self._usual.plan.lanes)
 
     def warm_up(self) -> None:
         """The program for one source. Those for more compile in the background."""
-        decoder = self._decoder({})
-        decoder.warm_up(1)
+        self._usual.warm_up(1)
 
         def the_rest() -> None:
-            decoder.warm_up(limits.OUTPUTS)
+            self._usual.warm_up(limits.OUTPUTS)
             allocator.give_back_free_memory()
 
         threading.Thread(target=the_rest).start()
@@ -80,6 +80,9 @@ class Engine:
             fields.check(source, self.model.codec.task.field_labels)
 
     def _decoder(self, controls: dict[str, Any]) -> Decoder:
+        return self._new_decoder(controls) if controls else self._usual
+
+    def _new_decoder(self, controls: dict[str, Any]) -> Decoder:
         given = self._defaults | controls
         decoder = self.model.decoder(given.pop("strategy"), given.pop("batch_size"), **given)
         return replace(decoder, plan=replace(decoder.plan, is_served=True))

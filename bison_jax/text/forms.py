@@ -26,6 +26,7 @@ class Forms:
         self._in_letters = in_letters  # Each is then a word by itself.
         self._barred = {*tokenizer.special, tokenizer.unknown}
         self._of_unit = functools.lru_cache(_REMEMBERED_WORDS)(self._unit_codes)
+        self.bytes_of = functools.lru_cache(_REMEMBERED_WORDS)(self._bytes_of)
 
     def encode(self, text: str) -> list[int]:
         return self.encode_part(f" {text}") if text else []
@@ -38,7 +39,7 @@ class Forms:
         """A model may write bytes that make no character. They read as U+FFFD."""
         return b"".join(map(self.bytes_of, codes)).decode(errors="replace").removeprefix(" ")
 
-    def bytes_of(self, code: int) -> bytes:
+    def _bytes_of(self, code: int) -> bytes:
         token, form = token_of(code), form_of(code)
         if token >= self._tokenizer.first_phrase:  # It has its own space and case.
             return self._tokenizer.phrases[token - self._tokenizer.first_phrase]

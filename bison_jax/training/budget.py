@@ -12,7 +12,9 @@ import jax
 from bison_jax.config import Config, with_values
 from bison_jax.runtime import devices, hosts
 from bison_jax.training import memory
+from bison_jax.training.preparing import Prepared
 from bison_jax.training.resolving import where_unset
+from bison_jax.training.scorer import HeldOut
 from bison_jax.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
@@ -54,6 +56,11 @@ def pace(trainer: Trainer) -> Pace:
     lengths = map(trainer.length_at, range(min(trainer.batches.steps_per_epoch, 1000)))
     trainer.resume(state, 0)
     return Pace(a_token * statistics.fmean(lengths), compiling)
+
+
+def of_run(run: Prepared, speed: Pace, held_out: Mapping[str, HeldOut], started: float) -> Config:
+    sizes = {split: len(held.groups) for split, held in held_out.items()}
+    return within(run.config, speed, time.monotonic() - started, run.batches.steps_per_epoch, sizes)
 
 
 def within(

@@ -93,9 +93,8 @@ def _time(run: Prepared, data: Splits, started: float) -> Iterator[str]:
     del params
     speed, steps = budget.pace(trainer), trainer.total_steps
     if config.train.minutes and not config.train.steps:
-        sizes = {x: len(held.groups) for x, held in held_out_of(config, data, run.version).items()}
-        spent, epoch = time.monotonic() - started, run.batches.steps_per_epoch
-        steps = budget.within(config, speed, spent, epoch, sizes).train.steps or steps
+        held_out = held_out_of(config, data, run.version)
+        steps = budget.of_run(run, speed, held_out, started).train.steps or steps
     total = datetime.timedelta(seconds=round(steps * speed.step))
     yield (
         f"\nExpected time: {total} for {steps} steps "

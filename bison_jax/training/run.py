@@ -5,8 +5,6 @@ was due, so it logs exactly what an unbroken run does.
 """
 
 import contextlib
-import dataclasses
-import json
 import logging
 import os
 import time
@@ -16,15 +14,19 @@ import jax
 import numpy as np
 
 from bison_jax.config import Config
-from bison_jax.data.examples import Example, Group, references
-from bison_jax.method.heads.pointer import leaning_to_the_source
 from bison_jax.runtime import allocator, devices, hosts, log, storage
-from bison_jax.scoring import accepting
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import splits
-from bison_jax.tasks.context import context
-from bison_jax.text import records
-from bison_jax.training import budget, configs, memory, model_card, selection, unused, updating
+from bison_jax.training import (
+    budget,
+    closing,
+    configs,
+    memory,
+    model_card,
+    selection,
+    unused,
+    updating,
+)
 from bison_jax.training.preparing import Prepared, prepare
 from bison_jax.training.profiling import Profiler
 from bison_jax.training.progress import Progress, require_finite
@@ -32,12 +34,11 @@ from bison_jax.training.scorer import HeldOut, held_out_of, score
 from bison_jax.training.signals import SaveRequests, StopSignals
 from bison_jax.training.trainer import Trainer
 from bison_jax.training.workdir import place_of, spreadsheet
-from bison_jax.training.workdir.history import as_record, scores_of
+from bison_jax.training.workdir.history import as_record
 from bison_jax.training.workdir.identity import Identity, begun_in, weights_fingerprint
 from bison_jax.training.workdir.store import Store
 
 _log = logging.getLogger(__name__)
-_LEANING = 1.0  # in log-odds
 
 
 def train(
@@ -95,12 +96,14 @@ def train(
                         _train_until_a_save(run, trainer, store, signals, progress, profiler)
                     _save(config, trainer, store, is_stopping=signals.agreed is not None)
 
-        kept_step, results = _settle_kept_model(run, trainer, store, dev)
+        kept_step, results = closing.settle_kept_model(run, trainer, store, dev)
         if dev and config.train.minutes:
-            results["dev"] = _try_copying_more(run, trainer, store, dev, kept_step, results["dev"])
+            results["dev"] = closing.try_copying_more(
+                run, trainer, store, dev, kept_step, results["dev"]
+            )
         del trainer  # The devices need their memory for the kept model.
-        results |= _final_scores(run, store, held_out, kept_step, last_step=step)
-        _add_context(results, run, store, held_out, data["train"])
+        results |= closing.final_scores(run, store, held_out, kept_step, last_step=step)
+        closing.add_context(results, run, store, held_out, data["train"])
         card = model_card.text(run, kept_step, results)
         store.finish(run.model, results, card, selection.best_steps(config, store.history))
         if held_out and spreadsheet.is_possible():
@@ -157,9 +160,7 @@ def _trainer(run: Prepared, store: Store) -> tuple[Trainer, str | None]:
 def _within_its_minutes(
     run: Prepared, trainer: Trainer, held_out: dict[str, HeldOut], started: float
 ) -> Prepared:
-    speed, sizes = budget.pace(trainer), {x: len(held.groups) for x, held in held_out.items()}
-    spent, epoch = time.monotonic() - started, run.batches.steps_per_epoch
-    config = hosts.on_first(budget.within)(run.config, speed, spent, epoch, sizes)
+    config = hosts.on_first(budget.of_run)(run, budget.pace(trainer), held_out, started)
     trainer.total_steps = config.train.steps or trainer.total_steps
     return run._replace(config=config)
 
@@ -212,99 +213,3 @@ def _score_dev(run: Prepared, trainer: Trainer, store: Store, dev: HeldOut) -> N
     store.log(as_record(step, "dev", scores))
     if step in selection.best_steps(run.config, store.history):
         store.keep_model(model, step, model_card.text(run, step, {}), predictions)
-
-
-def _settle_kept_model(
-    run: Prepared, trainer: Trainer, store: Store, dev: HeldOut | None
-) -> tuple[int, dict[str, Scores]]:
-    """Sees to it that `model/` has the best step, or without dev the last. Gives its results."""
-    best = selection.best(run.config, store.history)
-    step, results = best["step"] if best else trainer.step, {}
-    if best and store.has_model_of(step):
-        results["dev"] = scores_of(best)
-    else:  # Where there is a best, its model was moved, replaced or damaged.
-        if step == trainer.step:
-            params = trainer.whole_params()
-        elif trained := store.trained_params(step):
-            params = trainer.whole_params(trained)
-        elif (saved := store.model_step()) is not None:  # A mirror has it only as its model.
-            step, params = saved, store.saved_params(run.model.network)
-        else:
-            step, params = trainer.step, trainer.whole_params()
-        model, predictions = run.model.with_params(params), None
-        if dev:
-            results["dev"], predictions, model = score(model, run.config, "dev", dev, step)
-        store.keep_model(model, step, model_card.text(run, step, {}), predictions)
-    for parent in store.history.of("parent"):
-        results["parent_dev"] = scores_of(parent)
-    _log.info("The model kept is that of step %d.", step)
-    return step, results
-
-
-def _try_copying_more(
-    run: Prepared, trainer: Trainer, store: Store, dev: HeldOut, step: int, scores: Scores
-) -> Scores:
-    """Where the bare source has more of what is wanted than the outputs do. Dev decides."""
-    config, groups = run.config, dev.scored(dev.groups)
-    if not (
-        config.model.pointer
-        and run.model.codec.task.is_of_pairs
-        and run.model.network.has_placeholders
-    ):
-        return scores
-    copied = run.model.codec.task.score([group[0].source for group in groups], groups)
-    if scores["chrf"] >= copied["chrf"] or not (trained := store.trained_params(step)):
-        return scores
-    _log.info("The sources themselves score a higher chrF, so it tries to copy more.")
-    model = run.model.with_params(leaning_to_the_source(trainer.whole_params(trained), _LEANING))
-    found, predictions, model = score(model, config, "dev", dev, step)
-    if not selection.is_better(config, found, scores):
-        return scores
-    _log.info("That does better, and is kept.")
-    store.keep_model(model, step, model_card.text(run, step, {}), predictions)
-    return found
-
-
-def _final_scores(
-    run: Prepared, store: Store, held_out: dict[str, HeldOut], kept_step: int, last_step: int
-) -> dict[str, Scores]:
-    """Of the saved model: on test, and on its parent's own dev examples."""
-    config, parent, results = run.config, run.start.parent, dict[str, Scores]()
-    groups, before = list[Group](), list[str]()
-    if parent and parent.settings.task == config.data.task and held_out and not config.train.update:
-        groups, before = hosts.on_first(parent.dev_examples)()
-    if not (groups or "test" in held_out):
-        return results
-    model = run.model.with_params(store.saved_params(run.model.network))
-    model = dataclasses.replace(model, calibration=store.calibration())
-    if "test" in held_out:
-        results["test"], predictions, _ = score(model, config, "test", held_out["test"], kept_step)
-        store.write_predictions("test", predictions)
-        store.log(as_record(last_step, "test", results["test"]))
-    if groups:
-        old = HeldOut(groups, [False] * len(groups))
-        scores = score(model, config, "old dev", old, kept_step)[0]
-        results["old_dev"] = scores | {"parent": model.codec.task.score(before, groups)}
-    return results
-
-
-def _add_context(
-    results: dict[str, Scores],
-    run: Prepared,
-    store: Store,
-    held_out: dict[str, HeldOut],
-    train: list[Example],
-) -> None:
-    codec, threshold = run.model.codec, None
-    for split, held in sorted(held_out.items()):  # Dev comes first, and sets the threshold.
-        rows, groups = held.scored(store.predictions(split)), held.scored(held.groups)
-        outputs, golds = [row["output"] or "" for row in rows], list(map(references, groups))
-        # By name, as a checkpoint keeps them, so that a resumed run writes the same file.
-        results[split] = json.loads(json.dumps(results[split], sort_keys=True))
-        results[split] |= context(codec.task, outputs, groups, lambda: train)
-        if codec.habits.json_keys is not None:
-            results[split] |= records.scores(outputs, golds)
-        judged = accepting.judged([row.get("p_correct") for row in rows], outputs, golds)
-        threshold = accepting.threshold(judged) if split == "dev" else threshold
-        if threshold is not None:
-            results[split]["accepted"] = accepting.scores(judged, threshold)
