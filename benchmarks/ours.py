@@ -21,7 +21,7 @@ from bison_jax.inference.model import Model
 from bison_jax.method.bison import Bison
 from bison_jax.method.passes import Memory, Pass, Query
 from bison_jax.models.layers import Params
-from bison_jax.runtime import devices
+from bison_jax.runtime import allocator, devices
 from bison_jax.training.preparing import starting_point
 from bison_jax.training.trainer import Trainer
 
@@ -95,6 +95,7 @@ def _timed(model: Model, job: Writing, drafts: int | None) -> Written:
 
 
 def train(job: Job) -> Measurement:
+    allocator.keep_freed_memory()  # as `train` does
     model, batches = _load(job), epoch_of(job.config, job.pairs)
     trainer = Trainer(job.config, model.network, batches, model.params)
     del model

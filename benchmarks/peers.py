@@ -12,6 +12,7 @@ import transformers
 from torch.nn.functional import cross_entropy, linear, scaled_dot_product_attention
 
 from benchmarks.workload import Job, Measurement, Pair, batch_size, fastest, limits
+from bison_jax.runtime import allocator
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 _ON_GPU = DEVICE.type == "cuda"
@@ -190,6 +191,7 @@ def _train(
     length: Callable[[Pair], int],
 ) -> Measurement:
     """The paper's step: dropout, Gaussian placeholders, clipping and AdamW, in passes that fit."""
+    allocator.keep_freed_memory()  # as our own training does
     parameters, size = list(bert.model.train().parameters()), batch_size(job.config)
     assert job.config.train.learning_rate
     optimizer = torch.optim.AdamW(parameters, job.config.train.learning_rate, eps=1e-6, fused=True)

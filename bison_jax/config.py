@@ -93,6 +93,7 @@ class DataConfig(_Section):
     letters: bool | None = None  # a token for each character; unset: by the data
     phrases: bool | None = None  # a token for each fixed run in the targets; unset: likewise
     made_rows: int = _setting(0, 0, 100)  # ShARC: so many are added for each training row
+    source_dropout: float = _setting(0.0, 0, 0.9)  # the share of its tokens that training drops
 
 
 @dataclass

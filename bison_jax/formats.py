@@ -48,7 +48,7 @@ _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
     },
     4: {
         "model": {"decisions": None, "attention": "additive", "slot_layers": None},
-        "data": {"made_rows": 0, "encoding": None, "sheet": None},
+        "data": {"made_rows": 0, "encoding": None, "sheet": None, "source_dropout": 0.0},
         "train": {"minutes": None, "update": None},
     },
 }

@@ -7,14 +7,14 @@ def get_config() -> bison_jax.Config:
     config = bison_jax.get_config("pairs")
     config.data.task = "dailydialog"
     config.data.exact_text = False
-    config.data.max_source_length = 32
+    config.data.max_source_length = 40
     config.data.max_target_length = 100
+    config.data.source_dropout = 0.1
     config.model.name = "google/bert_uncased_L-2_H-128_A-2"
     config.model.pointer = False
-    config.model.dropout = 0.1
     config.train.freeze_rare = False
     config.train.batch_size = 64
     config.train.learning_rate = 3e-3
-    config.train.epochs = 40
+    config.train.epochs = 30
     config.train.eval_every = 1740  # ten epochs
     return config

@@ -61,3 +61,15 @@ def test_buckets_save_padding_and_stay_well_shuffled():
     second = [frozenset(batches.examples_at(len(steps) + step)) for step in steps]
     assert max(len(a & b) for a in first[:50] for b in second) <= 5
     assert frozenset(make(lengths, seed=1).examples_at(0)) != first[0]
+
+
+def test_source_dropout_thins_each_source_anew_and_keeps_its_ends():
+    def source_at(step, devices=1):
+        sizes = {"batch_size": 1, "source_limit": 410, "slot_count": 3}
+        batches = Batches([list(range(402))], [[1]], **sizes, seed=0, source_dropout=0.25)
+        ids, lengths = batches.batch_at(step, devices=devices, passes=1).sources
+        return ids[0, 0, 0, : lengths[0, 0, 0]].tolist()
+
+    first = source_at(0)
+    assert first == sorted({0, *first, 401}) and 270 < len(first) < 330
+    assert first == source_at(0, devices=4) != source_at(1)

@@ -47,7 +47,9 @@ class Batches:
         is_fixed: np.ndarray | None = None,  # whether each target is a fixed answer
         slot_cost: float | None = None,  # in one stream, beside a source token's
         bucket_count: int = FEWEST_BUCKETS,  # at most
+        source_dropout: float = 0.0,
     ) -> None:
+        self._source_dropout = source_dropout
         self.bucket_count = bucket_count
         self._sources, self._targets = sources, targets
         self.size, self._seed = batch_size, seed
@@ -99,7 +101,9 @@ class Batches:
         def split(x: np.ndarray) -> np.ndarray:
             return x.reshape(devices, passes, -1, *x.shape[1:])
 
-        sources = pad([self._sources[i] for i in examples], size, self.width_at(step))
+        random = np.random.default_rng([self._seed, step, 1])
+        thinned = [_thinned(self._sources[i], self._source_dropout, random) for i in examples]
+        sources = pad(thinned, size, self.width_at(step))
         slots = self.slots_at(step)  # A fixed answer may be longer, but its tokens are not used.
         targets = pad([self._targets[i][:slots] for i in examples], size, slots)
         places = np.arange(size, dtype=np.int32)
@@ -112,6 +116,11 @@ class Batches:
         by_bucket = shuffled[np.argsort(self._buckets[shuffled], kind="stable")]
         starts = self.size * random.permutation(self.steps_per_epoch)
         return [by_bucket[start : start + self.size] for start in starts]
+
+
+def _thinned(source: TokenIds, share: float, random: np.random.Generator) -> TokenIds:
+    """Without about this share of the tokens between [CLS] and [SEP]."""
+    return np.delete(source, 1 + np.flatnonzero(random.random(len(source[1:-1])) < share))
 
 
 def _like_the_written(lengths: np.ndarray, is_fixed: np.ndarray) -> np.ndarray:

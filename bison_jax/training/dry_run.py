@@ -97,7 +97,7 @@ def _time(run: Prepared, data: Splits, started: float) -> Iterator[str]:
         steps = budget.of_run(run, speed, held_out, started).train.steps or steps
     total = datetime.timedelta(seconds=round(steps * speed.step))
     yield (
-        f"\nExpected time: {total} for {steps} steps "
+        f"\nExpected time: {total} ({total.total_seconds() / 3600:.1f} hours) for {steps} steps "
         f"of {config.train.batch_size} examples, without compiling and scoring.\n"
         f"That is {speed.step:.3g} s a step, as timed on "
         f"{devices.all_device_count()} {devices.platform()} device(s)."

@@ -247,6 +247,7 @@ def _batches(
         if settings.layout == "stream"
         else None,
         bucket_count=bucket_count or buckets.bucket_count(seen, encoder.layers, encoder.width),
+        source_dropout=config.data.source_dropout,
     )
 
 
