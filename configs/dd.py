@@ -1,4 +1,8 @@
-"""DailyDialog, as in the paper."""
+"""DailyDialog, as in the paper, which gives 25.6 for `precision_4` on test in its Table 3.
+
+Its Table 6 has 23.8, so expect about those. This run has not been repeated here: it wants an
+accelerator, and `--dry_run` gives its hours on yours. On a CPU, take `dd_best`.
+"""
 
 from bison_jax import Config
 
