@@ -9,12 +9,12 @@ def get_config() -> bison_jax.Config:
     config.data.exact_text = False
     config.data.max_source_length = 40
     config.data.max_target_length = 100
-    config.data.source_dropout = 0.1
+    config.data.source_dropout = 0.15
     config.model.name = "google/bert_uncased_L-2_H-128_A-2"
     config.model.pointer = False
     config.train.freeze_rare = False
     config.train.batch_size = 64
     config.train.learning_rate = 3e-3
-    config.train.epochs = 30
-    config.train.eval_every = 1740  # ten epochs
+    config.train.epochs = 60
+    config.train.eval_every = 3480  # twenty epochs
     return config

@@ -63,7 +63,7 @@ def decode_chunk(
         narrower = () if memory else shape.narrower
         return at_narrowest(run_pass, sources_of(examples), narrower, _with_more_columns)
 
-    def with_sources(memory: Memory, examples: Array, rows: Int[Array, "B hypotheses"]) -> Memory:
+    def with_sources(memory: Memory, examples: Array, rows: Int[Array, "new hypotheses"]) -> Memory:
         """Done here and not before the loop, the cache needs room for the rows, not the chunk."""
         encode = functools.partial(network.prefill, params)
         encoded = at_narrowest(encode, sources_of(examples), shape.narrower, _as_wide_as)
@@ -99,7 +99,7 @@ def empty_memory(
     )
 
 
-def put_into(memory: Memory, rows: Int[Array, "B hypotheses"], encoded: Memory) -> Memory:
+def put_into(memory: Memory, rows: Int[Array, "new hypotheses"], encoded: Memory) -> Memory:
     """The entries of the last example's slots stay, since none is read before it is written."""
 
     def put(old: Array, new: Array) -> Array:
