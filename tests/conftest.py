@@ -131,7 +131,7 @@ def script_scores(monkeypatch):
             )
 
         monkeypatch.setitem(TASKS, "pairs", dataclasses.replace(TASKS["pairs"], metrics=metrics))
-        monkeypatch.setattr("bison_jax.training.run.context", lambda *arguments: {})
+        monkeypatch.setattr("bison_jax.training.closing.context", lambda *arguments: {})
         return scored
 
     return script

@@ -263,7 +263,7 @@ def test_the_cached_decoder_encodes_sources_of_one_bucket_at_several_widths():
         (768, FULL, 4, 194, (193,)),  # the limit, just past a bucket
         (768, FULL, 1, 96, ()),
         (128, FULL, 4, 96, ()),
-        (768, BlockLayout(1), 4, 128, ()),
+        (768, BlockLayout(1), 4, 128, (32, 64, 96)),  # for its new sources
     ],
 )
 def test_only_a_large_encoders_full_buckets_get_further_widths(

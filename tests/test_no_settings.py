@@ -80,7 +80,7 @@ def test_no_phrase_holds_what_is_copied_or_what_few_rows_have(monkeypatch):
 
 @pytest.mark.parametrize(("epoch", "dev"), [(10_000, 500), (100, 500), (10_000, 100_000)])
 def test_the_plan_fills_the_budget(epoch, dev):
-    config = with_values(bison_jax.Config(), {"train.minutes": 5})
+    config = with_values(bison_jax.Config(), {"train.minutes": 5, "train.batch_size": 16})
     planned = budget.within(config, budget.Pace(0.1, 8), 40, epoch, {"dev": dev})
     steps, scored = planned.train.steps, planned.data.eval_limit or dev
     scorings = -(-steps // planned.train.eval_every)
@@ -89,7 +89,7 @@ def test_the_plan_fills_the_budget(epoch, dev):
 
 
 def test_a_small_file_is_not_learnt_by_heart():
-    config = with_values(bison_jax.Config(), {"train.minutes": 600})
+    config = with_values(bison_jax.Config(), {"train.minutes": 600, "train.batch_size": 16})
     assert budget.within(config, budget.Pace(0.1, 8), 40, 10, {}).train.steps == 400
 
 

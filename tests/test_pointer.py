@@ -236,7 +236,7 @@ def test_further_widths_in_a_bucket_change_no_output(vocabulary, controls, monke
     sources = [[CLS, *random.integers(0, 9, n).tolist(), SEP] for n in [*range(15)] * 2]
     plan = plan_of(network, "left_to_right", T, batch_size=4, **controls)
     expected = decoded(plan, params, sources)
-    monkeypatch.setattr(program, "WIDE", 1)
+    monkeypatch.setattr("bison_jax.inference.planning._WIDE", 1)
     assert plan.narrower(4, 16)
     found = decoded(plan, params, sources)
     assert len({tuple(x.token_ids) for x in expected}) > 1
