@@ -55,8 +55,6 @@ def run(arguments: argparse.Namespace) -> None:
         origins = tuple(map(origin_of, filter(None, arguments.allow_origin.split(","))))
         defaults = {"strategy": arguments.strategy, "batch_size": arguments.batch_size}
         engine = Engine(saved.load(), defaults)
-        _log.info("Compiling. That takes a while, the first time.")
-        engine.warm_up()
         name = PurePath(arguments.model.removesuffix("/model")).name or "model"
         app = make_app(engine, name, Access(key, origins, is_public))
         config = uvicorn.Config(
@@ -66,6 +64,9 @@ def run(arguments: argparse.Namespace) -> None:
             timeout_graceful_shutdown=limits.DRAINING_SECONDS,
         )
         server = uvicorn.Server(config)
+        config.load()  # Once the compiling goes on in the background, all else is slower.
+        _log.info("Compiling. That takes a while, the first time.")
+        engine.warm_up()
         # uvicorn finishes what it has accepted, and then hands the signal on to this handler.
         signal.signal(signal.SIGTERM, server.handle_exit)
         listener.listen()
