@@ -1,4 +1,8 @@
-"""DailyDialog beyond the paper: the 2-layer BERT with the recipe of `pairs`, for many epochs."""
+"""DailyDialog beyond the paper: the 2-layer BERT in one stream, for many epochs.
+
+Expect about 26 for `precision_4` on test, within an hour on a CPU. That score is mostly recall of
+training dialogues that recur there, often with small changes, which `source_dropout` prepares for.
+"""
 
 import bison_jax
 

@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 from pathlib import Path
 
 import jax
@@ -13,6 +14,7 @@ from bison_jax import train
 from bison_jax.inference.model import Model
 from bison_jax.training.trainer import Trainer
 from bison_jax.training.workdir.history import Logs
+from bison_jax.training.workdir.store import Store
 
 FAULT, STEP = sys.argv[1], int(sys.argv[2])
 SIGNALS = {"kill": signal.SIGKILL, "term": signal.SIGTERM, "int": signal.SIGINT}
@@ -55,7 +57,8 @@ def on_record(logs, record):
 
 def on_generate(*arguments):
     is_final = progress["dev_scored"] == STEP
-    if progress["step"] == STEP and ("kill_in_test" if is_final else "kill_in_dev") == FAULT:
+    faults = ("kill_in_test",) if is_final else ("kill_in_dev", "kill_in_both")
+    if progress["step"] == STEP and FAULT in faults:
         die()
 
 
@@ -65,6 +68,8 @@ def on_audit(event, arguments):
         name = Path(arguments[1]).name
         if (FAULT, name) in (("kill_in_save", str(STEP)), ("kill_in_export", "model.safetensors")):
             die()
+        if (FAULT, name) == ("kill_in_both", str(STEP)):  # The save lasts until dev is scored.
+            threading.Event().wait()
 
 
 def number_the_hosts_backwards():
@@ -81,5 +86,8 @@ after(jax.distributed, "initialize", number_the_hosts_backwards)
 after(Trainer, "advance", on_step)
 after(Logs, "add", on_record)
 after(Model, "attempts", on_generate)
+if FAULT in ("kill_in_dev", "kill_in_export"):  # These come when no earlier write is under way.
+    for name in ("save", "keep_model"):
+        after(Store, name, lambda store, *_: store.wait())
 sys.addaudithook(on_audit)
 raise SystemExit(train.main(sys.argv[3:]))

@@ -57,6 +57,7 @@ def test_sigkill_in_a_step_a_save_and_the_scoring(paper, paper_config, tmp_path)
     faults = [
         ("kill", 3, None),  # before any checkpoint, with step 2 logged
         ("kill_in_save", 6, 4),
+        ("kill_in_both", 8, 6),
         ("kill_in_dev", 8, 8),
         ("kill_in_export", 9, 12),
     ]
