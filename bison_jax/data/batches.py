@@ -101,9 +101,11 @@ class Batches:
         def split(x: np.ndarray) -> np.ndarray:
             return x.reshape(devices, passes, -1, *x.shape[1:])
 
-        random = np.random.default_rng([self._seed, step, 1])
-        thinned = [_thinned(self._sources[i], self._source_dropout, random) for i in examples]
-        sources = pad(thinned, size, self.width_at(step))
+        shown = [self._sources[i] for i in examples]
+        if self._source_dropout:
+            random = np.random.default_rng([self._seed, step, 1])
+            shown = [_thinned(source, self._source_dropout, random) for source in shown]
+        sources = pad(shown, size, self.width_at(step))
         slots = self.slots_at(step)  # A fixed answer may be longer, but its tokens are not used.
         targets = pad([self._targets[i][:slots] for i in examples], size, slots)
         places = np.arange(size, dtype=np.int32)

@@ -90,8 +90,6 @@ class Bison(Network):
         return self.head.loss(params, reading, targets, carries_loss)
 
     def with_tracks(self, batch: Batch[Array]) -> Batch[Array]:
-        if not self.verifies_drafts:  # In a longer block they depend on what is hidden.
-            return batch
         target_ids = jnp.maximum(batch.targets.ids, 0)
         return batch._replace(tracks=self._tracks(batch.sources, target_ids, target_ids, 1))
 

@@ -130,7 +130,7 @@ class Network(abc.ABC):
     ) -> Loss: ...
 
     def with_tracks(self, batch: Batch[Array]) -> Batch[Array]:
-        """With what the loss needs that follows from the data alone, slot by slot."""
+        """For a model that writes token by token, whose tracks follow from the data alone."""
         return batch
 
     @abc.abstractmethod

@@ -115,6 +115,7 @@ class Trainer:
         first = hosts.index() * devices.device_count()
         batch = jax.tree.map(lambda x: x[first : first + devices.device_count()], batch)
         # On an accelerator the tracks would be a few small kernels for each slot, in each step.
-        if devices.platform() == "cpu" or not (cpu := devices.host_cpu()):
+        is_for_the_host = devices.platform() != "cpu" and self.network.verifies_drafts
+        if not (is_for_the_host and (cpu := devices.host_cpu())):
             return batch
         return jax.device_get(self._with_tracks(jax.device_put(batch, cpu)))
