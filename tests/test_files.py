@@ -161,7 +161,7 @@ def test_whatever_is_skipped_is_said(tmp_path, caplog):
         ("a.csv", b"source,target\n\x81\x8d,b\n", "line 2: not valid utf-8"),
         ("a.csv.gz", gzip.compress(b"source,target\n")[:-9], "damaged gzip"),
         ("a.tsv", b'source\ttarget\n"a\tb\nc 5"\td\n', "line 2: a quoted cell runs on"),
-        ("a.txt", b"a\tb\nc\n", "line 2: expected a source, one tab and a target"),
+        ("a.txt", b"a\tb\nc\n", "line 2: 1 cells, but the table has 2.*a tab between"),
         ("a.jsonl", b'{"source": "a", "target": "b"}\n{"source"\n', "line 2: not valid JSON"),
         ("a.jsonl", b'{"source": {"en": "a"}, "target": "b"}', "must be text.*'source.en'"),
         ("a.jsonl", b'{"source": "\\ud83d", "target": "b"}', "not a whole Unicode character"),

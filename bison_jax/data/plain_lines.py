@@ -2,15 +2,17 @@
 
 import contextlib
 import itertools
-import logging
 import os
 from collections.abc import Iterator
 
-from bison_jax.data import columns, files, tables
+from bison_jax.data import columns, files, quoting, tables
 from bison_jax.data.examples import Records, Request
 from bison_jax.errors import UserError
 
-_log = logging.getLogger(__name__)
+_TABBED = (
+    "Mend the line, which needs a tab between cells. Or give the columns' numbers, such as 1 and "
+    "2, or the names in their header, with --source and --target."
+)
 
 
 def read(path: str, request: Request) -> Records:
@@ -23,7 +25,7 @@ def read(path: str, request: Request) -> Records:
         if _is_table(top, request, has_tabs):
             yield from tables.parse(lines, path, request)
         elif has_tabs or request.target is not None:
-            yield from _tabbed(lines, path, request)
+            yield from _tabbed(lines, next(iter(filled), ""), path, request)
         else:
             for number, line in enumerate(lines, 1):
                 yield f"line {number}", {request.source: line.removesuffix("\n")}
@@ -41,31 +43,13 @@ def _is_table(top: list[str], request: Request, has_tabs: bool) -> bool:
     return not header.is_like_prose or len(columns.wanted(request)) > 1
 
 
-def _tabbed(lines: Iterator[str], path: str, request: Request) -> Records:
-    by_number, empty_lines, width = columns.are_numbers(request), 0, 0
-    for number, line in enumerate(lines, 1):
-        cells = line.removesuffix("\n").split("\t")
-        if not line.strip():
-            empty_lines += 1
-            continue
-        expected = (width or len(cells)) if by_number else 2
-        if len(cells) < expected or "".join(cells[expected:]).strip():
-            wanted = f"{expected} columns" if by_number else "a source, one tab and a target"
-            raise UserError(
-                f"{path}, line {number}: expected {wanted}, but found {len(cells) - 1} tabs. Mend "
-                "the line, or give the columns' numbers, such as 1 and 2, or the names in their "
-                "header, with --source and --target; in training, with --config.data.source and "
-                "--config.data.target."
-            )
-        if not width:
-            tables.show_first_row(path, cells)
-            width = expected
-        if by_number:
-            yield f"line {number}", {str(i): cell for i, cell in enumerate(cells[:width], 1)}
-        else:
-            yield f"line {number}", {request.target or "": cells[1], request.source: cells[0]}
-    if empty_lines:
-        _log.info("Skipped %d empty rows of %s.", empty_lines, path)
+def _tabbed(lines: Iterator[str], first: str, path: str, request: Request) -> Records:
+    """A table without a header, in which quotes are text."""
+    names = [request.source, request.target or ""]
+    if columns.are_numbers(request):
+        names = tables.numbers(first.count("\t") + 1)
+    header = tables.Header(0, names, quoting.Dialect("\t", len(names)))
+    return tables.records(quoting.bare(lines, 1), header, path, _TABBED)
 
 
 def parallel_files(path: str, request: Request) -> list[str] | None:

@@ -50,38 +50,44 @@ def parse(lines: Iterator[str], path: str, request: Request) -> Records:
                 "Move it to the top, or remove them."
             )
         _log.info(f"Skipped {len(above)} lines above the header of {path}, line {header.line}.")
-    dialect, empty_rows, is_first = header.dialect, 0, not header.line
+    dialect = header.dialect
     if dialect.delimiter == _NO_DELIMITER and files.extension(path) == ".tsv":
         dialect = dialect._replace(delimiter="\t")
-    width, folded_names = dialect.width, list(map(columns.folded, header.names))
-    body = itertools.chain(top[header.line :], lines)
-    for line, cells in quoting.rows(body, dialect, path, header.line + 1):
+    rows = quoting.rows(itertools.chain(top[header.line :], lines), dialect, path, header.line + 1)
+    advice = f"A cell that holds a {dialect.delimiter!r} or a line break needs double quotes."
+    yield from records(rows, header, path, advice)
+
+
+def records(rows: quoting.ParsedLines, header: Header, path: str, advice: str) -> Records:
+    """The advice is for a row with too few or too many cells."""
+    width, folded_names = header.dialect.width, list(map(columns.folded, header.names))
+    empty_rows, is_first = 0, not header.line
+    for line, cells in rows:
         if not any(cell.strip() for cell in cells):
             empty_rows += 1
         elif len(cells) < width or any(cell.strip() for cell in cells[width:]):
             raise UserError(
                 f"{path}, line {line}: {len(cells)} cells, but the table has {width} "
-                f"({columns.listed(header.names)}). Cells are separated by {dialect.delimiter!r}; "
-                "one that holds that, or a line break, needs double quotes."
+                f"({columns.listed(filter(None, header.names))}). {advice}"
             )
-        elif header.line and all(
-            a == columns.folded(b[:200]) for a, b in zip(folded_names, cells, strict=False)
-        ):
+        elif header.line and folded_names == [columns.folded(x[:200]) for x in cells[:width]]:
             raise UserError(f"{path}, line {line}: the header is repeated. Remove that line.")
         else:
             if is_first:
-                show_first_row(path, cells)
+                _log.info(
+                    f"{path} is read without a header, so its first example is "
+                    f"{columns.listed(cells)}. If those are the columns' names, give them as the "
+                    "source and the target."
+                )
             is_first = False
             yield f"line {line}", dict(zip(header.names, cells, strict=False))
     if empty_rows:
         _log.info("Skipped %d empty rows of %s.", empty_rows, path)
 
 
-def show_first_row(path: str, cells: list[str]) -> None:
-    _log.info(
-        f"{path} is read without a header, so its first example is {columns.listed(cells)}. "
-        "If those are the columns' names, give them as the source and the target."
-    )
+def numbers(width: int) -> list[str]:
+    """The names of columns that have none."""
+    return [str(number) for number in range(1, width + 1)]
 
 
 def find_header(lines: list[str], request: Request) -> Header | None:
@@ -139,8 +145,7 @@ def _for_numbers(lines: list[str], readings: list[Header]) -> Header:
     is_counted = width > 1 and names == list(map(str, range(width)))
     if is_counted or names[:2] in (["source"], ["source", "target"]):
         return first
-    numbers = [str(number) for number in range(1, width + 1)]
-    return Header(0, numbers, first.dialect._replace(width=width))
+    return Header(0, numbers(width), first.dialect._replace(width=width))
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
