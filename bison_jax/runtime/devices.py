@@ -46,9 +46,12 @@ def length_step(platform: str) -> int:
     return {"cpu": 1, "tpu": 128}.get(platform, 64)
 
 
-def memory_scale() -> int:
-    """How many times a device has the 16 GB that sizes are chosen for, as a power of two."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+def memory_scale(limit: int | None = None) -> int:
+    """How many times a device, or so many bytes, have the 16 GB that sizes are chosen for.
+
+    It is a power of two.
+    """
+    limit = limit or (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
     return 1 << max((limit // _USABLE_OF_16_GB).bit_length() - 1, 0)
 
 

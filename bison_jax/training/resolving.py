@@ -18,7 +18,7 @@ from bison_jax.training.corpus import Corpus
 
 _log = logging.getLogger(__name__)
 _FEW = 0.05  # the share of the training rows that may be left out
-SMALLEST_BATCH, _LARGEST_BATCH, _FEWEST_STEPS = 16, 256, 100
+_SMALLEST_BATCH, _LARGEST_BATCH, _FEWEST_STEPS = 16, 256, 100
 _CUTS = {(False, False): "nothing", (True, False): "sources", (False, True): "targets"}
 
 
@@ -54,7 +54,7 @@ def suits_one_stream(config: Config) -> bool:
 def from_the_data(config: Config, model: Model, train: Corpus, parent: Settings | None) -> Config:
     data, positions, encoder = config.data, model.codec.positions, model.network.config
     source_limit = slot_count = positions
-    kind = optimizer.usual_kind(encoder, config.model.lora_rank)
+    kind = optimizer.usual_kind(encoder, rank := config.model.lora_rank)
     if not (is_one_stream := LAYOUTS[model.settings.layout].is_one_stream):
         # The two sides share the positions. In the full layout each slot costs time in every
         # example, so T gives up the longest targets.
@@ -69,19 +69,22 @@ def from_the_data(config: Config, model: Model, train: Corpus, parent: Settings 
         "data.max_target_length": slot_count,
         "data.max_source_length": source_limit,
         "train.batch_size": usual_batch_size(len(train.sources.lengths)),
-        "train.learning_rate": optimizer.usual_rate(encoder, config.model.lora_rank),
+        "train.learning_rate": optimizer.usual_rate(encoder.width, encoder.layers, rank),
         "train.optimizer": kind if is_one_stream else "adam",
     }
     return where_unset(config, usual)
 
 
 def usual_batch_size(rows: int) -> int:
-    """Enough to keep each accelerator at work, as long as an epoch keeps a hundred steps."""
+    """Enough to keep accelerators at work, as long as an epoch keeps a hundred steps."""
     if devices.platform() == "cpu":
-        return SMALLEST_BATCH
-    wanted = SMALLEST_BATCH * devices.all_device_count() * devices.memory_scale()
-    most = min(rows // _FEWEST_STEPS // SMALLEST_BATCH * SMALLEST_BATCH, _LARGEST_BATCH)
-    return max(min(wanted, most), SMALLEST_BATCH)
+        return _SMALLEST_BATCH
+    most = max(rows // _FEWEST_STEPS // _SMALLEST_BATCH, 1) * _SMALLEST_BATCH
+    return min(busy_batch_size(devices.all_device_count(), devices.memory_scale()), most)
+
+
+def busy_batch_size(device_count: int, memory_scale: int) -> int:
+    return min(_SMALLEST_BATCH * device_count * memory_scale, _LARGEST_BATCH)
 
 
 def rows_that_fit(codec: Codec, train: Corpus) -> np.ndarray:

@@ -18,7 +18,7 @@ from bison_jax.inference import planning
 from bison_jax.inference.batching import Decoder
 from bison_jax.inference.demand import demand_for
 from bison_jax.inference.model import Model
-from bison_jax.runtime.devices import AXIS, length_step, map_all_devices
+from bison_jax.runtime.devices import AXIS, length_step, map_all_devices, memory_scale
 from bison_jax.runtime.tpus import TPUS
 from bison_jax.tasks import load_splits
 from bison_jax.training import arithmetic, memory, resolving
@@ -35,7 +35,7 @@ def report(config: Config, accelerator: str) -> Iterator[str]:
     devices, room = _devices(accelerator), TPUS[accelerator].gibibytes * _GIB
     given, (config, model) = config.train.batch_size, resolved(config)
     network, slots, width = model.network, model.settings.max_target_length, _widest(model)
-    size = given or resolving.SMALLEST_BATCH * len(devices)
+    size = given or resolving.busy_batch_size(len(devices), memory_scale(int(room)))
     weights = arithmetic.weight_count(network)
     trained, fixed, _ = _shares(config, model)
     rows, length = math.ceil(size / len(devices)), width + int(network.slot_tokens(slots, slots))
