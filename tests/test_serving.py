@@ -272,6 +272,27 @@ def test_what_waits_together_runs_together_and_a_full_queue_refuses():
     assert (type(found[3]), type(found[-1])) == (ZeroDivisionError, batcher.Busy)
 
 
+def test_a_lane_waits_for_the_clients_that_it_has_just_answered(monkeypatch):
+    monkeypatch.setattr(batcher, "_LONGEST_WAIT", 60)
+    monkeypatch.setattr(batcher, "_PATIENCE", 1e9)
+    batches = []
+
+    def echo(items):
+        batches.append(items)
+        return items
+
+    async def client(queue, number):
+        for _ in range(2):
+            await queue.results(batcher.Ticket("x", echo, [number], 1))
+            await asyncio.sleep(0.01 * number)
+
+    async def run(queue):
+        await asyncio.gather(*(client(queue, number) for number in range(3)))
+
+    asyncio.run(run(batcher.Batcher()))
+    assert batches == [[0, 1, 2]] * 2
+
+
 def test_lanes_share_the_load_and_run_at_once():
     batches, both = [], threading.Barrier(2, timeout=60)
 

@@ -2,13 +2,15 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from bison_jax.serving import limits
 
-_GATHERING_SECONDS = 0.002
+_POLL_SECONDS, _LONGEST_WAIT = 0.001, 0.03
+_PATIENCE = 0.5  # the share of a batch's time that its lane may then wait for the next to fill
 
 
 class Busy(Exception):
@@ -30,7 +32,7 @@ class Batcher:
 
     def __init__(self, lanes: int = 1) -> None:
         self._waiting: list[_Waiting] = []
-        self._load = self._running = 0  # outputs that wait or are under way; and the latter
+        self._load = 0  # outputs that wait or are under way
         self._lanes, self._runners = lanes, list[asyncio.Task[None]]()
         self._threads = ThreadPoolExecutor(lanes, "model")
 
@@ -52,11 +54,10 @@ class Batcher:
             raise
 
     async def _run(self) -> None:
-        while batch := await self._next_batch():
-            tickets = [ticket for ticket, _ in batch]
-            self._running += (cost := _cost(batch))
+        while batch := self._next_batch():
+            tickets, start = [ticket for ticket, _ in batch], time.monotonic()
             outcomes = await asyncio.wrap_future(self._threads.submit(_outcomes, tickets))
-            self._load, self._running = self._load - cost, self._running - cost
+            share, self._load = self._load // self._lanes, self._load - _cost(batch)
             for (_, done), outcome in zip(batch, outcomes, strict=True):
                 if done.cancelled():
                     continue
@@ -64,12 +65,17 @@ class Batcher:
                     done.set_exception(outcome)
                 else:
                     done.set_result(outcome)
+            if len(batch) > 1:
+                await self._gather(share, _PATIENCE * (time.monotonic() - start))
 
-    async def _next_batch(self) -> list[_Waiting]:
-        """A lane's share of the load. Beside a busy lane it first lets a burst arrive."""
-        seen = -1
-        while seen < (seen := _cost(self._waiting)) < self._running:
-            await asyncio.sleep(_GATHERING_SECONDS)
+    async def _gather(self, outputs: int, seconds: float) -> None:
+        """Clients that have their answers ask again, and a full batch costs less for each."""
+        end = time.monotonic() + min(seconds, _LONGEST_WAIT)
+        while _cost(self._waiting) < min(outputs, limits.OUTPUTS) and time.monotonic() < end:
+            await asyncio.sleep(_POLL_SECONDS)
+
+    def _next_batch(self) -> list[_Waiting]:
+        """A lane's share of the load."""
         most = min(math.ceil(self._load / self._lanes), limits.OUTPUTS)
         batch, rest, cost = list[_Waiting](), list[_Waiting](), 0
         for ticket, done in self._waiting:
