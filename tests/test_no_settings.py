@@ -20,6 +20,7 @@ from bison_jax.training import budget, choosing, fitting, preparing, report, sel
 from bison_jax.training.workdir import checkpoints
 
 WORDS = ["house", "river", "garden", "table", "window", "letter", "winter", "market", "doctor"]
+OTHER_WORDS = ["red", "green", "blue", "black", "white", "slow", "fast", "tall", "short"]
 CARD = "4556737586899855"
 
 
@@ -36,12 +37,17 @@ GERMAN = rows(lambda x, n: (f"Die Häuser gehören zu den Flüssen {n}", "Schön
 LONG = rows(lambda x, n: (" ".join(x * 100), x[0]), 20)
 
 
-def chosen(data, monkeypatch, peak, **values):
+def choices(data, monkeypatch, peak, **values):
     monkeypatch.setattr(devices, "peak_operations", lambda dtype: peak)
     config = with_values(bison_jax.Config(), {"train.minutes": 5} | values)
     start = preparing.starting_point(with_values(config, {"model.name": TINY}))
     _, codec = preparing._fitted_codec(start, data)
-    return choosing.with_encoder(config, data, codec).model, codec
+    return choosing.with_encoder(config, data, codec), codec
+
+
+def chosen(*arguments, **values):
+    config, codec = choices(*arguments, **values)
+    return config.model, codec
 
 
 @pytest.mark.parametrize(
@@ -66,8 +72,27 @@ def test_the_data_chooses(data, name, letters, phrases, monkeypatch):
 def test_more_time_or_a_faster_device_gets_a_larger_encoder(monkeypatch):
     found = [chosen(PROSE, monkeypatch, peak)[0] for peak in (1e9, 3e10, 1e14)]
     assert [(x.layers, x.slot_layers) for x in found] == [(2, None), (3, 1), (12, None)]
-    assert chosen(PROSE, monkeypatch, 1e9, **{"train.minutes": 150})[0] == found[1]
+    assert chosen(PROSE, monkeypatch, 1e9, **{"train.minutes": 106})[0] == found[1]
     assert [x.dropout for x in found] == ["auto", 0.1, 0.1]
+
+
+def test_targets_with_many_words_of_their_own_keep_a_small_encoder_for_more_steps(monkeypatch):
+    def choice(source, target, **values):
+        data = [Example(source(row.source), target(row.source)) for row in PROSE] * 40
+        return choices(data, monkeypatch, 5e10, **{"train.minutes": 30} | values)[0]
+
+    def twice(text):
+        return f"{text} {text}"
+
+    def others(text):
+        return " ".join(OTHER_WORDS[WORDS.index(word)] for word in twice(text).split())
+
+    copied, written = choice(twice, twice), choice(twice, others, **{"data.phrases": False})
+    assert (copied.model.layers, copied.train.batch_size) == (6, None)
+    assert (written.model.layers, written.train.batch_size) == (2, 64)
+    assert written.train.learning_rate == 2 * 1.5e-3
+    own = choice(twice, others, **{"data.phrases": False, "train.learning_rate": 1e-3})
+    assert (own.train.batch_size, own.train.learning_rate) == (None, 1e-3)
 
 
 def test_no_phrase_holds_what_is_copied_or_what_few_rows_have(monkeypatch):

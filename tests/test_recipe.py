@@ -15,7 +15,6 @@ from support import ROOT, VOCABULARY, WORDS, logged, write_table
 import bison_jax
 from bison_jax import UserError
 from bison_jax.data.batches import Batches
-from bison_jax.models.backbone import encoder_config
 from bison_jax.scoring import overlap
 from bison_jax.training import optimizer, selection
 from bison_jax.training.trainer import Trainer
@@ -194,10 +193,8 @@ def test_a_faulty_select_is_refused_before_training(config, tmp_path, select, me
 
 
 def test_the_learning_rate_is_the_papers_for_bert_base_and_higher_for_small_encoders():
-    small = {"hidden_size": 128, "num_hidden_layers": 2}
-    small["num_attention_heads"] = 2
-    assert optimizer.usual_rate(encoder_config({})) == 1e-4
-    assert optimizer.usual_rate(encoder_config(small)) == 1.5e-3
+    assert optimizer.usual_rate(768, 12) == 1e-4
+    assert optimizer.usual_rate(128, 2) == 1.5e-3
 
 
 def test_batches_by_target_hold_every_example_once_in_few_and_tight_shapes():

@@ -12,6 +12,7 @@ import jax
 from bison_jax.config import Config, with_values
 from bison_jax.runtime import devices, hosts
 from bison_jax.training import memory
+from bison_jax.training.choosing import LEAST_SHARE, MOST_EPOCHS
 from bison_jax.training.preparing import Prepared
 from bison_jax.training.resolving import where_unset
 from bison_jax.training.scorer import HeldOut
@@ -19,8 +20,7 @@ from bison_jax.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 _TIMED_STEPS, _TIMED_SECONDS = 40, 2.5  # whichever comes first
-_MOST_EPOCHS, _FEWEST_STEPS = 40, 300  # Beyond both, a model only learns its rows by heart.
-_LEAST_SHARE = 0.2  # of the budget, for the steps, however long the start took
+_FEWEST_STEPS = 300  # that the limit on epochs leaves a small file
 # What scoring takes. The first in compilations of a train step, the second in examples trained on.
 _SCORING_COMPILATIONS, _EXAMPLE_SCORED = 1.4, 0.8
 _SAVING_SECONDS, _LOOKUP_SECONDS = 1.0, 1.5e-4  # a checkpoint; and each training row
@@ -85,7 +85,7 @@ def within(
         left -= _SCORING_COMPILATIONS * speed.compiling
         left -= _LOOKUP_SECONDS * size * steps_per_epoch * len(held_out)
 
-    enough = max(_MOST_EPOCHS * steps_per_epoch, _FEWEST_STEPS)
+    enough = max(MOST_EPOCHS * steps_per_epoch, _FEWEST_STEPS)
     # Within the first epochs the last model is the best, so earlier scorings would be wasted.
     epochs = min(left / speed.step, enough) / steps_per_epoch
     scorings = max(int(min(epochs / 2, _SCORING_SHARE * budget / a_scoring, _MOST_SCORINGS)), 1)
@@ -93,7 +93,7 @@ def within(
         a_step, left = speed.step + a_scoring / every, left - a_scoring
     else:
         a_step, left = speed.step, left - a_scoring * (scorings + bool(config.train.init_from))
-    steps = min(max(int(max(left, _LEAST_SHARE * budget) / a_step), 1), enough)
+    steps = min(max(int(max(left, LEAST_SHARE * budget) / a_step), 1), enough)
     ending = " More would only learn the rows by heart, so it ends early." * (steps == enough)
     _log.info(
         f"A step takes {speed.step:.2g} s, so {config.train.minutes:g} minutes allow {steps} "

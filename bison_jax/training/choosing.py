@@ -14,7 +14,9 @@ from bison_jax.data.examples import Example, references, sample_of
 from bison_jax.runtime import devices, hosts
 from bison_jax.tasks import TASKS
 from bison_jax.text import fit
+from bison_jax.text.codes import token_of
 from bison_jax.text.tokenizer import Tokenizer
+from bison_jax.training import optimizer, resolving
 
 _log = logging.getLogger(__name__)
 
@@ -48,10 +50,16 @@ LADDERS = {  # from the cheapest up
     "long": (Encoder(_MODERN, 768, 2, 2), Encoder(_MODERN, 768, 22, 22)),
 }
 _SAMPLE = 1000
-_USABLE = 0.25  # of the device's peak, over the whole budget
+_USABLE, _OVERHEAD = 0.36, 90  # of the device's peak; and seconds to start, compile and score
 _EPOCHS, _FEWEST, _MOST = 10, 5000, 20_000  # what an encoder must be able to see, in examples
-_FOR_LETTERS = 5  # times as many, since it has to learn them from nothing
+# Pretraining helps little with letters, or with targets that have many tokens of their own. There
+# a small encoder that sees more examples does better.
+_MORE, _OWN_TOKENS = 5, 8
 _MANY_EPOCHS, _DROPOUT = 8, 0.1
+LEAST_SHARE = 0.2  # of the budget, for the steps, however long the start takes
+MOST_EPOCHS = 40  # Beyond them, a model only learns its rows by heart.
+# A larger batch has less noise, and shares the optimiser's work among more examples.
+_LARGER_BATCHES, _ENOUGH_STEPS = (32, 64), 4000
 _BERT_LENGTH = 510
 _SHORT_CHARACTERS, _SHORT_WORDS = 48, 3
 
@@ -84,19 +92,17 @@ def with_encoder(config: Config, rows: Sequence[Example], codec: Codec) -> Confi
 
     is_one_stream = codec.settings.layout == "stream"
     ladder = [x if is_one_stream else x._replace(slot_layers=2 * x.layers) for x in LADDERS[kind]]
-    wanted = np.clip(_EPOCHS * len(rows), _FEWEST, _MOST) * (_FOR_LETTERS if in_letters else 1)
+    wanted = _enough_examples(len(rows), in_letters, *encoded)
     values: dict[str, object] = {}
     if minutes:
         peak = hosts.on_first(devices.peak_operations)(devices.compute_dtype(model.dtype))
-        each = 60 * minutes * _USABLE * peak / wanted
-        fitting = [x for x in ladder if x.operations(*lengths.mean(axis=1)) <= each]
+        work = max(60 * minutes - _OVERHEAD, 60 * minutes * LEAST_SHARE) * _USABLE * peak
+        seen = {x: work / x.operations(*lengths.mean(axis=1)) for x in ladder}
+        fitting = [x for x in ladder if seen[x] >= wanted]
         chosen = (fitting or ladder[:1])[-1]
         reason = f"the largest that can see {wanted:,} examples" if fitting else "the quickest"
         reason += f" in {minutes:g} minutes here"
-        epochs = wanted * each / chosen.operations(*lengths.mean(axis=1)) / len(rows)
-        if model.dropout == AUTO and epochs > _MANY_EPOCHS:
-            _log.info("It will see each row many times, so it trains with dropout.")
-            values["dropout"] = _DROPOUT
+        values = _for_a_long_run(config, chosen, seen[chosen], len(rows))
     elif devices.platform() == "cpu":
         chosen, reason = ladder[0], "the quickest, as this is a CPU and train.minutes is unset"
     else:
@@ -108,8 +114,35 @@ def with_encoder(config: Config, rows: Sequence[Example], codec: Codec) -> Confi
     )
     what = "" if in_letters else f"The texts are {kind}. "
     _log.info("%sThe encoder is %s with %s: %s.", what, chosen.name, depth, reason)
-    values |= {"name": chosen.name, "layers": chosen.layers, "slot_layers": slot_layers}
-    return with_values(config, {f"model.{key}": value for key, value in values.items()})
+    values |= {"model.name": chosen.name, "model.layers": chosen.layers}
+    return with_values(config, values | {"model.slot_layers": slot_layers})
+
+
+def _enough_examples(
+    rows: int, in_letters: bool, sources: Sequence[list[int]], targets: Sequence[list[int]]
+) -> int:
+    """That an encoder must be able to see."""
+    if in_letters:
+        return _MORE * min(max(_EPOCHS * rows, _FEWEST), _MOST)
+    pairs = zip(({*map(token_of, source)} for source in sources), targets, strict=True)
+    own = statistics.fmean(sum(token_of(x) not in source for x in y) for source, y in pairs)
+    return min(max(_EPOCHS * rows, _FEWEST), _MOST * (_MORE if own > _OWN_TOKENS else 1))
+
+
+def _for_a_long_run(config: Config, encoder: Encoder, seen: float, rows: int) -> dict[str, object]:
+    """The keys that suit a run with the time for so many examples."""
+    values: dict[str, object] = {}
+    if config.model.dropout == AUTO and seen > _MANY_EPOCHS * rows:
+        _log.info("It will see each row many times, so it trains with dropout.")
+        values["model.dropout"] = _DROPOUT
+    usual, most = resolving.usual_batch_size(rows), min(seen, MOST_EPOCHS * rows) / _ENOUGH_STEPS
+    size = max((size for size in _LARGER_BATCHES if size <= most), default=0)
+    if size > usual and config.train.batch_size is None and config.train.learning_rate is None:
+        _log.info("It has time for many steps, so they have %d examples each.", size)
+        rate = optimizer.usual_rate(encoder.width, encoder.layers, config.model.lora_rank)
+        values["train.batch_size"] = size
+        values["train.learning_rate"] = float(f"{rate * (size / usual) ** 0.5:.2g}")
+    return values
 
 
 def suits_letters(tokenizer: Tokenizer, rows: Sequence[Example]) -> bool:

@@ -20,15 +20,16 @@ _MOST_WARM_UP = 8000  # steps of the inverse-square-root schedule
 _LORA_RATE = 4  # times the usual one, since a product of two small matrices moves more slowly
 
 
-def usual_rate(encoder: TransformerConfig, lora_rank: int = 0) -> float:
+def usual_rate(width: int, layers: int, lora_rank: int = 0) -> float:
     """The paper's 1e-4 for bert-base, and more for a narrower or shallower encoder."""
-    rate = 1e-4 * 768 / encoder.width * (12 / encoder.layers) ** 0.5
+    rate = 1e-4 * 768 / width * (12 / layers) ** 0.5
     return float(f"{rate * (_LORA_RATE if lora_rank else 1):.2g}")
 
 
 def rate_at(step: int, total_steps: int, train: TrainConfig, encoder: TransformerConfig) -> float:
     """It is an input of the compiled step, which so serves runs of any rate and length."""
-    rate = usual_rate(encoder) if train.learning_rate is None else train.learning_rate
+    rate = train.learning_rate
+    rate = usual_rate(encoder.width, encoder.layers) if rate is None else rate
     warm_up = int(total_steps * Fraction(str(train.warmup)))  # 0.29 of 100 is not 28.
     if train.schedule == "inverse_sqrt":
         # The Transformer's own (Vaswani et al., 2017), in which the rate is a factor, not the peak.
