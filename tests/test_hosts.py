@@ -80,19 +80,17 @@ def assert_same_run(workdir, other):
     assert len({(run / "test_predictions.jsonl").read_text() for run in runs}) == 1
 
 
-# After a kill, the other host waits long for a heartbeat.
-@pytest.mark.parametrize("is_killed", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow  # After a kill, the other host waits long for a heartbeat.
 def test_two_hosts_with_swapped_numbers_survive_a_preemption_and_a_kill_and_equal_one(
-    is_killed, config, tmp_path
+    config, tmp_path
 ):
     bison_jax.train_and_evaluate(config, tmp_path / "one")
     two = tmp_path / "two"
     statuses, streams = finish(start_hosts(config, two, ["none 0", "term 1"]))
     assert statuses == [143, 143], streams
     assert checkpoint_steps(two)[-1] == 2  # The notice is sent after step 1, and read after 2.
-    if is_killed:
-        statuses, streams = finish(start_hosts(config, two, ["none 0", "kill 11"]))
-        assert (statuses[0] != 0, statuses[1], checkpoint_steps(two)[-1]) == (True, -9, 9), streams
+    statuses, streams = finish(start_hosts(config, two, ["none 0", "kill 11"]))
+    assert (statuses[0] != 0, statuses[1], checkpoint_steps(two)[-1]) == (True, -9, 9), streams
     statuses, streams = finish(start_hosts(config, two, ["none 0", "none 0"]))
     assert statuses == [0, 0], "".join(log for _, log in streams)
     assert_same_run(
