@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from unittest import mock
 
 import pandas
 import pytest
@@ -113,6 +114,22 @@ def test_the_plan_fills_the_budget(epoch, dev):
     assert (scorings > 1) == (epoch == 100) and (scored < dev) == (dev > 500)
 
 
+@pytest.mark.parametrize(("minutes", "steps"), [(1, 7), (30, 28)])
+def test_the_pace_is_not_that_of_a_programs_first_run(minutes, steps, monkeypatch):
+    clock, trainer = [0.0], mock.Mock(step=0, state={})
+    trainer.compile_shapes.return_value, trainer.batches.steps_per_epoch = 4, 8
+    trainer.length_at = trainer.batches.slots_at = lambda step: 10 * (1 + step % 4)
+
+    def advance():
+        clock[0] += 0.02 * trainer.length_at(trainer.step) + 1.1 * (trainer.step < 4)
+        trainer.step += 1
+
+    trainer.advance = advance
+    monkeypatch.setattr(budget, "time", mock.Mock(perf_counter=lambda: clock[0]))
+    assert budget.pace(trainer, minutes).step == pytest.approx(0.5)
+    assert trainer.step == steps
+
+
 def test_a_small_file_is_not_learnt_by_heart():
     config = with_values(bison_jax.Config(), {"train.minutes": 600, "train.batch_size": 16})
     assert budget.within(config, budget.Pace(0.1, 8), 40, 10, {}).train.steps == 400
@@ -127,7 +144,7 @@ def fitted(backbone, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(choosing, "SMALLEST", str(backbone))
         patch.setitem(choosing.LADDERS, "English", (choosing.Encoder(str(backbone), 32, 2, 1),))
-        patch.setattr(budget, "pace", lambda _: budget.Pace(200, 0))
+        patch.setattr(budget, "pace", lambda *_: budget.Pace(200, 0))
         patch.setattr(choosing, "_DROPOUT", 0.0)
         model = bison_jax.fit(pairs, minutes=1000, workdir=workdir)
     return model, workdir
@@ -259,7 +276,7 @@ def test_a_model_copies_more_only_if_that_does_better(
 ):
     planned = {"train.steps": 12, "train.eval_every": 4}
     monkeypatch.setattr(budget, "within", lambda config, *_: with_values(config, planned))
-    monkeypatch.setattr(budget, "pace", lambda _: None)
+    monkeypatch.setattr(budget, "pace", lambda *_: None)
     script_scores(10, 1, 1, 20, then, 0)  # three scorings, the sources, the second try, and test
     config.train.minutes = 10
     assert bison_jax.train_and_evaluate(config, tmp_path)["dev"]["chrf"] == max(then, 10)

@@ -19,7 +19,8 @@ from bison_jax.training.scorer import HeldOut
 from bison_jax.training.trainer import Trainer
 
 _log = logging.getLogger(__name__)
-_TIMED_STEPS, _TIMED_SECONDS = 40, 2.5  # whichever comes first
+_FEWEST_TIMED, _MOST_TIMED = 3, 200  # steps
+_TIMED_SECONDS, _TIMED_SHARE = 2.5, 0.01  # The latter is of the budget, if that is more.
 _FEWEST_STEPS = 300  # that the limit on epochs leaves a small file
 # What scoring takes. The first in compilations of a train step, the second in examples trained on.
 _SCORING_COMPILATIONS, _EXAMPLE_SCORED = 1.4, 0.8
@@ -33,29 +34,28 @@ class Pace(NamedTuple):
     compiling: float  # seconds for each shape
 
 
-def pace(trainer: Trainer) -> Pace:
+def pace(trainer: Trainer, minutes: float) -> Pace:
     """Compiles the shapes, and times some steps. The trainer is then as it was."""
     state, start = devices.first_copy(trainer.state), time.perf_counter()
+    enough = max(_TIMED_SECONDS, _TIMED_SHARE * 60 * minutes)
     with memory.explained(trainer.memory_advice):
         shapes = trainer.compile_shapes()
-        compiling = (time.perf_counter() - start) / shapes
-        jax.block_until_ready(trainer.advance())
-        seconds = list[float]()
+        compiling, end = (time.perf_counter() - start) / shapes, time.perf_counter() + enough
+        known, a_token = set[tuple[int, int]](), list[float]()  # the latter in seconds
 
         def goes_on() -> bool:
-            return len(seconds) < _TIMED_STEPS and (
-                sum(seconds) < _TIMED_SECONDS or len(seconds) < 3
-            )
+            return len(a_token) < (_MOST_TIMED if time.perf_counter() < end else _FEWEST_TIMED)
 
         while hosts.on_first(goes_on)():
-            start = time.perf_counter()
+            length, start = trainer.length_at(trainer.step), time.perf_counter()
+            shape = (length, trainer.batches.slots_at(trainer.step))
             jax.block_until_ready(trainer.advance())
-            seconds.append(time.perf_counter() - start)
-    # The median leaves out the first run of a shape, which is slow.
-    a_token = statistics.median(x / trainer.length_at(step) for step, x in enumerate(seconds, 1))
+            if shape in known:  # A program's first run takes most of a second longer.
+                a_token.append((time.perf_counter() - start) / length)
+            known.add(shape)
     lengths = map(trainer.length_at, range(min(trainer.batches.steps_per_epoch, 1000)))
     trainer.resume(state, 0)
-    return Pace(a_token * statistics.fmean(lengths), compiling)
+    return Pace(statistics.median(a_token) * statistics.fmean(lengths), compiling)
 
 
 def of_run(run: Prepared, speed: Pace, held_out: Mapping[str, HeldOut], started: float) -> Config:

@@ -160,7 +160,8 @@ def _trainer(run: Prepared, store: Store) -> tuple[Trainer, str | None]:
 def _within_its_minutes(
     run: Prepared, trainer: Trainer, held_out: dict[str, HeldOut], started: float
 ) -> Prepared:
-    config = hosts.on_first(budget.of_run)(run, budget.pace(trainer), held_out, started)
+    speed = budget.pace(trainer, run.config.train.minutes or 0)
+    config = hosts.on_first(budget.of_run)(run, speed, held_out, started)
     trainer.total_steps = config.train.steps or trainer.total_steps
     return run._replace(config=config)
 
