@@ -128,6 +128,12 @@ def test_quotes_in_a_tsv_file_mean_the_same_in_all_rows(tmp_path):
     assert read(tmp_path, "a.tsv", quoted + filler + 'a 5" pipe\tf')[0].source == '"Closed"'
 
 
+def test_tabbed_text_without_a_header_may_be_a_spreadsheets_or_a_scripts(tmp_path):
+    wanted = [Example('Say "hi"', "a, b"), Example('"No," she said', "c")]
+    assert read(tmp_path, "a.txt", '"Say ""hi"""\t"a, b"\n"""No,"" she said"\tc\n') == wanted
+    assert read(tmp_path, "a.txt", 'Say "hi"\ta, b\n"No," she said\tc\n') == wanted
+
+
 def test_a_long_cell_is_trusted_in_prose_or_where_all_cells_are_quoted(tmp_path):
     assert len(read(tmp_path, "a.csv", 'source,target\na,"Hello\nYes, I do"\n')) == 1
     assert len(read(tmp_path, "a.csv", 'source,target\n"d","f()\ng(x,y)"\n')) == 1

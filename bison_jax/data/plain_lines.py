@@ -44,12 +44,12 @@ def _is_table(top: list[str], request: Request, has_tabs: bool) -> bool:
 
 
 def _tabbed(lines: Iterator[str], first: str, path: str, request: Request) -> Records:
-    """A table without a header, in which quotes are text."""
+    """A table without a header."""
     names = [request.source, request.target or ""]
     if columns.are_numbers(request):
         names = tables.numbers(first.count("\t") + 1)
     header = tables.Header(0, names, quoting.Dialect("\t", len(names)))
-    return tables.records(quoting.bare(lines, 1), header, path, _TABBED)
+    return tables.records(quoting.rows(lines, header.dialect, path, 1), header, path, _TABBED)
 
 
 def parallel_files(path: str, request: Request) -> list[str] | None:

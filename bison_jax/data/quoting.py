@@ -39,7 +39,7 @@ def rows(lines: Iterator[str], dialect: Dialect, path: str, first: int) -> Parse
         return
     for number, line in enumerate(lines, first):
         if '"' not in line:
-            yield from bare([line], number)
+            yield from _bare([line], number)
             continue
         ahead = [line, *itertools.islice(lines, _LOOK_AHEAD)]
         text, rest = "".join(ahead), itertools.chain(ahead, lines)
@@ -48,10 +48,10 @@ def rows(lines: Iterator[str], dialect: Dialect, path: str, first: int) -> Parse
             yield from _quoted(rest, dialect, path, number)
         else:
             _log.info("%s is not quoted as spreadsheets do it, so its quotes are text.", path)
-            yield from bare(rest, number)
+            yield from _bare(rest, number)
 
 
-def bare(lines: Iterator[str] | list[str], first: int) -> ParsedLines:
+def _bare(lines: Iterator[str] | list[str], first: int) -> ParsedLines:
     return enumerate((line.removesuffix("\n").split("\t") for line in lines), first)
 
 
