@@ -34,10 +34,10 @@ class Pace(NamedTuple):
     compiling: float  # seconds for each shape
 
 
-def pace(trainer: Trainer, minutes: float) -> Pace:
+def pace(trainer: Trainer, minutes: float | None) -> Pace:
     """Compiles the shapes, and times some steps. The trainer is then as it was."""
     state, start = devices.first_copy(trainer.state), time.perf_counter()
-    enough = max(_TIMED_SECONDS, _TIMED_SHARE * 60 * minutes)
+    enough = max(_TIMED_SECONDS, _TIMED_SHARE * 60 * (minutes or 0))
     with memory.explained(trainer.memory_advice):
         shapes = trainer.compile_shapes()
         compiling, end = (time.perf_counter() - start) / shapes, time.perf_counter() + enough

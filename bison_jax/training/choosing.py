@@ -92,7 +92,7 @@ def with_encoder(config: Config, rows: Sequence[Example], codec: Codec) -> Confi
 
     is_one_stream = codec.settings.layout == "stream"
     ladder = [x if is_one_stream else x._replace(slot_layers=2 * x.layers) for x in LADDERS[kind]]
-    wanted = _enough_examples(len(rows), in_letters, *encoded)
+    wanted = _enough_examples(len(rows), bool(in_letters), *encoded)
     values: dict[str, object] = {}
     if minutes:
         peak = hosts.on_first(devices.peak_operations)(devices.compute_dtype(model.dtype))

@@ -91,7 +91,7 @@ def _time(run: Prepared, data: Splits, started: float) -> Iterator[str]:
     config, params = run.config, run.start.params(run.config)
     trainer = Trainer(config, run.model.network, run.batches, params, run.trainable)
     del params
-    speed, steps = budget.pace(trainer), trainer.total_steps
+    speed, steps = budget.pace(trainer, config.train.minutes), trainer.total_steps
     if config.train.minutes and not config.train.steps:
         held_out = held_out_of(config, data, run.version)
         steps = budget.of_run(run, speed, held_out, started).train.steps or steps

@@ -160,7 +160,7 @@ def _trainer(run: Prepared, store: Store) -> tuple[Trainer, str | None]:
 def _within_its_minutes(
     run: Prepared, trainer: Trainer, held_out: dict[str, HeldOut], started: float
 ) -> Prepared:
-    speed = budget.pace(trainer, run.config.train.minutes or 0)
+    speed = budget.pace(trainer, run.config.train.minutes)
     config = hosts.on_first(budget.of_run)(run, speed, held_out, started)
     trainer.total_steps = config.train.steps or trainer.total_steps
     return run._replace(config=config)
