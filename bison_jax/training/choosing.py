@@ -124,8 +124,7 @@ def _enough_examples(
     """That an encoder must be able to see."""
     if in_letters:
         return _MORE * min(max(_EPOCHS * rows, _FEWEST), _MOST)
-    pairs = zip(({*map(token_of, source)} for source in sources), targets, strict=True)
-    own = statistics.fmean(sum(token_of(x) not in source for x in y) for source, y in pairs)
+    own = _uncopied_count(sources, targets) / len(targets)
     return min(max(_EPOCHS * rows, _FEWEST), _MOST * (_MORE if own > _OWN_TOKENS else 1))
 
 
@@ -153,9 +152,14 @@ def suits_letters(tokenizer: Tokenizer, rows: Sequence[Example]) -> bool:
     words = statistics.median(len(source.split()) for source in sources)
     if longest > _SHORT_CHARACTERS or words > _SHORT_WORDS or 2 * len({*targets}) < len(targets):
         return False
-    pairs = zip(map(set, tokenizer.encode(sources)), tokenizer.encode(targets), strict=True)
-    is_copied = [token in source for source, target in pairs for token in target]
-    return 2 * sum(is_copied) < len(is_copied)
+    tokens = tokenizer.encode(targets)
+    return 2 * _uncopied_count(tokenizer.encode(sources), tokens) > sum(map(len, tokens))
+
+
+def _uncopied_count(sources: Sequence[list[int]], targets: Sequence[list[int]]) -> int:
+    """Of the targets' tokens that their own sources lack."""
+    pairs = zip(({*map(token_of, source)} for source in sources), targets, strict=True)
+    return sum(token_of(code) not in source for source, target in pairs for code in target)
 
 
 def _may_cut(config: Config) -> bool:
