@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -268,6 +269,33 @@ def test_an_accelerators_host_runs_no_trial_of_the_cpus_products(monkeypatch):
 
 
 def test_check_keeps_the_cpu_beside_a_named_platform():
-    script = "import jax; from bison_jax.runtime import devices; devices.with_cpu()"
+    script = "import jax; from bison_jax.runtime import devices; devices.start()"
     done = python("-c", f"{script}; print(jax.config.jax_platforms)", env={"JAX_PLATFORMS": "cuda"})
     assert done.stdout == "cuda,cpu\n"
+
+
+_PAGING = """
+import resource, sys, jax, numpy as np
+from bison_jax.runtime import allocator, devices
+
+devices.start()
+ceiling = allocator.Ceiling(int(sys.argv[1]))
+step = devices.map_all_devices(  # It needs 70 MB on the way.
+    lambda x: jax.lax.while_loop(lambda y: y[0, 0] < 4, lambda y: y + 1, x[:, None] + x)[9, 9]
+)
+for _ in range(12):
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    step(np.ones((1, 4200), np.float32)).block_until_ready()
+    ceiling.enforce()
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before)
+"""
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc is told.")
+def test_a_cpu_keeps_a_large_steps_memory_up_to_a_ceiling():
+    """So it is not paged in for every step."""
+    kept, given_back = (
+        min(map(int, python("-c", _PAGING, most, env={"XLA_FLAGS": ""}).stdout.split()))
+        for most in (2**31, 2**24)
+    )
+    assert kept < given_back / 10

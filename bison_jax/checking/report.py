@@ -28,8 +28,7 @@ _SETTINGS = (
 
 
 def run(size: str) -> dict[str, Any]:
-    devices.with_cpu()  # which the others are compared with
-    hosts.start()
+    devices.start()
     with tempfile.TemporaryDirectory(prefix="bison-") as name, log.silenced(hosts.index() > 0):
         subject.write_backbone(folder := epath.Path(name), size)
         params = subject.params(folder)

@@ -30,12 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from bison_jax.paper.study import Study
-    from bison_jax.runtime import hosts
+    from bison_jax.runtime import devices, hosts
 
     numbers = [number.strip() for number in arguments.tables.split(",")]
     for number in set(numbers) - set(tables.NUMBERS):
         raise UserError(f"There is no table {number!r}. Choose from {', '.join(tables.NUMBERS)}.")
-    hosts.start()
+    devices.start()
     study = Study(arguments.workdir, arguments.scale, flags.settings(arguments.overrides))
     chosen = [table for table in study.tables if table.number in numbers]
     chosen = [table for table in chosen if arguments.data in (None, table.rows[0].runs[0].data)]

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bison_jax.runtime import hosts, mappings
+from bison_jax.runtime import allocator, hosts, mappings
 from bison_jax.runtime.arrays import Tree
 from bison_jax.runtime.storage import cache_folder
 
@@ -35,10 +35,13 @@ def platform() -> str:
     return jax.default_backend()
 
 
-def with_cpu() -> None:
-    """Keeps the CPU's back end beside those that JAX_PLATFORMS names. Before any use of devices."""
+def start() -> None:
+    """Readies this process for training. It must precede all use of devices."""
+    # The CPU's back end stays beside those that JAX_PLATFORMS names.
     if (named := jax.config.jax_platforms) and "cpu" not in named.split(","):  # type: ignore[attr-defined]
         jax.config.update("jax_platforms", f"{named},cpu")
+    allocator.keep_freed_memory()
+    hosts.start()
 
 
 def length_step(platform: str) -> int:

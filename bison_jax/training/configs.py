@@ -33,10 +33,10 @@ def read(name: str) -> Config:
 
 def of_run(workdir: str) -> Config:
     """The config that the run in a workdir began with. Only the first host need have that."""
-    from bison_jax.runtime import hosts
+    from bison_jax.runtime import devices, hosts
     from bison_jax.training.workdir import identity, place_of
 
-    hosts.start()
+    devices.start()
     return hosts.on_first(identity.config_of)(place_of(workdir).path)
 
 

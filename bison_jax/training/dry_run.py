@@ -14,7 +14,7 @@ from bison_jax.config import Config
 from bison_jax.data.examples import Example
 from bison_jax.method.bison import Bison
 from bison_jax.method.placeholders import draw
-from bison_jax.runtime import devices, hosts
+from bison_jax.runtime import devices
 from bison_jax.runtime.log import printable
 from bison_jax.tasks.splits import Splits
 from bison_jax.training import budget, updating
@@ -27,7 +27,7 @@ _PERCENTILES = (50, 90, 99, 100)
 
 def dry_run(config: Config) -> Iterator[str]:
     """The lines of the report. Nothing is written to a workdir."""
-    hosts.start()
+    devices.start()
     started, data = time.monotonic(), updating.splits_of(config)
     devices.enable_compilation_cache()
     run = prepare(config, data)

@@ -116,13 +116,11 @@ def train(
 def _opened(
     config: Config, workdir: str | os.PathLike[str]
 ) -> Iterator[tuple[splits.Splits, Store, StopSignals]]:
-    devices.with_cpu()
-    hosts.start()  # before our handlers, since JAX installs one for SIGTERM
+    devices.start()  # before our handlers, since JAX installs one for SIGTERM
     place, signals = place_of(workdir), StopSignals()
     with log.to_standard_error(), signals.installed(), log.silenced(hosts.index() > 0):
         data = updating.splits_of(config, hosts.on_first(begun_in)(place.path).version)
         devices.enable_compilation_cache()
-        allocator.keep_freed_memory()
         with Store(place, Identity(config, splits.fingerprint(data))) as store:
             try:
                 try:
@@ -130,6 +128,7 @@ def _opened(
                 finally:
                     signals.ignore()  # The run is ending anyway, and a save may be under way.
                     store.wait()
+                    allocator.give_back_free_memory()
             except OSError as error:
                 raise storage.write_failure(f"Cannot go on in {store.folder}", error) from error
 

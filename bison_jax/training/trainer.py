@@ -13,7 +13,7 @@ from bison_jax.config import Config
 from bison_jax.data.batches import Batch, Batches
 from bison_jax.method.network import Network
 from bison_jax.models.layers import Params
-from bison_jax.runtime import devices, hosts
+from bison_jax.runtime import allocator, devices, hosts
 from bison_jax.training import memory
 from bison_jax.training.optimizer import make_optimizer, rate_at
 from bison_jax.training.step import State, StepMetrics, choose_passes, train_step
@@ -51,6 +51,7 @@ class Trainer:
         self._compiled_step = devices.map_all_devices(step, donate=(0,))
         self._rows = math.ceil(batches.size / devices.all_device_count())
         self._with_tracks = jax.jit(jax.vmap(jax.vmap(network.with_tracks)))
+        self._ceiling = allocator.Ceiling()
         self._builder = ThreadPoolExecutor(1, "batches")
         self._prefetched: dict[int, Future[Batch]] = {}
 
@@ -76,6 +77,7 @@ class Trainer:
         batch = ready.result() if ready else self._own_batch(step)
         self._prefetched = {step + 1: self._builder.submit(self._own_batch, step + 1)}
         self.state, metrics = self._compiled_step(*self._inputs(step, batch))
+        self._ceiling.enforce()
         self.step += 1
         return metrics
 
@@ -96,6 +98,7 @@ class Trainer:
         steps = {(self.length_at(x), self.batches.slots_at(x)): x for x in range(self.step, end)}
         inputs = (self._inputs(step, self._own_batch(step)) for step in steps.values())
         devices.compile_side_by_side(self._compiled_step.lower(*each) for each in inputs)
+        allocator.give_back_free_memory()
         return len(steps)
 
     def _inputs(self, step: int, batch: Batch) -> tuple[object, ...]:
