@@ -67,6 +67,11 @@ _MOVED_WEIGHTS = {
 _UNTRAINED = "frozen."
 
 
+def predictions_file(split: str) -> str:
+    """Its name, in a workdir."""
+    return f"{split}_predictions.jsonl"
+
+
 def read_settings(folder: epath.Path) -> dict[str, Any]:
     """A model's bison.json."""
     saved = storage.read_json(folder / SETTINGS_FILE)

@@ -8,11 +8,13 @@ from unittest import mock
 import pandas
 import pytest
 from etils import epath
-from support import CASES, TINY, logged, write_table
+from support import CASES, TINY, demand_of, logged, write_table
 
 import bison_jax
+from bison_jax.codec.habits import Habits
 from bison_jax.config import with_values
 from bison_jax.data.examples import Example
+from bison_jax.inference.planning import Plan
 from bison_jax.runtime import devices
 from bison_jax.scoring import accepting
 from bison_jax.scoring.sari import sari
@@ -71,9 +73,9 @@ def test_the_data_chooses(data, name, letters, phrases, monkeypatch):
 
 
 def test_more_time_or_a_faster_device_gets_a_larger_encoder(monkeypatch):
-    found = [chosen(PROSE, monkeypatch, peak)[0] for peak in (1e9, 3e10, 1e14)]
+    found = [chosen(PROSE, monkeypatch, peak)[0] for peak in (1e9, 2e10, 1e14)]
     assert [(x.layers, x.slot_layers) for x in found] == [(2, None), (3, 1), (12, None)]
-    assert chosen(PROSE, monkeypatch, 1e9, **{"train.minutes": 106})[0] == found[1]
+    assert chosen(PROSE, monkeypatch, 1e9, **{"train.minutes": 72})[0] == found[1]
     assert [x.dropout for x in found] == ["auto", 0.1, 0.1]
 
 
@@ -94,6 +96,31 @@ def test_targets_with_many_words_of_their_own_keep_a_small_encoder_for_more_step
     assert written.train.learning_rate == 2 * 1.5e-3
     own = choice(twice, others, **{"data.phrases": False, "train.learning_rate": 1e-3})
     assert (own.train.batch_size, own.train.learning_rate) == (None, 1e-3)
+
+
+def test_rewording_gets_a_larger_encoder_sooner_than_editing_or_records_do(monkeypatch):
+    def layers(make):
+        data = [Example(row.source, make(row.source.split())) for row in PROSE] * 10
+        return chosen(data, monkeypatch, 2e10)[0].layers
+
+    def reworded(words):
+        return " ".join(OTHER_WORDS[WORDS.index(word)] for word in words)
+
+    assert layers(reworded) == 3
+    assert layers(lambda words: " ".join(words).capitalize()) == 2
+    assert layers(lambda words: json.dumps({"the first of all the words": words[0]})) == 2
+
+
+@pytest.mark.parametrize(
+    ("count", "platform", "widths"),
+    [(30, "cpu", [512]), (1000, "cpu", [64, 192, 512]), (1000, "gpu", [512])],
+)
+def test_one_long_source_does_not_widen_the_scoring_of_many(count, platform, widths):
+    network = mock.Mock(config=mock.Mock(layers=3, width=384))
+    network.cache_config = network.config
+    demand, habits = demand_of("left_to_right", 16, 1), Habits(source_length=192)
+    plan = Plan(network, demand, 512, platform=platform, habits=habits, is_frugal=True)
+    assert sorted({chunk.width for chunk in plan.chunks([40] * count + [150, 500])}) == widths
 
 
 def test_no_phrase_holds_what_is_copied_or_what_few_rows_have(monkeypatch):
@@ -118,7 +145,7 @@ def test_the_plan_fills_the_budget(epoch, dev):
 def test_the_pace_is_not_that_of_a_programs_first_run(minutes, steps, monkeypatch):
     clock, trainer = [0.0], mock.Mock(step=0, state={})
     trainer.compile_shapes.return_value, trainer.batches.steps_per_epoch = 4, 8
-    trainer.length_at = trainer.batches.slots_at = lambda step: 10 * (1 + step % 4)
+    trainer.length_at = trainer.shape_at = lambda step: 10 * (1 + step % 4)
 
     def advance():
         clock[0] += 0.02 * trainer.length_at(trainer.step) + 1.1 * (trainer.step < 4)

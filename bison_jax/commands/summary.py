@@ -7,6 +7,7 @@ from typing import Any
 
 from bison_jax.config import Config
 from bison_jax.data import json_files
+from bison_jax.formats import predictions_file
 from bison_jax.inference.generation import uncovering
 from bison_jax.inference.saved_model import find_model
 from bison_jax.runtime.log import printable
@@ -44,7 +45,7 @@ def closing_lines(config: Config, workdir: str, results: dict[str, Scores]) -> s
 def examples(config: Config, workdir: str) -> str:
     """The first `decode.show` examples with distinct references, right or wrong."""
     folder = place_of(workdir).path
-    paths = (folder / f"{split}_predictions.jsonl" for split in ("test", "dev"))
+    paths = (folder / predictions_file(split) for split in ("test", "dev"))
     path = next((path for path in paths if path.exists()), None)
     if path is None:
         return "No held-out example was scored, so there is none to show."

@@ -7,7 +7,7 @@ import numpy as np
 
 FEWEST_BUCKETS, MOST_BUCKETS = 4, 12
 _WORK_OF_A_COMPILATION = 1.5e8  # examples x layers x width², which take a CPU about as long
-_THREE_COMPILATIONS = 30  # seconds
+_THREE_COMPILATIONS = 18  # seconds, side by side
 _WIDTH_STEP, _SLOT_STEP = 8, 4
 _PERCENTILES = (*range(0, 96, 4), 96, 97, 98, 99, 99.5, 99.8, 100)  # The tail costs most.
 

@@ -27,6 +27,7 @@ _CPU_CACHE_BYTES, _FEWEST_ROWS = 2**30, 8
 _CACHED_LANE_EXAMPLES = 16  # Fewer do better in one lane, where they share each pass.
 _SLOT_STEP, MANY_SLOTS = 16, 512
 _SERVED_EXAMPLES = 64
+_WORK_OF_A_COMPILATION = 1e10  # tokens x layers x width², which take a CPU about as long
 _MOST_WIDTHS = 4  # in one bucket
 _WIDE = 512  # A narrower encoder runs its padding in less time than a width takes to compile.
 # In so many turns all rows take new sources. A CPU pays for a row that waits for its turn, and an
@@ -53,7 +54,7 @@ class Plan:
     slots_needed: int = 0
     is_served: bool = False  # Then a CPU has only two row counts, and so few programs.
     # For work that takes less time than several programs would to compile: scoring during a run,
-    # and second tries. All sources then share a width, and a few take their turns in one row.
+    # and second tries. Sources then share few widths, and a few take their turns in one row.
     is_frugal: bool = False
 
     @functools.cached_property
@@ -72,7 +73,7 @@ class Plan:
         """Those with the earliest jobs come first."""
         widths, buckets, chunks = self.widths(), collections.defaultdict(list), []
         if lengths and self.is_frugal and self.network.cache_config:
-            widths = [width for width in widths if width >= max(*lengths, self.usual_widths()[-1])]
+            widths = self._worth_compiling(lengths)
         for index, length in enumerate(lengths):
             buckets[next(width for width in widths if width >= length)].append(index)
         for width, members in buckets.items():
@@ -83,6 +84,17 @@ class Plan:
                 some = sorted(members[start : start + size], key=lambda index: -lengths[index])
                 chunks += [Share(some[i::parts], rows, width) for i in range(parts)[: len(some)]]
         return sorted(chunks, key=lambda chunk: min(chunk.members))
+
+    def _worth_compiling(self, lengths: list[int]) -> list[int]:
+        """A width for all sources, and on a CPU those below it that save enough padding."""
+        config, most = self.network.config, max(*lengths, self.usual_widths()[-1])
+        *narrower, widest = self.widths()[: bisect.bisect_left(self.widths(), most) + 1]
+        kept = [widest]
+        for width in reversed(narrower) if self.platform == "cpu" else ():
+            saved = (kept[0] - width) * sum(length <= width for length in lengths)
+            if saved * config.layers * config.width**2 > _WORK_OF_A_COMPILATION:
+                kept.insert(0, width)
+        return kept
 
     def widths(self) -> list[int]:
         limit, slot_count = self.source_limit, self.slot_count

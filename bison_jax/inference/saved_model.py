@@ -56,7 +56,7 @@ class SavedModel(NamedTuple):
 
     def dev_examples(self) -> tuple[list[Group], list[str]]:
         """Some of its run's, and what it wrote for them. There are none outside its workdir."""
-        path = self.folder.parent / "dev_predictions.jsonl"
+        path = self.folder.parent / formats.predictions_file("dev")
         if self.folder.name != "model" or not path.exists():
             return [], []
         rows = storage.read_json_lines(path)

@@ -11,6 +11,7 @@ import jax
 from bison_jax.config import Config, DataConfig
 from bison_jax.data.examples import Request
 from bison_jax.errors import UserError
+from bison_jax.formats import predictions_file
 from bison_jax.inference.generation import with_references
 from bison_jax.inference.model import Model
 from bison_jax.inference.saved_model import find_model
@@ -124,7 +125,7 @@ class Study:
         else:
             generations = model.generate(sources, strategy=measure, progress=True)
             lines = with_references(generations, groups)
-            storage.write_text(folder / f"{measure}_predictions.jsonl", lines)
+            storage.write_text(folder / predictions_file(measure), lines)
             outputs = [generation.text for generation in generations]
             known = context(task, outputs, groups, lambda: _splits(data)["train"])
             result = task.score(outputs, groups) | known

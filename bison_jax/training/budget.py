@@ -47,8 +47,8 @@ def pace(trainer: Trainer, minutes: float | None) -> Pace:
             return len(a_token) < (_MOST_TIMED if time.perf_counter() < end else _FEWEST_TIMED)
 
         while hosts.on_first(goes_on)():
-            length, start = trainer.length_at(trainer.step), time.perf_counter()
-            shape = (length, trainer.batches.slots_at(trainer.step))
+            length, shape = trainer.length_at(trainer.step), trainer.shape_at(trainer.step)
+            start = time.perf_counter()
             jax.block_until_ready(trainer.advance())
             if shape in known:  # A program's first run takes most of a second longer.
                 a_token.append((time.perf_counter() - start) / length)

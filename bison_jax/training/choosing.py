@@ -13,7 +13,7 @@ from bison_jax.config import AUTO, BERT_BASE, Config, with_values
 from bison_jax.data.examples import Example, references, sample_of
 from bison_jax.runtime import devices, hosts
 from bison_jax.tasks import TASKS
-from bison_jax.text import fit
+from bison_jax.text import fit, pieces
 from bison_jax.text.codes import token_of
 from bison_jax.text.tokenizer import Tokenizer
 from bison_jax.training import optimizer, resolving
@@ -50,11 +50,13 @@ LADDERS = {  # from the cheapest up
     "long": (Encoder(_MODERN, 768, 2, 2), Encoder(_MODERN, 768, 22, 22)),
 }
 _SAMPLE = 1000
-_USABLE, _OVERHEAD = 0.36, 90  # of the device's peak; and seconds to start, compile and score
+_USABLE, _OVERHEAD = 0.4, 90  # of the device's peak; and seconds to start, compile and score
 _EPOCHS, _FEWEST, _MOST = 10, 5000, 20_000  # what an encoder must be able to see, in examples
 # Pretraining helps little with letters, or with targets that have many tokens of their own. There
 # a small encoder that sees more examples does better.
 _MORE, _OWN_TOKENS = 5, 8
+# It helps most where a source is put in other words. There an epoch, within these, is enough.
+_FOR_REWORDING, _SENTENCE_WORDS = (3000, 8000), 5
 _MANY_EPOCHS, _DROPOUT = 8, 0.1
 LEAST_SHARE = 0.2  # of the budget, for the steps, however long the start takes
 MOST_EPOCHS = 40  # Beyond them, a model only learns its rows by heart.
@@ -92,7 +94,8 @@ def with_encoder(config: Config, rows: Sequence[Example], codec: Codec) -> Confi
 
     is_one_stream = codec.settings.layout == "stream"
     ladder = [x if is_one_stream else x._replace(slot_layers=2 * x.layers) for x in LADDERS[kind]]
-    wanted = _enough_examples(len(rows), bool(in_letters), *encoded)
+    is_rewording = kind == "English" and not codec.phrases and _rewords(*texts)
+    wanted = _enough_examples(len(rows), bool(in_letters), is_rewording, *encoded)
     values: dict[str, object] = {}
     if minutes:
         peak = hosts.on_first(devices.peak_operations)(devices.compute_dtype(model.dtype))
@@ -119,13 +122,25 @@ def with_encoder(config: Config, rows: Sequence[Example], codec: Codec) -> Confi
 
 
 def _enough_examples(
-    rows: int, in_letters: bool, sources: Sequence[list[int]], targets: Sequence[list[int]]
+    rows: int,
+    in_letters: bool,
+    is_rewording: bool,
+    sources: Sequence[list[int]],
+    targets: Sequence[list[int]],
 ) -> int:
     """That an encoder must be able to see."""
+    usual = max(_EPOCHS * rows, _FEWEST)
     if in_letters:
-        return _MORE * min(max(_EPOCHS * rows, _FEWEST), _MOST)
-    own = _uncopied_count(sources, targets) / len(targets)
-    return min(max(_EPOCHS * rows, _FEWEST), _MOST * (_MORE if own > _OWN_TOKENS else 1))
+        return _MORE * min(usual, _MOST)
+    if _uncopied_count(sources, targets) > _OWN_TOKENS * len(targets):
+        return min(usual, _MORE * _MOST)
+    return int(np.clip(rows, *_FOR_REWORDING)) if is_rewording else min(usual, _MOST)
+
+
+def _rewords(sources: Sequence[str], targets: Sequence[str]) -> bool:
+    """Whether the targets are sentences, and no edits of their sources."""
+    words = statistics.median(sum(map(str.isalpha, target.split())) for target in targets)
+    return words >= _SENTENCE_WORDS and not pieces.are_edits(sources, targets)
 
 
 def _for_a_long_run(config: Config, encoder: Encoder, seen: float, rows: int) -> dict[str, object]:

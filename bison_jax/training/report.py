@@ -11,6 +11,7 @@ from typing import Any
 
 from sacrebleu.metrics import CHRF
 
+from bison_jax.formats import predictions_file
 from bison_jax.runtime.log import printable
 from bison_jax.runtime.storage import read_json_lines
 from bison_jax.scoring.overlap import is_exact
@@ -32,7 +33,7 @@ def text(workdir: str | os.PathLike[str], results: dict[str, Scores]) -> str:
     use = f"To use it: bison-jax generate --model {name} --text 'a source'"
     if not (split := next((x for x in ("test", "dev") if x in results), None)):
         return f"No rows were held out, so there is no telling whether it works.\n{use}"
-    scores, outputs = results[split], read_json_lines(folder / f"{split}_predictions.jsonl")
+    scores, outputs = results[split], read_json_lines(folder / predictions_file(split))
     names = suited_scores(scores, [row["references"][0] for row in outputs])
     lines = [*_table(split, scores, names), *_against_the_parent(results, names[0])]
     lines += _wrapped(*_trust(scores, split))

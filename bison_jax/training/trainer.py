@@ -86,6 +86,10 @@ class Trainer:
         slots = self.batches.slots_at(step)
         return self.batches.width_at(step) + int(self.network.slot_tokens(slots, slots))
 
+    def shape_at(self, step: int) -> tuple[int, int]:
+        """Steps of one shape share a program."""
+        return self.length_at(step), self.batches.slots_at(step)
+
     def memory_advice(self) -> str:
         """For the step that needs most."""
         steps = range(max(self.step - devices.steps_ahead() - 1, 0), self.step + 1)
@@ -95,7 +99,7 @@ class Trainer:
     def compile_shapes(self) -> int:
         """Those of the next epoch's steps, side by side, so that none waits. Gives their count."""
         end = min(self.step + self.batches.steps_per_epoch, self.total_steps)
-        steps = {(self.length_at(x), self.batches.slots_at(x)): x for x in range(self.step, end)}
+        steps = {self.shape_at(x): x for x in range(self.step, end)}
         inputs = (self._inputs(step, self._own_batch(step)) for step in steps.values())
         devices.compile_side_by_side(self._compiled_step.lower(*each) for each in inputs)
         allocator.give_back_free_memory()

@@ -17,7 +17,7 @@ from etils import epath
 
 from bison_jax.config import TrainConfig
 from bison_jax.errors import RunError, UserError, first_line
-from bison_jax.formats import SETTINGS_FILE
+from bison_jax.formats import SETTINGS_FILE, predictions_file
 from bison_jax.models import added_weights
 from bison_jax.models.tensor_files import SAFETENSORS
 from bison_jax.runtime import storage
@@ -26,7 +26,7 @@ from bison_jax.training.workdir.place import LOCK, Place
 
 _log = logging.getLogger(__name__)
 _EMPTY = hashlib.sha256().hexdigest()
-_SPARE, _WHOLE, _PREDICTIONS = ".spare-model", "whole", "dev_predictions.jsonl"
+_SPARE, _WHOLE, _PREDICTIONS = ".spare-model", "whole", predictions_file("dev")
 # What stands before one of Drive's top folders, or else where Colab mounts it.
 _DRIVE_MOUNT = re.compile(r"/.*?(?=/(MyDrive|Shareddrives)(/|$))|/content/g?drive(?=/|$)")
 

@@ -6,6 +6,7 @@ from typing import Any
 from etils import epath
 
 from bison_jax.data import json_files, sheets
+from bison_jax.formats import predictions_file
 from bison_jax.runtime import storage
 from bison_jax.runtime.imports import optional
 
@@ -18,7 +19,7 @@ def is_possible() -> bool:
 
 def write(workdir: epath.Path, splits: Sequence[str]) -> None:
     def rows(split: str) -> Iterator[dict[str, Any]]:
-        for _, record in json_files.read_lines(str(workdir / f"{split}_predictions.jsonl")):
+        for _, record in json_files.read_lines(str(workdir / predictions_file(split))):
             yield {name: record[name] for name in ("source", "references", "output")}
 
     if is_possible():

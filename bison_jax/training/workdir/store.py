@@ -16,6 +16,7 @@ import optax
 from etils import epath
 
 from bison_jax.errors import UserError
+from bison_jax.formats import predictions_file
 from bison_jax.inference import saved_model
 from bison_jax.inference.calibration import Calibration
 from bison_jax.inference.model import Model
@@ -144,7 +145,7 @@ class Store(contextlib.ExitStack):
     def keep_model(self, model: Model, step: int, card: str, dev_predictions: str | None) -> None:
         def write() -> None:
             if dev_predictions is not None:
-                storage.write_text(self.folder / "dev_predictions.jsonl", dev_predictions)
+                storage.write_text(self.folder / predictions_file("dev"), dev_predictions)
             saved_model.save_model(self.folder / "model", model, step)
             storage.write_text(self.folder / "model" / model_card.FILE, card)
 
@@ -156,7 +157,7 @@ class Store(contextlib.ExitStack):
 
     @on_first
     def has_model_of(self, step: int) -> bool:
-        return (self._whole() / "dev_predictions.jsonl").exists() and self.model_step() == step
+        return (self._whole() / predictions_file("dev")).exists() and self.model_step() == step
 
     @on_first
     def saved_params(self, network: Network) -> Params:
@@ -168,11 +169,11 @@ class Store(contextlib.ExitStack):
 
     @on_first
     def write_predictions(self, split: str, lines: str) -> None:
-        storage.write_text(self._whole() / f"{split}_predictions.jsonl", lines)
+        storage.write_text(self._whole() / predictions_file(split), lines)
 
     @on_first
     def predictions(self, split: str) -> list[dict[str, Any]]:
-        return storage.read_json_lines(self._whole() / f"{split}_predictions.jsonl")
+        return storage.read_json_lines(self._whole() / predictions_file(split))
 
     @on_first
     def finish(
