@@ -88,7 +88,7 @@ class Plan:
     def _worth_compiling(self, lengths: list[int]) -> list[int]:
         """A width for all sources, and on a CPU those below it that save enough padding."""
         config, most = self.network.config, max(*lengths, self.usual_widths()[-1])
-        *narrower, widest = self.widths()[: bisect.bisect_left(self.widths(), most) + 1]
+        *narrower, widest = self._widths_up_to(most)
         kept = [widest]
         for width in reversed(narrower) if self.platform == "cpu" else ():
             saved = (kept[0] - width) * sum(length <= width for length in lengths)
@@ -106,8 +106,12 @@ class Plan:
 
     def usual_widths(self) -> list[int]:
         """For sources like those of training."""
-        widths, usual = self.widths(), self.habits.source_length or self.source_limit
-        return widths[: bisect.bisect_left(widths, usual) + 1]
+        return self._widths_up_to(self.habits.source_length or self.source_limit)
+
+    def _widths_up_to(self, length: int) -> list[int]:
+        """The last is the first that this length fits."""
+        widths = self.widths()
+        return widths[: bisect.bisect_left(widths, length) + 1]
 
     def shape(self, rows: int, width: int) -> program.Shape:
         parts = _CPU_TURNS if self.platform == "cpu" else _ACCELERATOR_TURNS
