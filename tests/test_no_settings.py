@@ -5,6 +5,7 @@ import random
 import shutil
 from unittest import mock
 
+import datasets
 import pandas
 import pytest
 from etils import epath
@@ -256,19 +257,39 @@ def test_fit_refuses_what_is_no_pairs(given, tmp_path):
         bison_jax.fit(given, workdir=tmp_path)
 
 
-def test_fit_reads_a_data_frame_as_it_would_a_file(tmp_path, monkeypatch):
+@pytest.fixture
+def read_by_fit(tmp_path, monkeypatch):
     class Read(Exception):
         pass
 
     def train(config, workdir, started):
         raise Read(load_splits(config.data))
 
+    def read(*arguments, **options):
+        with pytest.raises(Read) as raised:
+            bison_jax.fit(*arguments, **options, workdir=tmp_path)
+        return {split: [row[:2] for row in rows] for split, rows in raised.value.args[0].items()}
+
     monkeypatch.setattr(fitting.run, "train", train)
+    return read
+
+
+def test_fit_reads_a_data_frame_as_it_would_a_file(read_by_fit):
     frame = pandas.DataFrame({"Q": ["007", "b", "c"], "A": ["x", pandas.NA, 3], "more": [{1}] * 3})
-    with pytest.raises(Read) as read:
-        bison_jax.fit(frame, dev=[{"q": "d", "a": "y"}], source="q", target="a", workdir=tmp_path)
-    found = {split: [row[:2] for row in rows] for split, rows in read.value.args[0].items()}
+    found = read_by_fit(frame, dev=[{"q": "d", "a": "y"}], source="q", target="a")
     assert found == {"train": [("007", "x"), ("c", "3")], "dev": [("d", "y")]}
+
+
+@pytest.mark.parametrize("form", [None, "numpy"])
+def test_fit_reads_the_classes_of_a_dataset_by_their_names(form, read_by_fit):
+    given = datasets.Dataset.from_dict({"source": ["a", "b", "c"], "target": [1, -1, 0]})
+    given = given.cast_column("target", datasets.ClassLabel(names=["ham", "spam"]))
+    dev = given.select([0]).to_iterable_dataset()
+    found = read_by_fit(given.with_format(form), dev=dev)
+    assert found == {"train": [("a", "spam"), ("c", "ham")], "dev": [("a", "spam")]}
+    for wrong in (given[:2], datasets.DatasetDict(train=given)):
+        with pytest.raises(bison_jax.UserError, match=r"one split.*select"):
+            bison_jax.fit(wrong)
 
 
 def test_sari_gives_nothing_for_edits_that_were_not_made():

@@ -27,7 +27,7 @@ _CPU_CACHE_BYTES, _FEWEST_ROWS = 2**30, 8
 _CACHED_LANE_EXAMPLES = 16  # Fewer do better in one lane, where they share each pass.
 _SLOT_STEP, MANY_SLOTS = 16, 512
 _SERVED_EXAMPLES = 64
-_WORK_OF_A_COMPILATION = 1e10  # tokens x layers x width², which take a CPU about as long
+_WORTH_A_WIDTH = 1e10  # tokens x layers x width², which take a CPU as long as compiling does
 _MOST_WIDTHS = 4  # in one bucket
 _WIDE = 512  # A narrower encoder runs its padding in less time than a width takes to compile.
 # In so many turns all rows take new sources. A CPU pays for a row that waits for its turn, and an
@@ -92,7 +92,7 @@ class Plan:
         kept = [widest]
         for width in reversed(narrower) if self.platform == "cpu" else ():
             saved = (kept[0] - width) * sum(length <= width for length in lengths)
-            if saved * config.layers * config.width**2 > _WORK_OF_A_COMPILATION:
+            if saved * config.layers * config.width**2 > _WORTH_A_WIDTH:
                 kept.insert(0, width)
         return kept
 

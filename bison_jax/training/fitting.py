@@ -79,8 +79,11 @@ def _lines(rows: Any, name: str, request: Request) -> Iterator[str]:
     if isinstance(rows, (Mapping, bytes)) or not isinstance(rows, Iterable):
         raise UserError(
             f"{name} must be a path, a list of pairs, a DataFrame or a Dataset, not "
-            f"{type(rows).__name__}. Of a DatasetDict, give one split."
+            f"{type(rows).__name__}. Of a DatasetDict, give one split, and to cut a Dataset, use "
+            "its method select."
         )
+    features = getattr(rows, "features", None) or {}
+    classes = {key: x.names for key, x in features.items() if hasattr(x, "names")}
     wanted = columns.wanted(request)
     keys = set(map(columns.folded, wanted))
     for number, row in enumerate(rows):
@@ -88,9 +91,16 @@ def _lines(rows: Any, name: str, request: Request) -> Iterator[str]:
         if not (is_listed or isinstance(row, Mapping)):
             raise UserError(f"{name}[{number}] is {row!r:.60}. Give a pair of texts, or a dict.")
         record = dict(zip(wanted, row, strict=True) if is_listed else row)
+        record |= {key: _class_name(x, classes[key]) for key, x in record.items() if key in classes}
         used = {key: x for key, x in record.items() if columns.folded(str(key)) in {*keys, "id"}}
         is_whole = keys <= {columns.folded(str(key)) for key in used}
         yield json.dumps(used if is_whole else record, default=_plain) + "\n"
+
+
+def _class_name(label: Any, names: list[str]) -> Any:
+    """A Dataset holds a class as its number, and -1 for none."""
+    label = label.tolist() if hasattr(label, "tolist") else label
+    return [*names, None][label] if isinstance(label, int) else label
 
 
 def _plain(value: Any) -> Any:
