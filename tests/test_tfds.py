@@ -5,6 +5,7 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 from support import write_table
@@ -30,6 +31,24 @@ class LocalMail(tfds.core.GeneratorBasedBuilder):
         for number in range(count):
             mail = {"subject": "a", "body": "é" + " b" * number}
             yield number, {"mail": mail, "reply": "c", "id": str(number)}
+
+
+class LabelledMail(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+
+    def _info(self):
+        kind = tfds.features.ClassLabel(names=["ham", "spam"])
+        features = {"body": tfds.features.Text(), "judged": {"kind": kind}, "mood": np.int64}
+        features["kinds"] = tfds.features.Sequence(kind)
+        return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
+
+    def _split_generators(self, dl_manager):
+        kinds = {"train": [0, 1, -1], "validation": [1], "test": [-1]}
+        return {split: self._generate_examples(each) for split, each in kinds.items()}
+
+    def _generate_examples(self, kinds):
+        for kind in kinds:
+            yield str(kind), {"body": "a", "judged": {"kind": kind}, "mood": kind, "kinds": [0, 1]}
 
 
 class ZippedMail(LocalMail):
@@ -67,6 +86,21 @@ def test_a_builders_splits_and_fields_train_a_model(config, tmp_path):
     config.data.name = tmp_path / "tfds/local_mail/1.0.0"
     config.data.train, config.data.test = "train[:75%]", "train[75%:]"
     assert load_splits(config.data)["test"] == data["train"][15:]
+
+
+def test_the_class_minus_one_is_no_target_and_an_earlier_run_keeps_its_rows(config):
+    def targets(*version):
+        splits = load_splits(config.data, *version)
+        return {split: sorted(row.target for row in rows) for split, rows in splits.items()}
+
+    config.data.name, config.data.source = "labelled_mail", "body"
+    config.data.target, numbers = "mood", {"train": ["-1", "0", "1"], "dev": ["1"], "test": ["-1"]}
+    assert targets() == numbers
+    config.data.target = "judged/kind"
+    assert targets() == {"train": ["0", "1"], "dev": ["1"]}
+    assert targets(3) == numbers
+    config.data.test = "test"
+    assert targets()["test"] == [""]
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,8 @@ def load_splits(data: DataConfig, split_version: int = formats.VERSION) -> split
         raise UserError("data.made_rows applies only to ShARC. Set it to 0.")
     if data.name is not None and data.task != "tfds":
         raise UserError("data.name applies only to data.task=tfds. Name a file with data.train.")
-    found = TASKS[data.task].splits(data)
-    if TASKS[data.task].is_of_pairs:
+    task = TASKS[data.task]
+    found = tfds.splits(data, split_version) if data.task == "tfds" else task.splits(data)
+    if task.is_of_pairs:
         found = splits.with_held_out(found, data, split_version)
     return splits.usable(found, data)

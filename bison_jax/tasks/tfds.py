@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from bison_jax import formats
 from bison_jax.config import DataConfig
 from bison_jax.data import pairs
 from bison_jax.data.examples import Request
@@ -22,8 +23,11 @@ _log = logging.getLogger(__name__)
 _USUAL_SPLITS = {"train": "train", "dev": "validation", "test": "test"}
 
 
-def _splits(data: DataConfig) -> Splits:
-    """data.train, data.dev and data.test name splits here, such as "train[:90%]"."""
+def splits(data: DataConfig, version: int = formats.VERSION) -> Splits:
+    """data.train, data.dev and data.test name splits here, such as "train[:90%]".
+
+    A run that began before format 4 keeps its rows, with those that have no label.
+    """
     if data.name is None:
         raise UserError("data.name is not set. Name a data set, or the folder of a prepared one.")
     try:
@@ -48,10 +52,15 @@ def _splits(data: DataConfig) -> Splits:
             "data.name and the splits in data.train, data.dev and data.test."
         ) from error
     request = Request(source=data.source, target=data.target)
-    return {
-        split: list(pairs.to_examples(_records(source), f"{data.name} {names[split]}", request))
-        for split, source in sources.items()
-    }
+    classes, found = set(_classes(builder.info.features) if version >= 4 else ()), Splits()
+    for split, source in sources.items():
+        name = f"{data.name} {names[split]}"
+        rows = list(pairs.to_examples(_records(source, classes), name, request))
+        if version < 4 or split == "train" or getattr(data, split) or any(x.target for x in rows):
+            found[split] = rows
+        else:
+            _log.info("%s has no targets, so it is left out.", name)
+    return found
 
 
 def _prepared(name: str) -> Any:
@@ -85,9 +94,20 @@ def _examples(builder: Any, split: str) -> Iterator[Any]:
     return (source[place] for place in places)
 
 
-def _records(source: Any) -> Iterator[tuple[str, dict[str, Any]]]:
+def _classes(features: Any, prefix: str = "") -> Iterator[str]:
+    """The paths of the features that are a ClassLabel."""
+    for name, feature in features.items():
+        if hasattr(feature, "items"):
+            yield from _classes(feature, f"{prefix}{name}/")
+        elif hasattr(feature, "num_classes"):
+            yield prefix + name
+
+
+def _records(source: Any, classes: set[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """The class -1 stands for none."""
     for number, features in enumerate(source, 1):
-        yield f"example {number}", dict(_fields(features))
+        fields = dict(_fields(features))
+        yield f"example {number}", fields | {x: None for x in classes if fields.get(x) == -1}
 
 
 def _fields(features: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -112,4 +132,4 @@ def _texts(value: Any) -> list[str]:
     return []
 
 
-TASK = dataclasses.replace(PAIRS, title="TFDS", splits=_splits)
+TASK = dataclasses.replace(PAIRS, title="TFDS", splits=splits)
