@@ -158,6 +158,20 @@ def test_the_pace_is_not_that_of_a_programs_first_run(minutes, steps, monkeypatc
     assert trainer.step == steps
 
 
+def test_the_pace_counts_the_slow_steps(monkeypatch):
+    clock, trainer = [0.0], mock.Mock(step=0, state={})
+    trainer.compile_shapes.return_value, trainer.batches.steps_per_epoch = 1, 8
+    trainer.length_at = trainer.shape_at = lambda step: 10
+
+    def advance():
+        clock[0] += 1.4 if trainer.step % 4 == 3 else 0.2
+        trainer.step += 1
+
+    trainer.advance = advance
+    monkeypatch.setattr(budget, "time", mock.Mock(perf_counter=lambda: clock[0]))
+    assert budget.pace(trainer, 30).step == pytest.approx(0.5, abs=0.02)
+
+
 def test_a_small_file_is_not_learnt_by_heart():
     config = with_values(bison_jax.Config(), {"train.minutes": 600, "train.batch_size": 16})
     assert budget.within(config, budget.Pace(0.1, 8), 40, 10, {}).train.steps == 400

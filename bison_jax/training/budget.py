@@ -41,21 +41,23 @@ def pace(trainer: Trainer, minutes: float | None) -> Pace:
     with memory.explained(trainer.memory_advice):
         shapes = trainer.compile_shapes()
         compiling, end = (time.perf_counter() - start) / shapes, time.perf_counter() + enough
-        known, a_token = set[tuple[int, int]](), list[float]()  # the latter in seconds
+        known, seconds, tokens = set[tuple[int, int]](), list[float](), 0
 
         def goes_on() -> bool:
-            return len(a_token) < (_MOST_TIMED if time.perf_counter() < end else _FEWEST_TIMED)
+            return len(seconds) < (_MOST_TIMED if time.perf_counter() < end else _FEWEST_TIMED)
 
         while hosts.on_first(goes_on)():
             length, shape = trainer.length_at(trainer.step), trainer.shape_at(trainer.step)
             start = time.perf_counter()
             jax.block_until_ready(trainer.advance())
             if shape in known:  # A program's first run takes most of a second longer.
-                a_token.append((time.perf_counter() - start) / length)
+                seconds.append(time.perf_counter() - start)
+                tokens += length
             known.add(shape)
     lengths = map(trainer.length_at, range(min(trainer.batches.steps_per_epoch, 1000)))
     trainer.resume(state, 0)
-    return Pace(statistics.median(a_token) * statistics.fmean(lengths), compiling)
+    # The mean and not the median, as the run will have its slow steps too.
+    return Pace(sum(seconds) / tokens * statistics.fmean(lengths), compiling)
 
 
 def of_run(run: Prepared, speed: Pace, held_out: Mapping[str, HeldOut], started: float) -> Config:
