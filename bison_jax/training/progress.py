@@ -25,6 +25,7 @@ class Progress:
         self._unread = collections.deque[tuple[int, StepMetrics]]()  # steps under way
         self._work, self._seconds = Work(), 0.0  # of training since the last record
         self._clock = time.monotonic()
+        self._recorded_speed = ""  # Single steps' metrics arrive too unevenly to tell it.
         self.bar = log.progress(
             desc="train",
             initial=trainer.step,
@@ -55,10 +56,11 @@ class Progress:
             examples, tokens, operations = (x / max(self._seconds, 1e-9) for x in self._work)
             used = operations / self._peak
             speed = f"{examples:.1f} examples/s, {tokens:,.0f} tokens/s, {used:.0%} of peak"
-            self.bar.set_postfix_str(f"loss {metrics.loss:.3f}, {speed}", refresh=False)
+            shown = f"loss {metrics.loss:.3f}, {self._recorded_speed or speed}"
+            self.bar.set_postfix_str(shown, refresh=False)
             self.bar.update()
             if step == self._last_step or step % self._log_every == 0:
-                self._work, self._seconds = Work(), 0.0
+                self._work, self._seconds, self._recorded_speed = Work(), 0.0, speed
                 yield {
                     "step": step,
                     "loss": self._history.take_mean_loss(),
