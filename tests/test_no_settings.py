@@ -319,6 +319,7 @@ def test_sari_gives_nothing_for_edits_that_were_not_made():
 def test_the_threshold_is_the_lowest_that_is_precise_enough():
     judged = [(0.9, True)] * 38 + [(0.8, False)] * 2 + [(0.7, True), (0.7, False)]
     assert accepting.threshold(judged) == 0.8 and accepting.threshold(judged[20:]) is None
+    assert accepting.threshold(judged[:40]) == 0
     assert accepting.scores(judged, 0.8) == {"threshold": 0.8, "share": 95.24, "precision": 95}
 
 

@@ -198,6 +198,14 @@ def test_a_model_on_drive_is_whole_wherever_a_kill_comes(tmp_path, monkeypatch, 
             assert found == {"old" if killed_at < len(names) else "newer"}
 
 
+@pytest.mark.parametrize("wrong", [[], [-5.0, -0.7], [-0.001]])
+def test_a_model_that_is_seldom_wrong_has_a_p_correct_that_doubts_odd_outputs(wrong):
+    right = list(-np.geomspace(5e-4, 0.05, 100))
+    calibration = Calibration.of(right + wrong, [True] * len(right) + [False] * len(wrong))
+    assert calibration.p_correct([-0.003]) > 0.95
+    assert calibration.p_correct([-5.0]) < 0.5
+
+
 def test_p_correct_is_the_share_of_such_outputs_that_were_right(trained, tmp_path):
     random = np.random.default_rng(0)
     odds = random.normal(2, 3, 4000)

@@ -19,13 +19,13 @@ def judged(chances: Sequence[float | None], outputs: Sequence[str], golds: Refer
 
 
 def threshold(outputs: Judged) -> float | None:
-    """The lowest from which up enough of them are right."""
+    """The lowest from which up enough of them are right; 0 if none need be left out."""
     count, right, lowest = 0, 0, None
     for chance, equals in itertools.groupby(sorted(outputs, reverse=True), lambda x: x[0]):
         for _, is_right in equals:
             count, right = count + 1, right + is_right
         if count >= _FEWEST and right >= PRECISION * count:
-            lowest = chance
+            lowest = chance if count < len(outputs) else 0.0
     return lowest
 
 
