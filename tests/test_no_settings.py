@@ -158,6 +158,11 @@ def test_the_pace_is_not_that_of_a_programs_first_run(minutes, steps, monkeypatc
     assert trainer.step == steps
 
 
+@pytest.mark.parametrize(("rows", "wanted"), [(40_000, 400_000), (1_000_000, 500_000)])
+def test_targets_with_many_tokens_of_their_own_need_many_examples(rows, wanted):
+    assert choosing._enough_examples(rows, False, True, [[1, 2]], [[*range(3, 20)]]) == wanted
+
+
 def test_the_pace_counts_the_slow_steps(monkeypatch):
     clock, trainer = [0.0], mock.Mock(step=0, state={})
     trainer.compile_shapes.return_value, trainer.batches.steps_per_epoch = 1, 8

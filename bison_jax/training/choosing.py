@@ -54,7 +54,7 @@ _USABLE, _OVERHEAD = 0.4, 90  # of the device's peak; and seconds to start, comp
 _EPOCHS, _FEWEST, _MOST = 10, 5000, 20_000  # what an encoder must be able to see, in examples
 # Pretraining helps little with letters, or with targets that have many tokens of their own. There
 # a small encoder that sees more examples does better.
-_MORE, _OWN_TOKENS = 5, 8
+_MORE, _OWN_TOKENS, _MOST_WITH_OWN = 5, 8, 500_000
 # It helps most where a source is put in other words. There an epoch, within these, is enough.
 _FOR_REWORDING, _SENTENCE_WORDS = (3000, 8000), 5
 _MANY_EPOCHS, _DROPOUT = 8, 0.1
@@ -133,7 +133,7 @@ def _enough_examples(
     if in_letters:
         return _MORE * min(usual, _MOST)
     if _uncopied_count(sources, targets) > _OWN_TOKENS * len(targets):
-        return min(usual, _MORE * _MOST)
+        return min(usual, _MOST_WITH_OWN)
     return int(np.clip(rows, *_FOR_REWORDING)) if is_rewording else min(usual, _MOST)
 
 
