@@ -142,39 +142,36 @@ def test_the_plan_fills_the_budget(epoch, dev):
     assert (scorings > 1) == (epoch == 100) and (scored < dev) == (dev > 500)
 
 
-@pytest.mark.parametrize(("minutes", "steps"), [(1, 7), (30, 28)])
-def test_the_pace_is_not_that_of_a_programs_first_run(minutes, steps, monkeypatch):
+def timed_trainer(monkeypatch, shapes, seconds_at):
+    """Its steps take turns among the shapes, and move the budget's clock."""
     clock, trainer = [0.0], mock.Mock(step=0, state={})
-    trainer.compile_shapes.return_value, trainer.batches.steps_per_epoch = 4, 8
-    trainer.length_at = trainer.shape_at = lambda step: 10 * (1 + step % 4)
+    trainer.compile_shapes.return_value, trainer.batches.steps_per_epoch = shapes, 8
+    trainer.length_at = trainer.shape_at = lambda step: 10 * (1 + step % shapes)
 
     def advance():
-        clock[0] += 0.02 * trainer.length_at(trainer.step) + 1.1 * (trainer.step < 4)
+        clock[0] += seconds_at(trainer.step, trainer.length_at(trainer.step))
         trainer.step += 1
 
     trainer.advance = advance
     monkeypatch.setattr(budget, "time", mock.Mock(perf_counter=lambda: clock[0]))
+    return trainer
+
+
+@pytest.mark.parametrize(("minutes", "steps"), [(1, 7), (30, 28)])
+def test_the_pace_is_not_that_of_a_programs_first_run(minutes, steps, monkeypatch):
+    trainer = timed_trainer(monkeypatch, 4, lambda step, length: 0.02 * length + 1.1 * (step < 4))
     assert budget.pace(trainer, minutes).step == pytest.approx(0.5)
     assert trainer.step == steps
+
+
+def test_the_pace_counts_the_slow_steps(monkeypatch):
+    trainer = timed_trainer(monkeypatch, 1, lambda step, _: 1.4 if step % 4 == 3 else 0.2)
+    assert budget.pace(trainer, 30).step == pytest.approx(0.5, abs=0.02)
 
 
 @pytest.mark.parametrize(("rows", "wanted"), [(40_000, 400_000), (1_000_000, 500_000)])
 def test_targets_with_many_tokens_of_their_own_need_many_examples(rows, wanted):
     assert choosing._enough_examples(rows, False, True, [[1, 2]], [[*range(3, 20)]]) == wanted
-
-
-def test_the_pace_counts_the_slow_steps(monkeypatch):
-    clock, trainer = [0.0], mock.Mock(step=0, state={})
-    trainer.compile_shapes.return_value, trainer.batches.steps_per_epoch = 1, 8
-    trainer.length_at = trainer.shape_at = lambda step: 10
-
-    def advance():
-        clock[0] += 1.4 if trainer.step % 4 == 3 else 0.2
-        trainer.step += 1
-
-    trainer.advance = advance
-    monkeypatch.setattr(budget, "time", mock.Mock(perf_counter=lambda: clock[0]))
-    assert budget.pace(trainer, 30).step == pytest.approx(0.5, abs=0.02)
 
 
 def test_a_small_file_is_not_learnt_by_heart():
