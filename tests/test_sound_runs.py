@@ -227,5 +227,9 @@ def test_dev_calibrates_the_model_that_is_kept(config, trained, monkeypatch):
     dev = HeldOut([[Example(*row)] for row in zip(sources, targets, strict=True)], [False] * 3)
     _, lines, calibrated = score(model, config, "dev", dev, step=1)
     chances = [json.loads(line)["p_correct"] for line in lines.splitlines()]
-    assert chances == pytest.approx([x.p_correct for x in calibrated.generate(sources)], abs=1e-3)
-    assert sum(chances) == pytest.approx(2 / 3 + 2 / 4, abs=0.05)  # Platt's targets
+    outputs = calibrated.generate(sources)
+    assert chances == pytest.approx([x.p_correct for x in outputs], abs=1e-3)
+    fitted = Calibration.of([x.score for x in outputs], [True, False, False])
+    assert calibrated.calibration == pytest.approx(fitted, abs=1e-3)
+    # One is right. So few rows move the model's own probabilities only part of the way there.
+    assert 1 < sum(chances) < sum(np.exp(x.score) for x in outputs)
