@@ -22,8 +22,8 @@ from bison_jax.method.bison import Bison
 from bison_jax.method.passes import Memory, Pass, Query
 from bison_jax.models.layers import Params
 from bison_jax.runtime import allocator, devices
-from bison_jax.training.preparing import starting_point
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.running.preparing import starting_point
+from bison_jax.training.running.trainer import Trainer
 
 
 @dataclasses.dataclass(frozen=True)

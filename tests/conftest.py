@@ -1,15 +1,13 @@
 import dataclasses
 import os
-import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
 from packaging.version import Version
 
 # Set before JAX is imported. The workers and their subprocesses share the compiled programs.
-if "PYTEST_XDIST_WORKER" not in os.environ:
-    _COMPILED = tempfile.TemporaryDirectory(prefix="bison-tests-")
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = _COMPILED.name
+# They are kept for the next run too, in a folder that git ignores and that can be deleted.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str((Path(__file__).parent / "../.jax_cache").resolve())
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 # The models are tiny, so optimising their machine code takes longer than it saves.
 _QUICK_COMPILER = [
@@ -131,7 +129,7 @@ def script_scores(monkeypatch):
             )
 
         monkeypatch.setitem(TASKS, "pairs", dataclasses.replace(TASKS["pairs"], metrics=metrics))
-        monkeypatch.setattr("bison_jax.training.closing.context", lambda *arguments: {})
+        monkeypatch.setattr("bison_jax.training.judging.closing.context", lambda *arguments: {})
         return scored
 
     return script

@@ -15,7 +15,7 @@ import fsspec
 from gcp_storage_emulator.server import create_server
 
 from bison_jax import train
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.running.trainer import Trainer
 
 SET_FLAGS, UP, ADDRESS = 0x8914, 1, "http://127.0.0.1:9023"
 fcntl.ioctl(socket.socket(), SET_FLAGS, struct.pack("16sH14x", b"lo", UP))

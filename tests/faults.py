@@ -12,7 +12,7 @@ from jax._src import distributed
 
 from bison_jax import train
 from bison_jax.inference.model import Model
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir.history import Logs
 from bison_jax.training.workdir.store import Store
 

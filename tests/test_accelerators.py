@@ -31,9 +31,10 @@ import bison_jax
 from bison_jax.inference.planning import default_rows
 from bison_jax.models import backbone, fused, layers, masked_lm, products
 from bison_jax.runtime import devices, runner, tpus
-from bison_jax.training import arithmetic, memory, tpu_plan
-from bison_jax.training.step import choose_passes
-from bison_jax.training.trainer import Trainer
+from bison_jax.training import tpu_plan
+from bison_jax.training.running import arithmetic, memory
+from bison_jax.training.running.step import choose_passes
+from bison_jax.training.running.trainer import Trainer
 
 SHAPES = (2, 2, 8, 16), (2, 2, 8, 16), (2, 1, 8)  # of attention's queries, keys and mask
 

@@ -17,9 +17,9 @@ from bison_jax.inference.saved_model import find_model
 from bison_jax.method.bison import Bison
 from bison_jax.method.sequence import source_tokens
 from bison_jax.models import masked_lm
-from bison_jax.training import optimizer, trainable
-from bison_jax.training.trainable import Trainable
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.running import optimizer, trainable
+from bison_jax.training.running.trainable import Trainable
+from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir import checkpoints
 
 

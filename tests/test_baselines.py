@@ -14,7 +14,7 @@ from bison_jax import UserError
 from bison_jax.config import TrainConfig
 from bison_jax.data.batches import Padded
 from bison_jax.models.backbone import encoder_config, load_params
-from bison_jax.training.optimizer import rate_at
+from bison_jax.training.running.optimizer import rate_at
 
 KINDS = ["encoder_decoder", "bert_decoder", "gpt2", "rnn"]
 

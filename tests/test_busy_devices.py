@@ -16,9 +16,9 @@ from bison_jax.method.bison import Bison
 from bison_jax.models import fused
 from bison_jax.runtime import devices
 from bison_jax.tasks import load_splits
-from bison_jax.training import resolving
-from bison_jax.training.preparing import prepare
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.choosing import resolving
+from bison_jax.training.running.preparing import prepare
+from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir import checkpoints
 
 

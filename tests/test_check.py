@@ -7,7 +7,7 @@ import pytest
 from test_hosts import finish, start_two
 
 from bison_jax.models import products
-from bison_jax.training import arithmetic
+from bison_jax.training.running import arithmetic
 from bison_jax.training.workdir import checkpoints
 
 

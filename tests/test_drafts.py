@@ -20,7 +20,7 @@ from bison_jax.method.bison import Bison
 from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.method.passes import Pass, Prediction
 from bison_jax.models import backbone
-from bison_jax.training.preparing import learn_guide
+from bison_jax.training.running.preparing import learn_guide
 
 CLS, SEP, MASK, PAD = SPECIAL
 T = 9

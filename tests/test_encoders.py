@@ -30,7 +30,7 @@ from bison_jax import UserError
 from bison_jax.models import backbone, hub
 from bison_jax.text import template
 from bison_jax.text.tokenizer import Tokenizer
-from bison_jax.training.preparing import starting_point
+from bison_jax.training.running.preparing import starting_point
 
 # Real checkpoints are large, so they are compared only on request.
 REAL = os.environ.get("BISON_TEST_ENCODERS", "").split()

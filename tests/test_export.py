@@ -24,7 +24,7 @@ from bison_jax.exporting import greedy
 from bison_jax.exporting.portable import bison
 from bison_jax.inference.calibration import Calibration
 from bison_jax.text import pieces, records
-from bison_jax.training.preparing import starting_point
+from bison_jax.training.running.preparing import starting_point
 
 MODULES = ROOT / "node_modules"
 DOCUMENT = "  Dr. No  left. He said “go.” Then\r\n\n\tU.S. law won!你好。再见 \n"
@@ -58,8 +58,10 @@ def untrained(name, **values):
     return model.with_params(jax.tree.map_with_path(draw, model.network.shapes))
 
 
-def with_habits(model, **habits):
-    return replace(model, codec=replace(model.codec, habits=replace(model.codec.habits, **habits)))
+def with_statistics(model, **statistics):
+    return replace(
+        model, codec=replace(model.codec, statistics=replace(model.codec.statistics, **statistics))
+    )
 
 
 def exported(model, folder):
@@ -145,7 +147,7 @@ def editor(backbone, tmp_path_factory):
     start = start._replace(
         model=start.model.with_codec(codec.with_vocabulary(codec.always_in_head))
     )
-    model = with_habits(
+    model = with_statistics(
         start.model.with_params(start.params(config)),
         split_above=20,
         piece_length=12,
@@ -167,7 +169,7 @@ def test_documents_blanks_and_long_sources_are_as_in_the_product(editor):
 
 def test_faulty_json_is_an_error_in_both(editor, tmp_path):
     texts = ['{"a":["b"]}', '{"a":1,"a":2}', '{"c":1}', "[NaN]", "7", '{"a":{"b":"}"}}', "["]
-    model = with_habits(editor[0], json_keys=("a", "b"), split_above=0)
+    model = with_statistics(editor[0], json_keys=("a", "b"), split_above=0)
     assert [bool(bison._fault(x, ["a", "b"])) for x in texts] == [
         bool(records.fault(x, "ab")) for x in texts
     ]

@@ -15,9 +15,9 @@ import bison_jax
 from bison_jax.data import pairs
 from bison_jax.data.examples import Example, Request, references
 from bison_jax.text.codes import CAPITAL, GLUED, UPPER, form_of, token_of
-from bison_jax.training import vocabulary
-from bison_jax.training.preparing import starting_point
-from bison_jax.training.scorer import dev_loss
+from bison_jax.training.judging.scorer import dev_loss
+from bison_jax.training.running import vocabulary
+from bison_jax.training.running.preparing import starting_point
 
 ROWS = [row for x in sorted(CASES.glob("text/*")) for row in pairs.read(str(x), Request())]
 SOURCES = [row.source for row in ROWS]

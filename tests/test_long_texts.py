@@ -15,7 +15,7 @@ from bison_jax.inference import batching
 from bison_jax.inference import model as model_module
 from bison_jax.tasks import load_splits
 from bison_jax.text import pieces
-from bison_jax.training.preparing import prepare
+from bison_jax.training.running.preparing import prepare
 
 LONG = " ".join(WORDS[1:] * 6)  # 66 tokens, for an encoder with 64 positions
 
@@ -47,8 +47,10 @@ def editor(folder):
     return bison_jax.load(folder)
 
 
-def with_habits(model, **habits):
-    return model.with_codec(replace(model.codec, habits=replace(model.codec.habits, **habits)))
+def with_statistics(model, **statistics):
+    return model.with_codec(
+        replace(model.codec, statistics=replace(model.codec.statistics, **statistics))
+    )
 
 
 @given(st.lists(st.sampled_from([*' \n\r\t.?。"a', "Mr.", "word"])).map("".join), st.integers(0, 9))
@@ -95,7 +97,7 @@ def test_a_document_keeps_the_white_space_between_its_pieces(editor, monkeypatch
 
 
 def test_a_source_that_cannot_be_read_whole_is_refused_unless_it_may_be_cut(editor):
-    whole = with_habits(editor, split_above=0)
+    whole = with_statistics(editor, split_above=0)
     with pytest.raises(
         UserError, match=r"index 1\): The source has a sentence of more than the 62"
     ):
@@ -122,11 +124,11 @@ def test_the_other_rows_are_written_and_the_status_is_2(folder, tmp_path, comman
 
 @pytest.mark.parametrize("controls", [{}, {"beams": 2}])
 def test_an_output_that_outgrows_the_usual_slots_is_that_of_all_slots(editor, controls):
-    whole, text = with_habits(editor, split_above=0), " ".join(WORDS + WORDS[::-1]) + "?"
+    whole, text = with_statistics(editor, split_above=0), " ".join(WORDS + WORDS[::-1]) + "?"
     assert whole.plan(whole.decoder().plan.demand).slot_count == 16
     staged, plain = (
         model.generate([text, "b c d?"], min_length=4, **controls)
-        for model in (whole, with_habits(whole, target_length=0))
+        for model in (whole, with_statistics(whole, target_length=0))
     )
     assert staged == plain and len(staged[0].token_ids) > 16
 
@@ -169,7 +171,7 @@ def test_rows_that_do_not_fit_are_left_out_or_refused_and_cut_only_if_asked(
         prepared([("b", LONG)] * 4, max_source_length=20)
     assert prepared([(LONG, LONG)] * 4, cut="both").splits["train"].targets.cut == 4
     assert prepared([(LONG, "b")] * 4, max_source_length=20).model.settings.cuts_sources
-    assert prepared([("", "b")]).model.codec.habits.reads_blanks
+    assert prepared([("", "b")]).model.codec.statistics.reads_blanks
 
 
 def test_a_child_starts_from_its_parents_layout_and_limits(paper, backbone, pairs):

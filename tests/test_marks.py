@@ -11,7 +11,7 @@ from support import CASES, MULTILINGUAL, TEXT, TINY
 import bison_jax
 from bison_jax.data import pairs
 from bison_jax.data.examples import Request, references
-from bison_jax.training.preparing import starting_point
+from bison_jax.training.running.preparing import starting_point
 
 ROWS = [row for x in sorted(CASES.glob("text/*")) for row in pairs.read(str(x), Request())]
 

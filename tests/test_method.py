@@ -20,8 +20,8 @@ from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.passes import Keys
 from bison_jax.method.placeholders import draw, draw_hidden
 from bison_jax.models import masked_lm
-from bison_jax.training.optimizer import make_optimizer, rate_at
-from bison_jax.training.step import choose_passes
+from bison_jax.training.running.optimizer import make_optimizer, rate_at
+from bison_jax.training.running.step import choose_passes
 
 CLS, SEP, MASK, PAD = SPECIAL
 T = 8

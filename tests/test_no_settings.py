@@ -8,11 +8,10 @@ from unittest import mock
 import datasets
 import pandas
 import pytest
-from etils import epath
 from support import CASES, TINY, demand_of, logged, write_table
 
 import bison_jax
-from bison_jax.codec.habits import Habits
+from bison_jax.codec.data_statistics import DataStatistics
 from bison_jax.config import with_values
 from bison_jax.data.examples import Example
 from bison_jax.inference.planning import Plan
@@ -20,8 +19,11 @@ from bison_jax.runtime import devices
 from bison_jax.scoring import accepting
 from bison_jax.scoring.sari import sari
 from bison_jax.tasks import load_splits
-from bison_jax.training import budget, choosing, fitting, preparing, report, selection, updating
-from bison_jax.training.workdir import checkpoints
+from bison_jax.training import fitting, updating
+from bison_jax.training.choosing import budget
+from bison_jax.training.choosing import encoders as choosing
+from bison_jax.training.judging import report, selection
+from bison_jax.training.running import preparing
 
 WORDS = ["house", "river", "garden", "table", "window", "letter", "winter", "market", "doctor"]
 OTHER_WORDS = ["red", "green", "blue", "black", "white", "slow", "fast", "tall", "short"]
@@ -119,8 +121,8 @@ def test_rewording_gets_a_larger_encoder_sooner_than_editing_or_records_do(monke
 def test_one_long_source_does_not_widen_the_scoring_of_many(count, platform, widths):
     network = mock.Mock(config=mock.Mock(layers=3, width=384))
     network.cache_config = network.config
-    demand, habits = demand_of("left_to_right", 16, 1), Habits(source_length=192)
-    plan = Plan(network, demand, 512, platform=platform, habits=habits, is_frugal=True)
+    demand, statistics = demand_of("left_to_right", 16, 1), DataStatistics(source_length=192)
+    plan = Plan(network, demand, 512, platform=platform, statistics=statistics, is_frugal=True)
     assert sorted({chunk.width for chunk in plan.chunks([40] * count + [150, 500])}) == widths
 
 
@@ -333,18 +335,3 @@ def test_the_report_leads_with_the_score_that_suits_and_shows_what_differs():
     assert (
         report.difference("The cat sat.", "the cat  sat") == "[-The-]{+the+} cat[- sat.-]{+  sat+}"
     )
-
-
-@pytest.mark.parametrize(("then", "change"), [(11, 1), (9, 0)])
-def test_a_model_copies_more_only_if_that_does_better(
-    then, change, config, tmp_path, monkeypatch, script_scores
-):
-    planned = {"train.steps": 12, "train.eval_every": 4}
-    monkeypatch.setattr(budget, "within", lambda config, *_: with_values(config, planned))
-    monkeypatch.setattr(budget, "pace", lambda *_: None)
-    script_scores(10, 1, 1, 20, then, 0)  # three scorings, the sources, the second try, and test
-    config.train.minutes = 10
-    assert bison_jax.train_and_evaluate(config, tmp_path)["dev"]["chrf"] == max(then, 10)
-    state = checkpoints.trained_params(epath.Path(tmp_path / "state"), 4)
-    saved, plain = (x["pointer"]["signs"]["bias"] for x in (bison_jax.load(tmp_path).params, state))
-    assert list(saved - plain) == pytest.approx([0] * 3 + [change] * 8 + [0] * 2, abs=1e-6)

@@ -31,7 +31,7 @@ from bison_jax.method.passes import Keys, Query, by_token
 from bison_jax.method.placeholders import Draw
 from bison_jax.models import backbone
 from bison_jax.text import unknown
-from bison_jax.training.trainable import Trainable, joined
+from bison_jax.training.running.trainable import Trainable, joined
 
 CLS, SEP, MASK, PAD = SPECIAL
 T, HEAD = 7, (1, 2, 9, SEP)

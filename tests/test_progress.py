@@ -2,9 +2,9 @@
 
 from unittest import mock
 
-from bison_jax.training import progress
-from bison_jax.training.arithmetic import Work
-from bison_jax.training.step import StepMetrics
+from bison_jax.training.running import progress
+from bison_jax.training.running.arithmetic import Work
+from bison_jax.training.running.step import StepMetrics
 
 
 def test_a_step_that_is_read_at_once_does_not_show_as_fast(monkeypatch):

@@ -16,8 +16,9 @@ import bison_jax
 from bison_jax import UserError
 from bison_jax.data.batches import Batches
 from bison_jax.scoring import overlap
-from bison_jax.training import optimizer, selection
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.judging import selection
+from bison_jax.training.running import optimizer
+from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir import checkpoints
 
 SEEN, UNSEEN = WORDS[:8], WORDS[9:]  # "i" stands in no source
@@ -169,7 +170,9 @@ def test_a_child_keeps_its_parents_head_and_is_picked_by_the_users_function(
 def test_the_lowest_loss_is_the_best(config, tmp_path, script_scores, monkeypatch):
     script_scores(3, 1, 2)
     losses = iter([2.0, 1.0, 1.5])
-    monkeypatch.setattr("bison_jax.training.scorer.dev_loss", lambda *_: {"loss": next(losses)})
+    monkeypatch.setattr(
+        "bison_jax.training.judging.scorer.dev_loss", lambda *_: {"loss": next(losses)}
+    )
     monkeypatch.setattr(selection, "check", lambda *_: None)
     config.train.select, config.data.test = "loss", None
     dev = bison_jax.train_and_evaluate(config, tmp_path)["dev"]

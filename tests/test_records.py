@@ -39,7 +39,9 @@ def test_each_field_is_scored_where_either_side_has_it():
 
 def test_the_best_sound_beam_is_taken_and_else_there_is_an_error(trained, monkeypatch):
     model = bison_jax.load(trained)
-    model = model.with_codec(replace(model.codec, habits=replace(model.codec.habits, json_keys=())))
+    model = model.with_codec(
+        replace(model.codec, statistics=replace(model.codec.statistics, json_keys=()))
+    )
     texts = {0: ["[1]"], 1: ["[1", "[", "[2]", "[3]"], 2: ["[", "]"]}  # for "a", "b" and "c"
 
     def scripted(decoder, chunks):

@@ -14,7 +14,7 @@ import bison_jax
 from bison_jax import formats
 from bison_jax.data import buckets
 from bison_jax.tasks import load_splits, splits
-from bison_jax.training import optimizer
+from bison_jax.training.running import optimizer
 from bison_jax.training.workdir.identity import Identity
 
 

@@ -16,9 +16,9 @@ from support import ROOT, checkpoint_steps, logged, python, train_arguments
 import bison_jax
 from bison_jax.data import buckets
 from bison_jax.errors import RunError
-from bison_jax.training.optimizer import make_optimizer
-from bison_jax.training.step import State
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.running.optimizer import make_optimizer
+from bison_jax.training.running.step import TrainState
+from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir import checkpoints
 from bison_jax.training.workdir.history import History
 
@@ -133,7 +133,7 @@ def test_a_failed_save_blames_the_disk_only_if_that_is_full(error, cure, tmp_pat
         ocp.training.Checkpointer, "save_checkpointables", mock.Mock(side_effect=error)
     )
     params = {"weight": np.ones(2, np.float32)}
-    state = State(params, make_optimizer().init(params))
+    state = TrainState(params, make_optimizer().init(params))
     with pytest.raises(RunError, match=f"Cannot save step 3 .*{cure}"):
         checkpoints.save(epath.Path(tmp_path), 3, state, History(), keep=[])
 

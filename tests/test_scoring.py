@@ -11,7 +11,7 @@ from bison_jax import get_config
 from bison_jax.data.examples import Example, Request
 from bison_jax.scoring import bleu, lookup, sharc, tally
 from bison_jax.tasks import sharc as sharc_data
-from bison_jax.training import selection
+from bison_jax.training.judging import selection
 
 BLEUS = [f"bleu_{n}" for n in (1, 2, 3, 4)]
 SHARC_KEYS = ["micro_accuracy", "macro_accuracy", *BLEUS]

@@ -8,8 +8,8 @@ from support import VOCABULARY, WORDS, as_in_the_paper, write_table
 
 import bison_jax
 from bison_jax.tasks import load_splits
-from bison_jax.training import vocabulary
-from bison_jax.training.preparing import learn_guide, prepare, starting_point
+from bison_jax.training.running import vocabulary
+from bison_jax.training.running.preparing import learn_guide, prepare, starting_point
 
 COMMON = [(f"{a} b c", f"{a} d d") for a in "abc" for _ in range(80)]
 # "j" and "k" are secrets of two rows, and "l" is in none.

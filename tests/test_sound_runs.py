@@ -27,8 +27,8 @@ from bison_jax.models.families import FAMILIES
 from bison_jax.runtime import storage
 from bison_jax.tasks import TASKS, load_splits, splits
 from bison_jax.training import configs
-from bison_jax.training.preparing import prepare, starting_point
-from bison_jax.training.scorer import HeldOut, held_out_of, score
+from bison_jax.training.judging.scorer import HeldOut, held_out_of, score
+from bison_jax.training.running.preparing import prepare, starting_point
 from bison_jax.training.workdir import identity, lease, mirror, place_of
 
 

@@ -15,7 +15,7 @@ import bison_jax
 from bison_jax import UserError
 from bison_jax.errors import RunError
 from bison_jax.runtime import storage
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.running.trainer import Trainer
 
 RUN = "gs://bucket/run"
 

@@ -22,7 +22,7 @@ from bison_jax.method.network import Network
 from bison_jax.method.passes import Keys, Query
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, hosts, runner
-from bison_jax.training import arithmetic
+from bison_jax.training.running import arithmetic
 
 # The relative errors of logits and of gradients, and the error of a log-probability.
 _LIMITS = {"float32": (1e-4, 1e-3, 2e-3), "bfloat16": (0.04, 0.12, 0.2)}

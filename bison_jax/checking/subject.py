@@ -9,7 +9,7 @@ from bison_jax.inference.model import Model
 from bison_jax.models.layers import Params
 from bison_jax.runtime import storage
 from bison_jax.training import configs
-from bison_jax.training.preparing import starting_point
+from bison_jax.training.running.preparing import starting_point
 
 SIZES = {
     "base": {"vocab_size": 30522, "hidden_size": 768, "num_hidden_layers": 12},

@@ -13,9 +13,9 @@ from bison_jax.checking import subject
 from bison_jax.checking.finding import Finding
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, hosts
-from bison_jax.training import arithmetic
-from bison_jax.training.preparing import prepare
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.running import arithmetic
+from bison_jax.training.running.preparing import prepare
+from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir import checkpoints
 from bison_jax.training.workdir.history import History
 

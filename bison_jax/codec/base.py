@@ -9,7 +9,7 @@ from typing import ClassVar, Self
 from etils import epath
 
 from bison_jax.codec import answers
-from bison_jax.codec.habits import Habits
+from bison_jax.codec.data_statistics import DataStatistics
 from bison_jax.data.examples import Example
 from bison_jax.settings import Settings
 from bison_jax.tasks import TASKS
@@ -31,7 +31,7 @@ class Codec(abc.ABC):
     size: int  # of its embedding table
     # The tokens that can be written without being copied, ascending. None is all of them.
     vocabulary: tuple[int, ...] | None = None
-    habits: Habits = field(default_factory=Habits)
+    statistics: DataStatistics = field(default_factory=DataStatistics)
     phrases: tuple[Phrase, ...] = ()  # the last tokens of the table
     needs_marks: ClassVar[bool] = False  # the tokens of text/marks.py, after the tokeniser's
     has_forms: ClassVar[bool] = False  # whether its ids are the codes of text/codes.py
@@ -67,6 +67,10 @@ class Codec(abc.ABC):
         """With what it learns from the training rows, added to what it knew."""
         return self
 
+    def phrase_saving(self, rows: Sequence[Example]) -> float:
+        """Returns the share of the targets' tokens that this codec's phrases save."""
+        return 0.0
+
     def save(self, folder: epath.Path) -> None:
         """Writes what it has learnt, as JSON files."""
         return
@@ -99,7 +103,7 @@ class Codec(abc.ABC):
 
     def fault(self, text: str) -> str | None:
         """Why an output is not to be handed back."""
-        keys = self.habits.json_keys
+        keys = self.statistics.json_keys
         found = keys is not None and records.fault(text, keys)
         return f"The model wrote no valid JSON for this source: {found}." if found else None
 

@@ -21,9 +21,6 @@ from bison_jax.text.spelling import Word
 
 _PHRASES_FILE = "phrases.json"
 _SAMPLE, _SAMPLED_TOKENS = 2000, 100  # rows, and of each target
-_LEAST_SAVING = (
-    0.2  # of the targets' tokens. Prose saves a few hundredths, and is the worse for it.
-)
 
 
 class Formed(Codec):
@@ -38,17 +35,22 @@ class Formed(Codec):
         return Forms(self.tokenizer, bool(self.settings.letters))
 
     def fit(self, rows: Sequence[Example]) -> Self:
-        """While data.phrases is unset, they are kept if they save enough."""
-        if self.phrases or self.settings.phrases is False:
+        """Returns the codec with phrases, if its settings ask for them and it has none yet."""
+        if self.phrases or not self.settings.phrases:
             return self
         sample = sample_of(rows, _SAMPLE)
-        targets = [self.forms.encode(text)[:_SAMPLED_TOKENS] for text in references(sample)]
         sources = self.source_tokens([row.source for row in sample])
-        learnt = self._with_phrases(phrases.learn(sources, targets, self.tokenizer.first_phrase))
-        saving = 1 - sum(len(learnt._shortened(x)) for x in targets) / max(
-            sum(map(len, targets)), 1
-        )
-        return learnt if self.settings.phrases or saving >= _LEAST_SAVING else self
+        learnt = phrases.learn(sources, self._target_starts(sample), self.tokenizer.first_phrase)
+        return self._with_phrases(learnt)
+
+    def phrase_saving(self, rows: Sequence[Example]) -> float:
+        targets = self._target_starts(sample_of(rows, _SAMPLE))
+        before = sum(len(codes) for codes in targets)
+        after = sum(len(self._shortened(codes)) for codes in targets)
+        return 1 - after / max(before, 1)
+
+    def _target_starts(self, rows: list[Example]) -> list[list[int]]:
+        return [self.forms.encode(text)[:_SAMPLED_TOKENS] for text in references(rows)]
 
     def save(self, folder: epath.Path) -> None:
         if self.phrases:

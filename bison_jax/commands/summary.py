@@ -13,7 +13,7 @@ from bison_jax.inference.saved_model import find_model
 from bison_jax.runtime.log import printable
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
-from bison_jax.training import selection
+from bison_jax.training.judging import selection
 from bison_jax.training.workdir import place_of
 
 

@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     from bison_jax.runtime import hosts
     from bison_jax.scoring import display
     from bison_jax.tasks import TASKS
-    from bison_jax.training import report
+    from bison_jax.training.judging import report
     from bison_jax.training.run import train
 
     name = Path(arguments.file or arguments.config or "").name.removesuffix(".gz")

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import runpy
-import statistics
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -30,8 +29,10 @@ def measure(
     exported = runpy.run_path(str(folder / "bison.py"))["load"](folder, threads=1)
     sources = [group[0].source for group in dev] or _made_up(model)
     # The export has no beams to mend JSON with, so the model is to write without them too.
-    habits = dataclasses.replace(model.codec.habits, json_keys=None)
-    greedy = dataclasses.replace(model, codec=dataclasses.replace(model.codec, habits=habits))
+    statistics = dataclasses.replace(model.codec.statistics, json_keys=None)
+    greedy = dataclasses.replace(
+        model, codec=dataclasses.replace(model.codec, statistics=statistics)
+    )
     originals = [x.text for x in greedy.attempts(sources, greedy.decoder(), progress=True)]
     originals = ["" if model.codec.fault(text) else text for text in originals]
     outputs, seconds, counts = [], [], collections.Counter[str]()

@@ -15,7 +15,8 @@ from bison_jax.inference.model import Model
 from bison_jax.inference.saved_model import SavedModel
 from bison_jax.runtime import storage
 from bison_jax.text import forms, pieces
-from bison_jax.training import arithmetic, model_card
+from bison_jax.training.judging import model_card
+from bison_jax.training.running import arithmetic
 
 _log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
@@ -91,7 +92,7 @@ def _require_exportable(model: Model, is_int8: bool) -> None:
 
 def _settings(model: Model) -> dict[str, Any]:
     codec, settings = model.codec, model.settings
-    habits, tokenizer, room = codec.habits, codec.tokenizer, settings.max_source_length - 2
+    statistics, tokenizer, room = codec.statistics, codec.tokenizer, settings.max_source_length - 2
     lost = "start" if codec.keeps_source_end else "end"
     return {
         "format_version": FORMAT_VERSION,
@@ -101,11 +102,11 @@ def _settings(model: Model) -> dict[str, Any]:
         "slots": settings.max_target_length,
         "cut": lost if settings.cuts_sources else None,
         "threads": 1 if model.network.config.width <= _WIDEST_FOR_ONE_THREAD else 0,  # 0 is all
-        "reads_blanks": habits.reads_blanks,
-        "is_editing": habits.split_above > 0,
-        "split_above": habits.split_above,
+        "reads_blanks": statistics.reads_blanks,
+        "is_editing": statistics.split_above > 0,
+        "split_above": statistics.split_above,
         "piece_length": documents.piece_length(codec),
-        "json_keys": habits.json_keys,
+        "json_keys": statistics.json_keys,
         "calibration": model.calibration,
         "in_letters": settings.letters,
         "barred": [*codec.special, tokenizer.unknown],

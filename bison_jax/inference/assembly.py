@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from etils import epath
 
-from bison_jax.codec import CODECS
+from bison_jax.codec import codec_class
 from bison_jax.config import AUTO, ModelConfig, check_value
 from bison_jax.errors import UserError, check_choice, first_line
 from bison_jax.inference.model import Model
@@ -41,14 +41,14 @@ def assemble(
 ) -> Model:
     """Of a backbone or a trained model, without weights, and without a head that is cut."""
     network = _read_network(folder, settings, chosen)
-    settings, tokenizer = network.heeded(settings), network.tokenizer(folder)
+    settings, tokenizer = network.effective_settings(settings), network.tokenizer(folder)
     if tokenizer.size > network.config.vocab_size:
         raise UserError(
             f"The tokeniser in {folder} has {tokenizer.size} tokens, but the model only "
             f"{network.config.vocab_size}. Use the tokeniser that belongs to the model."
         )
     check_lengths(settings, network.config.positions)
-    kind = next(kind for kind in CODECS if kind.suits(settings))
+    kind = codec_class(settings)
     if kind.needs_marks and marks.FIRST_KEY not in network.description:
         network = _with_room_for_marks(network)
     if (first := network.description.get(marks.FIRST_KEY)) is not None:

@@ -72,19 +72,19 @@ class Document(NamedTuple):
 
 def read(codec: Codec, source: str, *, cut: bool | None, is_whole: bool = False) -> Document:
     """With `is_whole` it is one piece, however long or blank it is."""
-    habits, gaps, texts = codec.habits, ["", ""], [source]
-    if not (is_whole or habits.reads_blanks or source.strip()):
+    statistics, gaps, texts = codec.statistics, ["", ""], [source]
+    if not (is_whole or statistics.reads_blanks or source.strip()):
         return Document(source)
     encoded = codec.encode_sources(texts)
-    is_long = len(source) > habits.split_above or encoded[0].was_cut
-    if habits.split_above and is_long and source.strip() and not is_whole:
+    is_long = len(source) > statistics.split_above or encoded[0].was_cut
+    if statistics.split_above and is_long and source.strip() and not is_whole:
         parts = list(pieces.split(source, piece_length(codec)))
         gaps, texts = parts[::2], parts[1::2]
         encoded = codec.encode_sources(texts)
     may_cut = codec.settings.cuts_sources if cut is None else cut
     if may_cut or not any(each.was_cut for each in encoded):
         return Document(source, texts, encoded, gaps)
-    what = "has a sentence of" if habits.split_above and not is_whole else "has"
+    what = "has a sentence of" if statistics.split_above and not is_whole else "has"
     lost = "start" if codec.keeps_source_end else "end"
     error = (
         f"The source {what} more than the {codec.settings.max_source_length - 2} tokens that this "
@@ -95,7 +95,7 @@ def read(codec: Codec, source: str, *, cut: bool | None, is_whole: bool = False)
 
 def piece_length(codec: Codec) -> int:
     """A character takes at most four tokens, so sentences that stay together always fit."""
-    return min(codec.habits.piece_length, (codec.settings.max_source_length - 2) // 4)
+    return min(codec.statistics.piece_length, (codec.settings.max_source_length - 2) // 4)
 
 
 def refusal(document: Document, index: int) -> UserError:

@@ -185,8 +185,8 @@ class Model:
         return in_windows()
 
     def plan(self, demand: Demand, fixed_rows: int | None = None) -> Plan:
-        limit, habits = self.settings.max_source_length, self.codec.habits
-        return Plan(self.network, demand, limit, fixed_rows, habits=habits)
+        limit, statistics = self.settings.max_source_length, self.codec.statistics
+        return Plan(self.network, demand, limit, fixed_rows, statistics=statistics)
 
     def decoder(
         self, strategy: Given | None = None, batch_size: int | None = None, /, **controls: Any
@@ -245,7 +245,7 @@ class Model:
         demand, found = decoder.plan.demand, decoder.decode(jobs, on_done)
         controls, is_ordered = demand.controls, demand.plain.strategy.only_slot is leftmost
         may_search = is_ordered and not (controls.is_sampling or demand.has_templates)
-        if self.codec.habits.json_keys is None or not may_search:
+        if self.codec.statistics.json_keys is None or not may_search:
             return found
 
         def sound(outputs: list[Output]) -> list[Output]:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from bison_jax.codec.habits import Habits
+from bison_jax.codec.data_statistics import DataStatistics
 from bison_jax.data.batches import padded_width
 from bison_jax.inference import program
 from bison_jax.inference.demand import Demand
@@ -50,7 +50,7 @@ class Plan:
     source_limit: int
     fixed_rows: int | None = None  # on each device, however many sources there are
     platform: str = field(default_factory=devices.platform)
-    habits: Habits = field(default_factory=Habits)
+    statistics: DataStatistics = field(default_factory=DataStatistics)
     slots_needed: int = 0
     is_served: bool = False  # Then a CPU has only two row counts, and so few programs.
     # For work that takes less time than several programs would to compile: scoring during a run,
@@ -60,7 +60,7 @@ class Plan:
     @functools.cached_property
     def slot_count(self) -> int:
         """The program's. Token by token, fewer slots give the same outputs as far as they go."""
-        limit, usual = self.demand.plain.slot_count, self.habits.target_length
+        limit, usual = self.demand.plain.slot_count, self.statistics.target_length
         if not (usual and self.network.verifies_drafts):
             return limit
         counts = (usual + -usual % _SLOT_STEP, *(MANY_SLOTS << n for n in range(4)), limit)
@@ -99,14 +99,14 @@ class Plan:
     def widths(self) -> list[int]:
         limit, slot_count = self.source_limit, self.slot_count
         if self.network.cache_config or self.fixed_rows:
-            return program.wide_buckets(limit, self.habits.source_length)
+            return program.wide_buckets(limit, self.statistics.source_length)
         # Each step is a whole pass, so its length is to suit the device.
         step = devices.length_step(self.platform)
         return sorted({limit, *(padded_width(w, slot_count, step, limit) for w in program.BUCKETS)})
 
     def usual_widths(self) -> list[int]:
         """For sources like those of training."""
-        return self._widths_up_to(self.habits.source_length or self.source_limit)
+        return self._widths_up_to(self.statistics.source_length or self.source_limit)
 
     def _widths_up_to(self, length: int) -> list[int]:
         """The last is the first that this length fits."""

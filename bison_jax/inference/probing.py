@@ -74,7 +74,7 @@ def _all_at_once(model: "Model", codes: list[int]) -> Query:
 def slot_count(model: "Model", needed: int) -> int:
     """Of a query about so many slots. Token by token, the later ones make no difference."""
     limit = model.settings.max_target_length
-    if not (model.network.verifies_drafts and model.codec.habits.target_length):
+    if not (model.network.verifies_drafts and model.codec.statistics.target_length):
         return limit
     return min(max(1 << (needed - 1).bit_length(), _WIDTH_STEP), limit)
 

@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 
 from bison_jax import formats
-from bison_jax.codec.habits import Habits
+from bison_jax.codec.data_statistics import DataStatistics
 from bison_jax.config import ModelConfig
 from bison_jax.data.examples import Example, Group
 from bison_jax.decoding import guessing
@@ -36,7 +36,7 @@ _MOST_DEV_EXAMPLES = 1000
 class SavedModel(NamedTuple):
     folder: epath.Path  # a local one
     settings: Settings
-    habits: Habits
+    statistics: DataStatistics
 
     def load(self) -> Model:
         devices.enable_compilation_cache()
@@ -45,7 +45,7 @@ class SavedModel(NamedTuple):
 
     def without_weights(self) -> Model:
         model = assemble(self.folder, self.settings, ModelConfig(), is_trained=True)
-        codec = dataclasses.replace(model.codec, habits=self.habits)
+        codec = dataclasses.replace(model.codec, statistics=self.statistics)
         if codec.settings.vocabulary == "targets":
             codec = codec.with_vocabulary(self._vocabulary(codec.size))
         return dataclasses.replace(
@@ -125,15 +125,15 @@ def find_model(name: str | os.PathLike[str]) -> SavedModel:
         value = 0 if values[field] is None and is_needed else values[field]
         check_setting(key, value, name=f"{field} in {path}")
     whole = hub.local_folder(name, with_weights=True, more=("*.json", added_weights.PATTERN))
-    return SavedModel(whole, Settings(**values), _habits(saved.get("habits"), path))
+    return SavedModel(whole, Settings(**values), _statistics(saved.get("habits"), path))
 
 
-def _habits(saved: Any, path: epath.Path) -> Habits:
+def _statistics(saved: Any, path: epath.Path) -> DataStatistics:
     with contextlib.suppress(TypeError):
-        habits = Habits(**saved)
-        *numbers, keys = dataclasses.astuple(habits)
+        statistics = DataStatistics(**saved)
+        *numbers, keys = dataclasses.astuple(statistics)
         if all(isinstance(x, int) and 0 <= x < 2**31 for x in numbers):
-            return dataclasses.replace(habits, json_keys=keys if keys is None else tuple(keys))
+            return dataclasses.replace(statistics, json_keys=keys if keys is None else tuple(keys))
     raise UserError(f"{path} is damaged. Restore the file.")
 
 
@@ -166,7 +166,7 @@ def save_settings(folder: epath.Path, model: Model) -> None:
     if len(model.guide):
         storage.write_text(folder / _GUIDE_FILE, json.dumps({"entries": model.guide.tolist()}))
     saved = {"format_version": formats.VERSION, **dataclasses.asdict(model.settings)}
-    saved["habits"] = dataclasses.asdict(model.codec.habits)
+    saved["habits"] = dataclasses.asdict(model.codec.statistics)
     storage.write_json(folder / SETTINGS_FILE, saved)
 
 

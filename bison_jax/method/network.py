@@ -57,7 +57,7 @@ class Network(abc.ABC):
         """On the backbone in this folder, whose config.json becomes the `description`."""
 
     @classmethod
-    def heeded(cls, settings: Settings) -> Settings:
+    def effective_settings(cls, settings: Settings) -> Settings:
         """With those that it has no use for switched off."""
         return settings
 

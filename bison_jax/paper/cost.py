@@ -7,8 +7,9 @@ import numpy as np
 
 from bison_jax.config import Config
 from bison_jax.data.examples import Example, references
-from bison_jax.training import arithmetic, resolving
-from bison_jax.training.preparing import starting_point
+from bison_jax.training.choosing import resolving
+from bison_jax.training.running import arithmetic
+from bison_jax.training.running.preparing import starting_point
 
 _SAMPLE = 500
 

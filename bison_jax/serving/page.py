@@ -21,7 +21,7 @@ def about(model: Model, name: str) -> dict[str, Any]:
         "examples": task.example_replies,
         "columns": settings.source_columns if task.is_of_pairs else [],
         "target": settings.target_column,
-        "edits": model.codec.habits.split_above > 0,
+        "edits": model.codec.statistics.split_above > 0,
     }
 
 

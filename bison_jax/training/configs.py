@@ -46,12 +46,12 @@ def validate(config: Config) -> None:
     from bison_jax.inference.assembly import check_setting  # The tables of choices need JAX.
     from bison_jax.method import placeholders
     from bison_jax.method.network import network_class
-    from bison_jax.training.resolving import suits_one_stream
+    from bison_jax.training.choosing.resolving import suits_one_stream
 
     for key, value in values_of(config).items():
         check_setting(key, value)
     kind = network_class(config.model.kind)
-    settings = kind.heeded(Settings.of(config))
+    settings = kind.effective_settings(Settings.of(config))
     if settings.layout == "stream" and not suits_one_stream(config):
         raise UserError(
             "One stream hides every token, and writes one at a time. Unset model.layout, or leave "

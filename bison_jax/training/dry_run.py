@@ -17,10 +17,11 @@ from bison_jax.method.placeholders import draw
 from bison_jax.runtime import devices
 from bison_jax.runtime.log import printable
 from bison_jax.tasks.splits import Splits
-from bison_jax.training import budget, updating
-from bison_jax.training.preparing import Prepared, prepare
-from bison_jax.training.scorer import held_out_of
-from bison_jax.training.trainer import Trainer
+from bison_jax.training import updating
+from bison_jax.training.choosing import budget
+from bison_jax.training.judging.scorer import held_out_of
+from bison_jax.training.running.preparing import Prepared, prepare
+from bison_jax.training.running.trainer import Trainer
 
 _PERCENTILES = (50, 90, 99, 100)
 

@@ -10,8 +10,9 @@ from bison_jax.errors import UserError
 from bison_jax.inference.saved_model import save_model
 from bison_jax.runtime import storage
 from bison_jax.tasks import splits
-from bison_jax.training import model_card, updating
-from bison_jax.training.preparing import prepare
+from bison_jax.training import updating
+from bison_jax.training.judging import model_card
+from bison_jax.training.running.preparing import prepare
 from bison_jax.training.workdir import checkpoints
 from bison_jax.training.workdir.identity import Identity, begun_in, weights_fingerprint
 from bison_jax.training.workdir.place import Place

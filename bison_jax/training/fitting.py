@@ -16,7 +16,8 @@ from bison_jax.data import columns, pairs
 from bison_jax.data.examples import Request
 from bison_jax.errors import UserError
 from bison_jax.runtime import hosts, log, storage
-from bison_jax.training import report, run, updating
+from bison_jax.training import run, updating
+from bison_jax.training.judging import report
 from bison_jax.training.workdir import place_of
 
 _log = logging.getLogger(__name__)

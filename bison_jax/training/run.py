@@ -17,22 +17,16 @@ from bison_jax.config import Config
 from bison_jax.runtime import allocator, devices, hosts, log, storage
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import splits
-from bison_jax.training import (
-    budget,
-    closing,
-    configs,
-    memory,
-    model_card,
-    selection,
-    unused,
-    updating,
-)
-from bison_jax.training.preparing import Prepared, prepare
-from bison_jax.training.profiling import Profiler
-from bison_jax.training.progress import Progress, require_finite
-from bison_jax.training.scorer import HeldOut, held_out_of, score
-from bison_jax.training.signals import SaveRequests, StopSignals
-from bison_jax.training.trainer import Trainer
+from bison_jax.training import configs, updating
+from bison_jax.training.choosing import budget, unused
+from bison_jax.training.judging import closing, model_card, selection
+from bison_jax.training.judging.scorer import HeldOut, held_out_of, score
+from bison_jax.training.running import memory
+from bison_jax.training.running.preparing import Prepared, prepare
+from bison_jax.training.running.profiling import Profiler
+from bison_jax.training.running.progress import Progress, require_finite
+from bison_jax.training.running.signals import SaveRequests, StopSignals
+from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir import place_of, spreadsheet
 from bison_jax.training.workdir.history import as_record
 from bison_jax.training.workdir.identity import Identity, begun_in, weights_fingerprint
@@ -97,10 +91,6 @@ def train(
                     _save(config, trainer, store, is_stopping=signals.agreed is not None)
 
         kept_step, results = closing.settle_kept_model(run, trainer, store, dev)
-        if dev and config.train.minutes:
-            results["dev"] = closing.try_copying_more(
-                run, trainer, store, dev, kept_step, results["dev"]
-            )
         del trainer  # The devices need their memory for the kept model.
         results |= closing.final_scores(run, store, held_out, kept_step, last_step=step)
         closing.add_context(results, run, store, held_out, data["train"])

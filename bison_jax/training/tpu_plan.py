@@ -21,11 +21,12 @@ from bison_jax.inference.model import Model
 from bison_jax.runtime.devices import AXIS, length_step, map_all_devices, memory_scale
 from bison_jax.runtime.tpus import TPUS
 from bison_jax.tasks import load_splits
-from bison_jax.training import arithmetic, memory, resolving
-from bison_jax.training.preparing import prepare, starting_point
-from bison_jax.training.step import State, choose_passes
-from bison_jax.training.trainable import Shares, Trainable
-from bison_jax.training.trainer import make_step
+from bison_jax.training.choosing import resolving
+from bison_jax.training.running import arithmetic, memory
+from bison_jax.training.running.preparing import prepare, starting_point
+from bison_jax.training.running.step import TrainState, choose_passes
+from bison_jax.training.running.trainable import Shares, Trainable
+from bison_jax.training.running.trainer import make_step
 
 _GIB = 2**30
 Program = tuple[Any, tuple[Any, ...]]  # a mapped function, and the shapes of its arguments
@@ -93,7 +94,7 @@ def training(
 ) -> Program:
     step, optimizer = make_step(config, model.network)
     params, fixed, _ = _shares(config, model)
-    state = State(params, jax.eval_shape(optimizer.init, params))
+    state = TrainState(params, jax.eval_shape(optimizer.init, params))
     sources = pad([], rows, _widest(model))
     one_pass = Batch(sources, pad([], rows, model.settings.max_target_length), sources.lengths)
     batch = jax.tree.map(lambda x: np.stack([x] * passes), one_pass)

@@ -78,7 +78,7 @@ def outputs(model, run, call):
 
 
 def record(run):
-    from bison_jax.training.trainer import Trainer
+    from bison_jax.training.running.trainer import Trainer
 
     bison_jax.train_and_evaluate(config_of(run), "unbroken")
     model = bison_jax.load(shutil.copytree("unbroken/model", f"{run}/model"))

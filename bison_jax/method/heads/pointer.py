@@ -9,7 +9,6 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import Array
 from jaxtyping import Bool, Float
@@ -176,11 +175,3 @@ def mixed(
     columns = jnp.where((places > 0) & (places < source.lengths), source.ids, log_probs.shape[1])
     sums = jnp.logaddexp(log_probs[:, source.ids], pointed)
     return log_probs.at[:, columns].set(sums, mode="drop")
-
-
-def leaning_to_the_source(params: Params, amount: float) -> Params:
-    """With every source position's score higher by so much. Each has exactly one offset."""
-    own, offsets = params[_NAME], slice(LONGEST_MATCH, LONGEST_MATCH + len(_OFFSETS))
-    bias = np.array(own["signs"]["bias"])
-    bias[offsets] += amount
-    return params | {_NAME: own | {"signs": own["signs"] | {"bias": bias}}}

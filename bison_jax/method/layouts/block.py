@@ -32,6 +32,7 @@ class _Places(NamedTuple):
 @dataclass(frozen=True)
 class BlockLayout(FullLayout, Cached):
     slot_copies = 2
+    fitted_percentage = 100
 
     def slots_per_block(self, slot_count: int) -> int:
         return min(self.block_size, slot_count)

@@ -17,6 +17,21 @@ class FullLayout:
     block_size: int = 1  # model.block_size, which this layout has no use for
     slot_copies: ClassVar[int] = 1  # how often a training sequence holds each slot, at most
     is_one_stream: ClassVar[bool] = False  # Then the source is encoded first, and no slot is shown.
+    # The slots' positions follow the source's, so both must fit the encoder's positions together.
+    shares_positions: ClassVar[bool] = True
+    # The percentage of the training targets that the slots have room for, unless the user sets
+    # their number. Here every slot costs time in every example, so the longest are given up.
+    fitted_percentage: ClassVar[float] = 99.5
+    # Whether an output that loops is written again. The paper's models write what they write.
+    retries_loops: ClassVar[bool] = False
+
+    def slot_cost(self, depth_share: float) -> float | None:
+        """Returns a slot's cost beside a source token's, where the two are encoded apart.
+
+        `depth_share` is the share of the layers that a slot goes through. None says that source
+        and slots are one sequence.
+        """
+        return None
 
     def slots_per_block(self, slot_count: int) -> int:
         """How many slots generation uncovers before it turns to the next ones."""

@@ -20,6 +20,11 @@ from bison_jax.models.layers import Past, Tokens
 @dataclass(frozen=True)
 class StreamLayout(FullLayout, Cached):
     is_one_stream = True
+    shares_positions = False
+    retries_loops = True
+
+    def slot_cost(self, depth_share: float) -> float:
+        return depth_share
 
     def slots_per_block(self, slot_count: int) -> int:
         return 1

@@ -26,7 +26,7 @@ class Causal(Network):
     """The parameters of the decoder stand under "decoder"."""
 
     @classmethod
-    def heeded(cls, settings: Settings) -> Settings:
+    def effective_settings(cls, settings: Settings) -> Settings:
         plain = replace(settings, layout="full", exact_text=False)
         return replace(plain, pointer=False, vocabulary="all", decisions=None)
 

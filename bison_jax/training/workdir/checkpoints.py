@@ -18,7 +18,7 @@ from bison_jax import formats
 from bison_jax.errors import UserError, first_line
 from bison_jax.models.layers import Params
 from bison_jax.runtime import aside, hosts, storage
-from bison_jax.training.step import State
+from bison_jax.training.running.step import TrainState
 from bison_jax.training.workdir.history import History
 
 _MOMENTS = ("mu", "nu")  # Adam's
@@ -30,7 +30,7 @@ def latest_step(folder: epath.Path) -> int | None:
 
 
 def save(
-    folder: epath.Path, step: int, state: State, history: History, keep: Collection[int]
+    folder: epath.Path, step: int, state: TrainState, history: History, keep: Collection[int]
 ) -> None:
     """Of the earlier checkpoints, only those in `keep` stay."""
     # The saved form has names of our own, so that it outlives changes to Optax's classes.
@@ -45,11 +45,11 @@ def prune(folder: epath.Path, keep: Collection[int]) -> None:
 
 def restore(
     folder: epath.Path, step: int, optimizer: optax.GradientTransformation
-) -> tuple[State, History]:
+) -> tuple[TrainState, History]:
     """The state as NumPy arrays, which fit any number of devices."""
     params, moments, history = _alone(_load, folder / str(step))
     blank = jax.eval_shape(optimizer.init, params)
-    return State(params, optax.tree.set(blank, count=np.int32(step), **moments)), history
+    return TrainState(params, optax.tree.set(blank, count=np.int32(step), **moments)), history
 
 
 def trained_params(folder: epath.Path, step: int) -> Params:

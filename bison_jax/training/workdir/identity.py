@@ -22,8 +22,8 @@ from bison_jax.models import tensor_files
 from bison_jax.models.layers import Params
 from bison_jax.runtime import LIBRARIES, VERSION, devices, storage
 from bison_jax.tasks import TASKS
-from bison_jax.training.preparing import Begun, Prepared
-from bison_jax.training.selection import name_of
+from bison_jax.training.judging.selection import name_of
+from bison_jax.training.running.preparing import Begun, Prepared
 from bison_jax.training.workdir.place import LOCK
 
 _CONFIG = "config.json"

@@ -26,9 +26,9 @@ from bison_jax.models.tensor_files import saved_step
 from bison_jax.runtime import storage
 from bison_jax.runtime.hosts import on_first
 from bison_jax.scoring.tally import Scores
-from bison_jax.training import model_card
-from bison_jax.training.preparing import Begun, Prepared
-from bison_jax.training.step import State
+from bison_jax.training.judging import model_card
+from bison_jax.training.running.preparing import Begun, Prepared
+from bison_jax.training.running.step import TrainState
 from bison_jax.training.workdir import checkpoints, spreadsheet
 from bison_jax.training.workdir.history import History, Logs, Record
 from bison_jax.training.workdir.identity import Identity, begun_in
@@ -105,7 +105,7 @@ class Store(contextlib.ExitStack):
     @on_first
     def checkpoint(
         self, step: int, optimizer: optax.GradientTransformation
-    ) -> tuple[State, History]:
+    ) -> tuple[TrainState, History]:
         return checkpoints.restore(self._whole() / "state", step, optimizer)
 
     @on_first
@@ -128,7 +128,13 @@ class Store(contextlib.ExitStack):
 
     @on_first
     def save(
-        self, step: int, state: State, keep: Collection[int], *, total_steps: int, is_urgent: bool
+        self,
+        step: int,
+        state: TrainState,
+        keep: Collection[int],
+        *,
+        total_steps: int,
+        is_urgent: bool,
     ) -> None:
         """Of the earlier checkpoints, only those in `keep` stay."""
         history = copy.deepcopy(self.history)

@@ -16,7 +16,7 @@ _PARAGRAPHS = 0.25  # the share of sources with several sentences, from which pi
 
 
 @dataclass(frozen=True)
-class Habits:
+class DataStatistics:
     # The tokens that nearly all rows fit in, which generation is quickest for. 0 is not known.
     source_length: int = 0
     target_length: int = 0

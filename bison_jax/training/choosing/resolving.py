@@ -13,8 +13,8 @@ from bison_jax.inference.model import Model
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.runtime import devices
 from bison_jax.settings import Settings
-from bison_jax.training import optimizer
-from bison_jax.training.corpus import Corpus
+from bison_jax.training.running import optimizer
+from bison_jax.training.running.corpus import Corpus
 
 _log = logging.getLogger(__name__)
 _FEW = 0.05  # the share of the training rows that may be left out

@@ -14,15 +14,15 @@ from bison_jax.data.batches import Batch, Batches
 from bison_jax.method.network import Network
 from bison_jax.models.layers import Params
 from bison_jax.runtime import allocator, devices, hosts
-from bison_jax.training import memory
-from bison_jax.training.optimizer import make_optimizer, rate_at
-from bison_jax.training.step import State, StepMetrics, choose_passes, train_step
-from bison_jax.training.trainable import Shares, Trainable
+from bison_jax.training.running import memory
+from bison_jax.training.running.optimizer import make_optimizer, rate_at
+from bison_jax.training.running.step import StepMetrics, TrainState, choose_passes, train_step
+from bison_jax.training.running.trainable import Shares, Trainable
 
 
 def make_step(
     config: Config, network: Network, is_held: np.ndarray | None = None
-) -> tuple[Callable[..., tuple[State, StepMetrics]], optax.GradientTransformation]:
+) -> tuple[Callable[..., tuple[TrainState, StepMetrics]], optax.GradientTransformation]:
     """One device's step, and its optimiser."""
     network = network.with_config(rematerialize=config.train.rematerialize)
     optimizer = make_optimizer(config.train.weight_decay, config.train.optimizer, is_held)
@@ -58,10 +58,10 @@ class Trainer:
         trained, fixed, self._whole_tables = self._trainable.split(params, config.train.seed)
         moments = jax.eval_shape(self.optimizer.init, trained)
         moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), moments)
-        self.state, self._fixed = devices.replicate((State(trained, moments), fixed))
+        self.state, self._fixed = devices.replicate((TrainState(trained, moments), fixed))
         self.step = 0  # steps taken
 
-    def resume(self, state: State, step: int) -> None:
+    def resume(self, state: TrainState, step: int) -> None:
         del self.state  # The devices may lack room for two.
         self.state, self.step = devices.replicate(state), step
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from bison_jax.codec import Codec
 from bison_jax.text.spelling import FEWEST_ROWS
-from bison_jax.training.corpus import Corpus
+from bison_jax.training.running.corpus import Corpus
 
 _log = logging.getLogger(__name__)
 _SMALLEST_GROWTH, _LARGEST_GROWTH = 2**10, 2**15

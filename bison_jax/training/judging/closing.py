@@ -5,21 +5,19 @@ import json
 import logging
 
 from bison_jax.data.examples import Example, Group, references
-from bison_jax.method.heads.pointer import leaning_to_the_source
 from bison_jax.runtime import hosts
 from bison_jax.scoring import accepting
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks.context import context
 from bison_jax.text import records
-from bison_jax.training import model_card, selection
-from bison_jax.training.preparing import Prepared
-from bison_jax.training.scorer import HeldOut, score
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.judging import model_card, selection
+from bison_jax.training.judging.scorer import HeldOut, score
+from bison_jax.training.running.preparing import Prepared
+from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir.history import as_record, scores_of
 from bison_jax.training.workdir.store import Store
 
 _log = logging.getLogger(__name__)
-_LEANING = 1.0  # in log-odds
 
 
 def settle_kept_model(
@@ -47,30 +45,6 @@ def settle_kept_model(
         results["parent_dev"] = scores_of(parent)
     _log.info("The model kept is that of step %d.", step)
     return step, results
-
-
-def try_copying_more(
-    run: Prepared, trainer: Trainer, store: Store, dev: HeldOut, step: int, scores: Scores
-) -> Scores:
-    """Where the bare source has more of what is wanted than the outputs do. Dev decides."""
-    config, groups = run.config, dev.scored(dev.groups)
-    if not (
-        config.model.pointer
-        and run.model.codec.task.is_of_pairs
-        and run.model.network.has_placeholders
-    ):
-        return scores
-    copied = run.model.codec.task.score([group[0].source for group in groups], groups)
-    if scores["chrf"] >= copied["chrf"] or not (trained := store.trained_params(step)):
-        return scores
-    _log.info("The sources themselves score a higher chrF, so it tries to copy more.")
-    model = run.model.with_params(leaning_to_the_source(trainer.whole_params(trained), _LEANING))
-    found, predictions, model = score(model, config, "dev", dev, step)
-    if not selection.is_better(config, found, scores):
-        return scores
-    _log.info("That does better, and is kept.")
-    store.keep_model(model, step, model_card.text(run, step, {}), predictions)
-    return found
 
 
 def final_scores(
@@ -110,7 +84,7 @@ def add_context(
         # By name, as a checkpoint keeps them, so that a resumed run writes the same file.
         results[split] = json.loads(json.dumps(results[split], sort_keys=True))
         results[split] |= context(codec.task, outputs, groups, lambda: train)
-        if codec.habits.json_keys is not None:
+        if codec.statistics.json_keys is not None:
             results[split] |= records.scores(outputs, golds)
         judged = accepting.judged([row.get("p_correct") for row in rows], outputs, golds)
         threshold = accepting.threshold(judged) if split == "dev" else threshold

@@ -15,7 +15,7 @@ from bison_jax.method.passes import Keys, Loss
 from bison_jax.models.layers import Params, TransformerConfig
 from bison_jax.runtime import devices
 from bison_jax.runtime.arrays import Tree
-from bison_jax.training.trainable import joined
+from bison_jax.training.running.trainable import joined
 
 # Tokens x width x layers of one pass on one device, which its memory is proportional to.
 # For bert-base: 2,048 tokens on a CPU and 4,096 on an accelerator of 16 GB.
@@ -26,7 +26,7 @@ _ACCELERATOR_PASS_SIZE = 4096 * 768 * 12
 _CACHED_TOKENS = 768
 
 
-class State(NamedTuple):
+class TrainState(NamedTuple):
     params: Params
     optimizer: optax.OptState
 
@@ -38,7 +38,7 @@ class StepMetrics(NamedTuple):
 
 
 def train_step(
-    state: State,
+    state: TrainState,
     batch: Batch[Array],  # of [passes, rows, ...]
     step: Array,
     rate: Array,
@@ -47,7 +47,7 @@ def train_step(
     loss: Callable[[Params, Batch[Array], Keys], Loss],
     optimizer: optax.GradientTransformation,
     seed: int,
-) -> tuple[State, StepMetrics]:
+) -> tuple[TrainState, StepMetrics]:
     placeholder_key, dropout_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), step))
 
     def pass_loss(params: Params, rows: Batch[Array]) -> tuple[Array, Array]:
@@ -63,11 +63,11 @@ def train_step(
     (total, tokens), gradients = sums
     tokens = jnp.maximum(tokens, 1)
 
-    def update(state: State, gradients: Params) -> tuple[State, Array]:
+    def update(state: TrainState, gradients: Params) -> tuple[TrainState, Array]:
         gradients = jax.tree.map(lambda gradient: gradient / tokens, gradients)
         updates, moments = optimizer.update(gradients, state.optimizer, state.params)
         params = optax.tree.add_scale(state.params, -rate, updates)
-        return State(params, moments), optax.tree.norm(gradients)
+        return TrainState(params, moments), optax.tree.norm(gradients)
 
     state, norm = _in_place(update, state, gradients)
     return state, StepMetrics(total / tokens, norm, rate)

@@ -11,12 +11,12 @@ import jax
 
 from bison_jax.config import Config, with_values
 from bison_jax.runtime import devices, hosts
-from bison_jax.training import memory
-from bison_jax.training.choosing import LEAST_SHARE, MOST_EPOCHS
-from bison_jax.training.preparing import Prepared
-from bison_jax.training.resolving import where_unset
-from bison_jax.training.scorer import HeldOut
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.choosing.encoders import LEAST_SHARE, MOST_EPOCHS
+from bison_jax.training.choosing.resolving import where_unset
+from bison_jax.training.judging.scorer import HeldOut
+from bison_jax.training.running import memory
+from bison_jax.training.running.preparing import Prepared
+from bison_jax.training.running.trainer import Trainer
 
 _log = logging.getLogger(__name__)
 _FEWEST_TIMED, _MOST_TIMED = 3, 200  # steps

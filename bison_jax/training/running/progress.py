@@ -10,10 +10,10 @@ import numpy as np
 
 from bison_jax.errors import RunError
 from bison_jax.runtime import devices, log
-from bison_jax.training import arithmetic
-from bison_jax.training.arithmetic import Work
-from bison_jax.training.step import State, StepMetrics
-from bison_jax.training.trainer import Trainer
+from bison_jax.training.running import arithmetic
+from bison_jax.training.running.arithmetic import Work
+from bison_jax.training.running.step import StepMetrics, TrainState
+from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir.history import History, Record
 
 
@@ -71,7 +71,7 @@ class Progress:
                 }
 
 
-def require_finite(tree: State | StepMetrics, what: str, step: int) -> None:
+def require_finite(tree: TrainState | StepMetrics, what: str, step: int) -> None:
     if not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)):
         raise RunError(
             f"The {what} is not finite at step {step}. Nothing of that step was saved, and earlier "

@@ -8,8 +8,8 @@ from bison_jax.config import BERT_BASE
 from bison_jax.runtime import VERSION
 from bison_jax.scoring.tally import Scores
 from bison_jax.text import fields
-from bison_jax.training import selection
-from bison_jax.training.preparing import Prepared
+from bison_jax.training.judging import selection
+from bison_jax.training.running.preparing import Prepared
 
 FILE = "README.md"
 _SCORES = ("micro_accuracy", "macro_accuracy", "chrf", "sacrebleu", "bleu_4", "exact_match", "sari")

@@ -11,7 +11,7 @@ from etils import epath
 
 from bison_jax import formats
 from bison_jax.codec import Codec, answers
-from bison_jax.codec.habits import Habits
+from bison_jax.codec.data_statistics import DataStatistics
 from bison_jax.config import AUTO, BERT_BASE, FREE_KEYS, Config, ModelConfig, with_values
 from bison_jax.data import buckets
 from bison_jax.data.batches import Batches, Padded, pad
@@ -31,9 +31,11 @@ from bison_jax.runtime import devices
 from bison_jax.settings import Settings
 from bison_jax.tasks.splits import Splits
 from bison_jax.text import fit, records
-from bison_jax.training import choosing, resolving, vocabulary
-from bison_jax.training.corpus import Corpus, FramedCorpus, framed, tokenize
-from bison_jax.training.trainable import Trainable
+from bison_jax.training.choosing import encoders as choosing
+from bison_jax.training.choosing import resolving
+from bison_jax.training.running import vocabulary
+from bison_jax.training.running.corpus import Corpus, FramedCorpus, framed, tokenize
+from bison_jax.training.running.trainable import Trainable
 
 _log = logging.getLogger(__name__)
 _GUIDE_AREA, _GUIDE_PAIRS = 30_000_000, 20_000  # The area is pairs x source x target tokens.
@@ -105,7 +107,7 @@ def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepare
     config = resolving.from_the_data(
         config, start.model, corpora["train"], parent.settings if parent else None
     )
-    codec = replace(codec, settings=start.model.network.heeded(Settings.of(config)))
+    codec = replace(codec, settings=start.model.network.effective_settings(Settings.of(config)))
     check_lengths(codec.settings, codec.positions)
     rare = vocabulary.rare_tokens(codec, corpora["train"]) if config.train.freeze_rare else None
     if codec.settings.vocabulary == "targets":
@@ -116,7 +118,7 @@ def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepare
         corpora["train"] = corpora["train"].writable(codec)
     fitting = resolving.rows_that_fit(codec, corpora["train"])
     train = corpora["train"] = corpora["train"].only(fitting)
-    codec = replace(codec, habits=_habits(codec, rows, train, parent))
+    codec = replace(codec, statistics=_statistics(codec, rows, train, parent))
     splits = {split: framed(corpus, codec) for split, corpus in corpora.items()}
     _log_counts(codec, splits, rows)
 
@@ -140,7 +142,11 @@ def _fitted_codec(start: Start, rows: list[Example]) -> tuple[Config, Codec]:
     in_letters = is_open and choosing.suits_letters(codec.tokenizer, rows)
     usual = {"data.letters": in_letters, "data.phrases": None if is_open else False}
     config = resolving.where_unset(config, usual)
-    codec = replace(codec, settings=start.model.network.heeded(Settings.of(config))).fit(rows)
+    settings = start.model.network.effective_settings(Settings.of(config))
+    codec = replace(codec, settings=settings).fit(rows)
+    if config.data.phrases is None:
+        tried = replace(codec, settings=replace(settings, phrases=True)).fit(rows)
+        codec = tried if tried.phrase_saving(rows) >= 0.2 else codec
     return resolving.where_unset(config, {"data.phrases": bool(codec.phrases)}), codec
 
 
@@ -162,22 +168,24 @@ def _with_repeats(is_new: np.ndarray) -> np.ndarray:
     return np.repeat(np.arange(len(is_new)), np.where(is_new, int(times), 1))
 
 
-def _habits(codec: Codec, rows: list[Example], train: Corpus, parent: SavedModel | None) -> Habits:
+def _statistics(
+    codec: Codec, rows: list[Example], train: Corpus, parent: SavedModel | None
+) -> DataStatistics:
     is_one_text = codec.task.is_of_pairs and len(codec.settings.source_columns) == 1
     keys = records.keys_of(references(rows)) if codec.has_forms and not codec.answers else None
     may_split = is_one_text and not codec.answers and keys is None
-    habits = Habits.of(rows, (column.lengths for column in train), may_split)
-    if habits.split_above:
+    statistics = DataStatistics.of(rows, (column.lengths for column in train), may_split)
+    if statistics.split_above:
         _log.info(
             "The targets follow their sources piece by piece, so a source of more than "
-            f"{habits.split_above} characters will be split at the ends of lines and sentences."
+            f"{statistics.split_above} characters will be split at the ends of lines and sentences."
         )
     if keys is None:
-        return habits
+        return statistics
     _log.info("The targets are JSON, so an output that is not will be tried again, or refused.")
-    earlier = parent.habits.json_keys if parent and keys else None
+    earlier = parent.statistics.json_keys if parent and keys else None
     known = () if earlier == () else tuple(sorted({*keys, *(earlier or ())}))
-    return replace(habits, json_keys=known)
+    return replace(statistics, json_keys=known)
 
 
 def _backbone_name(chosen: ModelConfig) -> str:

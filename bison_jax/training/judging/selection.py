@@ -104,11 +104,6 @@ def log_verdict(config: Config, results: dict[str, Scores]) -> None:
             )
 
 
-def is_better(config: Config, scores: Scores, others: Scores) -> bool:
-    """By the run's own score, and not by being longer alone."""
-    return all(_merit(scores, x) > _merit(others, x) for x in (name_of(config), "bleu_4"))
-
-
 def on_old_dev(results: dict[str, Scores]) -> tuple[Scores, Scores]:
     """The scores of the parent and of the model, on the parent's own dev examples, if known."""
     if "old_dev" in results:

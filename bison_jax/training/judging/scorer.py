@@ -27,7 +27,8 @@ from bison_jax.scoring.overlap import is_exact
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
 from bison_jax.tasks.splits import Splits, is_in_training
-from bison_jax.training import memory, selection
+from bison_jax.training.judging import selection
+from bison_jax.training.running import memory
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")

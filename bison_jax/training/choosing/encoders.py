@@ -16,7 +16,8 @@ from bison_jax.tasks import TASKS
 from bison_jax.text import fit, pieces
 from bison_jax.text.codes import token_of
 from bison_jax.text.tokenizer import Tokenizer
-from bison_jax.training import optimizer, resolving
+from bison_jax.training.choosing import resolving
+from bison_jax.training.running import optimizer
 
 _log = logging.getLogger(__name__)
 

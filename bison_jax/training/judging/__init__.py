@@ -1,0 +1,1 @@
+"""Judging: scoring a model on held-out rows, picking the best, and reporting on it."""

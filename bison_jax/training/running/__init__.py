@@ -1,0 +1,1 @@
+"""Running: from a recipe to batches, and the compiled step that trains on them."""
