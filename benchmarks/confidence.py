@@ -1,4 +1,4 @@
-"""Steps, time and BLEU of `confidence` at a few thresholds, for a trained `pairs` model."""
+"""This measures the steps, time and BLEU of `confidence` at a few thresholds, for one model."""
 
 import argparse
 import functools
@@ -6,7 +6,8 @@ import functools
 import bison_jax
 from benchmarks.ours import measure
 from bison_jax.data.examples import Request
-from bison_jax.inference.batching import Decoder, Job, Output
+from bison_jax.inference.decoder import Decoder
+from bison_jax.inference.jobs import Job, Output
 from bison_jax.tasks import TASKS
 
 STRATEGIES = ("left_to_right", "confidence@0.9", "confidence@0.7", "confidence@0.5")
@@ -19,10 +20,8 @@ def main() -> None:
     arguments = parser.parse_args()
     model = bison_jax.load(arguments.model)
     settings = model.settings
-    task, request = (
-        TASKS[settings.task],
-        Request("dev", settings.source_column, settings.target_column),
-    )
+    task = TASKS[settings.task]
+    request = Request("dev", settings.source_column, settings.target_column)
     groups = task.group(list(task.read(arguments.gold, request)))
     texts = [group[0].source for group in groups]
     jobs = [Job(source.ids) for source in model.codec.encode_sources(texts)]
@@ -34,9 +33,11 @@ def main() -> None:
     for strategy in STRATEGIES:
         run = functools.partial(work, model.decoder(strategy))
         result = measure(run, run, 1, len(texts))
-        outputs = list(map(model.codec.decode, result.outputs, texts))
-        cells = (result.steps, 1000 * result.seconds, task.score(outputs, groups)["bleu_4"])
-        print("| `{}` | {:.1f} | {:.1f} | {:.2f} |".format(strategy, *cells), flush=True)
+        outputs = [model.codec.decode(*pair) for pair in zip(result.outputs, texts, strict=True)]
+        milliseconds = 1000 * result.seconds
+        bleu = task.score(outputs, groups)["bleu_4"]
+        row = f"| `{strategy}` | {result.steps:.1f} | {milliseconds:.1f} | {bleu:.2f} |"
+        print(row, flush=True)
 
 
 if __name__ == "__main__":

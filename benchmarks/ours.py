@@ -1,4 +1,4 @@
-"""bison_jax as a contender. Its own decoder and trainer run; only the lengths are held."""
+"""This runs bison_jax as a contender. Its own decoder and trainer run; only the lengths are held."""
 
 import contextlib
 import dataclasses
@@ -15,8 +15,8 @@ from etils import epath
 from benchmarks.workload import Job, Measurement, Writing, Written, epoch_of, fastest, timed_writing
 from bison_jax.data.batches import Padded, pad
 from bison_jax.decoding import guessing
-from bison_jax.inference import batching, saved_model
-from bison_jax.inference.batching import Output
+from bison_jax.inference import jobs, saved_model
+from bison_jax.inference.jobs import Output
 from bison_jax.inference.model import Model
 from bison_jax.method.bison import Bison
 from bison_jax.method.passes import Memory, Pass, Query
@@ -33,12 +33,12 @@ class _HeldToGoldLengths(Bison):
     def run_pass(
         self, params: Params, sources: Padded[jax.Array], query: Query, memory: Memory | None
     ) -> Pass:
-        found = super().run_pass(params, sources, query, memory)
+        result = super().run_pass(params, sources, query, memory)
         # The loop knows an example only by its place in a chunk, so look it up by its source.
         is_same = _checksums(sources.ids)[:, None] == params["checksums"]
         ends = query.read == params["lengths"][is_same.argmax(axis=1), None]
-        logits = found.prediction.logits.at[:, :, self.special.sep].set(jnp.where(ends, 1e4, -1e4))
-        return found._replace(prediction=found.prediction._replace(logits=logits))
+        logits = result.prediction.logits.at[:, :, self.special.sep].set(jnp.where(ends, 1e4, -1e4))
+        return result._replace(prediction=result.prediction._replace(logits=logits))
 
 
 def _checksums(source_ids: jax.Array) -> jax.Array:
@@ -48,7 +48,8 @@ def _checksums(source_ids: jax.Array) -> jax.Array:
 
 def generate(job: Job) -> Measurement:
     model = _load(job)
-    sources, limit = [pair.source for pair in job.pairs], model.settings.max_source_length
+    sources = [pair.source for pair in job.pairs]
+    limit = model.settings.max_source_length
     lengths = [len(pair.target) - 1 for pair in job.pairs]
     checksums = _checksums(jnp.asarray(pad(sources, len(sources), limit).ids))
     network: Any = model.network
@@ -56,13 +57,12 @@ def generate(job: Job) -> Measurement:
     model = Model(model.codec, held, {}).with_params(model.params | {"checksums": checksums})
 
     def work(lengths: list[int] = lengths) -> list[Output]:
-        decoder = model.with_params(model.params | {"lengths": np.array(lengths)}).decoder(
-            job.strategy, job.batch_size
-        )
-        return [output for (output,) in decoder.decode(list(map(batching.Job, sources)))]
+        with_lengths = model.with_params(model.params | {"lengths": np.array(lengths)})
+        decoder = with_lengths.decoder(job.strategy, job.batch_size)
+        return [output for (output,) in decoder.decode([jobs.Job(ids) for ids in sources])]
 
     measurement = measure(work, lambda: work([0] * len(lengths)), job.repeats, len(sources))
-    assert list(map(len, measurement.outputs)) == lengths
+    assert [len(ids) for ids in measurement.outputs] == lengths
     return measurement
 
 
@@ -71,18 +71,19 @@ def write(job: Writing, drafts: int | None) -> Written:
 
 
 def write_with_hindsight(job: Writing) -> Written:
-    """The most that better guesses could gain."""
-    return _timed(with_hindsight(saved_model.find_model(job.folder).load(), job.sources), job, None)
+    """Measures the most that better guesses could gain."""
+    model = saved_model.find_model(job.folder).load()
+    return _timed(with_hindsight(model, job.sources), job, None)
 
 
 def with_hindsight(model: Model, sources: list[str]) -> Model:
-    """With a guide that has learnt the model's own outputs for these sources by heart."""
+    """Returns the model with a guide that has learnt its outputs for these sources by heart."""
     columns = (
         [source.ids for source in model.codec.encode_sources(sources)],
         [[*output.token_ids, model.codec.special.sep] for output in model.generate(sources)],
     )
     # Seen so often, a context that occurs once is as sure as a common one.
-    often = (pad(100 * x, 100 * len(x), max(map(len, x))) for x in columns)
+    often = [pad(100 * rows, 100 * len(rows), max(map(len, rows))) for rows in columns]
     return dataclasses.replace(model, guide=guessing.learn(*often))
 
 
@@ -96,12 +97,14 @@ def _timed(model: Model, job: Writing, drafts: int | None) -> Written:
 
 def train(job: Job) -> Measurement:
     allocator.keep_freed_memory()  # as `train` does
-    model, batches = _load(job), epoch_of(job.config, job.pairs)
+    model = _load(job)
+    batches = epoch_of(job.config, job.pairs)
     trainer = Trainer(job.config, model.network, batches, model.params)
     del model
 
     def work(steps: Iterable[int] = job.train_steps) -> list[Output]:
-        for trainer.step in steps:
+        for step in steps:
+            trainer.step = step
             jax.block_until_ready(trainer.advance())
         return []
 
@@ -111,9 +114,9 @@ def train(job: Job) -> Measurement:
 
 
 def save_timing_model(job: Job, folder: str, steps: int) -> None:
-    """A model folder for timing the `generate` command. With T = `steps` it takes no more.
+    """Saves a model for timing the `generate` command, which takes exactly so many steps.
 
-    It never writes [SEP], so it takes no fewer either.
+    It has that many slots, and never writes [SEP].
     """
     job.config.data.max_target_length = steps
     model = _load(job)
@@ -124,7 +127,7 @@ def save_timing_model(job: Job, folder: str, steps: int) -> None:
 
 
 def peak() -> tuple[str, str, float]:
-    """The device, the compute type, and the FLOP/s of large matrix products on all devices."""
+    """Returns the device, the compute type, and the FLOP/s of large products on all devices."""
     dtype = devices.compute_dtype("auto")
     size = 2048 if devices.platform() == "cpu" else 8192
     a = devices.replicate(np.random.default_rng(0).normal(size=(size, size)).astype(dtype))
@@ -136,12 +139,15 @@ def peak() -> tuple[str, str, float]:
 
 
 def products(shapes: list[tuple[int, int]], tokens: int) -> float:
-    """Seconds for a chain of bare matrix products."""
-    dtype, random = devices.compute_dtype("auto"), np.random.default_rng(0)
-    x, *matrices = (
-        jnp.asarray(random.normal(0, shape[1] ** -0.5, shape), dtype)
-        for shape in [(tokens, shapes[0][1]), *shapes]
-    )
+    """Returns the seconds that a chain of bare matrix products takes."""
+    dtype = devices.compute_dtype("auto")
+    random = np.random.default_rng(0)
+
+    def draw(shape: tuple[int, int]) -> jax.Array:
+        return jnp.asarray(random.normal(0, shape[1] ** -0.5, shape), dtype)
+
+    x = draw((tokens, shapes[0][1]))
+    matrices = [draw(shape) for shape in shapes]
     product = functools.partial(jnp.inner, precision="highest" if dtype == "float32" else None)
     chain = jax.jit(lambda matrices, x: functools.reduce(product, matrices, x))
     return fastest(lambda: chain(matrices, x).block_until_ready(), repeats=30)[0]
@@ -149,7 +155,7 @@ def products(shapes: list[tuple[int, int]], tokens: int) -> float:
 
 def _load(job: Job) -> Model:
     start = starting_point(job.config)
-    return dataclasses.replace(start.model, params=start.params(job.config))
+    return dataclasses.replace(start.model, params=start.initial_params())
 
 
 def measure(
@@ -173,7 +179,7 @@ def measure(
 
 @contextlib.contextmanager
 def _compile_spans() -> Iterator[list[tuple[float, float]]]:
-    """When JAX traced, lowered or compiled."""
+    """Records when JAX traces, lowers or compiles."""
     spans: list[tuple[float, float]] = []
 
     def listen(event: str, duration_secs: float, **kwargs: Any) -> None:
@@ -185,8 +191,9 @@ def _compile_spans() -> Iterator[list[tuple[float, float]]]:
 
 
 def _covered_seconds(spans: list[tuple[float, float]]) -> float:
-    """Traces nest, so their durations cannot just be summed."""
-    total, reached = 0.0, 0.0
+    """Returns the time that the spans cover. Traces nest, so a plain sum would be too much."""
+    total = 0.0
+    reached = 0.0
     for start, end in sorted(spans):
         total += max(0.0, end - max(start, reached))
         reached = max(reached, end)

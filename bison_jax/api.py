@@ -1,4 +1,4 @@
-"""The public functions. Each imports JAX only when it is called and needs it."""
+"""These are the public functions. Each imports JAX only when it is called and needs it."""
 
 import os
 import time
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def get_config(name: str | os.PathLike[str]) -> Config:
-    """A shipped config by name (`dd`, `sharc`, `pairs`, ...), a Python file's or a workdir's."""
+    """Returns a shipped config (`dd`, `sharc`, `pairs`, ...), a Python file's or a workdir's."""
     return configs.read(os.fspath(name))
 
 
@@ -47,7 +47,8 @@ def fit(
 
     columns = {"data.source": source, "data.target": target}
     rows = {"train": pairs, "dev": dev}
-    return load(fitting.train(rows, columns, minutes, workdir, update, started))
+    trained = fitting.train(rows, columns, minutes, workdir, update, started)
+    return load(trained)
 
 
 def load(model: str | os.PathLike[str]) -> "Model":

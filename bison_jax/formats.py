@@ -1,21 +1,25 @@
-"""The version of what is saved, and the steps that bring an older model or run up to it.
+"""Every saved model and run has a format version. This module alone knows of the older ones.
 
-Nothing else knows of old formats. Files are stepped up as they are read, and stay as they are.
+An old file is brought up to date as it is read, and stays as it is on disk.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from etils import epath
 
-from bison_jax.config import BERT_BASE, flatten
+from bison_jax.config import flatten
 from bison_jax.errors import UserError
 from bison_jax.runtime import storage
 
 VERSION = 4
-SETTINGS_FILE, SPELLING_FILE = "bison.json", "spelling.json"
+SETTINGS_FILE = "bison.json"
+SPELLING_FILE = "spelling.json"
+
 T = TypeVar("T")
 
-# What each version added, with the value that says what the versions before it did.
+# The settings that each version added to a model, with the values that say what it did before.
 _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
     2: {"kind": "bison", "keep_source": "auto"},
     3: {"pointer": False, "vocabulary": "all", "exact_text": False},
@@ -28,13 +32,16 @@ _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "phrases": False,
     },
 }
+# The keys that each version added to a run's config, likewise.
 _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
     2: {
         "model": {"layers": None},
         "data": {"name": None, "keep_source": "auto"},
         "placeholders": {"suffix": 0.0},
         "train": {
-            **dict.fromkeys(("init_from", "eval_every", "patience")),
+            "init_from": None,
+            "eval_every": None,
+            "patience": None,
             "schedule": "linear",
             "rematerialize": False,
             "drive_gigabytes": 8.0,
@@ -52,11 +59,14 @@ _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
         "train": {"minutes": None, "update": None},
     },
 }
-# Likewise, for keys that a config now leaves unset.
-_WORKED_OUT_IN_3 = {
+# Version 4 added these too. They count as chosen, and not as the user's wish, so that an update
+# of an old run does not inherit them.
+_CHOICES_BEFORE_4: dict[str, dict[str, Any]] = {
     "data": {"marks": True, "cut": "both", "letters": False, "phrases": False},
     "train": {"freeze_rare": False, "optimizer": "adam"},
 }
+_BUCKET_COUNT_BEFORE_4 = 4
+
 # Up to version 3 the cursor's weights were among the pointer's, and a baseline's frozen encoder
 # was in its checkpoints.
 _MOVED_WEIGHTS = {
@@ -64,20 +74,46 @@ _MOVED_WEIGHTS = {
     "pointer.idle": "cursor.idle",
     "pointer.covered": "cursor.covered",
 }
-_UNTRAINED = "frozen."
+_FROZEN_PREFIX = "frozen."
+
+
+@dataclass(frozen=True)
+class RowRules:
+    """These rules say which rows a run trains on and scores. It keeps those that it began with."""
+
+    # Sources with the same key land in the same split. None takes their likeness as the key.
+    split_key: Callable[[str], str] | None = None
+    trains_on_surplus: bool = True  # on held-out rows beyond the limit for a split
+    skips_training_rows: bool = True  # when it scores a held-out split
+    skips_unlabelled: bool = True  # rows from TFDS whose class is -1
+
+
+ROW_RULES = RowRules()
+
+
+def row_rules(began_in_format: int) -> RowRules:
+    if began_in_format >= 4:
+        return ROW_RULES
+    return RowRules(
+        split_key=lambda source: " ".join(source.casefold().split()),
+        trains_on_surplus=False,
+        skips_training_rows=False,
+        skips_unlabelled=False,
+    )
 
 
 def predictions_file(split: str) -> str:
-    """Its name, in a workdir."""
+    """Returns the name of the file in a workdir that holds a split's outputs."""
     return f"{split}_predictions.jsonl"
 
 
 def read_settings(folder: epath.Path) -> dict[str, Any]:
-    """A model's bison.json."""
-    saved = storage.read_json(folder / SETTINGS_FILE)
-    for version in _later_versions(saved, folder / SETTINGS_FILE):
+    """Reads a model's bison.json."""
+    path = folder / SETTINGS_FILE
+    saved = storage.read_json(path)
+    for version in _later_versions(saved, path):
         saved = _ADDED_SETTINGS.get(version, {}) | saved
-    return saved
+    return saved | {"strategy": _followed_strategy(saved.get("strategy"), saved)}
 
 
 def read_spelling(folder: epath.Path) -> dict[str, Any]:
@@ -86,24 +122,26 @@ def read_spelling(folder: epath.Path) -> dict[str, Any]:
     return storage.read_json(folder / SPELLING_FILE)
 
 
-def todays_run(saved: dict[str, Any], path: epath.Path) -> dict[str, Any]:
-    """Of a workdir's config.json, whose sections are known to be objects."""
+def upgrade_run(saved: dict[str, Any], path: epath.Path) -> dict[str, Any]:
+    """Brings a workdir's config.json up to date. Its sections must be known to be objects."""
     for version in _later_versions(saved, path):
-        added = _ADDED_KEYS.get(version, {})
-        saved = saved | {section: added[section] | saved.get(section, {}) for section in added}
+        saved = _with_keys(saved, _ADDED_KEYS.get(version, {}))
         if version == 4:
-            saved = _with_selection({"from_data": [], "bucket_count": 4} | saved)
-            saved = _with_unset_keys(saved) | {"began_in_format": saved["format_version"]}
-    return saved
+            saved = _to_version_4(saved)
+    decode = saved.get("decode", {})
+    strategy = _followed_strategy(decode.get("strategy"), saved.get("model", {}))
+    if strategy == decode.get("strategy"):
+        return saved
+    return saved | {"decode": decode | {"strategy": strategy}}
 
 
-def todays_weights(weights: dict[str, T]) -> dict[str, T]:
-    """By their paths. A resumed run holds files of two versions, so the names decide."""
-    return {
-        _MOVED_WEIGHTS.get(path, path): x
-        for path, x in weights.items()
-        if not path.startswith(_UNTRAINED)
-    }
+def upgrade_weights(weights: dict[str, T]) -> dict[str, T]:
+    """Renames weights by their paths. A resumed run has files of two versions, so names decide."""
+    upgraded = {}
+    for path, weight in weights.items():
+        if not path.startswith(_FROZEN_PREFIX):
+            upgraded[_MOVED_WEIGHTS.get(path, path)] = weight
+    return upgraded
 
 
 def _later_versions(saved: dict[str, Any], path: epath.Path) -> range:
@@ -118,31 +156,46 @@ def _later_versions(saved: dict[str, Any], path: epath.Path) -> range:
     return range(version + 1, VERSION + 1)
 
 
-def _with_selection(saved: dict[str, Any]) -> dict[str, Any]:
-    """Up to version 3, a run on pairs picked its model by BLEU, unless its config asked for chrF.
+def _with_keys(saved: dict[str, Any], added: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """Returns a run's record with those of the added keys that it lacks."""
+    sections = {name: keys | saved.get(name, {}) for name, keys in added.items()}
+    return saved | sections
 
-    The config `pairs` did so, also where there was no dev set or the task had no such score.
+
+def _to_version_4(saved: dict[str, Any]) -> dict[str, Any]:
+    saved = {"from_data": [], "bucket_count": _BUCKET_COUNT_BEFORE_4} | saved
+    saved = _with_keys(_with_selection(saved), _CHOICES_BEFORE_4)
+    chosen_keys = [*saved["from_data"], *flatten(_CHOICES_BEFORE_4)]
+    return saved | {"from_data": chosen_keys, "began_in_format": saved["format_version"]}
+
+
+def _with_selection(saved: dict[str, Any]) -> dict[str, Any]:
+    """Names the score by which a run before version 4 picked its model.
+
+    On pairs that was BLEU, unless the config asked for chrF. The config `pairs` did ask for it,
+    even where there was no dev set or the task had no such score, which is now refused.
     """
-    values = flatten({section: saved.get(section, {}) for section in ("data", "train")})
-    select = values["train.select"]
+    select = saved["train"]["select"]
     if select not in (None, "chrf"):
         return saved
-    is_scored = "dev" in saved.get("data_fingerprint", {}) and values.get("data.eval_limit") != 0
-    is_of_pairs = values.get("data.task") in ("pairs", "tfds")
-    train = saved["train"] | {"select": (select or "bleu_4") if is_scored and is_of_pairs else None}
+    data = saved["data"]
+    is_scored = "dev" in saved.get("data_fingerprint", {}) and data.get("eval_limit") != 0
+    is_of_pairs = data.get("task") in ("pairs", "tfds")
+    if not (is_scored and is_of_pairs):
+        select = None
+    elif select is None:
+        select = "bleu_4"
+    train = saved["train"] | {"select": select}
     return saved | {"train": train, "from_data": [*saved["from_data"], "train.select"]}
 
 
-def _with_unset_keys(saved: dict[str, Any]) -> dict[str, Any]:
-    """They count as worked out, so the command that began the run still resumes it."""
-    keys = list(flatten(_WORKED_OUT_IN_3))
-    if saved["model"].get("layout") == "block":
-        keys.append("model.layout")
-    if saved["model"].get("name") == BERT_BASE and saved["data"].get("task") in ("pairs", "tfds"):
-        keys.append("model.name")
-    if saved["train"].get("batch_size") == 16:
-        keys.append("train.batch_size")
-    if saved["model"].get("dropout") == 0:
-        keys.append("model.dropout")
-    sections = {section: saved[section] | added for section, added in _WORKED_OUT_IN_3.items()}
-    return saved | sections | {"from_data": [*saved["from_data"], *keys]}
+def _followed_strategy(strategy: Any, model: dict[str, Any]) -> Any:
+    """Returns the strategy that a model really follows.
+
+    Before version 4, a model in blocks of one could name any strategy, though it wrote from the
+    left. Such a run may have been resumed and saved in a later version, so the version is no guide.
+    """
+    has_one_order = model.get("layout") == "block" and model.get("block_size") == 1
+    if has_one_order and isinstance(strategy, str) and strategy != "no_look_ahead":
+        return "left_to_right"
+    return strategy

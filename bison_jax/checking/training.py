@@ -1,4 +1,4 @@
-"""Whether all devices of all hosts train as one, and go on from a checkpoint as if unbroken."""
+"""These checks see that all devices train as one, and go on from a checkpoint as if unbroken."""
 
 import time
 from collections.abc import Iterator
@@ -11,56 +11,76 @@ from jax import Array
 
 from bison_jax.checking import subject
 from bison_jax.checking.finding import Finding
+from bison_jax.config import with_values
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, hosts
 from bison_jax.training.running import arithmetic
-from bison_jax.training.running.preparing import prepare
+from bison_jax.training.running.preparing import choose_and_prepare
 from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir import checkpoints
 from bison_jax.training.workdir.history import History
 
-_SOURCE_LIMIT, _SLOTS = 96, 32
+_SOURCE_LIMIT = 96
+_SLOTS = 32
 
 
 def findings(backbone: epath.Path, params: Params) -> Iterator[Finding]:
-    rows, steps = (4, 3) if devices.platform() == "cpu" else (32, 10)
-    config, folder = subject.config(backbone), backbone / "state"
-    config.data.max_source_length, config.data.max_target_length = _SOURCE_LIMIT, _SLOTS
-    config.train.batch_size, config.train.steps = rows * devices.all_device_count(), 3 * steps
-    data = {"train": subject.examples(config.train.batch_size, _SOURCE_LIMIT - 2, _SLOTS)}
-    run = prepare(config, data)
-    network = run.model.network
-    trainer = Trainer(run.config, network, run.batches, network.completed(params, seed=0))
+    """Trains for some steps, saves, and trains the next ones twice: unbroken, and resumed."""
+    is_cpu = devices.platform() == "cpu"
+    steps = 3 if is_cpu else 10
+    trainer = _make_trainer(backbone, params, rows_per_device=4 if is_cpu else 32, steps=3 * steps)
+    folder = backbone / "state"
 
-    def losses() -> np.ndarray:
-        return np.array(
-            [x.loss for x in devices.first_copy([trainer.advance() for _ in range(steps)])]
-        )
-
-    first = losses()
-    hosts.on_first(checkpoints.save)(
-        folder, steps, devices.first_copy(trainer.state), History(losses=first.tolist()), []
-    )
+    first = _losses_of_next(trainer, steps)
+    state = devices.first_copy(trainer.state)
+    hosts.on_first(checkpoints.save)(folder, steps, state, History(losses=first.tolist()), [])
     start = time.perf_counter()
-    unbroken = losses()
-    speed = steps / (time.perf_counter() - start)
+    unbroken = _losses_of_next(trainer, steps)
+    steps_per_second = steps / (time.perf_counter() - start)
     yield Finding("learning", float(unbroken[-1] / first[0]), 0.999, "last loss over first")
+
     spread = devices.first_copy(devices.map_all_devices(_spread)(trainer.state.params))
     yield Finding("copies of the weights", float(spread), 1e-6, "relative difference")
-    trainer.resume(hosts.on_first(checkpoints.restore)(folder, steps, trainer.optimizer)[0], steps)
-    # An accelerator may add in another order each time.
-    difference = float(np.abs(losses() - unbroken).max())
-    yield Finding("resuming", difference, 1e-6 if devices.platform() == "cpu" else 5e-3, "loss")
 
-    work, dtype = arithmetic.work_at(network, run.batches, 0), network.config.dtype
+    state, _ = hosts.on_first(checkpoints.restore)(folder, steps, trainer.optimizer)
+    trainer.resume(state, steps)
+    difference = float(np.abs(_losses_of_next(trainer, steps) - unbroken).max())
+    tolerance = 1e-6 if is_cpu else 5e-3  # An accelerator may add in another order each time.
+    yield Finding("resuming", difference, tolerance, "loss")
+
+    work = arithmetic.work_at(trainer.network, trainer.batches, 0)
+    dtype = trainer.network.config.dtype
+    note = f"tokens/s in {dtype}, on all devices"
+    yield Finding("training", steps_per_second * work.tokens, note=note)
     peak = devices.peak_operations(dtype)
-    yield Finding("training", speed * work.tokens, note=f"tokens/s in {dtype}, on all devices")
     note = f"% of the {peak / 1e12:.3g} TFLOP/s of a large matrix product"
-    yield Finding("share of the peak", 100 * speed * work.operations / peak, note=note)
+    yield Finding("share of the peak", 100 * steps_per_second * work.operations / peak, note=note)
+
+
+def _make_trainer(
+    backbone: epath.Path, params: Params, rows_per_device: int, steps: int
+) -> Trainer:
+    batch_size = rows_per_device * devices.all_device_count()
+    values = {
+        "data.max_source_length": _SOURCE_LIMIT,
+        "data.max_target_length": _SLOTS,
+        "train.batch_size": batch_size,
+        "train.steps": steps,
+    }
+    config = with_values(subject.config(backbone), values)
+    rows = subject.examples(batch_size, _SOURCE_LIMIT - 2, _SLOTS)
+    run = choose_and_prepare(config, {"train": rows})
+    network = run.model.network
+    return Trainer(run.config, network, run.batches, network.completed(params, seed=0))
+
+
+def _losses_of_next(trainer: Trainer, steps: int) -> np.ndarray:
+    metrics = devices.first_copy([trainer.advance() for _ in range(steps)])
+    return np.array([step_metrics.loss for step_metrics in metrics])
 
 
 def _spread(params: Params) -> Array:
-    """How far the devices' weights have drifted from those of one of them."""
+    """Returns how far any device's weights have drifted from those of the others."""
     highest = jax.lax.pmax(params, devices.AXIS)
     distance = optax.tree.norm(optax.tree.sub(highest, params)) / optax.tree.norm(params)
     return jax.lax.pmax(distance, devices.AXIS)

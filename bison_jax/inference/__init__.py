@@ -1,1 +1,1 @@
-"""A trained model: opening it, generating with it, and looking into it."""
+"""This package opens a trained model, generates with it, and looks into it."""

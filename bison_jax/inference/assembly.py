@@ -1,4 +1,4 @@
-"""From a folder and some settings to a model: first its codec, and then the network for that."""
+"""A model is assembled from a folder and some settings: first its codec, then its network."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -26,41 +26,42 @@ _CHOICES: dict[str, Collection[str]] = {
 
 
 def check_setting(key: str, value: object, name: str | None = None) -> None:
-    """As `check_value`, and that a choice is in its table."""
+    """Checks a value's type and range, and that a named choice is in its table."""
     check_value(key, value, name)
-    if (
-        key in _CHOICES
-        and value is not None
-        and not (key == "placeholders.strategy" and ":" in str(value))
-    ):
+    is_users_function = key == "placeholders.strategy" and ":" in str(value)
+    if key in _CHOICES and value is not None and not is_users_function:
         check_choice(name or key, value, _CHOICES[key])
 
 
 def assemble(
     folder: epath.Path, settings: Settings, chosen: ModelConfig, is_trained: bool
 ) -> Model:
-    """Of a backbone or a trained model, without weights, and without a head that is cut."""
-    network = _read_network(folder, settings, chosen)
-    settings, tokenizer = network.effective_settings(settings), network.tokenizer(folder)
+    """Builds the model of a backbone or of a trained one, without weights and with a whole head."""
+    network = read_network(folder, settings, chosen)
+    settings = network.effective_settings(settings)
+    tokenizer = network.tokenizer(folder)
     if tokenizer.size > network.config.vocab_size:
         raise UserError(
             f"The tokeniser in {folder} has {tokenizer.size} tokens, but the model only "
             f"{network.config.vocab_size}. Use the tokeniser that belongs to the model."
         )
-    check_lengths(settings, network.config.positions)
+    _check_lengths(settings, network.config.positions)
     kind = codec_class(settings)
     if kind.needs_marks and marks.FIRST_KEY not in network.description:
         network = _with_room_for_marks(network)
-    if (first := network.description.get(marks.FIRST_KEY)) is not None:
+    first = network.description.get(marks.FIRST_KEY)
+    if first is not None:
         if type(first) is not int or not 0 <= first <= network.config.vocab_size - marks.COUNT:
             raise UserError(f"{folder / 'config.json'} is damaged. Restore the file.")
         tokenizer = tokenizer.with_marks(first)
     codec = kind(settings, tokenizer, network.config.positions, network.config.vocab_size)
-    codec = codec.restored(folder) if is_trained else codec
+    if is_trained:
+        codec = codec.restored(folder)
     return Model(codec, network.built_for(codec), params={})
 
 
-def _read_network(folder: epath.Path, settings: Settings, chosen: ModelConfig) -> Network:
+def read_network(folder: epath.Path, settings: Settings, chosen: ModelConfig) -> Network:
+    """Reads an encoder's config.json. The network has no layout, hints or head yet."""
     try:
         network = network_class(settings.kind).read(folder, chosen)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -81,18 +82,20 @@ def _with_room_for_marks(network: Network) -> Network:
     return marked.with_table_of(first + marks.COUNT)
 
 
-def check_lengths(settings: Settings, positions: int) -> None:
-    """JAX would not complain of an index outside the table."""
-    source, target = settings.max_source_length, settings.max_target_length
-    if LAYOUTS[settings.layout].is_one_stream:
-        for key, value in (("source", source), ("target", target)):
-            if value and value > positions:
-                raise UserError(
-                    f"data.max_{key}_length ({value}) is more than the backbone's {positions} "
-                    "positions. Lower it, or unset it."
-                )
-    elif source and target and source + target > positions:
-        raise UserError(
-            f"data.max_source_length ({source}) and data.max_target_length ({target}) add up to "
-            f"more than the backbone's {positions} positions. Lower one of them."
-        )
+def _check_lengths(settings: Settings, positions: int) -> None:
+    """Refuses limits past the encoder's positions. JAX would not complain of such an index."""
+    source = settings.max_source_length
+    target = settings.max_target_length
+    if LAYOUTS[settings.layout].shares_positions:
+        if source and target and source + target > positions:
+            raise UserError(
+                f"data.max_source_length ({source}) and data.max_target_length ({target}) add up "
+                f"to more than the backbone's {positions} positions. Lower one of them."
+            )
+        return
+    for side, limit in (("source", source), ("target", target)):
+        if limit and limit > positions:
+            raise UserError(
+                f"data.max_{side}_length ({limit}) is more than the backbone's {positions} "
+                "positions. Lower it, or unset it."
+            )

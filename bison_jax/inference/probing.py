@@ -1,22 +1,26 @@
-"""Single passes over partly covered outputs: what the model predicts, and what it draws on.
+"""A probe runs single passes over partly covered outputs, to see what a model predicts and why.
 
-Each step of a generation follows from its output. So it is run once more here, and the loop stays
-as it is.
+Each step of a generation follows from its output. So the step is run once more here, and the
+decoding loop need not record anything.
 """
 
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 from jaxtyping import Float
 
+from bison_jax.codec import Codec
 from bison_jax.data.batches import Padded, pad
 from bison_jax.errors import UserError
 from bison_jax.inference import documents
-from bison_jax.inference.batching import Output
 from bison_jax.inference.generation import Generation
+from bison_jax.inference.jobs import Output
+from bison_jax.inference.planning import power_of_two_above
 from bison_jax.method.network import Network
 from bison_jax.method.passes import Query, by_token
 from bison_jax.models.layers import Params
@@ -24,142 +28,156 @@ from bison_jax.runtime import devices, runner
 from bison_jax.text import template
 from bison_jax.text.codes import code_of, token_of
 
-if TYPE_CHECKING:
-    from bison_jax.inference.model import Model
-
-_FEWEST_READ = 8  # slots. More are rounded up to a power of two, to keep the programs few.
-_WIDTH_STEP = 32  # of the sources, likewise
+# Lengths are rounded up, to keep the programs few.
+_MIN_SLOTS_READ = 8
+_MIN_SLOTS = 32
+_SOURCE_WIDTH_STEP = 32
 _ACCELERATOR_ROWS = 8  # A CPU is as fast with one.
 
 
-def logits(
-    model: "Model", source: str, slots: Iterable[int | None]
-) -> Float[np.ndarray, "slots V"]:
-    if not model.network.has_placeholders:
-        raise UserError(f"The kind {model.settings.kind} has no placeholders. Use `score` for it.")
-    ids = template.slot_ids(slots, model.codec.special.mask, model.codec.size)
-    if len(ids) > (most := model.settings.max_target_length):
-        raise UserError(f"There are {len(ids)} slots, and this model has {most}. Give fewer.")
-    if (document := documents.read(model.codec, source, cut=None, is_whole=True)).error:
-        raise UserError(document.error)
-    if model.codec.has_forms:
-        ids = _in_best_forms(model, source, ids, np.array(ids) != model.codec.special.mask)
-    return _run(_logits, model, source, _all_at_once(model, ids))[0, : len(ids)]
+@dataclass(frozen=True, eq=False)
+class Probe:
+    codec: Codec
+    network: Network
+    params: Params
 
+    def logits(self, source: str, slots: Iterable[int | None]) -> Float[np.ndarray, "slots V"]:
+        """Returns the logits at each of these slots, which hold a token id or None."""
+        codec = self.codec
+        if not self.network.has_placeholders:
+            kind = codec.settings.kind
+            raise UserError(f"The kind {kind} has no placeholders. Use `score` for it.")
+        ids = template.slot_ids(slots, codec.special.mask, codec.size)
+        limit = codec.settings.max_target_length
+        if len(ids) > limit:
+            raise UserError(f"There are {len(ids)} slots, and this model has {limit}. Give fewer.")
+        document = documents.read(codec, source, cut=None, is_whole=True)
+        if document.error:
+            raise UserError(document.error)
+        if codec.has_forms:
+            ids = self._in_best_forms(source, ids, np.array(ids) != codec.special.mask)
+        return self._run(_logits, source, self._query_of_all_slots(ids))[0, : len(ids)]
 
-def with_forms(model: "Model", source: str, output: Output) -> Output:
-    """With the forms that the model would give a template's tokens."""
-    is_given = np.array(output.order) < 0
-    return output._replace(token_ids=_in_best_forms(model, source, output.token_ids, is_given))
+    def with_template_forms(self, source: str, output: Output) -> Output:
+        """Returns the output with the forms that the model would give its template's tokens."""
+        is_from_template = np.array(output.order) < 0
+        codes = self._in_best_forms(source, output.token_ids, is_from_template)
+        return output._replace(token_ids=codes)
 
+    def attention(
+        self, generation: Generation, layer: int
+    ) -> Float[np.ndarray, "steps heads entries"]:
+        """Returns the attention of each token's slot, as it was when the token was uncovered.
 
-def _in_best_forms(model: "Model", source: str, codes: list[int], is_open: np.ndarray) -> list[int]:
-    """A form depends on those before it, so the passes go on until none changes."""
-    for _ in codes:
-        forms = _run(_best_forms, model, source, _all_at_once(model, codes))[0, : len(codes)]
-        before, codes = (
-            codes,
-            np.where(is_open, code_of(token_of(np.array(codes)), forms), codes).tolist(),
-        )
-        if codes == before:
-            break
-    return codes
+        The last step is the closing token's, if there was room for it. The entries are those of
+        the source, with some padding, and then the slots.
+        """
+        return self._run(_attention, generation.source, self._queries_by_step(generation), layer)
 
+    def source_weights(self, generation: Generation) -> Float[np.ndarray, "tokens S"]:
+        """Returns a recurrent model's attention, or a pointer's shares in each token."""
+        queries = self._queries_by_step(generation)
+        tokens = np.array([*generation.token_ids, self.codec.special.sep], np.int32)
+        examples = (queries, tokens[: len(queries.read)])
+        weights = self._run(_source_weights, generation.source, examples)
+        (source,) = self.codec.encode_sources([generation.source])
+        return weights[: len(generation.token_ids), : len(source.ids)]
 
-def _all_at_once(model: "Model", codes: list[int]) -> Query:
-    count = max(1 << (len(codes) - 1).bit_length(), _FEWEST_READ)
-    return _queries(model, [codes], np.arange(min(count, slot_count(model, len(codes))))[None])
+    def origins(self, generation: Generation) -> list[tuple[bool, Float[np.ndarray, "S"]]]:
+        """Returns for each token whether it was copied, and the source positions' shares in it.
 
+        The shares are the pointer's if it gave most of the token's probability, and else the last
+        layer's attention.
+        """
+        last_layer = self.network.config.layers - 1
+        attention = self.attention(generation, last_layer).mean(axis=1)
+        origins = []
+        for copied, attended in zip(self.source_weights(generation), attention, strict=False):
+            if copied.sum() > 0.5:
+                origins.append((True, copied))
+            else:
+                origins.append((False, attended[: len(copied)]))
+        return origins
 
-def slot_count(model: "Model", needed: int) -> int:
-    """Of a query about so many slots. Token by token, the later ones make no difference."""
-    limit = model.settings.max_target_length
-    if not (model.network.verifies_drafts and model.codec.statistics.target_length):
-        return limit
-    return min(max(1 << (needed - 1).bit_length(), _WIDTH_STEP), limit)
+    def slot_count(self, needed: int) -> int:
+        """Returns how many slots a query has that asks about the first `needed` of them."""
+        limit = self.codec.settings.max_target_length
+        if not (self.network.verifies_drafts and self.codec.statistics.target_length):
+            return limit
+        # This model writes token by token, so the later slots make no difference.
+        return min(max(power_of_two_above(needed), _MIN_SLOTS), limit)
 
+    def _in_best_forms(self, source: str, codes: list[int], may_change: np.ndarray) -> list[int]:
+        """Gives tokens their best forms. A form depends on those before it, so passes repeat."""
+        for _ in range(len(codes)):
+            forms = self._run(_best_forms, source, self._query_of_all_slots(codes))[0, : len(codes)]
+            best_codes = code_of(token_of(np.array(codes)), forms)
+            new_codes = np.where(may_change, best_codes, codes).tolist()
+            if new_codes == codes:
+                break
+            codes = new_codes
+        return codes
 
-def attention(
-    model: "Model", generation: Generation, layer: int
-) -> Float[np.ndarray, "steps heads entries"]:
-    """Of each token's slot as it was uncovered, and then of the closing one, if there was room.
+    def _query_of_all_slots(self, codes: list[int]) -> Query:
+        count = max(power_of_two_above(len(codes)), _MIN_SLOTS_READ)
+        count = min(count, self.slot_count(len(codes)))
+        return self._queries([codes], read=np.arange(count)[None])
 
-    The entries are the source's, with some padding, and then the slots.
-    """
-    return _run(_attention, model, generation.source, _steps(model, generation), layer)
+    def _queries_by_step(self, generation: Generation) -> Query:
+        """Returns a query for each token and the closing one, with the tokens known before it."""
+        codes = np.array(generation.codes or generation.token_ids, int)
+        order = np.array(generation.order, int)
+        steps = [*order, np.inf][: self.codec.settings.max_target_length]
+        outputs = []
+        for step in steps:
+            is_known = (order < step) | (order < 0)  # A template's tokens have the order -1.
+            outputs.append(np.where(is_known, codes, self.codec.special.mask))
+        return self._queries(outputs, read=np.arange(len(steps))[:, None])
 
+    def _queries(self, outputs: Sequence[Any], read: np.ndarray) -> Query:
+        """Fills the outputs up with placeholders, and drops the slots right of a [SEP]."""
+        special = self.codec.special
+        count = self.slot_count(read.size)
+        ids, lengths = pad(outputs, len(outputs), count)
+        slot_ids = np.where(np.arange(count) < lengths[:, None], ids, special.mask)
+        is_end = slot_ids == special.sep
+        ends_before = is_end.cumsum(axis=1) - is_end
+        return Query._make([slot_ids.astype(np.int32), ends_before == 0, read.astype(np.int32)])
 
-def source_weights(model: "Model", generation: Generation) -> Float[np.ndarray, "tokens S"]:
-    """A recurrent model's attention, or each position's share in the token under a pointer."""
-    tokens = np.array([*generation.token_ids, model.codec.special.sep], np.int32)
-    steps = _steps(model, generation)
-    weights = _run(_source_weights, model, generation.source, (steps, tokens[: len(steps.read)]))
-    (source,) = model.codec.encode_sources([generation.source])
-    return weights[: len(generation.token_ids), : len(source.ids)]
-
-
-def sources_of(model: "Model", generation: Generation) -> list[tuple[bool, Float[np.ndarray, "S"]]]:
-    """For each token, whether it was copied, and the source positions' shares in it.
-
-    Those are the pointer's if it gave most of the token's probability, and else the last layer's
-    attention.
-    """
-    attended = attention(model, generation, model.network.config.layers - 1).mean(axis=1)
-    return [
-        (True, copied) if copied.sum() > 0.5 else (False, seen[: len(copied)])
-        for copied, seen in zip(source_weights(model, generation), attended, strict=False)
-    ]
-
-
-def _steps(model: "Model", generation: Generation) -> Query:
-    """For each token and the closing one, the query with the tokens that stood before it."""
-    ids, order = (
-        np.array(generation.codes or generation.token_ids, int),
-        np.array(generation.order, int),
-    )
-    steps = [*order, np.inf][: model.settings.max_target_length]
-    before = [np.where((order < x) | (order < 0), ids, model.codec.special.mask) for x in steps]
-    return _queries(model, before, np.arange(len(steps))[:, None])
-
-
-def _queries(model: "Model", outputs: Sequence[Any], read: np.ndarray) -> Query:
-    """As in generation, placeholders fill the rest, and the slots right of a [SEP] are dropped."""
-    special, count = model.codec.special, slot_count(model, read.size)
-    ids, lengths = pad(outputs, len(outputs), count)
-    slot_ids = np.where(np.arange(count) < lengths[:, None], ids, special.mask)
-    is_end = slot_ids == special.sep
-    visible = is_end.cumsum(axis=1) == np.where(is_end, 1, 0)
-    return Query._make([slot_ids.astype(np.int32), visible, read.astype(np.int32)])
-
-
-def _run(
-    function: Callable[..., Array], model: "Model", source: str, examples: Any, *static: Hashable
-) -> np.ndarray:
-    """The examples are all for one source."""
-    ((ids, _),) = model.codec.encode_sources([source])
-    width = min(len(ids) + -len(ids) % _WIDTH_STEP, model.settings.max_source_length)
-    count = len(jax.tree.leaves(examples)[0])
-    examples = (pad([ids] * count, count, width), examples)
-    call = runner.Call(function, (model.network, *static), (model.params,), examples)
-    rows = 1 if devices.platform() == "cpu" or count == 1 else _ACCELERATOR_ROWS
-    return runner.run_in_batches(call, rows)[:count]
+    def _run(
+        self, function: Callable[..., Array], source: str, examples: Any, *static: Hashable
+    ) -> np.ndarray:
+        """Runs one of the programs below on some examples, which all have this source."""
+        (encoded,) = self.codec.encode_sources([source])
+        width = math.ceil(len(encoded.ids) / _SOURCE_WIDTH_STEP) * _SOURCE_WIDTH_STEP
+        width = min(width, self.codec.settings.max_source_length)
+        count = len(jax.tree.leaves(examples)[0])
+        sources = pad([encoded.ids] * count, count, width)
+        call = runner.Call(function, (self.network, *static), (self.params,), (sources, examples))
+        rows = 1 if devices.platform() == "cpu" or count == 1 else _ACCELERATOR_ROWS
+        return runner.run_in_batches(call, rows)[:count]
 
 
 def _logits(network: Network, params: Params, examples: tuple[Padded, Query]) -> Array:
-    found, size = network.run_pass(params, *examples, None).prediction, network.config.vocab_size
-    return jax.vmap(by_token, (0, 0, None))(found.logits, found.tokens, size)
+    sources, query = examples
+    prediction = network.run_pass(params, sources, query, None).prediction
+    for_each_row = jax.vmap(by_token, (0, 0, None))
+    return for_each_row(prediction.logits, prediction.tokens, network.config.vocab_size)
 
 
 def _best_forms(network: Network, params: Params, examples: tuple[Padded, Query]) -> Array:
-    query, forms = examples[1], network.run_pass(params, *examples, None).prediction.forms
-    assert forms
-    return forms(token_of(query.slot_ids[:, : query.read.shape[1]])).argmax(axis=-1)
+    sources, query = examples
+    prediction = network.run_pass(params, sources, query, None).prediction
+    assert prediction.forms
+    tokens = token_of(query.slot_ids[:, : query.read.shape[1]])
+    return prediction.forms(tokens).argmax(axis=-1)
 
 
 def _attention(
     network: Network, layer: int, params: Params, examples: tuple[Padded, Query]
 ) -> Array:
-    return network.attention(params, *examples, layer)
+    sources, query = examples
+    return network.attention(params, sources, query, layer)
 
 
 def _source_weights(

@@ -1,4 +1,4 @@
-"""One device's program: the scheduler's loop around a network and its cache."""
+"""`decode_chunk` is the program of one device: the scheduler's loop around a network."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -28,23 +28,26 @@ BUCKETS = (
 CACHED_BUCKETS = (64, 128, 256, 512, 1024, 2048, 4096)
 
 
-def wide_buckets(limit: int, usual: int = 0) -> list[int]:
-    """Sources like those of training share one, unless their lengths vary widely."""
-    own = next((width for width in BUCKETS if width >= usual), limit) if usual else limit
-    widths = (x for x in CACHED_BUCKETS if not usual or x < own / 2 or x >= 2 * own)
-    return sorted({limit, *(width for width in (own, *widths) if width < limit)})
+def wide_buckets(limit: int, usual_length: int = 0) -> list[int]:
+    """Returns a few widths. Sources like those of training share one, unless they vary widely."""
+    widths = list(CACHED_BUCKETS)
+    if usual_length:
+        usual_width = next((width for width in BUCKETS if width >= usual_length), limit)
+        widths = [width for width in widths if not usual_width / 2 <= width < 2 * usual_width]
+        widths.append(usual_width)
+    return [*sorted(width for width in widths if width < limit), limit]
 
 
 class Shape(NamedTuple):
-    """How one device works through a chunk."""
+    """A shape says how one device works through a chunk."""
 
     rows: int
-    at_once: int  # rows that take examples together
+    rows_per_turn: int  # So many take new examples together.
     narrower: tuple[int, ...]  # widths for a pass over sources that all fit, ascending
 
 
 class Chunk(NamedTuple, Generic[A]):
-    """The N examples that one run of the program works through."""
+    """A chunk holds the N examples that one run of the program works through."""
 
     sources: Padded[A]
     seeds: Int[A, "N 2"]  # the words of each example's random key
@@ -55,6 +58,8 @@ class Chunk(NamedTuple, Generic[A]):
 def decode_chunk(
     network: Network, shape: Shape, params: Params, search: Search, chunk: Chunk[Array]
 ) -> Canvas:
+    """Returns the output for each example of the chunk."""
+
     def sources_of(examples: Array) -> Padded[Array]:
         return jax.tree.map(lambda x: x[examples], chunk.sources)
 
@@ -64,7 +69,7 @@ def decode_chunk(
         return at_narrowest(run_pass, sources_of(examples), narrower, _with_more_columns)
 
     def with_sources(memory: Memory, examples: Array, rows: Int[Array, "new hypotheses"]) -> Memory:
-        """Done here and not before the loop, the cache needs room for the rows, not the chunk."""
+        """Encodes new sources within the loop, so the cache needs room only for the rows."""
         encode = functools.partial(network.prefill, params)
         encoded = at_narrowest(encode, sources_of(examples), shape.narrower, _as_wide_as)
         return put_into(memory, rows, encoded)
@@ -76,7 +81,7 @@ def decode_chunk(
         keys=jax.random.wrap_key_data(chunk.seeds, impl="threefry2x32"),
         count=chunk.real_count[0],
         row_count=shape.rows,
-        at_once=shape.at_once,
+        at_once=shape.rows_per_turn,
         empty_memory=functools.partial(empty_memory, network, params, chunk.sources.ids.shape[1]),
         with_sources=with_sources,
         templates=chunk.templates,
@@ -86,24 +91,32 @@ def decode_chunk(
 def empty_memory(
     network: Network, params: Params, width: int, rows: int, query: Query
 ) -> Memory | None:
-    if (config := network.cache_config) is None:
+    """Returns a cache of zeros with room for a source and its slots, if the network has one."""
+    config = network.cache_config
+    if config is None:
         return None
     sources = Padded(jnp.zeros((rows, width), jnp.int32), jnp.zeros(rows, jnp.int32))
     shapes = jax.eval_shape(network.prefill, params, sources)
     entries = network.slot_entries(query.slot_ids.shape[-1], query.read.shape[-1])
+
+    def empty_track(first_slot: Array) -> Array:
+        return jnp.zeros((rows, entries + 1, *first_slot.shape[2:]), first_slot.dtype)
+
     return jax.tree.map(jnp.zeros_like, shapes)._replace(
         layers=empty_cache(config, rows, width + entries),
-        tracks=jax.tree.map(
-            lambda x: jnp.zeros((rows, entries + 1, *x.shape[2:]), x.dtype), shapes.tracks
-        ),
+        tracks=jax.tree.map(empty_track, shapes.tracks),
     )
 
 
 def put_into(memory: Memory, rows: Int[Array, "new hypotheses"], encoded: Memory) -> Memory:
-    """The entries of the last example's slots stay, since none is read before it is written."""
+    """Writes new sources into these rows, once for each hypothesis.
+
+    The entries of the last example's slots stay, since none is read before it is written.
+    """
 
     def put(old: Array, new: Array) -> Array:
-        return old.at[rows, *map(slice, new.shape[1:])].set(new[:, None])
+        corner = [slice(size) for size in new.shape[1:]]
+        return old.at[rows, *corner].set(new[:, None])
 
     return jax.tree.map(put, memory, encoded)
 
@@ -114,7 +127,7 @@ def at_narrowest(
     narrower: Sequence[int],
     widen: Callable[[Tree, Tree], Tree],  # gives its second argument the shapes of the first
 ) -> Tree:
-    """`function(sources)`, without the padding past the first of these widths that all fit."""
+    """Calls `function(sources)` without the padding past the first of these widths that all fit."""
     if not narrower:
         return function(sources)
     # Jitted, so that finding the shapes and the widest branch share one trace.
@@ -124,21 +137,24 @@ def at_narrowest(
     def at_width(width: int, sources: Padded[Array]) -> Tree:
         return widen(widest, function(Padded(sources.ids[:, :width], sources.lengths)))
 
-    branches = [functools.partial(at_width, x) for x in (*narrower, sources.ids.shape[1])]
-    return jax.lax.switch((jnp.array(narrower) < sources.lengths.max()).sum(), branches, sources)
+    widths = (*narrower, sources.ids.shape[1])
+    branches = [functools.partial(at_width, width) for width in widths]
+    first_that_fits = (jnp.array(narrower) < sources.lengths.max()).sum()
+    return jax.lax.switch(first_that_fits, branches, sources)
 
 
-def _as_wide_as(wide: Memory, found: Memory) -> Memory:
-    def padded(like: Array, x: Array) -> Array:
-        return jnp.pad(x, [(0, a - b) for a, b in zip(like.shape, x.shape, strict=True)])
+def _as_wide_as(wide: Memory, narrow: Memory) -> Memory:
+    def padded(like: Array, array: Array) -> Array:
+        sizes = zip(like.shape, array.shape, strict=True)
+        return jnp.pad(array, [(0, wanted - size) for wanted, size in sizes])
 
-    return jax.tree.map(padded, wide, found)
+    return jax.tree.map(padded, wide, narrow)
 
 
-def _with_more_columns(wide: Pass, found: Pass) -> Pass:
-    """A pointer has a logit for each place of the source, and so for its padding too."""
-    narrow = found.prediction
-    more = (0, wide.prediction.logits.shape[2] - narrow.logits.shape[2])
-    logits = jnp.pad(narrow.logits, ((0, 0), (0, 0), more), constant_values=IMPOSSIBLE)
-    tokens = jnp.pad(narrow.tokens, ((0, 0), more))
-    return found._replace(prediction=narrow._replace(logits=logits, tokens=tokens))
+def _with_more_columns(wide: Pass, narrow: Pass) -> Pass:
+    """Pads the logits, since a pointer has one for each place of the source and its padding."""
+    prediction = narrow.prediction
+    padding = (0, wide.prediction.logits.shape[2] - prediction.logits.shape[2])
+    logits = jnp.pad(prediction.logits, ((0, 0), (0, 0), padding), constant_values=IMPOSSIBLE)
+    tokens = jnp.pad(prediction.tokens, ((0, 0), padding))
+    return narrow._replace(prediction=prediction._replace(logits=logits, tokens=tokens))

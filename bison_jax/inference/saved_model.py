@@ -1,4 +1,4 @@
-"""A model on disk: a Hugging Face folder, plus the files that BiSon adds."""
+"""On disk, a model is a Hugging Face folder with some files of its own."""
 
 import contextlib
 import dataclasses
@@ -30,10 +30,15 @@ from bison_jax.text.codes import token_of
 _VOCABULARY_FILE = "vocabulary.json"
 _GUIDE_FILE = "guide.json"
 _CALIBRATION_FILE = "calibration.json"
-_MOST_DEV_EXAMPLES = 1000
+_STATISTICS_KEY = "habits"  # in bison.json
+_MAX_DEV_EXAMPLES = 1000
+# A config may leave these unset, and a model may not.
+_REQUIRED_SETTINGS = ("max_source_length", "max_target_length", "layout", "cut", "marks")
 
 
 class SavedModel(NamedTuple):
+    """This is a model whose settings have been read and checked, and that can be loaded."""
+
     folder: epath.Path  # a local one
     settings: Settings
     statistics: DataStatistics
@@ -55,16 +60,21 @@ class SavedModel(NamedTuple):
         )
 
     def dev_examples(self) -> tuple[list[Group], list[str]]:
-        """Some of its run's, and what it wrote for them. There are none outside its workdir."""
+        """Returns some dev examples of its run, and its outputs. Only a workdir has them."""
         path = self.folder.parent / formats.predictions_file("dev")
         if self.folder.name != "model" or not path.exists():
             return [], []
         rows = storage.read_json_lines(path)
-        rows = rows[:: math.ceil(len(rows) / _MOST_DEV_EXAMPLES) or 1]
-        groups = [[Example(row["source"], text) for text in row["references"]] for row in rows]
-        return groups, [row["output"] or "" for row in rows]
+        stride = max(math.ceil(len(rows) / _MAX_DEV_EXAMPLES), 1)
+        groups = []
+        outputs = []
+        for row in rows[::stride]:
+            groups.append([Example(row["source"], reference) for reference in row["references"]])
+            outputs.append(row["output"] or "")
+        return groups, outputs
 
     def fingerprint(self) -> str:
+        """Hashes all the files that the model's outputs depend on."""
         digest = hashlib.sha256()
         for path in sorted(Path(self.folder).iterdir()):
             if path.suffix in (".json", ".safetensors"):
@@ -73,42 +83,50 @@ class SavedModel(NamedTuple):
         return digest.hexdigest()
 
     def _vocabulary(self, vocab_size: int) -> list[int]:
-        ids = storage.read_json(path := self.folder / _VOCABULARY_FILE).get("ids")
-        if not (isinstance(ids, list) and ids and all(_is_id(each, vocab_size) for each in ids)):
-            raise UserError(f"{path} is damaged. Restore the file.")
-        return ids
+        path = self.folder / _VOCABULARY_FILE
+        ids = storage.read_json(path).get("ids")
+        if isinstance(ids, list) and ids and all(_is_index(token, vocab_size) for token in ids):
+            return ids
+        raise UserError(f"{path} is damaged. Restore the file.")
 
     def _guide(self, vocab_size: int) -> guessing.Entries:
-        """A model writes the same without one, only more slowly."""
+        """Reads the guide for drafts. Without one, a model writes the same, only more slowly."""
         path = self.folder / _GUIDE_FILE
         if not path.exists():
             return guessing.NO_ENTRIES
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             entries = np.array(storage.read_json(path).get("entries"), np.int32).reshape(-1, 3)
-            if ((entries[:, 1] >= guessing.LOWEST) & (token_of(entries[:, 1]) < vocab_size)).all():
+            guesses = entries[:, 1]
+            if (guesses >= guessing.LOWEST).all() and (token_of(guesses) < vocab_size).all():
                 return entries
         raise UserError(f"{path} is damaged. Restore the file, or delete it.")
 
 
 def calibration_in(folder: epath.Path) -> Calibration | None:
     path = folder / _CALIBRATION_FILE
-    if not (saved := storage.read_json(path) if path.exists() else {}):
+    saved = storage.read_json(path) if path.exists() else {}
+    if not saved:
         return None
     with contextlib.suppress(TypeError):
-        if all(map(math.isfinite, saved.values())):
+        if all(math.isfinite(value) for value in saved.values()):
             return Calibration(**saved)
     raise UserError(f"{path} is damaged. Restore the file, or delete it.")
 
 
-def _is_id(value: object, vocab_size: int) -> bool:
-    return isinstance(value, int) and 0 <= value < vocab_size
+def _is_index(value: object, size: int) -> bool:
+    return isinstance(value, int) and 0 <= value < size
 
 
 def find_model(name: str | os.PathLike[str]) -> SavedModel:
-    """Of a folder, workdir or hub name. A remote one is fetched each time, so keep the result."""
+    """Finds a model by its folder, its workdir or its hub name.
+
+    A remote one is fetched at each call, so keep the result.
+    """
     name = os.fspath(name)
-    is_remote = storage.is_remote(name)
-    folder = storage.reachable(name) if is_remote else hub.local_folder(name, with_weights=False)
+    if storage.is_remote(name):
+        folder = storage.reachable(name)
+    else:
+        folder = hub.local_folder(name, with_weights=False)
     if (folder / "model" / SETTINGS_FILE).exists():
         return find_model(folder / "model")
     path = folder / SETTINGS_FILE
@@ -118,22 +136,29 @@ def find_model(name: str | os.PathLike[str]) -> SavedModel:
             "model. Run `bison-jax train`, or let it finish, and give its workdir."
         )
     saved = formats.read_settings(folder)
+    settings = _checked_settings(saved, path)
+    local = hub.local_folder(name, with_weights=True, more=("*.json", added_weights.PATTERN))
+    return SavedModel(local, settings, _checked_statistics(saved.get(_STATISTICS_KEY), path))
+
+
+def _checked_settings(saved: dict[str, Any], path: epath.Path) -> Settings:
     values: dict[str, Any] = {field: saved.get(field) for field in CONFIG_KEYS}
     for field, key in CONFIG_KEYS.items():
-        # A config may leave these unset, and a model may not.
-        is_needed = field.endswith("_length") or field in ("layout", "cut", "marks")
-        value = 0 if values[field] is None and is_needed else values[field]
+        value = values[field]
+        if value is None and field in _REQUIRED_SETTINGS:
+            value = 0  # None would pass the check, and this fails it for each of them.
         check_setting(key, value, name=f"{field} in {path}")
-    whole = hub.local_folder(name, with_weights=True, more=("*.json", added_weights.PATTERN))
-    return SavedModel(whole, Settings(**values), _statistics(saved.get("habits"), path))
+    return Settings(**values)
 
 
-def _statistics(saved: Any, path: epath.Path) -> DataStatistics:
+def _checked_statistics(saved: Any, path: epath.Path) -> DataStatistics:
     with contextlib.suppress(TypeError):
         statistics = DataStatistics(**saved)
-        *numbers, keys = dataclasses.astuple(statistics)
-        if all(isinstance(x, int) and 0 <= x < 2**31 for x in numbers):
-            return dataclasses.replace(statistics, json_keys=keys if keys is None else tuple(keys))
+        *numbers, json_keys = dataclasses.astuple(statistics)
+        if json_keys is not None:
+            statistics = dataclasses.replace(statistics, json_keys=tuple(json_keys))
+        if all(_is_index(number, 2**31) for number in numbers):
+            return statistics
     raise UserError(f"{path} is damaged. Restore the file.")
 
 
@@ -157,6 +182,7 @@ def save_model(folder: epath.Path, model: Model, step: int) -> None:
 
 
 def save_settings(folder: epath.Path, model: Model) -> None:
+    """Writes all of a model but its weights, its tokeniser and its encoder's config."""
     model.codec.save(folder)
     if model.settings.vocabulary == "targets":
         ids = model.codec.vocabulary or range(model.codec.size)
@@ -166,12 +192,12 @@ def save_settings(folder: epath.Path, model: Model) -> None:
     if len(model.guide):
         storage.write_text(folder / _GUIDE_FILE, json.dumps({"entries": model.guide.tolist()}))
     saved = {"format_version": formats.VERSION, **dataclasses.asdict(model.settings)}
-    saved["habits"] = dataclasses.asdict(model.codec.statistics)
+    saved[_STATISTICS_KEY] = dataclasses.asdict(model.codec.statistics)
     storage.write_json(folder / SETTINGS_FILE, saved)
 
 
 def is_whole(folder: epath.Path) -> bool:
-    """Whether no file of a run's model is missing or damaged."""
+    """Tells whether no file of a run's model is missing or damaged."""
     try:
         saved = find_model(folder)
         saved.without_weights().network.load_params(saved.folder)

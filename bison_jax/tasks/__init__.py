@@ -1,4 +1,4 @@
-"""A module for each data set: its reading, its splits and its choice of scores. No JAX here."""
+"""A task says how a data set is read, split and scored. This package needs no JAX."""
 
 from bison_jax import formats
 from bison_jax.config import DataConfig
@@ -18,19 +18,23 @@ TASKS = {
 
 
 def as_read_by(model_task: str, task: Task) -> Task:
-    """A data set's sources are to be written as the model was trained to read them."""
-    return TASKS[model_task] if TASKS[model_task].title == task.title and task.has_own_ids else task
+    """Returns the task that writes a data set's sources as a model was trained to read them."""
+    trained_on = TASKS[model_task]
+    if trained_on.title == task.title and task.has_own_ids:
+        return trained_on
+    return task
 
 
-def load_splits(data: DataConfig, split_version: int = formats.VERSION) -> splits.Splits:
+def load_splits(data: DataConfig, rules: formats.RowRules = formats.ROW_RULES) -> splits.Splits:
+    """Reads the train, dev and test examples that a config asks for."""
+    task = TASKS[data.task]
     if data.every_turn and data.task != "dailydialog":
         raise UserError("data.every_turn applies only to data.task=dailydialog. Unset it.")
-    if data.made_rows and TASKS[data.task].title != sharc.TASK.title:
+    if data.made_rows and task.title != sharc.TASK.title:
         raise UserError("data.made_rows applies only to ShARC. Set it to 0.")
     if data.name is not None and data.task != "tfds":
         raise UserError("data.name applies only to data.task=tfds. Name a file with data.train.")
-    task = TASKS[data.task]
-    found = tfds.splits(data, split_version) if data.task == "tfds" else task.splits(data)
+    examples = tfds.splits(data, rules) if data.task == "tfds" else task.splits(data)
     if task.is_of_pairs:
-        found = splits.with_held_out(found, data, split_version)
-    return splits.usable(found, data)
+        examples = splits.with_held_out(examples, data, rules)
+    return splits.usable(examples, data)

@@ -1,4 +1,4 @@
-"""The train, dev and test examples that a config asks for."""
+"""A run's examples are split into train, dev and test."""
 
 import hashlib
 import itertools
@@ -20,14 +20,19 @@ _HELD_OUT_SHARE = 0.05  # of the sources, for each of dev and test
 _HELD_OUT_LIMIT = 1000  # sources in each
 
 
+def paths(data: DataConfig) -> dict[str, str | None]:
+    return {"train": data.train, "dev": data.dev, "test": data.test}
+
+
 def usable(splits: Splits, data: DataConfig) -> Splits:
-    """Without the training rows that have nothing to teach. An empty split is refused."""
+    """Drops the training rows that have nothing to teach, and refuses a split that is empty."""
     splits["train"] = _with_targets(splits["train"])
     for split, rows in splits.items():
         if not rows:
             path = getattr(data, split) or "The file"
             raise UserError(f"{path} has no usable {split} examples. Check data.{split}.")
-        if empty := sum(not row.source.strip() for row in rows):
+        empty = sum(not row.source.strip() for row in rows)
+        if empty:
             _log.warning("%d of the %d %s rows have an empty source.", empty, len(rows), split)
     for first, second in itertools.combinations(splits, 2):
         if splits[first] == splits[second]:
@@ -36,7 +41,7 @@ def usable(splits: Splits, data: DataConfig) -> Splits:
 
 
 def fingerprint(splits: Splits) -> dict[str, str]:
-    """A hash of each split's texts: the same wherever the files lie and however they are packed."""
+    """Hashes each split's texts. Where the files lie and how they are packed does not matter."""
     hashes = {}
     for split, rows in splits.items():
         digest = hashlib.sha256()
@@ -46,66 +51,70 @@ def fingerprint(splits: Splits) -> dict[str, str]:
     return hashes
 
 
-def split_by_hash(rows: list[Example], version: int = formats.VERSION) -> Splits:
-    """A row's side depends on its source alone, so a training row stays one as the file grows.
-
-    A run that began before format 4 keeps its rows: it hashed them otherwise, and left the
-    held-out ones beyond the limit unused.
-    """
-    key = likeness if version >= 4 else lambda source: " ".join(source.casefold().split())
-    hashes = {source: _hash(key(source)) for source in dict.fromkeys(row.source for row in rows)}
-    sides = dict.fromkeys(hashes, "train")
-    for band, split in enumerate(("dev", "test")):
-        held = sorted(
-            (x for x in hashes if int(hashes[x] / _HELD_OUT_SHARE) == band), key=hashes.__getitem__
-        )
-        for number, source in enumerate(held):
-            if version < 4:
-                sides[source] = split if number < _HELD_OUT_LIMIT else "unused"
-            elif hashes[source] <= hashes[held[min(len(held), _HELD_OUT_LIMIT) - 1]]:
-                sides[source] = split
-    return {x: [row for row in rows if sides[row.source] == x] for x in ("train", "dev", "test")}
-
-
-def likeness(text: str) -> str:
-    """The same for texts that differ only in case, accents or spacing."""
-    return "".join(plain(text).split())
-
-
-def is_in_training(groups: Sequence[Group], train: Sequence[Example]) -> list[bool]:
-    """Whether each example's source stands in a training row, with one of its references."""
-    held_out = [{(likeness(x.source), likeness(x.target or "")) for x in group} for group in groups]
-    sources = {source for rows in held_out for source, _ in rows}
-    known = {
-        (x, likeness(row.target or "")) for row in train if (x := likeness(row.source)) in sources
-    }
-    return [not known.isdisjoint(rows) for rows in held_out]
-
-
-def _hash(text: str) -> float:
-    """From 0 to 1."""
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6]) / 2**48
-
-
-def with_held_out(splits: Splits, data: DataConfig, version: int) -> Splits:
+def with_held_out(splits: Splits, data: DataConfig, rules: formats.RowRules) -> Splits:
     """Takes dev and test out of train, where the config names neither."""
     if len(splits) > 1 or data.eval_limit == 0:
         return splits
     rows = _with_targets(splits["train"])
-    splits = split_by_hash(rows, version)
+    splits = split_by_hash(rows, rules)
     if not splits["train"]:
         return {"train": rows}
-    sizes = tuple(map(len, splits.values()))
+    sizes = [len(rows) for rows in splits.values()]
     _log.info("No dev or test file: by a hash of the source, %d train, %d dev, %d test.", *sizes)
     return {split: rows for split, rows in splits.items() if rows}
 
 
+def split_by_hash(rows: list[Example], rules: formats.RowRules = formats.ROW_RULES) -> Splits:
+    """Splits rows by their sources alone, so that a training row stays one as the file grows.
+
+    A source's hash is a number from 0 to 1. The lowest band of them is dev, and the next is test.
+    """
+    key = rules.split_key or likeness
+    sources = dict.fromkeys(row.source for row in rows)
+    hashes = {source: _hash(key(source)) for source in sources}
+    split_of = dict.fromkeys(sources, "train")
+    for band, split in enumerate(("dev", "test")):
+        in_band = [source for source in sources if int(hashes[source] / _HELD_OUT_SHARE) == band]
+        in_band.sort(key=lambda source: hashes[source])
+        for source in in_band[:_HELD_OUT_LIMIT]:
+            split_of[source] = split
+        for source in in_band[_HELD_OUT_LIMIT:]:
+            if not rules.trains_on_surplus:
+                split_of[source] = "unused"
+            elif hashes[source] == hashes[in_band[_HELD_OUT_LIMIT - 1]]:
+                split_of[source] = split  # It reads like the last one that is held out.
+    splits: Splits = {"train": [], "dev": [], "test": []}
+    for row in rows:
+        if split_of[row.source] in splits:
+            splits[split_of[row.source]].append(row)
+    return splits
+
+
+def likeness(text: str) -> str:
+    """Returns a key that is the same for texts that differ only in case, accents or spacing."""
+    return "".join(plain(text).split())
+
+
+def is_in_training(groups: Sequence[Group], train: Sequence[Example]) -> list[bool]:
+    """Tells for each example whether a training row has its source and one of its references."""
+    held_out = [{_likeness_of_pair(row) for row in group} for group in groups]
+    held_out_sources = {source for pairs in held_out for source, _ in pairs}
+    trained = {_likeness_of_pair(row) for row in train if likeness(row.source) in held_out_sources}
+    return [not trained.isdisjoint(pairs) for pairs in held_out]
+
+
+def _likeness_of_pair(row: Example) -> tuple[str, str]:
+    return likeness(row.source), likeness(row.target or "")
+
+
+def _hash(text: str) -> float:
+    """Returns a number from 0 to 1."""
+    digest = hashlib.sha256(text.encode()).digest()
+    return int.from_bytes(digest[:6]) / 2**48
+
+
 def _with_targets(rows: list[Example]) -> list[Example]:
-    usable = [row for row in rows if row.target and row.target.strip()]
-    if skipped := len(rows) - len(usable):
-        _log.warning("Skipped %d training rows without a target.", skipped)
-    return usable
-
-
-def paths(data: DataConfig) -> dict[str, str | None]:
-    return {"train": data.train, "dev": data.dev, "test": data.test}
+    kept = [row for row in rows if row.target and row.target.strip()]
+    if len(kept) < len(rows):
+        _log.warning("Skipped %d training rows without a target.", len(rows) - len(kept))
+    return kept

@@ -1,4 +1,4 @@
-"""TensorFlow Datasets, read without TensorFlow."""
+"""This task reads sets from TensorFlow Datasets, without TensorFlow."""
 
 import contextlib
 import dataclasses
@@ -23,49 +23,65 @@ _log = logging.getLogger(__name__)
 _USUAL_SPLITS = {"train": "train", "dev": "validation", "test": "test"}
 
 
-def splits(data: DataConfig, version: int = formats.VERSION) -> Splits:
-    """data.train, data.dev and data.test name splits here, such as "train[:90%]".
-
-    A run that began before format 4 keeps its rows, with those that have no label.
-    """
+def splits(data: DataConfig, rules: formats.RowRules = formats.ROW_RULES) -> Splits:
+    """Reads the set. Here data.train, data.dev and data.test name splits, such as "train[:90%]"."""
     if data.name is None:
         raise UserError("data.name is not set. Name a data set, or the folder of a prepared one.")
-    try:
+    with _errors_explained(data.name):
         with contextlib.redirect_stdout(sys.stderr):  # TFDS prints its progress.
             builder = _prepared(data.name)
-        names = {
-            split: getattr(data, split) or usual
-            for split, usual in _USUAL_SPLITS.items()
-            if getattr(data, split) or usual in builder.info.splits or split == "train"
-        }
+        names = _split_names(data, builder)
         sources = {split: _examples(builder, name) for split, name in names.items()}
+
+    request = Request(source=data.source, target=data.target)
+    class_paths = set(_class_paths(builder.info.features)) if rules.skips_unlabelled else set()
+    examples: Splits = {}
+    for split, source in sources.items():
+        name = f"{data.name} {names[split]}"
+        rows = list(pairs.to_examples(_records(source, class_paths), name, request))
+        is_wanted = split == "train" or getattr(data, split)
+        is_unlabelled = not any(row.target for row in rows)
+        if rules.skips_unlabelled and is_unlabelled and not is_wanted:
+            _log.info("%s has no targets, so it is left out.", name)
+        else:
+            examples[split] = rows
+    return examples
+
+
+@contextlib.contextmanager
+def _errors_explained(name: str) -> Iterator[None]:
+    try:
+        yield
     except UserError:
         raise
     except Exception as error:  # Each builder raises what it likes.
         if "No module named 'tensorflow'" in str(error):
             raise UserError(
-                f"Preparing {data.name} needs TensorFlow, as every data set that comes as an "
+                f"Preparing {name} needs TensorFlow, as every data set that comes as an "
                 "archive does. Install bison_jax with its tensorflow extra."
             ) from error
         raise UserError(
-            f"TensorFlow Datasets did not give {data.name}: {first_line(error)[:400]}. Check "
+            f"TensorFlow Datasets did not give {name}: {first_line(error)[:400]}. Check "
             "data.name and the splits in data.train, data.dev and data.test."
         ) from error
-    request = Request(source=data.source, target=data.target)
-    classes, found = set(_classes(builder.info.features) if version >= 4 else ()), Splits()
-    for split, source in sources.items():
-        name = f"{data.name} {names[split]}"
-        rows = list(pairs.to_examples(_records(source, classes), name, request))
-        if version < 4 or split == "train" or getattr(data, split) or any(x.target for x in rows):
-            found[split] = rows
-        else:
-            _log.info("%s has no targets, so it is left out.", name)
-    return found
+
+
+def _split_names(data: DataConfig, builder: Any) -> dict[str, str]:
+    """Returns TFDS's name for each of our splits that the config names or the set has."""
+    names = {}
+    for split, usual_name in _USUAL_SPLITS.items():
+        given_name = getattr(data, split)
+        if given_name:
+            names[split] = given_name
+        elif split == "train" or usual_name in builder.info.splits:
+            names[split] = usual_name
+    return names
 
 
 def _prepared(name: str) -> Any:
     tfds = needed("tensorflow_datasets", "data.task=tfds")
-    if os.path.isdir(folder := os.path.expanduser(name)):
+    folder = os.path.expanduser(name)
+    if os.path.isdir(folder):
         return tfds.builder_from_directory(folder)
     builder = tfds.builder(name, data_dir=os.environ.get("TFDS_DATA_DIR"))
     if not builder.is_prepared():
@@ -83,52 +99,65 @@ def _examples(builder: Any, split: str) -> Iterator[Any]:
             "TensorFlow. Set TFDS_DATA_DIR to another folder, and name the set in data.name: it "
             "is then prepared there as Parquet."
         )
-    source, info = builder.as_data_source(split=split), builder.info.splits[split]
+    source = builder.as_data_source(split=split)
+    info = builder.info.splits[split]
     if len(source) == info.num_examples:
         return iter(source)
     # From Parquet, TFDS gives the whole files that a slice such as "train[:90%]" touches.
-    places, offset = list[int](), 0
+    places: list[int] = []
+    offset = 0
     for part in info.file_instructions:
         places += range(offset + part.skip, offset + part.skip + part.take)
         offset += part.examples_in_shard
     return (source[place] for place in places)
 
 
-def _classes(features: Any, prefix: str = "") -> Iterator[str]:
-    """The paths of the features that are a ClassLabel."""
+def _class_paths(features: Any, prefix: str = "") -> Iterator[str]:
+    """Yields the paths of the features that are a ClassLabel."""
     for name, feature in features.items():
         if hasattr(feature, "items"):
-            yield from _classes(feature, f"{prefix}{name}/")
+            yield from _class_paths(feature, f"{prefix}{name}/")
         elif hasattr(feature, "num_classes"):
             yield prefix + name
 
 
-def _records(source: Any, classes: set[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The class -1 stands for none."""
+def _records(source: Any, class_paths: set[str]) -> Iterator[tuple[str, dict[str, Any]]]:
     for number, features in enumerate(source, 1):
         fields = dict(_fields(features))
-        yield f"example {number}", fields | {x: None for x in classes if fields.get(x) == -1}
+        for path in class_paths:
+            if fields.get(path) == -1:  # TFDS gives this class to an example without a label.
+                fields[path] = None
+        yield f"example {number}", fields
 
 
 def _fields(features: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each feature by its path, as in "answers/text". One with parts is the texts in it."""
+    """Yields each feature by its path, as in "answers/text". One with parts joins their texts."""
     for name, value in features.items():
         if isinstance(value, Mapping):
             yield from _fields(value, f"{prefix}{name}/")
-        is_number = isinstance(value, (int, float, np.number, np.bool_))
-        yield prefix + name, value if is_number else " ".join(_texts(value))
+        if isinstance(value, (int, float, np.number, np.bool_)):
+            yield prefix + name, value
+        else:
+            yield prefix + name, " ".join(_texts(value))
 
 
 def _texts(value: Any) -> list[str]:
-    if isinstance(value, (str, bytes)):
-        return [value.decode(errors="surrogateescape") if isinstance(value, bytes) else value]
+    """Returns the texts within a feature, at any depth."""
+    if isinstance(value, str):
+        return [value]
+    if isinstance(value, bytes):
+        return [value.decode(errors="surrogateescape")]
     if isinstance(value, Mapping):
-        parts = [texts for part in value.values() if (texts := _texts(part))]
-        # TFDS keeps a sequence of records as a record of sequences.
-        is_table = len({len(texts) for texts in parts}) == 1
-        return [text for row in (zip(*parts, strict=True) if is_table else parts) for text in row]
-    if isinstance(value, list) or (isinstance(value, np.ndarray) and value.dtype.kind in "OSU"):
-        return [text for part in np.ravel(np.array(value, object)) for text in _texts(part)]
+        columns = [_texts(part) for part in value.values()]
+        columns = [texts for texts in columns if texts]
+        # TFDS keeps a sequence of records as a record of sequences, so those are read by rows.
+        is_table = len({len(texts) for texts in columns}) == 1
+        groups = zip(*columns, strict=True) if is_table else columns
+        return [text for group in groups for text in group]
+    is_array_of_texts = isinstance(value, np.ndarray) and value.dtype.kind in "OSU"
+    if isinstance(value, list) or is_array_of_texts:
+        parts = np.ravel(np.array(value, object))
+        return [text for part in parts for text in _texts(part)]
     return []
 
 

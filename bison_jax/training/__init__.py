@@ -1,1 +1,1 @@
-"""Training: the pure step, the loop around it, and what a run keeps on disk."""
+"""This package trains a model. Start reading at `train` in run.py."""

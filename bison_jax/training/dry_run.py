@@ -1,4 +1,4 @@
-"""A look at a run before it starts: its data as the model will see it, and the time it needs."""
+"""A dry run shows the recipe, the data as the model will see it, and the time that it needs."""
 
 import datetime
 import functools
@@ -16,90 +16,127 @@ from bison_jax.method.bison import Bison
 from bison_jax.method.placeholders import draw
 from bison_jax.runtime import devices
 from bison_jax.runtime.log import printable
-from bison_jax.tasks.splits import Splits
 from bison_jax.training import updating
-from bison_jax.training.choosing import budget
+from bison_jax.training.choosing.choose import choose
+from bison_jax.training.choosing.facts import Facts, gather_facts
+from bison_jax.training.choosing.recipe import Recipe
 from bison_jax.training.judging.scorer import held_out_of
+from bison_jax.training.running import pace
 from bison_jax.training.running.preparing import Prepared, prepare
 from bison_jax.training.running.trainer import Trainer
+from bison_jax.training.start import find_parent
 
 _PERCENTILES = (50, 90, 99, 100)
+_DRAWS = 9  # of the placeholders. The one that hides the median number of tokens is shown.
+_WIDTH = 80
 
 
 def dry_run(config: Config) -> Iterator[str]:
-    """The lines of the report. Nothing is written to a workdir."""
+    """Yields the lines of the report. Nothing is written to a workdir."""
     devices.start()
-    started, data = time.monotonic(), updating.splits_of(config)
+    started = time.monotonic()
+    data = updating.splits_of(config)
     devices.enable_compilation_cache()
-    run = prepare(config, data)
+    sizes = {split: len(held.groups) for split, held in held_out_of(config, data).items()}
+    parent = find_parent(config)
+    facts = gather_facts(config, data["train"], sizes, parent)
+    run = prepare(choose(config, *facts), data, parent)
     yield from _lengths(run)
     yield from _example(run, data["train"][0])
-    yield from _time(run, data, started)
+    yield from _choices(run.recipe)
+    yield from _expected_time(config, facts, run, started)
 
 
 def _lengths(run: Prepared) -> Iterator[str]:
-    def row(name: str, *cells: object) -> str:
-        return f"{name:<14}" + "".join(f"{cell:>9}" for cell in cells)
-
-    yield row("tokens in", "examples", "median", "90%", "99%", "longest", "too long", "[UNK]")
-    for split, (corpus, *framed) in run.splits.items():
-        for side, column, seen in zip(("sources", "targets"), corpus, framed, strict=True):
-            lengths = np.percentile(column.lengths, _PERCENTILES, method="higher")
-            cut, unknown = seen.cut / len(seen), column.unknown / max(column.lengths.sum(), 1)
-            yield row(f"{split} {side}", len(seen), *lengths, f"{cut:.2%}", f"{unknown:.2%}")
-    settings = run.model.settings
-    kept = f", and a longer one keeps its {'end' if run.model.codec.keeps_source_end else 'start'}"
-    yield (
-        f"\nA source has at most {settings.max_source_length} tokens"
-        f"{kept if settings.cuts_sources else ''}. "
-        f"An output has at most {settings.max_target_length}."
+    yield _table_row(
+        "tokens in", "examples", "median", "90%", "99%", "longest", "too long", "[UNK]"
     )
+    for split, (corpus, *framed_columns) in run.splits.items():
+        for side, column, framed in zip(
+            ("sources", "targets"), corpus, framed_columns, strict=True
+        ):
+            lengths = np.percentile(column.lengths, _PERCENTILES, method="higher")
+            too_long = framed.cut / len(framed)
+            unknown = column.unknown / max(column.lengths.sum(), 1)
+            shares = (f"{too_long:.2%}", f"{unknown:.2%}")
+            yield _table_row(f"{split} {side}", len(framed), *lengths, *shares)
+
+    settings = run.model.settings
+    on_sources = f"A source has at most {settings.max_source_length} tokens"
+    if settings.cuts_sources:
+        kept_part = "end" if run.model.codec.keeps_source_end else "start"
+        on_sources += f", and a longer one keeps its {kept_part}"
+    yield f"\n{on_sources}. An output has at most {settings.max_target_length}."
+
+
+def _table_row(title: str, *cells: object) -> str:
+    return f"{title:<14}" + "".join(f"{cell:>9}" for cell in cells)
+
+
+def _example(run: Prepared, row: Example) -> Iterator[str]:
+    codec = run.model.codec
+    source = run.splits["train"].sources[0]
+    target = run.splits["train"].targets[0]
+    shown = codec.shown_tokens(target)[: codec.settings.max_target_length]
+    unclosed = [token for token in target if token != codec.special.sep]
+    texts = {
+        "source": " ".join(codec.tokenizer.labels(source)),
+        "slots": _typical_slots(run, shown),
+        "to learn": " ".join(codec.tokenizer.labels(shown)),
+        "reads as": codec.decode(unclosed, row.source),
+    }
+    yield "\nThe first example, as the model sees it (_ is a placeholder):"
+    for name, text in texts.items():
+        yield from _wrapped(printable(text), label=f"  {name:<10}")
 
 
 def _typical_slots(run: Prepared, target: list[int]) -> str:
-    network, special = run.model.network, run.model.codec.special
+    """Shows the slots of one training example. A baseline has none."""
+    network = run.model.network
     if not isinstance(network, Bison):
         return ""
+    sep = run.model.codec.special.sep
     slot_count = len(target) if network.verifies_drafts else run.model.settings.max_target_length
-    slots = np.array(target + (slot_count - len(target)) * [special.sep])
+    slots = np.array(target + [sep] * (slot_count - len(target)))
     draw_one = functools.partial(
         draw,
-        is_token=jnp.array(slots != special.sep),
+        is_token=jnp.array(slots != sep),
         length=jnp.array(len(target)),
         settings=run.config.placeholders,
         layout=network.layout,
     )
-    draws = jax.vmap(draw_one)(jax.random.split(jax.random.key(run.config.train.seed), 9))
-    hidden = sorted(np.asarray(draws.hidden), key=np.sum)[4]
-    return " ".join(np.where(hidden, "_", run.model.codec.tokenizer.labels(slots.tolist())))
+    keys = jax.random.split(jax.random.key(run.config.train.seed), _DRAWS)
+    draws = sorted(np.asarray(jax.vmap(draw_one)(keys).hidden), key=np.sum)
+    labels = run.model.codec.tokenizer.labels(slots.tolist())
+    return " ".join(np.where(draws[_DRAWS // 2], "_", labels))
 
 
-def _example(run: Prepared, row: Example) -> Iterator[str]:
-    codec, (_, sources, targets) = run.model.codec, run.splits["train"]
-    target = codec.shown_tokens(targets[0])[: codec.settings.max_target_length]
-    yield "\nThe first example, as the model sees it (_ is a placeholder):"
-    for name, text in (
-        ("source", " ".join(codec.tokenizer.labels(sources[0]))),
-        ("slots", _typical_slots(run, target)),
-        ("to learn", " ".join(codec.tokenizer.labels(target))),
-        ("reads as", codec.decode([x for x in targets[0] if x != codec.special.sep], row.source)),
-    ):
-        indents = {"initial_indent": f"  {name:<10}", "subsequent_indent": 12 * " "}
-        yield from textwrap.wrap(printable(text), 80, **indents)  # type: ignore[arg-type]
+def _choices(recipe: Recipe) -> Iterator[str]:
+    yield "\nWhat was chosen, and why:"
+    for choice in recipe.choices:
+        values = [f"{key}={value}" for key, value in choice.values.items()]
+        yield from _wrapped(", ".join(values), label="  ")
+        yield from _wrapped(choice.reason, label="      ")
 
 
-def _time(run: Prepared, data: Splits, started: float) -> Iterator[str]:
-    config, params = run.config, run.start.params(run.config)
-    trainer = Trainer(config, run.model.network, run.batches, params, run.trainable)
-    del params
-    speed, steps = budget.pace(trainer, config.train.minutes), trainer.total_steps
-    if config.train.minutes and not config.train.steps:
-        held_out = held_out_of(config, data, run.version)
-        steps = budget.of_run(run, speed, held_out, started).train.steps or steps
-    total = datetime.timedelta(seconds=round(steps * speed.step))
+def _wrapped(text: str, label: str) -> list[str]:
+    indent = " " * len(label)
+    return textwrap.wrap(
+        text, _WIDTH, initial_indent=label, subsequent_indent=indent, break_on_hyphens=False
+    )
+
+
+def _expected_time(given: Config, facts: Facts, run: Prepared, started: float) -> Iterator[str]:
+    network = run.model.network
+    trainer = Trainer(run.config, network, run.batches, run.start.initial_params(), run.trainable)
+    timing = pace.time_steps(trainer, given.train.minutes, started)
+    steps = trainer.total_steps
+    if run.recipe.needs_timing:
+        steps = choose(given, *facts.with_timing(timing)).config.train.steps or steps
+    total = datetime.timedelta(seconds=round(steps * timing.step_seconds))
     yield (
         f"\nExpected time: {total} ({total.total_seconds() / 3600:.1f} hours) for {steps} steps "
-        f"of {config.train.batch_size} examples, without compiling and scoring.\n"
-        f"That is {speed.step:.3g} s a step, as timed on "
+        f"of {run.config.train.batch_size} examples, without compiling and scoring.\n"
+        f"That is {timing.step_seconds:.3g} s a step, as timed on "
         f"{devices.all_device_count()} {devices.platform()} device(s)."
     )

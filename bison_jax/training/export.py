@@ -1,4 +1,4 @@
-"""A checkpoint as a model of its own."""
+"""Any checkpoint that a run has kept can be saved as a model of its own."""
 
 import dataclasses
 import logging
@@ -14,33 +14,41 @@ from bison_jax.training import updating
 from bison_jax.training.judging import model_card
 from bison_jax.training.running.preparing import prepare
 from bison_jax.training.workdir import checkpoints
-from bison_jax.training.workdir.identity import Identity, begun_in, weights_fingerprint
+from bison_jax.training.workdir.identity import (
+    Identity,
+    row_rules_of,
+    saved_recipe,
+    weights_fingerprint,
+)
 from bison_jax.training.workdir.place import Place
 
 _log = logging.getLogger(__name__)
 
 
 def export(place: Place, config: Config, step: int | None, folder: epath.Path) -> None:
-    """The data and the backbone are read again: a checkpoint has only the weights that train."""
-    kept = place.kept_steps()
-    step = max(kept, default=0) if step is None else step
-    if step not in kept:
-        listed = ", ".join(map(str, kept)) or "none"
+    """Saves the checkpoint of a step, or else the latest, as a model in `folder`."""
+    kept_steps = place.kept_steps()
+    if step is None:
+        step = max(kept_steps, default=0)
+    if step not in kept_steps:
+        listed = ", ".join(str(kept) for kept in kept_steps) or "none"
         raise UserError(f"{place.path} has no checkpoint of step {step}. It has: {listed}.")
-    begun = begun_in(place.path)
-    data = updating.splits_of(config, begun.version)
+
+    # A checkpoint has only the weights that train, so the data and the backbone are read again.
+    data = updating.splits_of(config, row_rules_of(place.path))
     identity = Identity(config, splits.fingerprint(data))
     identity.check(place.path)
-    run = prepare(config, data, begun)
-    given = run.start.given_params(config)
+    recipe = saved_recipe(place.path, config)
+    assert recipe
+    run = prepare(recipe, data)
+    given = run.start.given_params()
     identity.check_backbone(place.path, run.model, weights_fingerprint(given))
-    trainable = run.trainable
-    shares = trainable.split(
-        run.model.network.completed(given, config.train.seed), config.train.seed
-    )
+
+    seed = config.train.seed
+    shares = run.trainable.split(run.model.network.completed(given, seed), seed)
     place.open_checkpoint(step)
     trained = checkpoints.trained_params(place.folder / "state", step)
-    params = trainable.merge(shares._replace(trained=trained))
+    params = run.trainable.merge(shares._replace(trained=trained))
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     save_model(folder, dataclasses.replace(run.model, params=params), step)

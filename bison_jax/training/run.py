@@ -1,14 +1,10 @@
-"""A whole run: read the data, train or resume, keep the best model, and score it.
-
-A step is logged, then saved, then scored. A resumed run scores its checkpoint's step again if that
-was due, so it logs exactly what an unbroken run does.
-"""
+"""`train` is a whole run: it reads the data, trains or resumes, and judges the best model."""
 
 import contextlib
 import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import jax
 import numpy as np
@@ -16,20 +12,23 @@ import numpy as np
 from bison_jax.config import Config
 from bison_jax.runtime import allocator, devices, hosts, log, storage
 from bison_jax.scoring.tally import Scores
-from bison_jax.tasks import splits
-from bison_jax.training import configs, updating
-from bison_jax.training.choosing import budget, unused
+from bison_jax.tasks.splits import Splits, fingerprint
+from bison_jax.training import updating
+from bison_jax.training.choosing import checks
+from bison_jax.training.choosing.choose import choose
+from bison_jax.training.choosing.facts import gather_facts
+from bison_jax.training.choosing.recipe import Choice, Recipe
 from bison_jax.training.judging import closing, model_card, selection
 from bison_jax.training.judging.scorer import HeldOut, held_out_of, score
-from bison_jax.training.running import memory
+from bison_jax.training.loop import Loop
+from bison_jax.training.running import memory, pace
 from bison_jax.training.running.preparing import Prepared, prepare
-from bison_jax.training.running.profiling import Profiler
-from bison_jax.training.running.progress import Progress, require_finite
-from bison_jax.training.running.signals import SaveRequests, StopSignals
+from bison_jax.training.running.signals import StopSignals
 from bison_jax.training.running.trainer import Trainer
+from bison_jax.training.start import find_parent
 from bison_jax.training.workdir import place_of, spreadsheet
 from bison_jax.training.workdir.history import as_record
-from bison_jax.training.workdir.identity import Identity, begun_in, weights_fingerprint
+from bison_jax.training.workdir.identity import Identity, row_rules_of, weights_fingerprint
 from bison_jax.training.workdir.store import Store
 
 _log = logging.getLogger(__name__)
@@ -42,58 +41,53 @@ def train(
     started: float | None = None,  # the monotonic time from which train.minutes count
     is_one_of_many: bool = False,  # It may then be given a key that is meant for the others.
 ) -> dict[str, Scores]:
+    """Trains into a workdir, or resumes the run there, and returns the scores by split."""
     started = started or time.monotonic()
-    configs.validate(config)
+    checks.validate(config)
     with _opened(config, workdir) as (data, store, signals):
-        if (results := store.claim()) is not None:
+        results = store.claim()
+        if results is not None:
             _log.info("The run in %s is finished.", store.path)
             return results
 
-        begun = store.begun()
-        held_out = held_out_of(begun.applied_to(config), data, begun.version)
-        dev = held_out.get("dev")
-        if begun.bucket_count is None and not is_one_of_many:
-            unused.refuse(config, has_dev=dev is not None)
-        selection.check(begun.applied_to(config), dev.groups if dev else None)
-        run = prepare(config, data, begun)
-        trainer, weights = _trainer(run, store)
-        if run.config.train.minutes and not run.config.train.steps:
-            run = _within_its_minutes(run, trainer, held_out, started)
-            held_out = {x: held.first(run.config.data.eval_limit) for x, held in held_out.items()}
-        config, dev = run.config, held_out.get("dev")
+        # 1. A new run chooses its recipe, and a resumed one loads it.
+        recipe = store.saved_recipe()
+        if recipe is None:
+            held_out = held_out_of(config, data)
+            if not is_one_of_many:
+                checks.refuse_unused_keys(config, has_dev="dev" in held_out)
+            _check_selection(config, held_out)
+            run, trainer, weights = _begin(config, data, held_out, store, started)
+            limit = run.config.data.eval_limit  # The minutes may have set one.
+            held_out = {split: examples.first(limit) for split, examples in held_out.items()}
+        else:
+            held_out = held_out_of(recipe.config, data, row_rules_of(store.folder))
+            _check_selection(recipe.config, held_out)
+            run, trainer, weights = _resume(recipe, data, store)
+        config = run.config
         _log.info(
             f"Training {trainer.total_steps} steps in {trainer.network.config.dtype}, at a rate of "
             f"{config.train.learning_rate:g}, on {devices.all_device_count()} {devices.platform()} "
             f"device(s), into {store.path}."
         )
         store.begin(run, weights, selection.best_steps(config, store.history))
+
+        # 2. It trains, and dev picks the model to keep.
+        dev = held_out.get("dev")
         if dev is None:
             _log.info("No dev set is scored, so the last model is the one kept.")
         elif run.start.parent and trainer.step == 0:
-            # As it generates by itself: with its own lengths, layout, head and spelling.
+            # The parent generates as it would by itself: with its own lengths, layout and head.
             scores, _, _ = score(run.start.parent.load(), config, "dev", dev, step=0)
             store.log(as_record(0, "parent", scores))
-
-        progress = Progress(trainer, store.history, config.train.log_every)
-        profiler = Profiler(store.folder, trainer.step, config.train.profile_steps)
-        with progress.bar, profiler:
-            while True:
-                step = trainer.step
-                if dev and _is_scored(run, trainer):
-                    _score_dev(run, trainer, store, dev)
-                    if selection.is_out_of_patience(config, store.history):
-                        break
-                if step == trainer.total_steps:
-                    break
-                with signals.held():
-                    with memory.explained(trainer.memory_advice):
-                        _train_until_a_save(run, trainer, store, signals, progress, profiler)
-                    _save(config, trainer, store, is_stopping=signals.agreed is not None)
-
+        Loop(run, trainer, store, signals, dev).train()
         kept_step, results = closing.settle_kept_model(run, trainer, store, dev)
+        last_step = trainer.step
         del trainer  # The devices need their memory for the kept model.
-        results |= closing.final_scores(run, store, held_out, kept_step, last_step=step)
-        closing.add_context(results, run, store, held_out, data["train"])
+
+        # 3. That model is judged on test, and beside the baselines.
+        results |= closing.final_scores(run, store, held_out, kept_step, last_step)
+        results = closing.with_context(results, run, store, held_out, data["train"])
         card = model_card.text(run, kept_step, results)
         store.finish(run.model, results, card, selection.best_steps(config, store.history))
         if held_out and spreadsheet.is_possible():
@@ -105,13 +99,15 @@ def train(
 @contextlib.contextmanager
 def _opened(
     config: Config, workdir: str | os.PathLike[str]
-) -> Iterator[tuple[splits.Splits, Store, StopSignals]]:
-    devices.start()  # before our handlers, since JAX installs one for SIGTERM
-    place, signals = place_of(workdir), StopSignals()
+) -> Iterator[tuple[Splits, Store, StopSignals]]:
+    """Reads the data and opens the workdir. At the end it waits until all writes are whole."""
+    devices.start()  # This comes before our handlers, since JAX installs one for SIGTERM.
+    place = place_of(workdir)
+    signals = StopSignals()
     with log.to_standard_error(), signals.installed(), log.silenced(hosts.index() > 0):
-        data = updating.splits_of(config, hosts.on_first(begun_in)(place.path).version)
+        data = updating.splits_of(config, row_rules_of(place.path))
         devices.enable_compilation_cache()
-        with Store(place, Identity(config, splits.fingerprint(data))) as store:
+        with Store(place, Identity(config, fingerprint(data))) as store:
             try:
                 try:
                     yield data, store, signals
@@ -123,19 +119,61 @@ def _opened(
                 raise storage.write_failure(f"Cannot go on in {store.folder}", error) from error
 
 
-def _trainer(run: Prepared, store: Store) -> tuple[Trainer, str | None]:
-    """At the start or at the latest checkpoint. And a fingerprint of the weights that it read."""
-    config, network = run.config, run.model.network
+def _check_selection(config: Config, held_out: dict[str, HeldOut]) -> None:
+    dev = held_out.get("dev")
+    selection.check(config, dev.groups if dev else None)
+
+
+def _begin(
+    config: Config, data: Splits, held_out: dict[str, HeldOut], store: Store, started: float
+) -> tuple[Prepared, Trainer, str | None]:
+    """Measures, chooses and prepares a new run."""
+    parent = find_parent(config)
+    sizes = {split: len(examples.groups) for split, examples in held_out.items()}
+    facts = gather_facts(config, data["train"], sizes, parent)
+    recipe = choose(config, *facts)
+    _log_reasons(recipe.choices)
+    run = prepare(recipe, data, parent)
+    trainer, weights = _make_trainer(run, store)
+    if recipe.needs_timing:
+        timing = pace.time_steps(trainer, config.train.minutes, started)
+        timed = choose(config, *facts.with_timing(timing))
+        _log_reasons(choice for choice in timed.choices if choice not in recipe.choices)
+        assert timed.config.train.steps
+        trainer.total_steps = timed.config.train.steps
+        run = run._replace(recipe=timed)
+    return run, trainer, weights
+
+
+def _resume(recipe: Recipe, data: Splits, store: Store) -> tuple[Prepared, Trainer, str | None]:
+    run = prepare(recipe, data)
+    trainer, weights = _make_trainer(run, store)
+    return run, trainer, weights
+
+
+def _log_reasons(choices: Iterable[Choice]) -> None:
+    for choice in choices:
+        if choice.is_logged:
+            _log.info("%s", choice.reason)
+
+
+def _make_trainer(run: Prepared, store: Store) -> tuple[Trainer, str | None]:
+    """Returns a trainer at the latest checkpoint, or else at the start.
+
+    Beside it comes a fingerprint of the backbone's weights, if it had to read them.
+    """
+    network = run.model.network
     latest = store.latest_step()
     with memory.explained(memory.STATE_ADVICE):
         if latest is not None and run.trainable.is_everything:
             # The checkpoint has every weight, so the backbone's need not be fetched again.
-            params = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), network.shapes)
+            params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), network.shapes)
             weights = None
         else:
-            weights = weights_fingerprint(params := run.start.given_params(config))
-            params = network.completed(params, config.train.seed)
-        trainer = Trainer(config, network, run.batches, params, run.trainable)
+            params = run.start.given_params()
+            weights = weights_fingerprint(params)
+            params = network.completed(params, run.config.train.seed)
+        trainer = Trainer(run.config, network, run.batches, params, run.trainable)
         if latest is not None:
             state, store.history = store.checkpoint(latest, trainer.optimizer)
             trainer.resume(state, latest)
@@ -144,62 +182,3 @@ def _trainer(run: Prepared, store: Store) -> tuple[Trainer, str | None]:
         with memory.explained(trainer.memory_advice):
             trainer.compile_shapes()
     return trainer, weights
-
-
-def _within_its_minutes(
-    run: Prepared, trainer: Trainer, held_out: dict[str, HeldOut], started: float
-) -> Prepared:
-    speed = budget.pace(trainer, run.config.train.minutes)
-    config = hosts.on_first(budget.of_run)(run, speed, held_out, started)
-    trainer.total_steps = config.train.steps or trainer.total_steps
-    return run._replace(config=config)
-
-
-def _is_scored(run: Prepared, trainer: Trainer) -> bool:
-    """Whether dev is, at this step."""
-    config = run.config
-    interval = config.train.eval_every or trainer.batches.steps_per_epoch
-    is_due = trainer.step % interval == 0 or trainer.step == trainer.total_steps
-    return "dev" in run.splits and config.data.eval_limit != 0 and trainer.step > 0 and is_due
-
-
-def _train_until_a_save(
-    run: Prepared,
-    trainer: Trainer,
-    store: Store,
-    signals: StopSignals,
-    progress: Progress,
-    profiler: Profiler,
-) -> None:
-    config, every = run.config, run.config.train.checkpoint_every
-    requests, is_due = SaveRequests(signals, config.train.checkpoint_minutes), False
-    progress.restart_clock()
-    while not is_due:
-        profiler.before(trainer.step, lambda: jax.block_until_ready(trainer.state))
-        metrics = trainer.advance()
-        progress.add(trainer.step, metrics)
-        store.log(*progress.records(leave=devices.steps_ahead()))
-        is_due = bool(every and trainer.step % every == 0) or _is_scored(run, trainer)
-        is_due = is_due or trainer.step == trainer.total_steps
-        is_due = requests.poll(is_last=is_due) or is_due
-    store.log(*progress.records(leave=0))
-
-
-def _save(config: Config, trainer: Trainer, store: Store, is_stopping: bool) -> None:
-    step, state = trainer.step, devices.first_copy(trainer.state)
-    require_finite(state, "model", step)
-    keep = selection.best_steps(config, store.history)
-    store.save(step, state, keep, total_steps=trainer.total_steps, is_urgent=is_stopping)
-    if is_stopping:
-        hosts.on_first(store.wait)()
-        _log.info("Saved step %d.", step)
-
-
-def _score_dev(run: Prepared, trainer: Trainer, store: Store, dev: HeldOut) -> None:
-    """And keeps the model, if it is the best so far."""
-    with memory.explained(memory.STATE_ADVICE):
-        step, model = trainer.step, run.model.with_params(trainer.whole_params())
-    scores, predictions, model = score(model, run.config, "dev", dev, step)
-    store.log(as_record(step, "dev", scores))
-    if step in selection.best_steps(run.config, store.history):
-        store.keep_model(model, step, model_card.text(run, step, {}), predictions)

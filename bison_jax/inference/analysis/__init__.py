@@ -1,1 +1,1 @@
-"""Where a model looks while it writes (the paper's section 5)."""
+"""This package measures and draws where a model looks."""

@@ -1,19 +1,21 @@
-"""A model's attention over some sources: the numbers, and the figures made from them."""
+"""An analysis measures a model's attention over some sources, and draws figures of it."""
 
 import functools
 import numbers
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from jaxtyping import Float
 
 from bison_jax.errors import UserError
-from bison_jax.inference import probing
-from bison_jax.inference.analysis import figures
 from bison_jax.inference.generation import Generation
-from bison_jax.inference.model import Model
+from bison_jax.inference.probing import Probe
 from bison_jax.runtime import log
+
+if TYPE_CHECKING:
+    from bison_jax.inference.analysis.figures import Figure
 
 PARTS = ("source", "past", "future")
 
@@ -21,115 +23,148 @@ PARTS = ("source", "past", "future")
 class Analysis:
     """Get one from `Model.analyze`. Layers, heads and examples are counted from 1."""
 
-    def __init__(self, model: Model, sources: Iterable[str], layer: int | None) -> None:
-        self._model, self._config = model, model.network.config
-        self.has_slots = model.network.has_placeholders
-        self.has_source_map = model.settings.pointer or model.network.attends_to_source
+    def __init__(
+        self,
+        probe: Probe,
+        generations: Iterable[Generation],  # from left to right
+        layer: int | None,
+        generate_by_strategy: Callable[[str], dict[str, Generation]],
+    ) -> None:
+        self._probe = probe
+        self._config = probe.network.config
+        self._generate_by_strategy = generate_by_strategy
+        self.has_slots = probe.network.has_placeholders
+        self.has_source_map = probe.codec.settings.pointer or probe.network.attends_to_source
         if not (self.has_slots or self.has_source_map):
             raise UserError("This baseline has no placeholders to look at. Give BiSon or an rnn.")
-        layers = self._config.layers
-        self._layer = layers if layer is None else _counted("layer", layer, layers)
-        decoder = model.decoder("left_to_right")
-        found = model.attempts(sources, decoder, progress=True, is_strict=True, is_whole=True)
-        self.generations = list(found)
+        self._layer = self._config.layers
+        if layer is not None:
+            self._layer = _checked_number("layer", layer, self._config.layers)
+        self.generations = list(generations)
         if not self.generations:
             raise UserError("There is nothing to analyse. Give at least one source.")
 
     @functools.cached_property
-    def _per_head(self) -> dict[str, np.ndarray]:
-        examples = log.progress(
-            range(1, len(self.generations) + 1), "attention", leave=False, delay=1
-        )
+    def _shares_by_head(self) -> dict[str, np.ndarray]:
+        """Returns each part's share of every head's attention, in percent."""
+        example_numbers = range(1, len(self.generations) + 1)
+        examples = log.progress(example_numbers, "attention", leave=False, delay=1)
         means = np.mean([by_part(self._weights(number)) for number in examples], axis=0)
-        past, future = means[:, 1], means[:, 2]
-        return dict(zip(PARTS, 100 * means.T, strict=True)) | {
-            "past_renormalised": 100 * past / np.maximum(past + future, 1e-30),
-            "future_renormalised": 100 * future / np.maximum(past + future, 1e-30),
+        source, past, future = means.T
+        on_slots = np.maximum(past + future, 1e-30)
+        return {
+            "source": 100 * source,
+            "past": 100 * past,
+            "future": 100 * future,
+            "past_renormalised": 100 * past / on_slots,
+            "future_renormalised": 100 * future / on_slots,
         }
 
     def table(self) -> dict[str, Any]:
-        """The paper's Table 7, in percent: each part's mean and deviation over the heads."""
-        return {"examples": len(self.generations), "layer": self._layer} | {
-            part: {
+        """Returns the paper's Table 7: each part's mean and deviation over heads, in percent."""
+        table: dict[str, Any] = {"examples": len(self.generations), "layer": self._layer}
+        for part, shares in self._shares_by_head.items():
+            table[part] = {
                 "mean": round(float(shares.mean()), 2),
                 "std": round(float(shares.std()), 2),
                 "heads": [round(share, 2) for share in shares.tolist()],
             }
-            for part, shares in self._per_head.items()
-        }
+        return table
 
     def attention(self, example: int = 1, head: int | None = None) -> dict[str, Any]:
-        """A row of `weights` for each step: on the source, and then on each slot.
+        """Returns a row of `weights` for each step: on the source, and then on each slot.
 
         The default head is the one that looks furthest ahead.
         """
         if head is None:
-            head = int(self._per_head["future_renormalised"].argmax()) + 1
-        weights = self._weights(example)[:, _counted("head", head, self._config.heads) - 1]
-        generation, tokenizer = self.generations[example - 1], self._model.codec.tokenizer
-        tokens = [*generation.tokens, *tokenizer.labels([tokenizer.special.sep])][: len(weights)]
-        place = {"example": example, "layer": self._layer, "head": head}
-        return place | {"source": generation.source, "tokens": tokens, "weights": weights.tolist()}
+            head = int(self._shares_by_head["future_renormalised"].argmax()) + 1
+        all_heads = self._weights(example)
+        weights = all_heads[:, _checked_number("head", head, self._config.heads) - 1]
+        generation = self._generation(example)
+        tokenizer = self._probe.codec.tokenizer
+        tokens = generation.tokens + tokenizer.labels([tokenizer.special.sep])
+        return {
+            "example": example,
+            "layer": self._layer,
+            "head": head,
+            "source": generation.source,
+            "tokens": tokens[: len(weights)],
+            "weights": weights.tolist(),
+        }
 
-    def head_bars(self) -> figures.Figure:
-        return figures.head_bars(self._per_head["future_renormalised"], self._layer)
+    def head_bars(self) -> "Figure":
+        """Draws how far each head looks ahead."""
+        return _figures().head_bars(self._shares_by_head["future_renormalised"], self._layer)
 
-    def heat_map(self, example: int = 1, head: int | None = None) -> figures.Figure:
+    def heat_map(self, example: int = 1, head: int | None = None) -> "Figure":
+        """Draws one head's attention at each step of an example."""
         rows = self.attention(example, head)
+        weights = np.array(rows["weights"])
         caption = f"% of attention on slots (layer {self._layer}, head {rows['head']})"
-        return figures.heat_map(np.array(rows["weights"]), rows["tokens"], rows["source"], caption)
+        return _figures().heat_map(weights, rows["tokens"], rows["source"], caption)
 
     def source_weights(self, example: int = 1) -> dict[str, Any]:
-        """A row of `weights` for each output token, over the source's tokens.
+        """Returns a row of `weights` for each output token, over the source's tokens.
 
         For an rnn they are its attention. With a pointer they are each position's share in the
         token's probability, so a row adds up to the part that was copied.
         """
         if not self.has_source_map:
             raise UserError("This model has no pointer, and so no map of the source.")
+        codec = self._probe.codec
         generation = self._generation(example)
-        ((ids, _),) = self._model.codec.encode_sources([generation.source])
+        (source,) = codec.encode_sources([generation.source])
         return {
             "example": example,
-            "source_tokens": self._model.codec.tokenizer.labels(ids),
+            "source_tokens": codec.tokenizer.labels(source.ids),
             "tokens": generation.tokens,
-            "weights": probing.source_weights(self._model, generation).tolist(),
+            "weights": self._probe.source_weights(generation).tolist(),
         }
 
-    def source_map(self, example: int = 1) -> figures.Figure:
+    def source_map(self, example: int = 1) -> "Figure":
+        """Draws where in the source each token of an example came from."""
         rows = self.source_weights(example)
         caption = "% of the token that was copied from here" if self.has_slots else "% of attention"
-        return figures.source_map(rows["weights"], rows["source_tokens"], rows["tokens"], caption)
+        source_tokens = rows["source_tokens"]
+        return _figures().source_map(rows["weights"], source_tokens, rows["tokens"], caption)
 
-    def orders(self, example: int = 1) -> figures.Figure:
-        """What each strategy writes, and in which order."""
+    def orders(self, example: int = 1) -> "Figure":
+        """Draws what each strategy writes, and in which order."""
         source = self._generation(example).source
-        outputs = {x: self._model.generate([source], strategy=x)[0] for x in self._model.strategies}
-        return figures.orders(outputs)
+        return _figures().orders(self._generate_by_strategy(source))
 
     def _generation(self, example: int) -> Generation:
-        return self.generations[_counted("example", example, len(self.generations)) - 1]
+        return self.generations[_checked_number("example", example, len(self.generations)) - 1]
 
     def _weights(self, example: int) -> Float[np.ndarray, "steps heads columns"]:
-        """On all of the source, and then on each slot."""
+        """Returns the attention on all of the source in the first column, and then on each slot."""
         if not self.has_slots:
             raise UserError("An rnn has no placeholders to look at. Use `source_map` for it.")
-        generation = self._generation(example)
-        weights = probing.attention(self._model, generation, self._layer - 1)
-        source, slots = np.split(weights, [-probing.slot_count(self._model, len(weights))], axis=2)
-        return np.concatenate([source.sum(axis=2, keepdims=True), slots], axis=2)
+        weights = self._probe.attention(self._generation(example), self._layer - 1)
+        slot_count = self._probe.slot_count(len(weights))
+        on_source = weights[:, :, :-slot_count].sum(axis=2, keepdims=True)
+        on_slots = weights[:, :, -slot_count:]
+        return np.concatenate([on_source, on_slots], axis=2)
 
 
 def by_part(weights: Float[np.ndarray, "steps heads columns"]) -> Float[np.ndarray, "heads 3"]:
-    """The mean over the steps, for each of PARTS. The current slot counts as past."""
+    """Returns the mean over the steps for each of PARTS. The current slot counts as past."""
     steps, _, columns = weights.shape
     is_past = np.tri(steps, columns - 1, dtype=bool)[:, None]
-    source, slots = weights[:, :, 0], weights[:, :, 1:]
-    parts = [source, slots.sum(axis=2, where=is_past), slots.sum(axis=2, where=~is_past)]
-    return np.stack(parts, axis=2).mean(axis=0, dtype=float)
+    source = weights[:, :, 0]
+    past = weights[:, :, 1:].sum(axis=2, where=is_past)
+    future = weights[:, :, 1:].sum(axis=2, where=~is_past)
+    return np.stack([source, past, future], axis=2).mean(axis=0, dtype=float)
 
 
-def _counted(name: str, number: Any, count: int) -> int:
+def _figures() -> ModuleType:
+    """Imports the figures when one is wanted, since Matplotlib takes a second."""
+    from bison_jax.inference.analysis import figures
+
+    return figures
+
+
+def _checked_number(name: str, number: Any, count: int) -> int:
     if not isinstance(number, numbers.Integral) or not 1 <= int(number) <= count:
         raise UserError(f"There is no {name} {number!r}. Choose from 1 to {count}.")
     return int(number)

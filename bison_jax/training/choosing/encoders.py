@@ -1,189 +1,215 @@
-"""The encoder that `model.name=auto` stands for, and whether texts are read letter by letter."""
+"""These rules choose the encoder that `model.name=auto` stands for, and what suits it."""
 
-import logging
-import math
-import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
-
-from bison_jax.codec import Codec
 from bison_jax.config import AUTO, BERT_BASE, Config, with_values
-from bison_jax.data.examples import Example, references, sample_of
-from bison_jax.runtime import devices, hosts
+from bison_jax.method.layouts import LAYOUTS
 from bison_jax.tasks import TASKS
-from bison_jax.text import fit, pieces
-from bison_jax.text.codes import token_of
-from bison_jax.text.tokenizer import Tokenizer
-from bison_jax.training.choosing import resolving
-from bison_jax.training.running import optimizer
-
-_log = logging.getLogger(__name__)
+from bison_jax.training.choosing import steps, tokens
+from bison_jax.training.choosing.facts import Facts
+from bison_jax.training.choosing.recipe import Choice, apply
 
 
 class Encoder(NamedTuple):
     name: str
     width: int
     layers: int
-    slot_layers: int
-
-    def operations(self, source: float, target: float) -> float:
-        """To train on one example with so many tokens. A layer has 12 x width² weights."""
-        return 72 * self.width**2 * (self.layers * source + self.slot_layers * target)
+    slot_layers: int  # the top ones, which the slots go through in one stream
 
 
-SMALLEST, _MINI = "google/bert_uncased_L-2_H-128_A-2", "sentence-transformers/all-MiniLM-L6-v2"
-_POLYGLOT = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-_MODERN = "answerdotai/ModernBERT-base"
-LADDERS = {  # from the cheapest up
+SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
+_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+_MULTILINGUAL_MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
+_MODERNBERT = "answerdotai/ModernBERT-base"
+
+# For each kind of text, from the cheapest up. The very first one's tokeniser tells the kind.
+ENCODERS = {
     "English": (
-        Encoder(SMALLEST, 128, 2, 2),
-        Encoder(_MINI, 384, 3, 1),
-        Encoder(_MINI, 384, 6, 2),
-        Encoder(BERT_BASE, 768, 12, 12),
+        Encoder(SMALL_BERT, width=128, layers=2, slot_layers=2),
+        Encoder(_MINILM, width=384, layers=3, slot_layers=1),
+        Encoder(_MINILM, width=384, layers=6, slot_layers=2),
+        Encoder(BERT_BASE, width=768, layers=12, slot_layers=12),
     ),
     "not English": (
-        Encoder(_POLYGLOT, 384, 2, 2),
-        Encoder(_POLYGLOT, 384, 6, 2),
-        Encoder("FacebookAI/xlm-roberta-base", 768, 12, 12),
+        Encoder(_MULTILINGUAL_MINILM, width=384, layers=2, slot_layers=2),
+        Encoder(_MULTILINGUAL_MINILM, width=384, layers=6, slot_layers=2),
+        Encoder(_XLM_ROBERTA, width=768, layers=12, slot_layers=12),
     ),
-    "long": (Encoder(_MODERN, 768, 2, 2), Encoder(_MODERN, 768, 22, 22)),
+    "long": (
+        Encoder(_MODERNBERT, width=768, layers=2, slot_layers=2),
+        Encoder(_MODERNBERT, width=768, layers=22, slot_layers=22),
+    ),
 }
-_SAMPLE = 1000
-_USABLE, _OVERHEAD = 0.4, 90  # of the device's peak; and seconds to start, compile and score
-_EPOCHS, _FEWEST, _MOST = 10, 5000, 20_000  # what an encoder must be able to see, in examples
+_BERT_MAX_TOKENS = 510
+
+# An encoder is worth choosing if it can see so many epochs, within these bounds on the examples.
+_ENOUGH_EPOCHS = 10
+_MIN_EXAMPLES = 5_000
+_MAX_EXAMPLES = 20_000
 # Pretraining helps little with letters, or with targets that have many tokens of their own. There
 # a small encoder that sees more examples does better.
-_MORE, _OWN_TOKENS, _MOST_WITH_OWN = 5, 8, 500_000
-# It helps most where a source is put in other words. There an epoch, within these, is enough.
-_FOR_REWORDING, _SENTENCE_WORDS = (3000, 8000), 5
-_MANY_EPOCHS, _DROPOUT = 8, 0.1
-LEAST_SHARE = 0.2  # of the budget, for the steps, however long the start takes
-MOST_EPOCHS = 40  # Beyond them, a model only learns its rows by heart.
+_EXAMPLES_FACTOR_FOR_LETTERS = 5
+_MANY_UNCOPIED_TOKENS = 8
+_MAX_EXAMPLES_FOR_UNCOPIED = 500_000
+# It helps most where a source is put in other words. There one epoch, within these, is enough.
+_MIN_EXAMPLES_FOR_REWORDING = 3_000
+_MAX_EXAMPLES_FOR_REWORDING = 8_000
+_MIN_WORDS_OF_A_SENTENCE = 5
+
+_USABLE_SHARE_OF_PEAK = 0.4
+_OVERHEAD_SECONDS = 90  # to start, compile and score
+# A layer has 12 x width² weights, and each costs 6 operations a token, forwards and backwards.
+_OPERATIONS_PER_SQUARED_WIDTH = 72
+
+_EPOCHS_THAT_NEED_DROPOUT = 8
+_DROPOUT = 0.1
 # A larger batch has less noise, and shares the optimiser's work among more examples.
-_LARGER_BATCHES, _ENOUGH_STEPS = (32, 64), 4000
-_BERT_LENGTH = 510
-_SHORT_CHARACTERS, _SHORT_WORDS = 48, 3
+_LARGER_BATCH_SIZES = (32, 64)
+_MIN_STEPS_WITH_LARGER_BATCH = 4_000
 
 
-def is_open(config: Config) -> bool:
-    """Whether the encoder is still to be chosen. Elsewhere `auto` is bert-base, or the parent."""
-    model, train = config.model, config.train
-    is_implied = model.layers or model.revision or train.init_from or train.update
-    is_usual = model.kind == "bison" and TASKS[config.data.task].is_of_pairs
-    return model.name == AUTO and is_usual and not is_implied
+def encoder(config: Config, facts: Facts) -> Iterator[Choice]:
+    """Chooses the largest encoder that the machine can show enough examples in the time."""
+    if config.model.name != AUTO or facts.parent:
+        return
+    is_default_recipe = config.model.kind == "bison" and TASKS[config.data.task].is_of_pairs
+    if not is_default_recipe or config.model.layers or config.model.revision:
+        yield Choice({"model.name": BERT_BASE}, "This is the encoder of the paper.")
+        return
 
+    trial = _with_the_smallest(config, facts)
+    kind = _kind_of_text(trial, facts)
+    candidates = ENCODERS[kind]
+    minutes = config.train.minutes
+    if not minutes:
+        if facts.machine.platform == "cpu":
+            why = "the quickest, as this is a CPU and train.minutes is unset"
+            yield _choice_of(candidates[0], why, kind, trial)
+        else:
+            yield _choice_of(candidates[-1], "the largest, as this is an accelerator", kind, trial)
+        return
 
-def with_encoder(config: Config, rows: Sequence[Example], codec: Codec) -> Config:
-    """The largest that the device can show enough examples within train.minutes.
-
-    The codec is that of the smallest, fitted to the rows.
-    """
-    model, minutes, in_letters = config.model, config.train.minutes, codec.settings.letters
-    tokenizer, sample = codec.tokenizer, sample_of(rows, _SAMPLE)
-    texts = [row.source for row in sample], references(sample)
-    encoded = codec.source_tokens(texts[0]), codec.target_tokens(*texts)
-    whole = rows[:: math.ceil(len(rows) / _SAMPLE)]  # The sample has only the start of a long text.
-    shares = _characters(whole) / _characters(sample)
-    lengths = np.array([[*map(len, side)] for side in encoded]) * shares + 2
-    kind = "English"
-    if not (in_letters or fit.of(tokenizer, [*texts[0], *texts[1]]).is_english):
-        kind = "not English"
-    elif np.percentile(lengths.max(axis=0), 95) > _BERT_LENGTH and not _may_cut(config):
-        kind = "long"
-
-    is_one_stream = codec.settings.layout == "stream"
-    ladder = [x if is_one_stream else x._replace(slot_layers=2 * x.layers) for x in LADDERS[kind]]
-    is_rewording = kind == "English" and not codec.phrases and _rewords(*texts)
-    wanted = _enough_examples(len(rows), bool(in_letters), is_rewording, *encoded)
-    values: dict[str, object] = {}
-    if minutes:
-        peak = hosts.on_first(devices.peak_operations)(devices.compute_dtype(model.dtype))
-        work = max(60 * minutes - _OVERHEAD, 60 * minutes * LEAST_SHARE) * _USABLE * peak
-        seen = {x: work / x.operations(*lengths.mean(axis=1)) for x in ladder}
-        fitting = [x for x in ladder if seen[x] >= wanted]
-        chosen = (fitting or ladder[:1])[-1]
-        reason = f"the largest that can see {wanted:,} examples" if fitting else "the quickest"
-        reason += f" in {minutes:g} minutes here"
-        values = _for_a_long_run(config, chosen, seen[chosen], len(rows))
-    elif devices.platform() == "cpu":
-        chosen, reason = ladder[0], "the quickest, as this is a CPU and train.minutes is unset"
+    enough = _enough_examples(trial, facts, kind)
+    seen = {each: _examples_in_time(each, minutes, trial, facts) for each in candidates}
+    fast_enough = [candidate for candidate in candidates if seen[candidate] >= enough]
+    if fast_enough:
+        chosen = fast_enough[-1]
+        why = f"the largest that can see {enough:,} examples in {minutes:g} minutes here"
     else:
-        chosen, reason = ladder[-1], "the largest, as this is an accelerator"
-    slot_layers = chosen.slot_layers if chosen.slot_layers < chosen.layers else None
-    slot_layers = model.slot_layers or slot_layers
-    depth = f"{chosen.layers} layers" + (
-        f", the top {slot_layers} for the output" if slot_layers else ""
+        chosen = candidates[0]
+        why = f"the quickest in {minutes:g} minutes here"
+    yield _choice_of(chosen, why, kind, trial)
+    yield from _dropout_for_many_epochs(seen[chosen], facts)
+    yield from _larger_batch(config, chosen, seen[chosen], facts)
+
+
+def _with_the_smallest(config: Config, facts: Facts) -> Config:
+    """Returns the config as it would be with the smallest encoder, whose tokens are counted."""
+    trial = with_values(config, {"model.name": ENCODERS["English"][0].name})
+    for rule in (tokens.letters, tokens.phrases):
+        for choice in rule(trial, facts):
+            trial, _ = apply(choice, trial)
+    return trial
+
+
+def _kind_of_text(trial: Config, facts: Facts) -> str:
+    measured = facts.profile.tokens(trial)
+    if not (trial.data.letters or measured.is_english):
+        return "not English"
+    data = trial.data
+    may_cut = data.max_source_length or data.max_target_length or data.cut != "nothing"
+    if measured.long_length > _BERT_MAX_TOKENS and not may_cut:
+        return "long"
+    return "English"
+
+
+def _enough_examples(trial: Config, facts: Facts, kind: str) -> int:
+    """Returns how many examples an encoder must see to be worth choosing."""
+    profile = facts.profile
+    in_enough_epochs = max(_ENOUGH_EPOCHS * profile.rows, _MIN_EXAMPLES)
+    if trial.data.letters:
+        return _EXAMPLES_FACTOR_FOR_LETTERS * min(in_enough_epochs, _MAX_EXAMPLES)
+    if profile.tokens(trial).uncopied_per_target > _MANY_UNCOPIED_TOKENS:
+        return min(in_enough_epochs, _MAX_EXAMPLES_FOR_UNCOPIED)
+    is_rewording = (
+        kind == "English"
+        and not trial.data.phrases
+        and profile.texts.median_target_words >= _MIN_WORDS_OF_A_SENTENCE
+        and not profile.texts.targets_are_edits
     )
-    what = "" if in_letters else f"The texts are {kind}. "
-    _log.info("%sThe encoder is %s with %s: %s.", what, chosen.name, depth, reason)
-    values |= {"model.name": chosen.name, "model.layers": chosen.layers}
-    return with_values(config, values | {"model.slot_layers": slot_layers})
+    if is_rewording:
+        return min(max(profile.rows, _MIN_EXAMPLES_FOR_REWORDING), _MAX_EXAMPLES_FOR_REWORDING)
+    return min(in_enough_epochs, _MAX_EXAMPLES)
 
 
-def _enough_examples(
-    rows: int,
-    in_letters: bool,
-    is_rewording: bool,
-    sources: Sequence[list[int]],
-    targets: Sequence[list[int]],
-) -> int:
-    """That an encoder must be able to see."""
-    usual = max(_EPOCHS * rows, _FEWEST)
-    if in_letters:
-        return _MORE * min(usual, _MOST)
-    if _uncopied_count(sources, targets) > _OWN_TOKENS * len(targets):
-        return min(usual, _MOST_WITH_OWN)
-    return int(np.clip(rows, *_FOR_REWORDING)) if is_rewording else min(usual, _MOST)
+def _examples_in_time(candidate: Encoder, minutes: float, trial: Config, facts: Facts) -> float:
+    """Estimates how many examples the machine can train this encoder on."""
+    seconds = max(60 * minutes - _OVERHEAD_SECONDS, 60 * minutes * steps.MIN_TRAINING_SHARE)
+    operations = seconds * _USABLE_SHARE_OF_PEAK * facts.machine.peak_operations
+    source_length, target_length = facts.profile.tokens(trial).mean_lengths
+    # Where the slots cannot skip layers, reckon with the block layout, which holds each slot twice.
+    slot_layers = _slot_layers(candidate, trial) or 2 * candidate.layers
+    token_layers = candidate.layers * source_length + slot_layers * target_length
+    return operations / (_OPERATIONS_PER_SQUARED_WIDTH * candidate.width**2 * token_layers)
 
 
-def _rewords(sources: Sequence[str], targets: Sequence[str]) -> bool:
-    """Whether the targets are sentences, and no edits of their sources."""
-    words = statistics.median(sum(map(str.isalpha, target.split())) for target in targets)
-    return words >= _SENTENCE_WORDS and not pieces.are_edits(sources, targets)
+def _slot_layers(candidate: Encoder, config: Config) -> int | None:
+    """Returns the layers that the slots go through, if the layout lets them skip any."""
+    assert config.model.layout
+    return None if LAYOUTS[config.model.layout].shares_positions else candidate.slot_layers
 
 
-def _for_a_long_run(config: Config, encoder: Encoder, seen: float, rows: int) -> dict[str, object]:
-    """The keys that suit a run with the time for so many examples."""
-    values: dict[str, object] = {}
-    if config.model.dropout == AUTO and seen > _MANY_EPOCHS * rows:
-        _log.info("It will see each row many times, so it trains with dropout.")
-        values["model.dropout"] = _DROPOUT
-    usual, most = resolving.usual_batch_size(rows), min(seen, MOST_EPOCHS * rows) / _ENOUGH_STEPS
-    size = max((size for size in _LARGER_BATCHES if size <= most), default=0)
-    if size > usual and config.train.batch_size is None and config.train.learning_rate is None:
-        _log.info("It has time for many steps, so they have %d examples each.", size)
-        rate = optimizer.usual_rate(encoder.width, encoder.layers, config.model.lora_rank)
-        values["train.batch_size"] = size
-        values["train.learning_rate"] = float(f"{rate * (size / usual) ** 0.5:.2g}")
-    return values
+def _choice_of(chosen: Encoder, why: str, kind: str, trial: Config) -> Choice:
+    slot_layers = _slot_layers(chosen, trial)
+    if slot_layers == chosen.layers:
+        slot_layers = None
+    slot_layers = trial.model.slot_layers or slot_layers
+    depth = f"{chosen.layers} layers"
+    if slot_layers:
+        depth += f", the top {slot_layers} for the output"
+    reason = f"The encoder is {chosen.name} with {depth}: {why}."
+    if not trial.data.letters:
+        reason = f"The texts are {kind}. {reason}"
+    values = {
+        "model.name": chosen.name,
+        "model.layers": chosen.layers,
+        "model.slot_layers": slot_layers,
+    }
+    return Choice(values, reason, is_logged=True)
 
 
-def suits_letters(tokenizer: Tokenizer, rows: Sequence[Example]) -> bool:
-    """A few words that become a short text, which is neither a copy nor one of a few labels."""
-    sample = sample_of(rows, _SAMPLE)
-    sources, targets = [row.source for row in sample], references(sample)
-    longest = np.percentile([max(len(row.source), len(row.target or "")) for row in sample], 95)
-    words = statistics.median(len(source.split()) for source in sources)
-    if longest > _SHORT_CHARACTERS or words > _SHORT_WORDS or 2 * len({*targets}) < len(targets):
-        return False
-    tokens = tokenizer.encode(targets)
-    return 2 * _uncopied_count(tokenizer.encode(sources), tokens) > sum(map(len, tokens))
+def _dropout_for_many_epochs(examples_seen: float, facts: Facts) -> Iterator[Choice]:
+    if examples_seen > _EPOCHS_THAT_NEED_DROPOUT * facts.profile.rows:
+        reason = "It will see each row many times, so it trains with dropout."
+        yield Choice({"model.dropout": _DROPOUT}, reason, is_logged=True)
 
 
-def _uncopied_count(sources: Sequence[list[int]], targets: Sequence[list[int]]) -> int:
-    """Of the targets' tokens that their own sources lack."""
-    pairs = zip(({*map(token_of, source)} for source in sources), targets, strict=True)
-    return sum(token_of(code) not in source for source, target in pairs for code in target)
+def _larger_batch(
+    config: Config, chosen: Encoder, examples_seen: float, facts: Facts
+) -> Iterator[Choice]:
+    # The two keys belong together, so a user who sets one keeps the usual value of the other.
+    if config.train.batch_size is not None or config.train.learning_rate is not None:
+        return
+    rows = facts.profile.rows
+    usual_size = steps.usual_batch_size(rows, facts.machine)
+    max_size = min(examples_seen, steps.MAX_EPOCHS * rows) / _MIN_STEPS_WITH_LARGER_BATCH
+    sizes = [size for size in _LARGER_BATCH_SIZES if usual_size < size <= max_size]
+    if not sizes:
+        return
+    size = max(sizes)
+    usual_rate = steps.usual_rate(chosen.width, chosen.layers, config.model.lora_rank)
+    rate = steps.to_two_digits(usual_rate * (size / usual_size) ** 0.5)
+    reason = f"It has time for many steps, so they have {size} examples each."
+    yield Choice({"train.batch_size": size, "train.learning_rate": rate}, reason, is_logged=True)
 
 
-def _may_cut(config: Config) -> bool:
-    data = config.data
-    return bool(
-        data.max_source_length or data.max_target_length or data.cut not in (None, "nothing")
-    )
+def revision(config: Config, facts: Facts) -> Iterator[Choice]:
+    commit = facts.profile.encoder(config).commit
+    reason = "A resumed run reads the same files again, whatever the hub has by then."
+    yield Choice({"model.revision": commit}, reason)
 
 
-def _characters(rows: Sequence[Example]) -> np.ndarray:
-    return np.array([(len(row.source), len(row.target or "")) for row in rows]).T.clip(1)
+def no_dropout(config: Config, facts: Facts) -> Iterator[Choice]:
+    yield Choice({"model.dropout": 0.0}, "Dropout pays only in a run that is known to be long.")

@@ -1,1 +1,1 @@
-"""Judging: scoring a model on held-out rows, picking the best, and reporting on it."""
+"""This package scores a model on held-out rows, picks the best one, and reports on it."""

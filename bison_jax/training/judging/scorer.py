@@ -1,4 +1,4 @@
-"""Scoring a model on a run's held-out splits, and showing how it does."""
+"""A model is scored on the held-out splits of its run, and dev also calibrates it."""
 
 import dataclasses
 import logging
@@ -11,9 +11,11 @@ import jax
 import numpy as np
 from jax import Array
 
+from bison_jax import formats
 from bison_jax.config import Config, PlaceholdersConfig
 from bison_jax.data.batches import Batch, pad
 from bison_jax.data.examples import Group, references
+from bison_jax.inference import chances
 from bison_jax.inference.calibration import Calibration
 from bison_jax.inference.generation import Generation, with_references
 from bison_jax.inference.model import Model
@@ -32,136 +34,188 @@ from bison_jax.training.running import memory
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
-_SAMPLES = 3
-_LOSS_PAIRS = 1024  # of a larger dev set, spread evenly
-_TOKENS_A_PASS = 2048
+
+_LOGGED_SAMPLES = 3
+_LOGGED_WIDTH = 160
+_MAX_PAIRS_FOR_LOSS = 1024  # of a larger dev set, spread evenly
+_TOKENS_PER_PASS = 2048
 
 
 class HeldOut(NamedTuple):
+    """These are the examples of dev or of test."""
+
     groups: list[Group]
     is_in_training: list[bool]
 
     def first(self, count: int | None) -> "HeldOut":
         return HeldOut(self.groups[:count], self.is_in_training[:count])
 
-    def scored(self, each: Sequence[T]) -> list[T]:
-        """Of one thing for each example. Training rows count only where there are no others."""
-        novel = [x for x, is_seen in zip(each, self.is_in_training, strict=True) if not is_seen]
-        return novel or list(each)
+    def scored(self, items: Sequence[T]) -> list[T]:
+        """Takes an item for each example, and returns those that count toward the scores.
+
+        Examples that are training rows count only where there are no others.
+        """
+        pairs = zip(items, self.is_in_training, strict=True)
+        novel = [item for item, is_seen in pairs if not is_seen]
+        return novel or list(items)
 
 
-def held_out_of(config: Config, data: Splits, version: int) -> dict[str, HeldOut]:
-    """The examples to score, by split. A run that began before format 4 scores all, as it did."""
-    task, limit = TASKS[config.data.task], config.data.eval_limit
-    train = data["train"] if task.is_of_pairs and version >= 4 else []
-    grouped = {x: task.group(data[x])[:limit] for x in data if x != "train" and limit != 0}
-    return {x: HeldOut(groups, is_in_training(groups, train)) for x, groups in grouped.items()}
+def held_out_of(
+    config: Config, data: Splits, rules: formats.RowRules = formats.ROW_RULES
+) -> dict[str, HeldOut]:
+    """Returns the examples to score, by split."""
+    task = TASKS[config.data.task]
+    limit = config.data.eval_limit
+    train = data["train"] if task.is_of_pairs and rules.skips_training_rows else []
+    held_out = {}
+    for split, rows in data.items():
+        if split != "train" and limit != 0:
+            groups = task.group(rows)[:limit]
+            held_out[split] = HeldOut(groups, is_in_training(groups, train))
+    return held_out
 
 
 def score(
     model: Model, config: Config, split: str, held_out: HeldOut, step: int
 ) -> tuple[Scores, str, Model]:
-    """The scores, the predictions as JSON Lines, and the model, which dev calibrates."""
-    task, groups = TASKS[config.data.task], held_out.groups
-    strategy = config.decode.strategy if len(model.strategies) > 1 else "left_to_right"
-
-    def generate(sources: Sequence[str]) -> list[Generation]:
-        decoder = model.decoder(strategy)
-        if model.settings.layout == "stream":
-            decoder = dataclasses.replace(
-                decoder, plan=dataclasses.replace(decoder.plan, is_frugal=True)
-            )
-        return list(model.attempts(sources, decoder, progress=True))
-
+    """Returns the scores, the predictions as JSON Lines, and the model, which dev calibrates."""
+    task = TASKS[config.data.task]
+    groups = held_out.scored(held_out.groups)
     with memory.explained(memory.DECODING_ADVICE):
-        generations = hosts.shared_out(generate, [group[0].source for group in groups])
-        if split == "dev":
-            model, generations = _calibrated(model, generations, held_out)
-        lines, groups = with_references(generations, groups), held_out.scored(groups)
+        generations = _generate(model, config, held_out)
         loss = dev_loss(model, config.placeholders, groups) if split == "dev" else {}
+    if split == "dev":
+        model = dataclasses.replace(model, calibration=_calibration(generations, held_out))
+        generations = _with_chances(model, generations)
+
     outputs = [generation.text for generation in held_out.scored(generations)]
     scores = task.score(outputs, groups) | loss
     scores |= selection.own_score(selection.name_of(config), outputs, groups)
-    counts = {
-        "in_training": sum(held_out.is_in_training),
-        "errors": sum(each.error is not None for each in generations),  # scored as empty
-        "unfinished": sum(not (each.finished or each.error) for each in generations),
-    }
-    scores |= {name: count for name, count in counts.items() if count}
-    shown = ", ".join(f"{k} {v}" for k, v in scores.items() if not isinstance(v, str))
-    for age, is_new in (("old", False), ("new", True)) if config.train.update else ():
-        if own := [i for i, group in enumerate(groups) if group[0].is_new == is_new]:
-            scores[age] = task.score([outputs[i] for i in own], [groups[i] for i in own])
-    _log.info("Step %d, %s %s: %s", step, task.title, split, shown)
+    scores |= _counts(generations, held_out)
+    shown = [f"{name} {value}" for name, value in scores.items() if not isinstance(value, str)]
+    _log.info("Step %d, %s %s: %s", step, task.title, split, ", ".join(shown))
     if split == "dev":
         _log.info("%s", _samples(outputs, groups))
-    return scores, lines, model
+    if config.train.update:
+        scores |= _old_and_new_scores(config, outputs, groups)
+    return scores, with_references(generations, held_out.groups), model
 
 
-def _calibrated(
-    model: Model, generations: list[Generation], dev: HeldOut
-) -> tuple[Model, list[Generation]]:
-    """By the outputs that were written in one piece, for sources that it has not seen."""
-    examples = zip(generations, dev.groups, dev.is_in_training, strict=True)
-    fitted = [
-        (x, group) for x, group, seen in examples if x.finished and x.pieces == 1 and not seen
-    ]
-    outputs, golds = cleaned([x.text for x, _ in fitted], [references(x) for _, x in fitted])
-    is_right = list(map(is_exact, outputs, golds))
-    calibration = Calibration.of([x.score for x, _ in fitted], is_right)
+def _generate(model: Model, config: Config, held_out: HeldOut) -> list[Generation]:
+    # A parent may be unable to follow the strategy of its child.
+    strategy = config.decode.strategy if len(model.strategies) > 1 else "left_to_right"
 
-    def judged(each: Generation) -> Generation:
-        if not calibration or each.pieces != 1:
-            return dataclasses.replace(each, p_correct=None)
-        p_correct = calibration.p_correct([each.score]) if each.finished else 0.0
-        return dataclasses.replace(each, p_correct=p_correct)
+    def generate(sources: Sequence[str]) -> list[Generation]:
+        decoder = model.decoder(strategy).with_plan(prefers_few_programs=True)
+        return list(model.attempts(sources, decoder, progress=True))
 
-    return dataclasses.replace(model, calibration=calibration), list(map(judged, generations))
+    return hosts.shared_out(generate, [group[0].source for group in held_out.groups])
+
+
+def _calibration(generations: list[Generation], dev: HeldOut) -> Calibration | None:
+    """Fits the chances to the outputs that were written in one piece, for unseen sources."""
+    fitted = []
+    golds = []
+    for generation, group, is_seen in zip(generations, *dev, strict=True):
+        if generation.finished and generation.pieces == 1 and not is_seen:
+            fitted.append(generation)
+            golds.append(references(group))
+    cleaned_pairs = zip(*cleaned([generation.text for generation in fitted], golds), strict=True)
+    is_right = [is_exact(output, wanted) for output, wanted in cleaned_pairs]
+    return Calibration.of([generation.score for generation in fitted], is_right)
+
+
+def _with_chances(model: Model, generations: list[Generation]) -> list[Generation]:
+    """Gives dev's generations the chances of the calibration that they have just been used for."""
+    accepted = model.check_sources([generation.source for generation in generations])
+    updated = []
+    for generation, is_accepted in zip(generations, accepted, strict=True):
+        # Of a source in several pieces, only the sum of their scores is known here.
+        scores = [generation.score] if generation.pieces == 1 else []
+        p_correct = chances.p_correct(
+            model.calibration, scores, finished=generation.finished, accepted=is_accepted
+        )
+        updated.append(dataclasses.replace(generation, p_correct=p_correct))
+    return updated
+
+
+def _counts(generations: list[Generation], held_out: HeldOut) -> Scores:
+    """Counts the examples that are out of the ordinary. An error is scored as an empty output."""
+    errors = sum(generation.error is not None for generation in generations)
+    unfinished = sum(not (generation.finished or generation.error) for generation in generations)
+    in_training = sum(held_out.is_in_training)
+    counts = {"in_training": in_training, "errors": errors, "unfinished": unfinished}
+    return {name: count for name, count in counts.items() if count}
+
+
+def _old_and_new_scores(config: Config, outputs: list[str], groups: list[Group]) -> Scores:
+    """Scores an update apart on its parent's examples and on its own."""
+    task = TASKS[config.data.task]
+    scores = {}
+    for name, is_new in (("old", False), ("new", True)):
+        indices = [index for index, group in enumerate(groups) if group[0].is_new == is_new]
+        if indices:
+            scores[name] = task.score([outputs[i] for i in indices], [groups[i] for i in indices])
+    return scores
 
 
 def dev_loss(model: Model, placeholders: PlaceholdersConfig, groups: Sequence[Group]) -> Scores:
-    """The training loss, without dropout and with the same placeholders each time.
+    """Returns the training loss, without dropout and with the same placeholders each time.
 
     It is the mean over the tokens that the model can write. The others are counted.
     """
-    codec, rows = model.codec, [row for group in groups for row in group]
-    rows = rows[:: math.ceil(len(rows) / _LOSS_PAIRS)]
-    texts, slot_count = [row.source for row in rows], model.settings.max_target_length
-    sources = [each.ids for each in codec.encode_sources(texts)]
+    codec = model.codec
+    rows = [row for group in groups for row in group]
+    rows = rows[:: math.ceil(len(rows) / _MAX_PAIRS_FOR_LOSS)]
+    texts = [row.source for row in rows]
+    sources = [encoded.ids for encoded in codec.encode_sources(texts)]
     targets = [codec.as_target(ids).ids for ids in codec.encode_targets(texts, references(rows))]
-    count, width = len(rows), max(map(len, sources))
+
+    count = len(rows)
+    width = max(len(ids) for ids in sources)
+    slot_count = model.settings.max_target_length
     if model.network.verifies_drafts:  # No slot sees a later one.
-        slot_count = max(map(len, targets))
-    whole = Batch(pad(sources, count, width), pad(targets, count, slot_count), np.arange(count))
-    at_once = min(count, max(1, _TOKENS_A_PASS // (width + slot_count)))
+        slot_count = max(len(ids) for ids in targets)
+    batch = Batch(pad(sources, count, width), pad(targets, count, slot_count), np.arange(count))
+    rows_per_pass = min(count, max(1, _TOKENS_PER_PASS // (width + slot_count)))
     static = (model.network, dataclasses.astuple(placeholders))
 
-    def sums(own: Sequence[int]) -> list[Any]:
-        """`hosts.shared_out` wants a result for each item, so the items are the hosts."""
-        batch = jax.tree.map(lambda x: x[own[0] :: hosts.count()], whole)
-        if not len(batch.places):
+    def sums_of_host(host_numbers: Sequence[int]) -> list[Any]:
+        (host,) = host_numbers
+        share = jax.tree.map(lambda array: array[host :: hosts.count()], batch)
+        if len(share.places) == 0:
             return [(0.0, 0)]
-        found = runner.run_in_batches(runner.Call(_loss, static, (model.params,), batch), at_once)
-        return [(found.total.sum(), found.tokens.sum())]
+        call = runner.Call(_loss, static, (model.params,), share)
+        losses = runner.run_in_batches(call, rows_per_pass)
+        return [(losses.total.sum(), losses.tokens.sum())]
 
-    total, tokens = np.sum(hosts.shared_out(sums, range(hosts.count())), axis=0)
+    # `shared_out` gives each host some of the items, so here each gets its own number.
+    total, tokens = np.sum(hosts.shared_out(sums_of_host, range(hosts.count())), axis=0)
     scores: Scores = {"loss": round(float(total / max(tokens, 1)), 4)}
-    unwritable = sum(map(len, map(codec.unwritable, sources, targets)))
-    return scores | ({"unwritable_tokens": unwritable} if unwritable else {})
+    pairs = zip(sources, targets, strict=True)
+    unwritable = sum(len(codec.unwritable(source, target)) for source, target in pairs)
+    if unwritable:
+        scores["unwritable_tokens"] = unwritable
+    return scores
 
 
 def _loss(network: Network, placeholders: tuple, params: Params, batch: Batch[Array]) -> Any:
     keys = Keys(jax.random.key(0), None)
     loss = network.loss(params, batch, keys, PlaceholdersConfig(*placeholders))
-    return jax.tree.map(lambda x: x[None], loss)
+    return jax.tree.map(lambda total: total[None], loss)
 
 
 def _samples(outputs: Sequence[str], groups: Sequence[Group]) -> str:
-    """The same few each time, so that one can watch them improve."""
+    """Shows the same few examples each time, so that one can watch them improve."""
+    indices = {len(groups) * number // _LOGGED_SAMPLES for number in range(_LOGGED_SAMPLES)}
     lines = []
-    for i in sorted({len(groups) * number // _SAMPLES for number in range(_SAMPLES)}):
-        texts = {"source": groups[i][0].source, "output": outputs[i]}
-        for name, text in (texts | {"wanted": references(groups[i])[0]}).items():
-            line = textwrap.wrap(text[:1000], 160, max_lines=1, placeholder=" ...")
-            lines.append(printable(f"{'-' if name == 'source' else ' '} {name}  {''.join(line)}"))
+    for index in sorted(indices):
+        lines.append(_sample_line("- source", groups[index][0].source))
+        lines.append(_sample_line("  output", outputs[index]))
+        lines.append(_sample_line("  wanted", references(groups[index])[0]))
     return "\n".join(lines)
+
+
+def _sample_line(label: str, text: str) -> str:
+    wrapped = textwrap.wrap(text[:1000], _LOGGED_WIDTH, max_lines=1, placeholder=" ...")
+    return printable(f"{label}  {''.join(wrapped)}")

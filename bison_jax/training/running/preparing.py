@@ -1,281 +1,283 @@
-"""From a run's config and examples to its model and its batches."""
+"""`prepare` builds what a recipe describes: the codec, the network and the batches.
+
+It chooses nothing, so one recipe can be prepared for several sets of rows.
+"""
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from etils import epath
 
-from bison_jax import formats
 from bison_jax.codec import Codec, answers
 from bison_jax.codec.data_statistics import DataStatistics
-from bison_jax.config import AUTO, BERT_BASE, FREE_KEYS, Config, ModelConfig, with_values
-from bison_jax.data import buckets
+from bison_jax.config import Config
 from bison_jax.data.batches import Batches, Padded, pad
 from bison_jax.data.examples import Example, references, sample_of
 from bison_jax.decoding import guessing, strategies
 from bison_jax.errors import UserError
-from bison_jax.inference.assembly import assemble, check_lengths
-from bison_jax.inference.demand import demand_for
 from bison_jax.inference.model import Model
-from bison_jax.inference.saved_model import SavedModel, find_model
-from bison_jax.method.heads import decide
-from bison_jax.method.network import network_class
+from bison_jax.inference.saved_model import SavedModel
+from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.placeholders import teaches_every_token
-from bison_jax.models import hub
-from bison_jax.models.layers import Params
 from bison_jax.runtime import devices
-from bison_jax.settings import Settings
 from bison_jax.tasks.splits import Splits
 from bison_jax.text import fit, records
-from bison_jax.training.choosing import encoders as choosing
-from bison_jax.training.choosing import resolving
+from bison_jax.training.choosing.choose import choose, choose_basics
+from bison_jax.training.choosing.facts import gather_facts
+from bison_jax.training.choosing.recipe import Recipe
 from bison_jax.training.running import vocabulary
 from bison_jax.training.running.corpus import Corpus, FramedCorpus, framed, tokenize
 from bison_jax.training.running.trainable import Trainable
+from bison_jax.training.start import Start, find_parent, open_start
 
 _log = logging.getLogger(__name__)
-_GUIDE_AREA, _GUIDE_PAIRS = 30_000_000, 20_000  # The area is pairs x source x target tokens.
-_FIT_SAMPLE = 1000
-_NEW_SHARE, _MOST_REPEATS = 0.2, 50
 
-
-class Start(NamedTuple):
-    """What a run begins from."""
-
-    config: Config  # with the keys that need no data worked out
-    folder: epath.Path  # of the backbone, or of the parent. It may lack the weights.
-    model: Model  # without weights
-    parent: SavedModel | None  # that of train.init_from
-
-    def params(self, config: Config) -> Params:
-        """Those that it has, and random ones for the rest."""
-        return self.model.network.completed(self.given_params(config), config.train.seed)
-
-    def given_params(self, config: Config) -> Params:
-        network, params = self.model.network, {}
-        if self.parent:
-            parent = self.parent.without_weights()
-            params = parent.network.load_params(self.folder)
-            if parent.codec.answers != self.model.codec.answers:
-                params.pop(decide.NAME, None)
-        elif config.model.pretrained and network.is_pretrained:
-            chosen = self.config.model
-            folder = hub.local_folder(_backbone_name(chosen), True, chosen.revision)
-            params = network.pretrained_params(folder)
-        return params
-
-
-class Begun(NamedTuple):
-    """What a run worked out when it began, and keeps whatever the rules are by now."""
-
-    values: Mapping[str, Any] = {}  # of the keys that it was not given
-    bucket_count: int | None = None
-    version: int = formats.VERSION  # the format, which decides how rows are held out
-
-    def applied_to(self, config: Config) -> Config:
-        free = {key: value for key, value in self.values.items() if key in FREE_KEYS}
-        fixed = {key: value for key, value in self.values.items() if key not in free}
-        return resolving.where_unset(with_values(config, fixed), free)
+_MAX_SHARE_LEFT_OUT = 0.05  # of the training rows, for being too long
+_ROWS_TO_CHECK_THE_TOKENIZER = 1000
+# An update's new rows are repeated until they are this share of an epoch.
+_SHARE_OF_NEW_ROWS = 0.2
+_MAX_REPEATS = 50
+# Learning the guide takes time in proportion to pairs x source tokens x target tokens.
+_MAX_GUIDE_WORK = 30_000_000
+_MIN_GUIDE_PAIRS = 100
+_MAX_GUIDE_PAIRS = 20_000
 
 
 class Prepared(NamedTuple):
-    config: Config  # resolved
+    recipe: Recipe
     start: Start
-    model: Model  # without weights
     splits: dict[str, FramedCorpus]
     batches: Batches
     trainable: Trainable
-    version: int
+
+    @property
+    def config(self) -> Config:
+        return self.recipe.config
+
+    @property
+    def model(self) -> Model:
+        """Returns the model that is to be trained, without weights."""
+        return self.start.model
 
 
-def prepare(config: Config, data: Splits, begun: Begun | None = None) -> Prepared:
-    """Also logs what the model will not see of the data."""
-    begun, rows = begun or Begun(), data["train"]
-    config = begun.applied_to(config)
+def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> Prepared:
+    """Builds a run, and logs what the model will not see of the data.
+
+    A caller that has fetched the parent already passes it on.
+    """
+    config = recipe.config
+    rows = data["train"]
     strategies.resolve(config.decode.strategy)  # A typo shows before the wait for the tokens.
-    if is_open := choosing.is_open(config):
-        smallest = starting_point(with_values(config, {"model.name": choosing.SMALLEST}))
-        config = choosing.with_encoder(config, rows, _fitted_codec(smallest, rows)[1])
-    start = starting_point(config)
-    (config, codec), parent = _fitted_codec(start, rows), start.parent
-    _log_codec(codec, rows, may_complain=not is_open)
-    corpora = {split: tokenize(each, codec) for split, each in data.items()}
-    config = resolving.from_the_data(
-        config, start.model, corpora["train"], parent.settings if parent else None
-    )
-    codec = replace(codec, settings=start.model.network.effective_settings(Settings.of(config)))
-    check_lengths(codec.settings, codec.positions)
-    rare = vocabulary.rare_tokens(codec, corpora["train"]) if config.train.freeze_rare else None
-    if codec.settings.vocabulary == "targets":
-        head = vocabulary.of_head(codec, corpora, rare)
-        if parent:  # All that it could write can still be written.
-            head.update(parent.without_weights().codec.vocabulary or range(codec.size))
-        codec = codec.with_vocabulary(head)
-        corpora["train"] = corpora["train"].writable(codec)
-    fitting = resolving.rows_that_fit(codec, corpora["train"])
-    train = corpora["train"] = corpora["train"].only(fitting)
-    codec = replace(codec, statistics=_statistics(codec, rows, train, parent))
-    splits = {split: framed(corpus, codec) for split, corpus in corpora.items()}
-    _log_counts(codec, splits, rows)
+    start = open_start(config, parent or find_parent(config))
 
+    # 1. The codec learns its phrases or its spelling, and the texts become tokens.
+    codec = start.model.codec.fit(rows)
+    _warn_of_an_unsuitable_tokenizer(recipe, codec, rows)
+    corpora = {split: tokenize(examples, codec) for split, examples in data.items()}
+
+    # 2. The head is cut to the tokens that the targets need.
+    is_rare = None
+    if config.train.freeze_rare:
+        is_rare = vocabulary.rare_tokens(codec, corpora["train"])
+    if codec.settings.vocabulary == "targets":
+        codec = _with_cut_head(codec, corpora, is_rare, start.parent)
+        corpora["train"] = corpora["train"].writable(codec)
+
+    # 3. Rows that are too long are left out, and the codec notes what the others are like.
+    kept_rows = _rows_that_fit(codec, corpora["train"])
+    train = corpora["train"].only(kept_rows)
+    corpora["train"] = train
+    codec = replace(codec, statistics=_statistics(codec, rows, train, start.parent))
+    splits = {split: framed(corpus, codec) for split, corpus in corpora.items()}
+    _log_row_counts(codec, splits)
+    _log_fixed_answers(codec, rows)
+
+    # 4. The network is built for that codec.
     model = start.model.with_codec(codec)
-    if begun.bucket_count is None:  # A strategy that it cannot follow is refused before it begins.
-        demand_for(model, config.decode.strategy)
+    model.decoder(config.decode.strategy)  # This refuses a strategy that it cannot follow.
     if model.network.verifies_drafts:
         model = replace(model, guide=learn_guide(splits["train"].sources, splits["train"].targets))
-    mixed = train.only(_with_repeats(np.array([rows[row].is_new for row in fitting])))
-    batches = _batches(config, model, framed(mixed, codec), begun.bucket_count)
-    trainable = Trainable.of(config, model.network, vocabulary.used_tokens(codec, train), rare)
-    return Prepared(
-        config, start._replace(model=model), model, splits, batches, trainable, begun.version
-    )
+
+    # 5. The rows are dealt into batches.
+    is_new = np.array([rows[index].is_new for index in kept_rows])
+    epoch = framed(train.only(_rows_of_an_epoch(is_new)), codec)
+    batches = _batches(recipe, model, epoch)
+    trainable = Trainable.of(config, model.network, vocabulary.used_tokens(codec, train), is_rare)
+    return Prepared(recipe, start._replace(model=model), splits, batches, trainable)
 
 
-def _fitted_codec(start: Start, rows: list[Example]) -> tuple[Config, Codec]:
-    """And the config, which by now says whether there are letters and phrases."""
-    config, codec = start.config, start.model.codec
-    is_open = codec.has_forms and config.model.layout == "stream" and codec.task.is_of_pairs
-    in_letters = is_open and choosing.suits_letters(codec.tokenizer, rows)
-    usual = {"data.letters": in_letters, "data.phrases": None if is_open else False}
-    config = resolving.where_unset(config, usual)
-    settings = start.model.network.effective_settings(Settings.of(config))
-    codec = replace(codec, settings=settings).fit(rows)
-    if config.data.phrases is None:
-        tried = replace(codec, settings=replace(settings, phrases=True)).fit(rows)
-        codec = tried if tried.phrase_saving(rows) >= 0.2 else codec
-    return resolving.where_unset(config, {"data.phrases": bool(codec.phrases)}), codec
+def choose_and_prepare(config: Config, data: Splits) -> Prepared:
+    """Takes a config all the way, for a caller that neither resumes nor keeps to train.minutes."""
+    parent = find_parent(config)
+    facts = gather_facts(config, data["train"], {}, parent)
+    return prepare(choose(config, *facts), data, parent)
 
 
-def _log_codec(codec: Codec, rows: list[Example], may_complain: bool) -> None:
-    texts = [text or "" for row in sample_of(rows, _FIT_SAMPLE) for text in row[:2]]
-    if codec.settings.letters:
-        _log.info("Each letter is a token, which suits short texts from which little is copied.")
-    elif may_complain and (complaint := fit.complaint(codec.tokenizer, texts)):
+def starting_point(config: Config) -> Start:
+    """Opens the model that a config starts from, without any data. `auto` is then bert-base."""
+    parent = find_parent(config)
+    config, _ = choose_basics(config, parent.settings if parent else None)
+    return open_start(config, parent)
+
+
+def _warn_of_an_unsuitable_tokenizer(recipe: Recipe, codec: Codec, rows: list[Example]) -> None:
+    # An encoder that was chosen for these texts came with its layers, and there is no better one.
+    if "model.layers" in recipe.chosen or codec.settings.letters:
+        return
+    texts = []
+    for row in sample_of(rows, _ROWS_TO_CHECK_THE_TOKENIZER):
+        texts += [row.source, row.target or ""]
+    complaint = fit.complaint(codec.tokenizer, texts)
+    if complaint:
         _log.warning("%s", complaint)
-    if codec.phrases:
-        _log.info(
-            "The targets have fixed parts, so %d phrases are one token each.", len(codec.phrases)
+
+
+def _with_cut_head(
+    codec: Codec, corpora: dict[str, Corpus], is_rare: np.ndarray | None, parent: SavedModel | None
+) -> Codec:
+    tokens = vocabulary.of_head(codec, corpora, is_rare)
+    if parent:  # All that it could write can still be written.
+        tokens.update(parent.without_weights().codec.vocabulary or range(codec.size))
+    return codec.with_vocabulary(tokens)
+
+
+def _rows_that_fit(codec: Codec, train: Corpus) -> np.ndarray:
+    """Returns the indices of the rows that are within the limits, or may be cut to them."""
+    settings = codec.settings
+    sides = []  # The limits count [CLS] and [SEP], and the lengths do not.
+    if not settings.cuts_sources:
+        sides.append(("source", train.sources.lengths, settings.max_source_length - 2))
+    if not settings.cuts_targets:
+        sides.append(("target", train.targets.lengths, settings.max_target_length - 1))
+
+    count = len(train.sources.lengths)
+    fits = np.ones(count, bool)
+    faults = []
+    for side, lengths, limit in sides:
+        is_long = lengths > limit
+        fits &= ~is_long
+        if is_long.any():
+            faults.append(
+                f"{is_long.sum()} have a {side} of more than {limit} tokens "
+                f"(the first is number {is_long.argmax() + 1})"
+            )
+    finding = f"Of the {count} training rows, {' and '.join(faults)}."
+    # A small file may lose one row too, unless that is its only one.
+    max_left_out = max(_MAX_SHARE_LEFT_OUT * count, min(count - 1, 1))
+    if count - fits.sum() > max_left_out:
+        raise UserError(
+            f"{finding} Split them into shorter pairs, or choose an encoder with more positions, "
+            "such as --config.model.name=answerdotai/ModernBERT-base. To train on what fits of "
+            "each, add --config.data.cut=both."
         )
-
-
-def _with_repeats(is_new: np.ndarray) -> np.ndarray:
-    """The rows of an epoch. An update's few new ones would else be lost among the old."""
-    times = np.clip(_NEW_SHARE * len(is_new) // max(is_new.sum(), 1), 1, _MOST_REPEATS)
-    return np.repeat(np.arange(len(is_new)), np.where(is_new, int(times), 1))
+    if faults:
+        _log.warning("%s They are left out.", finding)
+    return np.flatnonzero(fits)
 
 
 def _statistics(
     codec: Codec, rows: list[Example], train: Corpus, parent: SavedModel | None
 ) -> DataStatistics:
+    json_keys = None
+    if codec.has_forms and not codec.answers:
+        json_keys = records.keys_of(references(rows))
     is_one_text = codec.task.is_of_pairs and len(codec.settings.source_columns) == 1
-    keys = records.keys_of(references(rows)) if codec.has_forms and not codec.answers else None
-    may_split = is_one_text and not codec.answers and keys is None
-    statistics = DataStatistics.of(rows, (column.lengths for column in train), may_split)
+    may_split = is_one_text and not codec.answers and json_keys is None
+    lengths = (train.sources.lengths, train.targets.lengths)
+    statistics = DataStatistics.of(rows, lengths, may_split)
     if statistics.split_above:
         _log.info(
             "The targets follow their sources piece by piece, so a source of more than "
             f"{statistics.split_above} characters will be split at the ends of lines and sentences."
         )
-    if keys is None:
+    if json_keys is None:
         return statistics
     _log.info("The targets are JSON, so an output that is not will be tried again, or refused.")
-    earlier = parent.statistics.json_keys if parent and keys else None
-    known = () if earlier == () else tuple(sorted({*keys, *(earlier or ())}))
-    return replace(statistics, json_keys=known)
+    parents_keys = parent.statistics.json_keys if parent else None
+    return replace(statistics, json_keys=_joined_keys(json_keys, parents_keys))
 
 
-def _backbone_name(chosen: ModelConfig) -> str:
-    is_usual = chosen.name in (AUTO, BERT_BASE)
-    return network_class(chosen.kind).usual_backbone if is_usual else chosen.name
-
-
-def starting_point(config: Config) -> Start:
-    name = config.train.init_from or config.train.update
-    parent = None if name is None else find_model(name)
-    config = resolving.before_the_data(config, parent.settings if parent else None)
-    chosen, settings = config.model, Settings.of(config)
-    if parent and parent.settings.kind != chosen.kind:
-        kind = parent.settings.kind
-        raise UserError(f"train.init_from is of the kind {kind}. Add --config.model.kind={kind}.")
-    if parent:
-        folder = parent.folder
-    else:
-        if chosen.name == AUTO:
-            config = with_values(config, {"model.name": BERT_BASE})
-        folder = hub.local_folder(_backbone_name(chosen), False, chosen.revision)
-        # So the run reads the same files again, whatever the hub has by then.
-        revision = chosen.revision or hub.commit_of(_backbone_name(chosen), folder)
-        config = with_values(config, {"model.revision": revision})
-    return Start(
-        config, folder, assemble(folder, settings, chosen, is_trained=bool(parent)), parent
-    )
+def _joined_keys(keys: Sequence[str], parents_keys: Sequence[str] | None) -> tuple[str, ...]:
+    """Returns the JSON keys that a child allows. An empty tuple allows any key."""
+    if parents_keys is None:
+        return tuple(sorted(keys))
+    if not (keys and parents_keys):
+        return ()
+    return tuple(sorted(set(keys) | set(parents_keys)))
 
 
 def learn_guide(sources: Sequence[list[int]], targets: Sequence[list[int]]) -> guessing.Entries:
-    """From pairs all over the file. Long ones take more time, so fewer of them are read."""
+    """Learns to guess drafts, from pairs all over the file. Of long pairs, fewer are read."""
 
-    def sample(most: int) -> list[Padded[np.ndarray]]:
-        rows = range(0, len(sources), math.ceil(len(sources) / most))
-        columns = [[column[row] for row in rows] for column in (sources, targets)]
-        return [pad(column, len(rows), max(map(len, column))) for column in columns]
+    def sample(column: Sequence[list[int]], max_pairs: int) -> Padded[np.ndarray]:
+        stride = math.ceil(len(column) / max_pairs)
+        texts = [column[index] for index in range(0, len(column), stride)]
+        return pad(texts, len(texts), max(len(ids) for ids in texts))
 
-    area = math.prod(column.ids.shape[1] for column in sample(100))
-    return guessing.learn(*sample(min(max(_GUIDE_AREA // area, 100), _GUIDE_PAIRS)))
+    source_width = sample(sources, _MIN_GUIDE_PAIRS).ids.shape[1]
+    target_width = sample(targets, _MIN_GUIDE_PAIRS).ids.shape[1]
+    pairs = _MAX_GUIDE_WORK // (source_width * target_width)
+    pairs = min(max(pairs, _MIN_GUIDE_PAIRS), _MAX_GUIDE_PAIRS)
+    return guessing.learn(sample(sources, pairs), sample(targets, pairs))
 
 
-def _batches(
-    config: Config, model: Model, train: FramedCorpus, bucket_count: int | None
-) -> Batches:
-    run, settings, encoder = config.train, model.settings, model.network.config
-    block_size = model.network.slots_per_block(settings.max_target_length)
-    assert run.batch_size
-    seen = run.steps * run.batch_size if run.steps else run.epochs * len(train.sources)
-    if run.minutes:
-        bucket_count = bucket_count or buckets.count_within(60 * run.minutes)
+def _rows_of_an_epoch(is_new: np.ndarray) -> np.ndarray:
+    """Returns row indices, with repeats of an update's new rows, which would else be drowned."""
+    repeats = _SHARE_OF_NEW_ROWS * len(is_new) // max(is_new.sum(), 1)
+    repeats = int(np.clip(repeats, 1, _MAX_REPEATS))
+    return np.repeat(np.arange(len(is_new)), np.where(is_new, repeats, 1))
+
+
+def _batches(recipe: Recipe, model: Model, train: FramedCorpus) -> Batches:
+    config = recipe.config
+    settings = model.settings
+    network = model.network
+    assert config.train.batch_size
+    block_size = network.slots_per_block(settings.max_target_length)
+    layout = LAYOUTS[settings.layout](settings.block_size)
     is_fixed = None
     if model.codec.answers:
         is_fixed = np.array([answers.choice_of(ids) != answers.WRITE for ids in train.targets])
     return Batches(
         train.sources,
         train.targets,
-        batch_size=run.batch_size,
+        batch_size=config.train.batch_size,
         source_limit=settings.max_source_length,
         slot_count=settings.max_target_length,
-        seed=run.seed,
+        seed=config.train.seed,
         block_size=block_size,
         length_step=devices.length_step(devices.platform()),
-        positions=encoder.positions,
+        positions=network.config.positions,
         by_target=teaches_every_token(config.placeholders, block_size),
         is_fixed=is_fixed,
-        slot_cost=model.network.slot_depth / encoder.layers
-        if settings.layout == "stream"
-        else None,
-        bucket_count=bucket_count or buckets.bucket_count(seen, encoder.layers, encoder.width),
+        slot_cost=layout.slot_cost(network.slot_depth / network.config.layers),
+        bucket_count=recipe.bucket_count,
         source_dropout=config.data.source_dropout,
     )
 
 
-def _log_counts(codec: Codec, splits: dict[str, FramedCorpus], train: list[Example]) -> None:
-    for split, (_, sources, targets) in splits.items():
-        settings, line = codec.settings, f"{codec.task.title} {split}: {len(sources)} rows"
+def _log_row_counts(codec: Codec, splits: dict[str, FramedCorpus]) -> None:
+    settings = codec.settings
+    for split, corpus in splits.items():
+        line = f"{codec.task.title} {split}: {len(corpus.sources)} rows"
         if settings.cuts_sources:
-            line += f"; {sources.cut} sources cut to {settings.max_source_length} tokens"
+            line += f"; {corpus.sources.cut} sources cut to {settings.max_source_length} tokens"
         if settings.cuts_targets:
-            line += f"; {targets.cut} targets cut to {settings.max_target_length}"
+            line += f"; {corpus.targets.cut} targets cut to {settings.max_target_length}"
         _log.info("%s.", line)
+
+
+def _log_fixed_answers(codec: Codec, rows: list[Example]) -> None:
     if not codec.answers:
         return
-    choices = answers.choices(codec.answers, references(train))
+    choices = answers.choices(codec.answers, references(rows))
+    written = choices.count(answers.WRITE)
     counts = {answer: choices.count(number) for number, answer in enumerate(codec.answers, 1)}
-    written, listed = (
-        choices.count(answers.WRITE),
-        ", ".join(f"{n} {x!r}" for x, n in counts.items()),
-    )
+    listed = ", ".join(f"{count} {answer!r}" for answer, count in counts.items())
     _log.info("Of the training targets, %d are to be written; the others are %s.", written, listed)
     for answer, count in counts.items():
-        if not count:
+        if count == 0:
             _log.warning("No training target is %r, which model.decisions names.", answer)

@@ -1,4 +1,4 @@
-"""Everything that a run reads from its workdir and writes to it.
+"""The store does all that a run reads from its workdir and writes to it.
 
 Every host makes the same calls. The first does the work, and all get its answer or its error.
 Checkpoints and models are written while the run goes on, and what reads them waits for that.
@@ -26,12 +26,13 @@ from bison_jax.models.tensor_files import saved_step
 from bison_jax.runtime import storage
 from bison_jax.runtime.hosts import on_first
 from bison_jax.scoring.tally import Scores
+from bison_jax.training.choosing.recipe import Recipe
 from bison_jax.training.judging import model_card
-from bison_jax.training.running.preparing import Begun, Prepared
+from bison_jax.training.running.preparing import Prepared
 from bison_jax.training.running.step import TrainState
 from bison_jax.training.workdir import checkpoints, spreadsheet
 from bison_jax.training.workdir.history import History, Logs, Record
-from bison_jax.training.workdir.identity import Identity, begun_in
+from bison_jax.training.workdir.identity import Identity, saved_recipe
 from bison_jax.training.workdir.place import Place
 
 _log = logging.getLogger(__name__)
@@ -41,28 +42,30 @@ _DAMAGED_MODEL = ".damaged-model"  # where it is put aside
 class Store(contextlib.ExitStack):
     def __init__(self, place: Place, identity: Identity) -> None:
         super().__init__()
-        self._place, self._identity = self.enter_context(place), identity
-        self.path, self.history = place.path, History()
+        self._place = self.enter_context(place)
+        self._identity = identity
+        self.path = place.path
+        self.history = History()
         self._logs: Logs | None = None
         self._writer = self.enter_context(ThreadPoolExecutor(1, "saves"))
         self._last_write: Future[None] | None = None
 
     @property
     def folder(self) -> epath.Path:
-        """Where the files are written: a local one, even if `path` is not."""
+        """Returns the folder that files are written to, which is local even if `path` is not."""
         return self._place.folder
 
     def wait(self) -> None:
-        """Until this host's writes are whole. Raises the error of one that failed."""
+        """Waits until this host's writes are whole, and raises the error of one that failed."""
         if self._last_write:
             self._last_write.result()
 
-    def _whole(self) -> epath.Path:
+    def _folder_after_writes(self) -> epath.Path:
         self.wait()
         return self.folder
 
     def _in_the_background(self, write: Callable[[], None]) -> None:
-        """In turn, and only if those before it went well."""
+        """Queues a write. It is made only if those before it went well."""
         before = self._last_write
 
         def in_turn() -> None:
@@ -74,7 +77,7 @@ class Store(contextlib.ExitStack):
 
     @on_first
     def claim(self) -> dict[str, Scores] | None:
-        """The results, if the run is finished."""
+        """Takes the workdir for this run. Returns the results, if the run is finished."""
         self._identity.check(self.path)
         self._place.hold(self._identity.config.train)
         self._identity.check(self.path)  # Another process may have come and gone.
@@ -82,49 +85,56 @@ class Store(contextlib.ExitStack):
         if is_finished and saved_model.is_whole(self.path / "model"):
             return storage.read_json(self.path / "results.json")
         self._place.copy_in()
-        model = self.folder / "model"
-        if model.exists() and not saved_model.is_whole(model):
-            damage = f"The model in {self.path} is damaged"
-            if is_finished and checkpoints.latest_step(self.folder / "state") is None:
-                raise UserError(f"{damage}, and no checkpoint is left. Restore it, or train anew.")
-            _log.warning("%s, and will be written again.", damage)
-            storage.remove(self.folder / _DAMAGED_MODEL)
-            model.replace(self.folder / _DAMAGED_MODEL)
+        self._put_damaged_model_aside(is_finished)
         return None
+
+    def _put_damaged_model_aside(self, is_finished: bool) -> None:
+        model = self.folder / "model"
+        if not model.exists() or saved_model.is_whole(model):
+            return
+        damage = f"The model in {self.path} is damaged"
+        if is_finished and checkpoints.latest_step(self.folder / "state") is None:
+            raise UserError(f"{damage}, and no checkpoint is left. Restore it, or train anew.")
+        _log.warning("%s, and will be written again.", damage)
+        storage.remove(self.folder / _DAMAGED_MODEL)
+        model.replace(self.folder / _DAMAGED_MODEL)
 
     @on_first
     def latest_step(self) -> int | None:
-        return checkpoints.latest_step(self._whole() / "state")
+        return checkpoints.latest_step(self._folder_after_writes() / "state")
 
     @on_first
     def trained_params(self, step: int) -> Params | None:
-        """Of that step's checkpoint, if it is there."""
-        folder = self._whole() / "state"
-        return checkpoints.trained_params(folder, step) if (folder / str(step)).exists() else None
+        """Returns the weights of that step's checkpoint, if it is there."""
+        folder = self._folder_after_writes() / "state"
+        if not (folder / str(step)).exists():
+            return None
+        return checkpoints.trained_params(folder, step)
 
     @on_first
     def checkpoint(
         self, step: int, optimizer: optax.GradientTransformation
     ) -> tuple[TrainState, History]:
-        return checkpoints.restore(self._whole() / "state", step, optimizer)
+        return checkpoints.restore(self._folder_after_writes() / "state", step, optimizer)
 
     @on_first
-    def begun(self) -> Begun:
-        return begun_in(self.folder)
+    def saved_recipe(self) -> Recipe | None:
+        return saved_recipe(self.folder, self._identity.config)
 
     @on_first
     def begin(self, run: Prepared, weights: str | None, keep: Collection[int]) -> None:
-        """Called once the config is known to work; till then it can still be mended."""
+        """Records the run. Until the config is known to work, the user can still mend it."""
         self._identity.write(self.folder, run, weights)
         checkpoints.prune(self.folder / "state", keep)
         self._logs = self.enter_context(contextlib.closing(Logs(self.folder, self.history)))
         self._place.copy_out()  # A place that cannot be written shows now, and not hours later.
 
     def log(self, *records: Record) -> None:
-        """No host waits for another."""
-        for record in map(self.history.add, records):
+        """Adds records to every host's history, and to the first one's logs. No host waits."""
+        for record in records:
+            stamped = self.history.add(record)
             if self._logs:
-                self._logs.add(record)
+                self._logs.add(stamped)
 
     @on_first
     def save(
@@ -136,7 +146,7 @@ class Store(contextlib.ExitStack):
         total_steps: int,
         is_urgent: bool,
     ) -> None:
-        """Of the earlier checkpoints, only those in `keep` stay."""
+        """Saves a checkpoint. Of the earlier ones, only those in `keep` stay."""
         history = copy.deepcopy(self.history)
         self.wait()  # Else slow writes would pile the states up in memory.
 
@@ -149,6 +159,8 @@ class Store(contextlib.ExitStack):
 
     @on_first
     def keep_model(self, model: Model, step: int, card: str, dev_predictions: str | None) -> None:
+        """Makes this the workdir's model."""
+
         def write() -> None:
             if dev_predictions is not None:
                 storage.write_text(self.folder / predictions_file("dev"), dev_predictions)
@@ -159,38 +171,41 @@ class Store(contextlib.ExitStack):
 
     @on_first
     def model_step(self) -> int | None:
-        return saved_step(self._whole() / "model")
+        return saved_step(self._folder_after_writes() / "model")
 
     @on_first
     def has_model_of(self, step: int) -> bool:
-        return (self._whole() / predictions_file("dev")).exists() and self.model_step() == step
+        has_predictions = (self._folder_after_writes() / predictions_file("dev")).exists()
+        return has_predictions and self.model_step() == step
 
     @on_first
     def saved_params(self, network: Network) -> Params:
-        return network.load_params(self._whole() / "model")
+        return network.load_params(self._folder_after_writes() / "model")
 
     @on_first
     def calibration(self) -> Calibration | None:
-        return saved_model.calibration_in(self._whole() / "model")
+        return saved_model.calibration_in(self._folder_after_writes() / "model")
 
     @on_first
     def write_predictions(self, split: str, lines: str) -> None:
-        storage.write_text(self._whole() / predictions_file(split), lines)
+        storage.write_text(self._folder_after_writes() / predictions_file(split), lines)
 
     @on_first
     def predictions(self, split: str) -> list[dict[str, Any]]:
-        return storage.read_json_lines(self._whole() / predictions_file(split))
+        return storage.read_json_lines(self._folder_after_writes() / predictions_file(split))
 
     @on_first
     def finish(
         self, model: Model, results: dict[str, Scores], card: str, keep: Collection[int]
     ) -> None:
+        """Writes the last files. results.json comes last, since it marks the run as finished."""
         self.wait()
         # decode.batch_size may have changed since the model was first written.
         kept = dataclasses.replace(model, calibration=self.calibration())
         saved_model.save_settings(self.folder / "model", kept)
         storage.write_text(self.folder / "model" / model_card.FILE, card)
-        if scored := [split for split in ("dev", "test") if split in results]:
+        scored = [split for split in ("dev", "test") if split in results]
+        if scored:
             spreadsheet.write(self.folder, scored)
         if self._logs:
             self._logs.close()

@@ -1,0 +1,179 @@
+"""These rules choose the steps of training: their size, their optimiser and their number."""
+
+import math
+from collections.abc import Iterator
+
+from bison_jax.config import Config
+from bison_jax.training.choosing.basics import is_one_stream
+from bison_jax.training.choosing.facts import Facts, Machine, Timing
+from bison_jax.training.choosing.recipe import Choice
+
+_MIN_BATCH_SIZE = 16
+_MAX_BATCH_SIZE = 256
+_MIN_STEPS_PER_EPOCH = 100
+
+_PAPER_RATE = 1e-4
+_PAPER_WIDTH = 768
+_PAPER_LAYERS = 12
+_RATE_FACTOR_FOR_LORA = 4  # A product of two small matrices moves more slowly than one matrix.
+_MAX_WIDTH_FOR_MUON = 128  # Muon's work grows with the cube of the width, a step's with the square.
+
+MIN_TRAINING_SHARE = 0.2  # of the minutes, however long the start takes
+MAX_EPOCHS = 40  # Beyond them, a model only learns its rows by heart.
+_MIN_STEPS_OF_A_SMALL_FILE = 300
+
+# These estimate the time that a run spends beside its steps.
+_COMPILATIONS_FOR_SCORING = 1.4  # in compilations of a train step
+_COST_OF_A_SCORED_EXAMPLE = 0.8  # in examples trained on
+_SECONDS_PER_CHECKPOINT = 1.0
+_LOOKUP_SECONDS_PER_ROW = 1.5e-4  # to find the nearest training answers, which are a baseline
+
+_MAX_SHARE_FOR_ONE_SPLIT = 0.04  # of the minutes, to score it once
+_MAX_SHARE_FOR_DEV = 0.08  # of the minutes, for all its scorings
+_MIN_SCORED_EXAMPLES = 1000
+_MAX_SCORINGS = 8
+
+_MIN_BUCKETS = 4
+_MAX_BUCKETS = 12
+_WORK_OF_A_COMPILATION = 1.5e8  # examples x layers x width², which take a CPU about as long
+_SECONDS_FOR_THREE_COMPILATIONS = 18  # side by side
+
+
+def batch_size(config: Config, facts: Facts) -> Iterator[Choice]:
+    size = usual_batch_size(facts.profile.rows, facts.machine)
+    yield Choice({"train.batch_size": size}, "So many examples keep these devices at work.")
+
+
+def usual_batch_size(rows: int, machine: Machine) -> int:
+    """Returns enough examples to keep accelerators busy, as long as an epoch has enough steps."""
+    if machine.platform == "cpu":
+        return _MIN_BATCH_SIZE
+    multiples = max(rows // _MIN_STEPS_PER_EPOCH // _MIN_BATCH_SIZE, 1)
+    return min(busy_batch_size(machine), multiples * _MIN_BATCH_SIZE)
+
+
+def busy_batch_size(machine: Machine) -> int:
+    return min(_MIN_BATCH_SIZE * machine.device_count * machine.memory_scale, _MAX_BATCH_SIZE)
+
+
+def learning_rate(config: Config, facts: Facts) -> Iterator[Choice]:
+    encoder = facts.profile.encoder(config)
+    rate = usual_rate(encoder.width, encoder.layers, config.model.lora_rank)
+    reason = "The paper's rate is raised for an encoder that is smaller than bert-base."
+    yield Choice({"train.learning_rate": rate}, reason)
+
+
+def usual_rate(width: int, layers: int, lora_rank: int) -> float:
+    rate = _PAPER_RATE * _PAPER_WIDTH / width * (_PAPER_LAYERS / layers) ** 0.5
+    if lora_rank:
+        rate *= _RATE_FACTOR_FOR_LORA
+    return to_two_digits(rate)
+
+
+def to_two_digits(number: float) -> float:
+    return float(f"{number:.2g}")
+
+
+def optimizer(config: Config, facts: Facts) -> Iterator[Choice]:
+    is_default_recipe = config.model.kind == "bison" and is_one_stream(config)
+    is_narrow = facts.profile.encoder(config).width <= _MAX_WIDTH_FOR_MUON
+    if is_default_recipe and is_narrow and not config.model.lora_rank:
+        reason = "Muon learns faster than Adam, and costs so narrow an encoder little."
+        yield Choice({"train.optimizer": "muon"}, reason)
+    else:
+        yield Choice({"train.optimizer": "adam"}, "Adam is the optimiser of the paper.")
+
+
+def scored_examples(config: Config, facts: Facts) -> Iterator[Choice]:
+    """Scores only the start of a held-out split that would take too much of the minutes."""
+    timing = facts.machine.timing
+    if timing is None:
+        return
+    affordable = _MAX_SHARE_FOR_ONE_SPLIT * _budget(config) / _seconds_to_score(1, config, timing)
+    limit = max(int(affordable), _MIN_SCORED_EXAMPLES)
+    if max(facts.profile.held_out.values(), default=0) > limit:
+        reason = f"To leave time for training, only the first {limit} held-out examples count."
+        yield Choice({"data.eval_limit": limit}, reason, is_logged=True)
+
+
+def step_count(config: Config, facts: Facts) -> Iterator[Choice]:
+    """Gives the steps all the time that starting and scoring leave."""
+    timing = facts.machine.timing
+    if timing is None:
+        return
+    budget = _budget(config)
+    held_out = facts.profile.held_out
+    seconds_left = budget - timing.spent_seconds - _closing_seconds(config, facts, timing)
+    per_scoring = (
+        _seconds_to_score(held_out.get("dev", 0), config, timing) + _SECONDS_PER_CHECKPOINT
+    )
+    max_steps = max(MAX_EPOCHS * timing.steps_per_epoch, _MIN_STEPS_OF_A_SMALL_FILE)
+
+    # Within the first epochs the last model is the best, so dev is scored every second at most.
+    epochs = min(seconds_left / timing.step_seconds, max_steps) / timing.steps_per_epoch
+    affordable = _MAX_SHARE_FOR_DEV * budget / per_scoring
+    scorings = max(int(min(epochs / 2, affordable, _MAX_SCORINGS)), 1)
+
+    per_step = timing.step_seconds
+    if config.train.eval_every:
+        per_step += per_scoring / config.train.eval_every
+        seconds_left -= per_scoring
+    else:
+        seconds_left -= per_scoring * scorings
+        if facts.parent:  # It is scored too, before the first step.
+            seconds_left -= per_scoring
+    seconds_left = max(seconds_left, MIN_TRAINING_SHARE * budget)
+    steps = min(max(int(seconds_left / per_step), 1), max_steps)
+
+    reason = (
+        f"A step takes {timing.step_seconds:.2g} s, so {config.train.minutes:g} minutes allow "
+        f"{steps} steps, or {steps / timing.steps_per_epoch:.1f} epochs."
+    )
+    if steps == max_steps:
+        reason += " More would only learn the rows by heart, so it ends early."
+    yield Choice({"train.steps": steps}, reason, is_logged=True)
+    if "dev" in held_out:
+        reason = "Dev is scored as often as the time allows, and at most every second epoch."
+        yield Choice({"train.eval_every": math.ceil(steps / scorings)}, reason)
+
+
+def _budget(config: Config) -> float:
+    """Returns the run's budget in seconds."""
+    assert config.train.minutes
+    return 60 * config.train.minutes
+
+
+def _seconds_to_score(examples: int, config: Config, timing: Timing) -> float:
+    assert config.train.batch_size
+    scored = min(examples, config.data.eval_limit or examples)
+    return scored * _COST_OF_A_SCORED_EXAMPLE * timing.step_seconds / config.train.batch_size
+
+
+def _closing_seconds(config: Config, facts: Facts, timing: Timing) -> float:
+    """Estimates the work that a run does once: compiling the scoring, test, and the baselines."""
+    assert config.train.batch_size
+    held_out = facts.profile.held_out
+    if not held_out:
+        return 0.0
+    compiling = _COMPILATIONS_FOR_SCORING * timing.compile_seconds
+    test = _seconds_to_score(held_out.get("test", 0), config, timing)
+    rows = config.train.batch_size * timing.steps_per_epoch
+    lookups = _LOOKUP_SECONDS_PER_ROW * rows * len(held_out)
+    return compiling + test + lookups
+
+
+def bucket_count(config: Config, facts: Facts) -> int:
+    """Returns how many shapes the batches may be padded to.
+
+    Padding falls as 1 / count and compiling grows with the count, so the best count is a square
+    root of the run's length.
+    """
+    train = config.train
+    if train.minutes:
+        count = math.sqrt(_budget(config) / _SECONDS_FOR_THREE_COMPILATIONS)
+        return min(max(int(count), 1), _MAX_BUCKETS)
+    assert train.batch_size
+    examples = train.steps * train.batch_size if train.steps else train.epochs * facts.profile.rows
+    encoder = facts.profile.encoder(config)
+    count = math.sqrt(examples * encoder.layers * encoder.width**2 / _WORK_OF_A_COMPILATION)
+    return min(max(int(count), _MIN_BUCKETS), _MAX_BUCKETS)

@@ -1,0 +1,85 @@
+"""These rules choose what a token is, and how many of them a source and an output may have."""
+
+import math
+from collections.abc import Iterator
+
+from bison_jax.codec import codec_class
+from bison_jax.config import Config, with_values
+from bison_jax.method.layouts import LAYOUTS
+from bison_jax.tasks import TASKS
+from bison_jax.training.choosing.basics import is_one_stream
+from bison_jax.training.choosing.facts import Facts
+from bison_jax.training.choosing.recipe import Choice
+from bison_jax.training.start import effective_settings
+
+_MAX_CHARACTERS_FOR_LETTERS = 48
+_MAX_SOURCE_WORDS_FOR_LETTERS = 3
+# Phrases save only a few hundredths of prose, which is the worse for them.
+_MIN_PHRASE_SAVING = 0.2
+_SLOT_STEP = 8
+_MIN_SLOTS = 2  # a token and [SEP]
+_MIN_SOURCE_LENGTH = 3  # [CLS], a token and [SEP]
+
+
+def letters(config: Config, facts: Facts) -> Iterator[Choice]:
+    if config.data.letters is not None:
+        return
+    if _may_add_tokens(config) and _suits_letters(config, facts):
+        reason = "Each letter is a token, which suits short texts from which little is copied."
+        yield Choice({"data.letters": True}, reason, is_logged=True)
+    else:
+        yield Choice({"data.letters": False}, "The texts are read in the encoder's word pieces.")
+
+
+def _suits_letters(config: Config, facts: Facts) -> bool:
+    """Tells whether a few words become a short text that is neither a copy nor a label."""
+    texts = facts.profile.texts
+    return (
+        texts.long_characters <= _MAX_CHARACTERS_FOR_LETTERS
+        and texts.median_source_words <= _MAX_SOURCE_WORDS_FOR_LETTERS
+        and texts.distinct_target_share >= 0.5
+        and facts.profile.tokens(config).uncopied_share > 0.5
+    )
+
+
+def phrases(config: Config, facts: Facts) -> Iterator[Choice]:
+    if config.data.phrases is not None:
+        return
+    saving = 0.0
+    if _may_add_tokens(config):
+        with_phrases = with_values(config, {"data.phrases": True})
+        saving = facts.profile.tokens(with_phrases).phrase_saving
+    if saving >= _MIN_PHRASE_SAVING:
+        reason = f"The targets have fixed parts. As one token each, those save {saving:.0%}."
+        yield Choice({"data.phrases": True}, reason, is_logged=True)
+    else:
+        yield Choice({"data.phrases": False}, "No fixed parts of the targets become tokens.")
+
+
+def _may_add_tokens(config: Config) -> bool:
+    """Tells whether letters and phrases are open to a run: the default recipe on a user's pairs."""
+    has_forms = codec_class(effective_settings(config)).has_forms
+    return has_forms and is_one_stream(config) and TASKS[config.data.task].is_of_pairs
+
+
+def length_limits(config: Config, facts: Facts) -> Iterator[Choice]:
+    positions = facts.profile.encoder(config).positions
+    if not LAYOUTS[effective_settings(config).layout].shares_positions:
+        values = {"data.max_source_length": positions, "data.max_target_length": positions}
+        yield Choice(values, "A source and an output may each fill the encoder's positions.")
+        return
+    slot_count = config.data.max_target_length or _slots_for_the_targets(config, facts, positions)
+    source_limit = max(positions - slot_count, _MIN_SOURCE_LENGTH)
+    values = {"data.max_source_length": source_limit, "data.max_target_length": slot_count}
+    reason = "The slots have room for the targets, and the source gets the other positions."
+    yield Choice(values, reason)
+
+
+def _slots_for_the_targets(config: Config, facts: Facts, positions: int) -> int:
+    percentage = LAYOUTS[effective_settings(config).layout].fitted_percentage
+    needed = facts.profile.tokens(config).target_length_at(percentage) + 1  # for [SEP]
+    if facts.parent and LAYOUTS[facts.parent.layout].shares_positions:
+        needed = max(needed, facts.parent.max_target_length)
+    rounded_up = math.ceil(needed / _SLOT_STEP) * _SLOT_STEP
+    room = positions - (config.data.max_source_length or positions // 2)
+    return max(min(rounded_up, room), _MIN_SLOTS)
