@@ -1,4 +1,4 @@
-"""This runs bison_jax as a contender. Its own decoder and trainer run; only the lengths are held."""
+"""This times bison_jax with its own decoder and trainer. Only the lengths are held."""
 
 import contextlib
 import dataclasses

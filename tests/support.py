@@ -1,6 +1,7 @@
 """A tiny BERT and a tiny task, made from seeds."""
 
 import csv
+import dataclasses
 import json
 import os
 import random
@@ -22,9 +23,10 @@ from bison_jax.decoding import scheduler, strategies
 from bison_jax.decoding.controls import Controls
 from bison_jax.decoding.rules import Rules, Sampling
 from bison_jax.decoding.searches.uncover import Uncover
-from bison_jax.inference.batching import Decoder, Job
-from bison_jax.inference.demand import Demand
+from bison_jax.inference.decoder import Decoder
+from bison_jax.inference.jobs import Job
 from bison_jax.inference.planning import Plan
+from bison_jax.inference.request import DecodeRequest
 from bison_jax.method.bison import Bison
 from bison_jax.method.heads.pointer import Pointer
 from bison_jax.method.heads.vocabulary import Cut, Full
@@ -115,7 +117,7 @@ def hiding(**settings):
     )
 
 
-def demand_of(
+def request_of(
     strategy,
     slot_count,
     block_size,
@@ -135,18 +137,21 @@ def demand_of(
         Sampling(**knobs) if controls.is_sampling else None,
     )
     sizes = (slot_count, block_size, len(VOCABULARY))
-    plain = Uncover(rules, slot_count, strategies.resolve(strategy), *sizes)
-    return Demand(controls, plain, batch_size, guide)
+    uncover = Uncover(rules, slot_count, strategies.resolve(strategy), *sizes)
+    return DecodeRequest(controls, uncover, batch_size, guide)
 
 
-def plan_of(network, strategy, slot_count, source_limit=24, **options):
-    block_size = network.slots_per_block(slot_count)
-    return Plan(network, demand_of(strategy, slot_count, block_size, **options), source_limit)
+def decoder_of(network, strategy, slot_count, source_limit=24, **options):
+    """Returns a decoder without weights, which `decoded` gives it."""
+    request = request_of(strategy, slot_count, network.slots_per_block(slot_count), **options)
+    plan = Plan(network, source_limit, slot_count, request.batch_size, request.controls.beams)
+    return Decoder(request, plan, params={})
 
 
-def decoded(plan, params, sources, seeds=None):
+def decoded(decoder, params, sources, seeds=None):
     jobs = list(map(Job, sources, seeds or [()] * len(sources)))
-    return [output for (output,) in Decoder(plan, runner.place(params)).decode(jobs)]
+    decoder = dataclasses.replace(decoder, params=runner.place(params))
+    return [output for (output,) in decoder.decode(jobs)]
 
 
 def scripted(tables, strategy, rows=2, on_step=None, block_size=None, **options):
@@ -170,8 +175,8 @@ def scripted(tables, strategy, rows=2, on_step=None, block_size=None, **options)
             row_count=rows,
         )
 
-    demand = demand_of(strategy, slot_count, block_size or slot_count, **options)
-    return jax.device_get(run(demand.plain))
+    request = request_of(strategy, slot_count, block_size or slot_count, **options)
+    return jax.device_get(run(request.uncover))
 
 
 def write_backbone(folder):

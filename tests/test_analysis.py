@@ -8,7 +8,6 @@ from support import ENCODER, SPECIAL, random_params, write_table
 
 import bison_jax
 from bison_jax import Generation, UserError
-from bison_jax.inference import probing
 from bison_jax.inference.analysis import analysis, figures
 from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.models import masked_lm
@@ -20,7 +19,7 @@ GENERATION = Generation("a b c", "", [4, 5, 6], [0, 1, 2], False)
 def weights_of(paper, params, layer, **changes):
     model = bison_jax.load(paper).with_params(params)
     model = dataclasses.replace(model, network=dataclasses.replace(model.network, **changes))
-    weights = probing.attention(model, GENERATION, layer)
+    weights = model.probe.attention(GENERATION, layer)
     return np.concatenate([weights[..., :-5].sum(axis=2, keepdims=True), weights[..., -5:]], axis=2)
 
 

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from etils import epath
-from support import ENCODER, SPECIAL, decoded, network_of, plan_of
+from support import ENCODER, SPECIAL, decoded, decoder_of, network_of
 
 import bison_jax
 from bison_jax import UserError
@@ -63,8 +63,8 @@ def test_the_cached_loop_equals_whole_passes_without_padding(kind, attention, ba
 
     sources = [[SPECIAL.cls, *random.integers(0, 12, n), SPECIAL.sep] for n in (3, 17) * 3]
     # Sampled, so that the outputs differ, and end at any length.
-    plan = plan_of(network, "left_to_right", 6, temperature=1.0, batch_size=2)
-    outputs = decoded(plan, params, sources, [[number, 0] for number in range(6)])
+    decoder = decoder_of(network, "left_to_right", 6, temperature=1.0, batch_size=2)
+    outputs = decoded(decoder, params, sources, [[number, 0] for number in range(6)])
     assert sum(len(output.token_ids) for output in outputs) > 10
     for number, (tokens, order, log_probs, *_) in enumerate(outputs):
         # What follows a token is filled with noise, which it must not see.

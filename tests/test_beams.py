@@ -1,5 +1,6 @@
 """Beam search with a real model and its cache, against searches in plain Python."""
 
+import dataclasses
 import functools
 import itertools
 import json
@@ -7,13 +8,22 @@ import json
 import jax
 import numpy as np
 import pytest
-from support import ENCODER, ROOT, SPECIAL, bison, plain_logits, plan_of, random_params, write_table
+from support import (
+    ENCODER,
+    ROOT,
+    SPECIAL,
+    bison,
+    decoder_of,
+    plain_logits,
+    random_params,
+    write_table,
+)
 
 import bison_jax
 from bison_jax import UserError
 from bison_jax.data.batches import Batch, pad
 from bison_jax.decoding.searches.beam import BeamSearch
-from bison_jax.inference.batching import Decoder, Job
+from bison_jax.inference.jobs import Job
 from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.passes import Keys
@@ -49,8 +59,8 @@ def ranked(source, candidates, block_size, penalty):
 
 def searched(block_size, beams, **options):
     options |= {"banned": tuple(set(range(ENCODER.vocab_size)) - set(WRITABLE)), "batch_size": 2}
-    plan = plan_of(bison(LAYOUTS[block_size]), "left_to_right", T, 8, best=beams, **options)
-    return list(Decoder(plan, PARAMS).decode(list(map(Job, SOURCES))))
+    decoder = decoder_of(bison(LAYOUTS[block_size]), "left_to_right", T, 8, best=beams, **options)
+    return list(dataclasses.replace(decoder, params=PARAMS).decode(list(map(Job, SOURCES))))
 
 
 def closed(output):

@@ -11,7 +11,7 @@ import bison_jax
 from benchmarks import arithmetic, comparison, confidence, ours, workload
 from bison_jax.data.examples import Example
 from bison_jax.decoding import guessing
-from bison_jax.inference.batching import Job
+from bison_jax.inference.jobs import Job
 from bison_jax.models import backbone
 
 

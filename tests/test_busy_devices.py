@@ -11,22 +11,22 @@ from support import logged
 
 import bison_jax
 from bison_jax.errors import RunError
-from bison_jax.inference.batching import Decoder, Job
+from bison_jax.inference.decoder import JobChunk
+from bison_jax.inference.jobs import Job
 from bison_jax.method.bison import Bison
 from bison_jax.models import fused
 from bison_jax.runtime import devices
 from bison_jax.tasks import load_splits
-from bison_jax.training.choosing import resolving
-from bison_jax.training.running.preparing import prepare
+from bison_jax.training.running.preparing import choose_and_prepare
 from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir import checkpoints
 
 
 def trainer_of(config, **changes):
     config.train.optimizer, config.train.accumulation = "adam", 1
-    run = prepare(config, load_splits(config.data))
+    run = choose_and_prepare(config, load_splits(config.data))
     network = run.model.network.with_config(**changes)
-    return Trainer(run.config, network, run.batches, run.start.params(run.config), run.trainable)
+    return Trainer(run.config, network, run.batches, run.start.initial_params(), run.trainable)
 
 
 def traced_step(trainer):
@@ -69,8 +69,7 @@ def test_a_fused_attention_with_a_wrong_gradient_is_not_used(monkeypatch):
 
 
 def on_a_gpu(model, **controls):
-    plan = model.decoder(None, 8, **controls).plan
-    return Decoder(dataclasses.replace(plan, platform="gpu"), model.params)
+    return model.decoder(None, 8, **controls).with_plan(platform="gpu")
 
 
 def test_a_gpu_encodes_sources_in_bulk_and_writes_the_same(trained, monkeypatch):
@@ -94,7 +93,7 @@ def test_a_step_from_a_cache_tests_no_loop_but_its_own_and_turns_no_cache(traine
     model = dataclasses.replace(model, network=model.network.with_config(fused_attention="xla"))
     monkeypatch.setattr(fused, "works", lambda *_: True)
     monkeypatch.setattr(fused, "attend", lambda *_: pytest.fail("So few queries were fused."))
-    call = on_a_gpu(model, drafts=0).call([], 8, 16, 1)
+    call = on_a_gpu(model, drafts=0).call(JobChunk([], 8, 16), 1)
     jaxpr = str(jax.make_jaxpr(call.program())(call.shared, call.examples))
     assert len(re.findall(r"= while\[", jaxpr)) == 2  # of the turns, and of the steps
     assert len(re.findall(r"= cond\[", jaxpr)) == jaxpr.count("branches_platforms")
@@ -107,29 +106,6 @@ def test_a_second_call_traces_nothing(trained, monkeypatch):
     jax.monitoring.register_event_duration_secs_listener(lambda x, *_, **__: events.append(x))
     model.generate(["a b", "b c"], batch_size=2)
     assert not [event for event in events if "/compile/" in event]
-
-
-@pytest.mark.parametrize(
-    ("platform", "count", "memory", "rows", "size"),
-    [
-        ("cpu", 8, 1, 10**6, 16),
-        ("gpu", 1, 1, 10**6, 16),
-        ("gpu", 1, 4, 10**6, 64),
-        ("tpu", 8, 1, 10**6, 128),
-        ("tpu", 64, 2, 10**6, 256),
-        ("tpu", 8, 1, 5000, 48),
-        ("tpu", 8, 1, 200, 16),
-    ],
-)
-def test_the_batch_grows_with_the_devices(monkeypatch, platform, count, memory, rows, size):
-    for name, value in {
-        "platform": platform,
-        "all_device_count": count,
-        "memory_scale": memory,
-    }.items():
-        monkeypatch.setattr(devices, name, lambda value=value: value)
-    assert resolving.usual_batch_size(rows) == size
-    assert [bison_jax.get_config(x).train.batch_size for x in ("dd", "sharc")] == [15, 15]
 
 
 def test_steps_go_on_while_a_checkpoint_is_written(config, tmp_path, monkeypatch):

@@ -6,7 +6,7 @@ from support import ROOT
 
 from bison_jax import Config, UserError, get_config
 from bison_jax.config import flatten, override
-from bison_jax.training.configs import validate
+from bison_jax.training.choosing.checks import validate
 
 
 @pytest.mark.parametrize(

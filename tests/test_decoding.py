@@ -13,8 +13,8 @@ from support import (
     VOCABULARY,
     bison,
     decoded,
+    decoder_of,
     plain_logits,
-    plan_of,
     random_params,
     scripted,
 )
@@ -24,7 +24,7 @@ from bison_jax import UserError
 from bison_jax.data.batches import pad
 from bison_jax.decoding import strategies
 from bison_jax.inference import program
-from bison_jax.inference.batching import Decoder, Job
+from bison_jax.inference.jobs import Job
 from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.method.layouts.full import FullLayout
 from bison_jax.runtime import devices, runner
@@ -212,8 +212,8 @@ def make_sources(lengths):
 
 
 def decode_all(name, sources, batch_size, source_limit=24, layout=FULL):
-    plan = plan_of(bison(layout), name, T, source_limit, batch_size=batch_size)
-    return [output[:2] for output in decoded(plan, model_params(layout is not FULL), sources)]
+    decoder = decoder_of(bison(layout), name, T, source_limit, batch_size=batch_size)
+    return [output[:2] for output in decoded(decoder, model_params(layout is not FULL), sources)]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -270,7 +270,7 @@ def test_only_a_large_encoders_full_buckets_get_further_widths(
     encoder_width, layout, rows, width, narrower
 ):
     network = bison(layout, dataclasses.replace(ENCODER, width=encoder_width))
-    assert plan_of(network, "left_to_right", T, 194).narrower(rows, width) == narrower
+    assert decoder_of(network, "left_to_right", T, 194).narrower(rows, width) == narrower
 
 
 @pytest.mark.parametrize(("lengths", "width"), [([1, 4], 4), ([5, 2], 8), ([3, 9], 16)])
@@ -304,7 +304,7 @@ def test_many_cores_do_not_multiply_a_large_models_cache(layers, width, plan, mo
     monkeypatch.setattr(devices, "most_lanes", lambda: 8)
     config = dataclasses.replace(ENCODER, layers=layers, width=width)
     network = bison(BlockLayout(1), config)
-    assert plan_of(network, "left_to_right", T, 512).parts_and_rows(8192, 512) == plan
+    assert decoder_of(network, "left_to_right", T, 512).plan.lanes_and_rows(8192, 512) == plan
 
 
 def test_more_sources_need_no_more_compilations():
@@ -315,8 +315,8 @@ def test_more_sources_need_no_more_compilations():
         if event.endswith("jaxpr_to_mlir_module_duration"):
             compilations.append(details.get("fun_name", ""))
 
-    plan = plan_of(bison(FULL), "left_to_right", T, batch_size=4)
-    decoder = Decoder(plan, runner.place(model_params()))
+    decoder = decoder_of(bison(FULL), "left_to_right", T, batch_size=4)
+    decoder = dataclasses.replace(decoder, params=runner.place(model_params()))
     jax.monitoring.register_event_duration_secs_listener(listen)
     list(decoder.decode(list(map(Job, make_sources(list(range(1, 14)) * 11)))))
     assert not compilations

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DESCRIPTION, SPECIAL, bison, decoded, demand_of, plan_of, with_pointer
+from support import DESCRIPTION, SPECIAL, bison, decoded, decoder_of, request_of, with_pointer
 from support import random_params as encoder_params
 
 import bison_jax
@@ -60,8 +60,10 @@ def test_drafts_change_no_output(family, has_pointer, drafts, controls):
         sources, seeds = [[CLS, *text, SEP] for text in texts], [(i, 7) for i in range(len(texts))]
 
         def run(**more):
-            plan = plan_of(network, "left_to_right", T, min_length=min_length, **controls, **more)
-            return decoded(plan, params, sources, seeds)
+            decoder = decoder_of(
+                network, "left_to_right", T, min_length=min_length, **controls, **more
+            )
+            return decoded(decoder, params, sources, seeds)
 
         plain, guide = run(), NO_GUIDE
         if is_guided:  # by half of these very outputs, so that long runs of guesses are right
@@ -88,7 +90,7 @@ def test_each_token_takes_one_pass_without_drafts(monkeypatch):
 
     monkeypatch.setattr(Bison, "run_pass", counted)
     network, params = model_of({}, has_pointer=True)
-    decoded(plan_of(network, "left_to_right", 5, min_length=5), params, [[CLS, 3, SEP]])
+    decoded(decoder_of(network, "left_to_right", 5, min_length=5), params, [[CLS, 3, SEP]])
     jax.effects_barrier()
     assert len(passes) == 5
 
@@ -104,7 +106,9 @@ def test_an_edit_that_is_seen_after_a_wrong_guess_is_guessed_in_the_next_pass():
         return Pass(Prediction.of_all_tokens(logits), jax.numpy.ones(1, bool), memory)
 
     written = scheduler.decode(
-        DraftAndVerify(demand_of("left_to_right", T, 1).plain, jax.numpy.array(NO_GUIDE), drafts=5),
+        DraftAndVerify(
+            request_of("left_to_right", T, 1).uncover, jax.numpy.array(NO_GUIDE), drafts=5
+        ),
         model=model,
         sources=jax.device_put(pad([[CLS, 1, 7, 2, 6, 3, SEP]], 1, 8)),
         keys=jax.random.key(0)[None],
@@ -146,8 +150,8 @@ def test_guesses_drop_a_word_of_two_tokens_and_keep_one_that_starts_alike():
 
 def test_drafts_are_on_for_few_rows_unless_the_user_or_the_search_says_otherwise(trained, paper):
     def drafts(folder, rows, **controls):
-        demand = bison_jax.load(folder).decoder(**controls).plan.demand
-        return getattr(demand.search(planning.usual_drafts(rows, "tpu")), "drafts", 0)
+        request = bison_jax.load(folder).decoder(**controls).request
+        return getattr(request.search(planning.default_drafts(rows, "tpu")), "drafts", 0)
 
     assert [drafts(trained, rows) for rows in (1, 64, 256)] == [7, 1, 0]
     assert [drafts(trained, 256, drafts=count) for count in (0, 5)] == [0, 5]

@@ -5,17 +5,20 @@ import random
 from dataclasses import replace
 
 import pytest
+from etils import epath
 from hypothesis import given
 from hypothesis import strategies as st
 from support import WORDS, make_config, write_table
 
 import bison_jax
 from bison_jax import UserError
-from bison_jax.inference import batching
 from bison_jax.inference import model as model_module
+from bison_jax.inference.decoder import Decoder
+from bison_jax.inference.jobs import Output
 from bison_jax.tasks import load_splits
 from bison_jax.text import pieces
-from bison_jax.training.running.preparing import prepare
+from bison_jax.training.running.preparing import choose_and_prepare
+from bison_jax.training.workdir.identity import Identity
 
 LONG = " ".join(WORDS[1:] * 6)  # 66 tokens, for an encoder with 64 positions
 
@@ -125,7 +128,7 @@ def test_the_other_rows_are_written_and_the_status_is_2(folder, tmp_path, comman
 @pytest.mark.parametrize("controls", [{}, {"beams": 2}])
 def test_an_output_that_outgrows_the_usual_slots_is_that_of_all_slots(editor, controls):
     whole, text = with_statistics(editor, split_above=0), " ".join(WORDS + WORDS[::-1]) + "?"
-    assert whole.plan(whole.decoder().plan.demand).slot_count == 16
+    assert whole.decoder().plan.slot_count == 16
     staged, plain = (
         model.generate([text, "b c d?"], min_length=4, **controls)
         for model in (whole, with_statistics(whole, target_length=0))
@@ -143,12 +146,12 @@ def test_an_output_that_outgrows_the_usual_slots_is_that_of_all_slots(editor, co
 )
 def test_an_output_that_loops_gets_a_second_try(editor, monkeypatch, first, second, kept):
     def scripted(decoder, chunks):
-        ids = second if decoder.plan.demand.plain.rules.no_repeat_ngram else first
+        ids = second if decoder.request.rules.no_repeat_ngram else first
         ids, count = ids[: decoder.plan.slot_count], decoder.plan.slot_count
-        output = batching.Output(ids, ids, ids, len(ids), 0.0, len(ids) < count)
+        output = Output(ids, ids, ids, len(ids), 0.0, len(ids) < count)
         return [[output] for jobs, _, _ in chunks for _ in jobs]
 
-    monkeypatch.setattr(batching.Decoder, "_decode_chunks", scripted)
+    monkeypatch.setattr(Decoder, "run_chunks", scripted)
     (found,) = editor.generate(["b c?"])
     wanted = {"first": (first, False), "second": (second, True)}[kept]
     assert (found.token_ids, found.finished) == wanted
@@ -160,7 +163,7 @@ def test_rows_that_do_not_fit_are_left_out_or_refused_and_cut_only_if_asked(
     def prepared(long_rows, **data):
         config = config_for(backbone, tmp_path, [(x, x) for x in sentences(60)] + long_rows)
         config.data = replace(config.data, phrases=False, **data)
-        return prepare(config, load_splits(config.data))
+        return choose_and_prepare(config, load_splits(config.data))
 
     fitting = " ".join(WORDS * 5)
     run = prepared([(LONG, "b"), ("b", LONG), (fitting, fitting)])
@@ -178,5 +181,15 @@ def test_a_child_starts_from_its_parents_layout_and_limits(paper, backbone, pair
     config = make_config(backbone, pairs)
     config.train.init_from, config.data.max_source_length = paper, None
     config.data.max_target_length = None
-    found = prepare(config, load_splits(config.data)).model.settings
+    found = choose_and_prepare(config, load_splits(config.data)).model.settings
     assert found.layout == "full" and found.max_target_length >= 5 and found.max_source_length > 12
+
+
+def test_a_child_that_took_its_parents_block_size_can_be_resumed(paper, config, tmp_path):
+    config.train.init_from = paper
+    run = choose_and_prepare(config, load_splits(config.data))
+    assert run.recipe.chosen["model.block_size"] == 8
+    identity = Identity(config, {})
+    identity.write(epath.Path(tmp_path), run, weights=None)
+    identity.check(epath.Path(tmp_path))
+    assert bison_jax.get_config(tmp_path) == config

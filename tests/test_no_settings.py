@@ -1,117 +1,58 @@
-"""From a file to a model with no settings: what is chosen, the budget, the report, and updates."""
+"""From a file to a model with no settings: the minutes, the report, and updates."""
 
 import json
 import random
+import re
 import shutil
 from unittest import mock
 
 import datasets
 import pandas
 import pytest
-from support import CASES, TINY, demand_of, logged, write_table
+from support import CASES, TINY, logged, write_table
 
 import bison_jax
 from bison_jax.codec.data_statistics import DataStatistics
 from bison_jax.config import with_values
 from bison_jax.data.examples import Example
 from bison_jax.inference.planning import Plan
-from bison_jax.runtime import devices
 from bison_jax.scoring import accepting
 from bison_jax.scoring.sari import sari
 from bison_jax.tasks import load_splits
 from bison_jax.training import fitting, updating
-from bison_jax.training.choosing import budget
-from bison_jax.training.choosing import encoders as choosing
+from bison_jax.training.choosing import encoders, steps
+from bison_jax.training.choosing.facts import Timing
 from bison_jax.training.judging import report, selection
-from bison_jax.training.running import preparing
+from bison_jax.training.running import pace
+from bison_jax.training.running.preparing import starting_point
 
 WORDS = ["house", "river", "garden", "table", "window", "letter", "winter", "market", "doctor"]
-OTHER_WORDS = ["red", "green", "blue", "black", "white", "slow", "fast", "tall", "short"]
 CARD = "4556737586899855"
 
 
-def rows(make, count=300):
+def records(count):
     generator = random.Random(0)
-    return [Example(*make(generator.sample(WORDS, 6), number)) for number in range(count)]
+    sources = [generator.sample(WORDS, 6) for _ in range(count)]
+    return [
+        Example(" ".join(words), json.dumps({"first_word": words[0], "last_word": words[5]}))
+        for words in sources
+    ]
 
 
-PROSE = rows(lambda words, n: (" ".join(words), " ".join(reversed(words))))
-RECORDS = rows(lambda x, n: (" ".join(x), json.dumps({"first_word": x[0], "last_word": x[5]})))
-SPELLINGS = rows(lambda x, n: (x[0][:3] + x[1], " ".join(x[0][:3] + x[1]).upper() + str(n)))
-LABELS = rows(lambda x, n: (f"{x[0]} {x[1]}", "odd" if n % 2 else "even"))
-GERMAN = rows(lambda x, n: (f"Die Häuser gehören zu den Flüssen {n}", "Schöne Grüße übrigens"))
-LONG = rows(lambda x, n: (" ".join(x * 100), x[0]), 20)
+def test_train_goes_from_a_file_to_a_report_with_nothing_but_the_minutes(tmp_path, command):
+    pairs = [(row.source, row.target) for row in records(300)]
+    file = write_table(tmp_path / "pairs.csv", [("source", "target"), *pairs])
+    status, results, log = command("train", file, "--minutes", 0.25, "--workdir", tmp_path / "run")
+    assert status == 0, log
+    assert f"The texts are English. The encoder is {TINY}" in log
+    assert "The targets have fixed parts" in log
+    assert "To use it: bison-jax generate" in log
 
-
-def choices(data, monkeypatch, peak, **values):
-    monkeypatch.setattr(devices, "peak_operations", lambda dtype: peak)
-    config = with_values(bison_jax.Config(), {"train.minutes": 5} | values)
-    start = preparing.starting_point(with_values(config, {"model.name": TINY}))
-    _, codec = preparing._fitted_codec(start, data)
-    return choosing.with_encoder(config, data, codec), codec
-
-
-def chosen(*arguments, **values):
-    config, codec = choices(*arguments, **values)
-    return config.model, codec
-
-
-@pytest.mark.parametrize(
-    ("data", "name", "letters", "phrases"),
-    [
-        (PROSE, "L-2_H-128", False, False),
-        (RECORDS, "L-2_H-128", False, True),
-        (SPELLINGS, "L-2_H-128", True, False),
-        (LABELS, "L-2_H-128", False, False),
-        (GERMAN[:4], "multilingual", False, False),
-        (LONG, "ModernBERT", False, False),
-    ],
-)
-def test_the_data_chooses(data, name, letters, phrases, monkeypatch):
-    model, codec = chosen(data, monkeypatch, peak=1e9)
-    assert name in model.name and codec.settings.letters == letters
-    assert bool(codec.phrases) == phrases
-    targets = [row.target for row in data[:20]]
-    assert [codec.decode(x, "") for x in codec.target_tokens(targets, targets)] == targets
-
-
-def test_more_time_or_a_faster_device_gets_a_larger_encoder(monkeypatch):
-    found = [chosen(PROSE, monkeypatch, peak)[0] for peak in (1e9, 2e10, 1e14)]
-    assert [(x.layers, x.slot_layers) for x in found] == [(2, None), (3, 1), (12, None)]
-    assert chosen(PROSE, monkeypatch, 1e9, **{"train.minutes": 72})[0] == found[1]
-    assert [x.dropout for x in found] == ["auto", 0.1, 0.1]
-
-
-def test_targets_with_many_words_of_their_own_keep_a_small_encoder_for_more_steps(monkeypatch):
-    def choice(source, target, **values):
-        data = [Example(source(row.source), target(row.source)) for row in PROSE] * 40
-        return choices(data, monkeypatch, 5e10, **{"train.minutes": 30} | values)[0]
-
-    def twice(text):
-        return f"{text} {text}"
-
-    def others(text):
-        return " ".join(OTHER_WORDS[WORDS.index(word)] for word in twice(text).split())
-
-    copied, written = choice(twice, twice), choice(twice, others, **{"data.phrases": False})
-    assert (copied.model.layers, copied.train.batch_size) == (6, None)
-    assert (written.model.layers, written.train.batch_size) == (2, 64)
-    assert written.train.learning_rate == 2 * 1.5e-3
-    own = choice(twice, others, **{"data.phrases": False, "train.learning_rate": 1e-3})
-    assert (own.train.batch_size, own.train.learning_rate) == (None, 1e-3)
-
-
-def test_rewording_gets_a_larger_encoder_sooner_than_editing_or_records_do(monkeypatch):
-    def layers(make):
-        data = [Example(row.source, make(row.source.split())) for row in PROSE] * 10
-        return chosen(data, monkeypatch, 2e10)[0].layers
-
-    def reworded(words):
-        return " ".join(OTHER_WORDS[WORDS.index(word)] for word in words)
-
-    assert layers(reworded) == 3
-    assert layers(lambda words: " ".join(words).capitalize()) == 2
-    assert layers(lambda words: json.dumps({"the first of all the words": words[0]})) == 2
+    planned = int(re.search(r"0\.25 minutes allow (\d+) steps", log)[1])
+    config = json.loads((tmp_path / "run/config.json").read_text())
+    assert config["train"]["steps"] == planned == logged(tmp_path / "run")[-1]["step"]
+    assert json.loads(results).keys() == {"dev", "test"}
+    assert bison_jax.load(tmp_path / "run").codec.phrases
 
 
 @pytest.mark.parametrize(
@@ -121,31 +62,28 @@ def test_rewording_gets_a_larger_encoder_sooner_than_editing_or_records_do(monke
 def test_one_long_source_does_not_widen_the_scoring_of_many(count, platform, widths):
     network = mock.Mock(config=mock.Mock(layers=3, width=384))
     network.cache_config = network.config
-    demand, statistics = demand_of("left_to_right", 16, 1), DataStatistics(source_length=192)
-    plan = Plan(network, demand, 512, platform=platform, statistics=statistics, is_frugal=True)
+    statistics = DataStatistics(source_length=192)
+    plan = Plan(
+        network, 512, 16, platform=platform, statistics=statistics, prefers_few_programs=True
+    )
     assert sorted({chunk.width for chunk in plan.chunks([40] * count + [150, 500])}) == widths
 
 
-def test_no_phrase_holds_what_is_copied_or_what_few_rows_have(monkeypatch):
+def test_no_phrase_holds_what_is_copied_or_what_few_rows_have():
+    rows = records(300)
     secret = Example("house", json.dumps({"first_word": f"{CARD} zebra quartz " * 9}))
-    _, codec = chosen([*RECORDS, secret, secret], monkeypatch, 1e9)
+    config = with_values(bison_jax.Config(), {"model.name": TINY, "data.phrases": True})
+    codec = starting_point(config).model.codec.fit([*rows, secret, secret])
     texts = b"|".join(codec.tokenizer.phrases).decode()
     assert '{"first_word": "' in texts and not any(x in texts for x in [*WORDS, "zebra", "455"])
-    assert len(codec.target_tokens([RECORDS[0].source], [RECORDS[0].target])[0]) == 5
-
-
-@pytest.mark.parametrize(("epoch", "dev"), [(10_000, 500), (100, 500), (10_000, 100_000)])
-def test_the_plan_fills_the_budget(epoch, dev):
-    config = with_values(bison_jax.Config(), {"train.minutes": 5, "train.batch_size": 16})
-    planned = budget.within(config, budget.Pace(0.1, 8), 40, epoch, {"dev": dev})
-    steps, scored = planned.train.steps, planned.data.eval_limit or dev
-    scorings = -(-steps // planned.train.eval_every)
-    assert 240 < 40 + 8 + 0.1 * steps + scorings * (1 + 0.1 * scored / 16) < 310
-    assert (scorings > 1) == (epoch == 100) and (scored < dev) == (dev > 500)
+    targets = [row.target for row in rows[:20]]
+    encoded = codec.target_tokens([row.source for row in rows[:20]], targets)
+    assert len(encoded[0]) == 5
+    assert [codec.decode(codes, "") for codes in encoded] == targets
 
 
 def timed_trainer(monkeypatch, shapes, seconds_at):
-    """Its steps take turns among the shapes, and move the budget's clock."""
+    """Its steps take turns among the shapes, and move the clock."""
     clock, trainer = [0.0], mock.Mock(step=0, state={})
     trainer.compile_shapes.return_value, trainer.batches.steps_per_epoch = shapes, 8
     trainer.length_at = trainer.shape_at = lambda step: 10 * (1 + step % shapes)
@@ -155,30 +93,20 @@ def timed_trainer(monkeypatch, shapes, seconds_at):
         trainer.step += 1
 
     trainer.advance = advance
-    monkeypatch.setattr(budget, "time", mock.Mock(perf_counter=lambda: clock[0]))
+    monkeypatch.setattr(pace, "time", mock.Mock(perf_counter=lambda: clock[0], monotonic=int))
     return trainer
 
 
-@pytest.mark.parametrize(("minutes", "steps"), [(1, 7), (30, 28)])
-def test_the_pace_is_not_that_of_a_programs_first_run(minutes, steps, monkeypatch):
+@pytest.mark.parametrize(("minutes", "timed"), [(1, 7), (30, 28)])
+def test_the_pace_is_not_that_of_a_programs_first_run(minutes, timed, monkeypatch):
     trainer = timed_trainer(monkeypatch, 4, lambda step, length: 0.02 * length + 1.1 * (step < 4))
-    assert budget.pace(trainer, minutes).step == pytest.approx(0.5)
-    assert trainer.step == steps
+    assert pace.time_steps(trainer, minutes, 0).step_seconds == pytest.approx(0.5)
+    assert trainer.step == timed
 
 
 def test_the_pace_counts_the_slow_steps(monkeypatch):
     trainer = timed_trainer(monkeypatch, 1, lambda step, _: 1.4 if step % 4 == 3 else 0.2)
-    assert budget.pace(trainer, 30).step == pytest.approx(0.5, abs=0.02)
-
-
-@pytest.mark.parametrize(("rows", "wanted"), [(40_000, 400_000), (1_000_000, 500_000)])
-def test_targets_with_many_tokens_of_their_own_need_many_examples(rows, wanted):
-    assert choosing._enough_examples(rows, False, True, [[1, 2]], [[*range(3, 20)]]) == wanted
-
-
-def test_a_small_file_is_not_learnt_by_heart():
-    config = with_values(bison_jax.Config(), {"train.minutes": 600, "train.batch_size": 16})
-    assert budget.within(config, budget.Pace(0.1, 8), 40, 10, {}).train.steps == 400
+    assert pace.time_steps(trainer, 30, 0).step_seconds == pytest.approx(0.5, abs=0.02)
 
 
 @pytest.fixture(scope="module")
@@ -188,10 +116,9 @@ def fitted(backbone, tmp_path_factory):
     sources = [" ".join(generator.choices("abcdef", k=5)) for _ in range(400)]
     pairs = [(source, json.dumps({"it": source[0]})) for source in sources]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(choosing, "SMALLEST", str(backbone))
-        patch.setitem(choosing.LADDERS, "English", (choosing.Encoder(str(backbone), 32, 2, 1),))
-        patch.setattr(budget, "pace", lambda *_: budget.Pace(200, 0))
-        patch.setattr(choosing, "_DROPOUT", 0.0)
+        patch.setitem(encoders.ENCODERS, "English", (encoders.Encoder(str(backbone), 32, 2, 1),))
+        patch.setattr(encoders, "_DROPOUT", 0.0)
+        patch.setattr(pace, "time_steps", lambda *_: Timing(200, 0, 0, steps_per_epoch=23))
         model = bison_jax.fit(pairs, minutes=1000, workdir=workdir)
     return model, workdir
 
@@ -248,9 +175,10 @@ def test_training_further_says_what_was_forgotten(fitted, tmp_path, command):
 
 
 def test_timing_the_steps_leaves_a_run_as_it_is(config, trained, tmp_path, monkeypatch):
-    planned = {"train.steps": 12, "train.eval_every": 4}
-    monkeypatch.setattr(budget, "within", lambda config, *_: with_values(config, planned))
-    config.train.minutes = 10
+    monkeypatch.setattr(steps, "MAX_EPOCHS", config.train.epochs)
+    monkeypatch.setattr(steps, "_MIN_STEPS_OF_A_SMALL_FILE", 1)
+    monkeypatch.setattr(pace, "_MAX_TIMED_STEPS", 5)
+    config.train.minutes, config.train.eval_every = 1000, 4
     bison_jax.train_and_evaluate(config, tmp_path)
     assert logged(tmp_path) == logged(trained)
 

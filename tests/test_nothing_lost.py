@@ -15,7 +15,7 @@ from support import train_arguments, write_table
 import bison_jax
 from bison_jax import UserError
 from bison_jax.commands import output_file
-from bison_jax.inference.batching import Decoder
+from bison_jax.inference.decoder import Decoder
 from bison_jax.inference.saved_model import find_model
 from bison_jax.runtime import log
 
@@ -43,7 +43,7 @@ def generate(trained, tmp_path, command):
 @pytest.fixture
 def chunks(monkeypatch):
     """Notes each chunk that is worked out. Ctrl-C comes during the third."""
-    seen, decode = [], Decoder._decode_chunks
+    seen, decode = [], Decoder.run_chunks
 
     def noted(*arguments):
         seen.append(arguments)
@@ -51,7 +51,7 @@ def chunks(monkeypatch):
             raise KeyboardInterrupt
         return decode(*arguments)
 
-    monkeypatch.setattr(Decoder, "_decode_chunks", noted)
+    monkeypatch.setattr(Decoder, "run_chunks", noted)
     return seen
 
 
@@ -189,7 +189,7 @@ def test_too_little_memory_draws_advice(name, trained, tmp_path, command, monkey
     def fail(*arguments):
         raise ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 9 bytes.")
 
-    monkeypatch.setattr(Decoder, "_decode_chunks", fail)
+    monkeypatch.setattr(Decoder, "run_chunks", fail)
     monkeypatch.setattr("sys.stdin", io.StringIO("a\n"))
     gold = write_table(tmp_path / "a.csv", [("source", "target"), ("a", "b")])
     more = {"generate": ["--text", "a"], "evaluate": ["--task", "pairs", "--gold", gold]}

@@ -13,8 +13,8 @@ from support import (
     ENCODER,
     SPECIAL,
     decoded,
+    decoder_of,
     hiding,
-    plan_of,
     random_params,
     with_pointer,
 )
@@ -197,13 +197,13 @@ def test_tables_of_the_used_rows_change_no_loss_and_unwritable_tokens_carry_none
 def test_every_row_writes_only_from_the_head_and_its_own_source(layout, strategy, controls):
     network, params = network_and_params(layout)
     sources = [[CLS, *[token] * (token - 2), SEP] for token in (3, 4, 5, 6, 7, 8)]
-    plan = plan_of(network, strategy, T, min_length=T, batch_size=2, **controls)
-    outputs = decoded(plan, params, sources)
+    decoder = decoder_of(network, strategy, T, min_length=T, batch_size=2, **controls)
+    outputs = decoded(decoder, params, sources)
     for source, output in zip(sources, outputs, strict=True):
         assert set(output.token_ids) <= {source[1], *HEAD}
     assert any(source[1] in each.token_ids for source, each in zip(sources, outputs, strict=True))
     # A row that took its example from another has nothing left of that one's cursor.
-    assert decoded(plan, params, sources[::-1])[0].token_ids == outputs[-1].token_ids
+    assert decoded(decoder, params, sources[::-1])[0].token_ids == outputs[-1].token_ids
 
 
 def leftmost_if_given_all_tokens(log_probs, covered):
@@ -214,7 +214,7 @@ def leftmost_if_given_all_tokens(log_probs, covered):
 def test_a_users_strategy_sees_all_tokens_and_gets_what_the_few_writable_ones_give():
     network, params = network_and_params(BlockLayout(3))
     ours, own = (
-        decoded(plan_of(network, strategy, T, min_length=5, no_repeat_ngram=1), params, SOURCES)
+        decoded(decoder_of(network, strategy, T, min_length=5, no_repeat_ngram=1), params, SOURCES)
         for strategy in ("left_to_right", leftmost_if_given_all_tokens)
     )
     assert [each.token_ids for each in ours] == [each.token_ids for each in own]
@@ -234,11 +234,11 @@ def test_further_widths_in_a_bucket_change_no_output(vocabulary, controls, monke
     network, params = network_and_params(FullLayout(1), vocabulary)
     random = np.random.default_rng(0)
     sources = [[CLS, *random.integers(0, 9, n).tolist(), SEP] for n in [*range(15)] * 2]
-    plan = plan_of(network, "left_to_right", T, batch_size=4, **controls)
-    expected = decoded(plan, params, sources)
-    monkeypatch.setattr("bison_jax.inference.planning._WIDE", 1)
-    assert plan.narrower(4, 16)
-    found = decoded(plan, params, sources)
+    decoder = decoder_of(network, "left_to_right", T, batch_size=4, **controls)
+    expected = decoded(decoder, params, sources)
+    monkeypatch.setattr("bison_jax.inference.planning._WIDE_ENCODER", 1)
+    assert decoder.plan.narrower_widths(4, 16)
+    found = decoded(decoder, params, sources)
     assert len({tuple(x.token_ids) for x in expected}) > 1
     assert [x.token_ids for x in found] == [x.token_ids for x in expected]
     assert [x.score for x in found] == pytest.approx([x.score for x in expected], abs=1e-4)

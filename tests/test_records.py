@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 import bison_jax
-from bison_jax.inference import batching
+from bison_jax.inference.decoder import Decoder
+from bison_jax.inference.jobs import Output
 from bison_jax.text import records
 
 
@@ -47,13 +48,13 @@ def test_the_best_sound_beam_is_taken_and_else_there_is_an_error(trained, monkey
     def scripted(decoder, chunks):
         def outputs(job):
             found = model.codec.source_tokens(
-                texts[job.source[1]][: decoder.plan.demand.controls.beams]
+                texts[job.source[1]][: decoder.request.controls.beams]
             )
-            return [batching.Output(ids, ids, ids, 1, 0.0, True) for ids in found]
+            return [Output(ids, ids, ids, 1, 0.0, True) for ids in found]
 
         return [outputs(job) for jobs, _, _ in chunks for job in jobs]
 
-    monkeypatch.setattr(batching.Decoder, "_decode_chunks", scripted)
+    monkeypatch.setattr(Decoder, "run_chunks", scripted)
     found = model.generate(["a", "b", "c"])
     assert [(x.text, x.finished) for x in found] == [("[1]", True), ("[2]", True), ("", False)]
     assert "no valid JSON" in found[2].error

@@ -12,9 +12,8 @@ from support import ROOT, python
 
 import bison_jax
 from bison_jax import formats
-from bison_jax.data import buckets
 from bison_jax.tasks import load_splits, splits
-from bison_jax.training.running import optimizer
+from bison_jax.training import run as train_run
 from bison_jax.training.workdir.identity import Identity
 
 
@@ -60,8 +59,7 @@ def test_a_released_model_writes_the_same_tokens(run):
 def test_a_stopped_workdir_resumes_by_itself_to_the_losses_of_an_unbroken_run(
     run, command, monkeypatch
 ):
-    monkeypatch.setattr(buckets, "bucket_count", lambda *_: buckets.MOST_BUCKETS)  # for new runs
-    monkeypatch.setattr(optimizer, "usual_rate", lambda *_: 1.0)
+    monkeypatch.setattr(train_run, "choose", None)  # It keeps its recipe, whatever the rules say.
     status, _, errors = command("train", "--workdir", f"{run}/stopped")
     assert (status, f"Resuming at step {record.STOPPED_AT} " in errors) == (0, True), errors
     # Another CPU rounds otherwise, and seventy steps carry that on.
@@ -77,12 +75,29 @@ def test_a_stopped_workdir_resumes_by_itself_to_the_losses_of_an_unbroken_run(
 
 
 @pytest.mark.parametrize("run", record.COMMANDS)
-def test_the_command_that_began_a_run_of_format_3_is_still_its_own(run):
+def test_the_command_that_began_a_run_is_its_own_unless_a_default_has_changed(run):
     config = record.config_of(run)
+    if run in ("format_3_marks", "format_3_lora"):  # `pairs` then gave these values itself.
+        with pytest.raises(bison_jax.UserError, match=r"model\.layout was 'block'.*--workdir"):
+            bison_jax.train_and_evaluate(config, f"{run}/stopped")
+        config.model.layout = "block"
+        config.train.batch_size = 16
+    if run.startswith("format_3"):
+        config.model.dropout = 0.0
     Identity(config, splits.fingerprint(load_splits(config.data))).check(epath.Path(run, "stopped"))
     config.train.seed = 1
     with pytest.raises(bison_jax.UserError, match=r"experiment: train\.seed was 0 and is now 1\. "):
         bison_jax.train_and_evaluate(config, f"{run}/stopped")
+
+
+def test_a_model_that_names_an_order_which_it_never_followed_writes_from_the_left():
+    for file, section in (("model/bison.json", None), ("stopped/config.json", "decode")):
+        path = Path("format_3_marks", file)
+        saved = json.loads(path.read_text())
+        saved.get(section, saved)["strategy"] = "lowest_entropy"
+        path.write_text(json.dumps(saved))
+    assert bison_jax.load("format_3_marks/model").settings.strategy == "left_to_right"
+    assert bison_jax.get_config("format_3_marks/stopped").decode.strategy == "left_to_right"
 
 
 def test_a_users_script_runs_unchanged():

@@ -11,7 +11,6 @@ from support import ROOT, SPECIAL, logged, scripted, write_table
 import bison_jax
 from bison_jax import UserError
 from bison_jax.decoding.searches.uncover import STEPS_A_SLOT
-from bison_jax.inference import probing
 
 SOURCES = ["a b c", "b b a d c", "c a a"]
 
@@ -121,7 +120,7 @@ def test_max_length_cuts_alike_with_drafts_and_beams_and_a_copy_is_traced():
         assert cut.score == pytest.approx(sum(expected.log_probs[:2]), abs=1e-4)
     assert len(model.generate(source, min_length=1, max_length=1, beams=2)[0].token_ids) == 1
     ((source_ids, _),) = model.codec.encode_sources(source)
-    traced = probing.sources_of(model, whole)
+    traced = model.probe.origins(whole)
     copies = [
         (token, x) for token, (is_copy, x) in zip(whole.token_ids, traced, strict=True) if is_copy
     ]

@@ -9,7 +9,7 @@ from support import VOCABULARY, WORDS, as_in_the_paper, write_table
 import bison_jax
 from bison_jax.tasks import load_splits
 from bison_jax.training.running import vocabulary
-from bison_jax.training.running.preparing import learn_guide, prepare, starting_point
+from bison_jax.training.running.preparing import choose_and_prepare, learn_guide, starting_point
 
 COMMON = [(f"{a} b c", f"{a} d d") for a in "abc" for _ in range(80)]
 # "j" and "k" are secrets of two rows, and "l" is in none.
@@ -31,7 +31,7 @@ def test_a_rare_token_is_like_one_that_no_row_holds(config, tmp_path, kind):
     if kind == "encoder_decoder":
         config.model.kind, config.model.layers = kind, 1
     bison_jax.train_and_evaluate(config, tmp_path / "run")
-    model, before = bison_jax.load(tmp_path / "run"), starting_point(config).params(config)
+    model, before = bison_jax.load(tmp_path / "run"), starting_point(config).initial_params()
     parts = [(before, model.params)] if "words" in before else []
     parts += [(before[x], model.params[x]) for x in before if "words" in before[x]]
     for old, new in parts:
@@ -62,7 +62,7 @@ def test_the_head_grows_by_the_first_tokens_where_dev_needs_others(config, tmp_p
         config.data.dev = write_table(
             tmp_path / "dev.csv", [("source", "target"), ("a", dev_target)]
         )
-        ids = prepare(config, load_splits(config.data)).model.codec.vocabulary
+        ids = choose_and_prepare(config, load_splits(config.data)).model.codec.vocabulary
         return "".join(WORDS[i] for i in ids if i < len(WORDS))
 
     assert (head("a d"), head("a f")) == ("d", "abcdefgh")

@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from etils import epath
-from support import TINY, random_params, write_table
+from support import random_params, write_table
 
 import bison_jax
-from bison_jax import UserError
+from bison_jax import UserError, formats
 from bison_jax.config import TrainConfig, with_values
 from bison_jax.data.examples import Example
 from bison_jax.errors import RunError
@@ -26,9 +26,9 @@ from bison_jax.models import hub, weights
 from bison_jax.models.families import FAMILIES
 from bison_jax.runtime import storage
 from bison_jax.tasks import TASKS, load_splits, splits
-from bison_jax.training import configs
+from bison_jax.training.choosing import checks
 from bison_jax.training.judging.scorer import HeldOut, held_out_of, score
-from bison_jax.training.running.preparing import prepare, starting_point
+from bison_jax.training.running.preparing import choose_and_prepare
 from bison_jax.training.workdir import identity, lease, mirror, place_of
 
 
@@ -76,7 +76,8 @@ def test_rows_that_read_alike_stay_on_one_side_and_no_row_is_unused(monkeypatch)
 
 def test_dev_rows_that_are_training_rows_are_counted_and_not_scored(config, trained):
     data = {"train": [Example("a b?", "x")], "dev": [Example("A b ?", "x"), Example("c", "x")]}
-    (dev,), (old,) = (held_out_of(config, data, version).values() for version in (4, 3))
+    dev = held_out_of(config, data)["dev"]
+    old = held_out_of(config, data, formats.row_rules(began_in_format=3))["dev"]
     assert (dev.scored(["seen", "new"]), old.scored(["seen", "new"])) == (["new"], ["seen", "new"])
     scores = json.loads((trained / "results.json").read_text())["dev"]
     rows = (trained / "dev_predictions.jsonl").read_text().splitlines()
@@ -94,31 +95,27 @@ def test_other_weights_of_the_backbone_are_refused(config, backbone, tmp_path):
         bison_jax.train_and_evaluate(config, tmp_path / "run")
 
 
-def test_a_run_keeps_to_the_hubs_commit(config):
-    config.model.name = TINY
-    start = starting_point(config)
-    assert start.config.model.revision == start.folder.name and len(start.folder.name) == 40
-    assert starting_point(start.config).folder == start.folder
-
-
-def test_a_run_keeps_the_score_that_picked_its_model(trained, monkeypatch):
+def test_a_run_keeps_the_score_that_picked_its_model(config, trained, monkeypatch):
     monkeypatch.setitem(TASKS, "pairs", replace(TASKS["pairs"], selection="exact_match"))
-    assert identity.begun_in(epath.Path(trained)).values["train.select"] == "chrf"
+    assert identity.saved_recipe(epath.Path(trained), config).config.train.select == "chrf"
 
 
 def test_decisions_are_refused_in_any_layout_whose_source_sees_the_slots(config, monkeypatch):
     monkeypatch.setitem(LAYOUTS, "mine", FullLayout)
     config.model.decisions, config.model.layout = "a", "mine"
     with pytest.raises(UserError, match=r"In the mine layout, \[CLS\] would see"):
-        configs.validate(config)
+        checks.validate(config)
 
 
 def test_new_tokens_train_under_lora(config, tmp_path):
     write_table(tmp_path / "a.csv", [("source", "target"), *[("a b", "a\nb")] * 15])
     config.data.train, config.data.eval_limit, config.model.lora_rank = tmp_path / "a.csv", 0, 2
     bison_jax.train_and_evaluate(config, tmp_path / "run")
-    model, start = bison_jax.load(tmp_path / "run"), prepare(config, load_splits(config.data)).start
-    before, after = (x["words"]["embedding"] for x in (start.params(config), model.params))
+    model, start = (
+        bison_jax.load(tmp_path / "run"),
+        choose_and_prepare(config, load_splits(config.data)).start,
+    )
+    before, after = (x["words"]["embedding"] for x in (start.initial_params(), model.params))
     moved = np.flatnonzero((before != np.array(after)).any(axis=1))
     assert model.codec.tokenizer.labels(moved) == ["[line]"]
 

@@ -11,7 +11,7 @@ import tensorflow_datasets as tfds
 from support import write_table
 
 import bison_jax
-from bison_jax import UserError
+from bison_jax import UserError, formats
 from bison_jax.data.examples import Example
 from bison_jax.tasks import load_splits
 
@@ -89,8 +89,8 @@ def test_a_builders_splits_and_fields_train_a_model(config, tmp_path):
 
 
 def test_the_class_minus_one_is_no_target_and_an_earlier_run_keeps_its_rows(config):
-    def targets(*version):
-        splits = load_splits(config.data, *version)
+    def targets(began_in_format=formats.VERSION):
+        splits = load_splits(config.data, formats.row_rules(began_in_format))
         return {split: sorted(row.target for row in rows) for split, rows in splits.items()}
 
     config.data.name, config.data.source = "labelled_mail", "body"
