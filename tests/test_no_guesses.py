@@ -78,10 +78,10 @@ def test_of_several_sheets_that_fit_one_must_be_named(tmp_path):
 )
 def test_a_cell_reads_as_the_sheet_shows_it(value, number_format, text):
     if text is None:
-        with pytest.raises(cells.Unclear):
-            cells.shown(value, number_format)
+        with pytest.raises(cells.UnsupportedFormatError):
+            cells.display_text(value, number_format)
     else:
-        assert cells.shown(value, number_format) == text
+        assert cells.display_text(value, number_format) == text
 
 
 def test_parquet_may_be_a_folder_and_hold_nanoseconds(tmp_path):

@@ -1,1 +1,1 @@
-"""From files to examples, and from token ids to batches. No JAX here."""
+"""This package turns files into examples, and token ids into batches. It needs no JAX."""

@@ -1,4 +1,7 @@
-"""Training batches from a few length buckets. A batch is a function of the seed and the step."""
+"""Makes training batches from a few length buckets.
+
+A batch is a function of the seed and the step, so a run can resume at any step.
+"""
 
 import functools
 import math
@@ -8,14 +11,24 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from jaxtyping import Int
 
-from bison_jax.data.buckets import FEWEST_BUCKETS, bucket_shapes, bucket_widths, first_that_fits
+from bison_jax.data.buckets import (
+    FEWEST_BUCKETS,
+    bucket_shapes,
+    bucket_widths,
+    first_that_fits,
+    round_up,
+)
 
 TokenIds = Sequence[int] | np.ndarray
 A = TypeVar("A")  # NumPy's arrays on the host, and JAX's on a device
 
+# The batch that is being built and the one that is being logged may lie in different epochs.
+_CACHED_EPOCHS = 2
+_SOURCE_DROPOUT_STREAM = 1  # keeps the draws of a step apart from those of an epoch
+
 
 class Padded(NamedTuple, Generic[A]):
-    """Texts of several lengths. Padding is known by the lengths, and its id is unused."""
+    """Holds texts of several lengths. The lengths tell where padding starts; its id is unused."""
 
     ids: Int[A, "B width"]
     lengths: Int[A, "B"]
@@ -24,12 +37,30 @@ class Padded(NamedTuple, Generic[A]):
 class Batch(NamedTuple, Generic[A]):
     sources: Padded[A]  # with [CLS] and [SEP]
     targets: Padded[A]  # with the closing [SEP]; of length 0 in a filler row
-    places: Int[A, "B"]  # each row's, in the global batch
-    tracks: Any = None  # the hints', where the host has worked them out
+    places: Int[A, "B"]  # each row's index in the global batch
+    tracks: Any = None  # the hints' tracks, where the host has computed them
 
 
 class Batches:
-    """Every epoch shows each example once, among other examples of its bucket."""
+    """Gives the batch of any step. An epoch shows each example once, among others of its bucket.
+
+    Args:
+        sources: The token ids of each example's source.
+        targets: The token ids of each example's target.
+        batch_size: The number of examples in a step, over all devices.
+        source_limit: The greatest width of a bucket's sources.
+        slot_count: The greatest number of slots.
+        seed: The seed of the examples' order, and of the source dropout.
+        block_size: The number of slots in a block, or None if all slots are one block.
+        length_step: Sequences are padded to a multiple of this, to suit the device. It changes the
+            padding, but not which examples a step has.
+        positions: The encoder's number of positions, beyond which no source is padded.
+        by_target: Whether the targets' lengths choose the bucket too, and not only the sources'.
+        is_fixed: Whether each target is a fixed answer.
+        slot_cost: In one stream, the cost of a slot relative to that of a source token.
+        bucket_count: The greatest number of buckets.
+        source_dropout: The share of a source's tokens that is left out, drawn anew at each step.
+    """
 
     def __init__(
         self,
@@ -41,111 +72,143 @@ class Batches:
         slot_count: int,
         seed: int,
         block_size: int | None = None,
-        length_step: int = 1,  # what suits the device; it changes the padding, not the examples
+        length_step: int = 1,
         positions: int = 2**31,
-        by_target: bool = False,  # whether the targets' lengths choose the bucket too
-        is_fixed: np.ndarray | None = None,  # whether each target is a fixed answer
-        slot_cost: float | None = None,  # in one stream, beside a source token's
-        bucket_count: int = FEWEST_BUCKETS,  # at most
+        by_target: bool = False,
+        is_fixed: np.ndarray | None = None,
+        slot_cost: float | None = None,
+        bucket_count: int = FEWEST_BUCKETS,
         source_dropout: float = 0.0,
     ) -> None:
-        self._source_dropout = source_dropout
+        self.size = batch_size
         self.bucket_count = bucket_count
-        self._sources, self._targets = sources, targets
-        self.size, self._seed = batch_size, seed
-        self._length_step, self._positions = length_step, positions
-        self._lengths = np.array([list(map(len, sources)), list(map(len, targets))]).T
+        self.steps_per_epoch = math.ceil(len(sources) / batch_size)
+        self._sources = sources
+        self._targets = targets
+        self._seed = seed
+        self._length_step = length_step
+        self._positions = positions
+        self._source_dropout = source_dropout
+        self._cached_epoch = functools.lru_cache(maxsize=_CACHED_EPOCHS)(self._draw_epoch)
+
+        source_lengths = np.array([len(source) for source in sources])
+        target_lengths = np.array([len(target) for target in targets])
         if is_fixed is not None:
-            self._lengths[:, 1] = _like_the_written(self._lengths[:, 1], is_fixed)
+            target_lengths = _borrow_written_lengths(target_lengths, is_fixed)
+        self._lengths = np.array([source_lengths, target_lengths]).T  # [examples, 2]
+
+        # A shape is (source width, slots). A batch is padded to the first one that fits it.
         if by_target:
-            self._shapes = bucket_shapes(
-                self._lengths, (source_limit, slot_count), bucket_count, slot_cost
-            )
-            self._buckets = first_that_fits(self._shapes, self._lengths)  # of each example
+            limits = (source_limit, slot_count)
+            self._shapes = bucket_shapes(self._lengths, limits, bucket_count, slot_cost)
+            self._example_buckets = first_that_fits(self._shapes, self._lengths)
         else:
-            widths = bucket_widths(self._lengths[:, 0], source_limit, bucket_count)
+            widths = bucket_widths(source_lengths, source_limit, bucket_count)
             slot_counts = _slot_counts(slot_count, block_size or slot_count)
             self._shapes = np.array([(width, slots) for width in widths for slots in slot_counts])
-            self._buckets = np.searchsorted(widths, self._lengths[:, 0])
-        # Two, since the batch being built and the one being logged may lie in different epochs.
-        self._epoch = functools.lru_cache(maxsize=2)(self._draw_epoch)
-        self.steps_per_epoch = math.ceil(len(sources) / batch_size)
+            self._example_buckets = np.searchsorted(widths, source_lengths)
 
     def examples_at(self, step: int) -> np.ndarray:
-        """The indices of the examples of a step, counted from 0."""
-        epoch, place = divmod(step, self.steps_per_epoch)
-        return self._epoch(epoch)[place]
+        """Returns the indices of a step's examples. Steps are counted from 0."""
+        epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
+        return self._cached_epoch(epoch)[step_in_epoch]
 
     def sizes_at(self, step: int) -> tuple[int, int, int]:
-        """The numbers of examples, of source tokens and of target tokens."""
+        """Returns a step's numbers of examples, of source tokens and of target tokens."""
         examples = self.examples_at(step)
-        sources, targets = self._lengths[examples].sum(axis=0).tolist()
-        return len(examples), sources, targets
+        source_tokens, target_tokens = self._lengths[examples].sum(axis=0).tolist()
+        return len(examples), source_tokens, target_tokens
 
     def width_at(self, step: int) -> int:
-        return padded_width(*self._shape_at(step), self._length_step, self._positions)
+        """Returns the width to which a step's sources are padded."""
+        width, slots = self._shape_at(step)
+        return padded_width(width, slots, self._length_step, self._positions)
 
     def slots_at(self, step: int) -> int:
-        return self._shape_at(step)[1]
+        """Returns the number of slots to which a step's targets are padded."""
+        _, slots = self._shape_at(step)
+        return slots
+
+    def batch_at(self, step: int, *, devices: int, passes: int) -> Batch[np.ndarray]:
+        """Returns arrays of [devices, passes, rows, ...], filled with rows that carry no loss."""
+        examples = self.examples_at(step)
+        row_count = round_up(self.size, devices * passes)
+
+        source_ids = [self._sources[index] for index in examples]
+        if self._source_dropout:
+            random = np.random.default_rng([self._seed, step, _SOURCE_DROPOUT_STREAM])
+            source_ids = [_drop_tokens(ids, self._source_dropout, random) for ids in source_ids]
+        sources = pad(source_ids, row_count, self.width_at(step))
+
+        slots = self.slots_at(step)
+        # Only a fixed answer can be longer than the slots, and its tokens are not used.
+        target_ids = [self._targets[index][:slots] for index in examples]
+        targets = pad(target_ids, row_count, slots)
+
+        def split(array: np.ndarray) -> np.ndarray:
+            return array.reshape(devices, passes, -1, *array.shape[1:])
+
+        return Batch(
+            sources=Padded(split(sources.ids), split(sources.lengths)),
+            targets=Padded(split(targets.ids), split(targets.lengths)),
+            places=split(np.arange(row_count, dtype=np.int32)),
+        )
 
     def _shape_at(self, step: int) -> tuple[int, int]:
         longest = self._lengths[self.examples_at(step)].max(axis=0)
         width, slots = self._shapes[first_that_fits(self._shapes, longest)].tolist()
         return width, slots
 
-    def batch_at(self, step: int, *, devices: int, passes: int) -> Batch[np.ndarray]:
-        """Arrays of [devices, passes, rows, ...], filled up with rows that carry no loss."""
-        examples = self.examples_at(step)
-        size = self.size + -self.size % (devices * passes)
-
-        def split(x: np.ndarray) -> np.ndarray:
-            return x.reshape(devices, passes, -1, *x.shape[1:])
-
-        shown = [self._sources[i] for i in examples]
-        if self._source_dropout:
-            random = np.random.default_rng([self._seed, step, 1])
-            shown = [_thinned(source, self._source_dropout, random) for source in shown]
-        sources = pad(shown, size, self.width_at(step))
-        slots = self.slots_at(step)  # A fixed answer may be longer, but its tokens are not used.
-        targets = pad([self._targets[i][:slots] for i in examples], size, slots)
-        places = np.arange(size, dtype=np.int32)
-        return Batch(Padded(*map(split, sources)), Padded(*map(split, targets)), split(places))
-
     def _draw_epoch(self, epoch: int) -> list[np.ndarray]:
+        """Returns the indices of the examples for each step of an epoch."""
         random = np.random.default_rng([self._seed, epoch])
         shuffled = random.permutation(len(self._sources))
-        # Sorted by bucket alone, so the order within a bucket stays random.
-        by_bucket = shuffled[np.argsort(self._buckets[shuffled], kind="stable")]
+        # The sort is by bucket alone, so the order within a bucket stays random.
+        by_bucket = shuffled[np.argsort(self._example_buckets[shuffled], kind="stable")]
         starts = self.size * random.permutation(self.steps_per_epoch)
         return [by_bucket[start : start + self.size] for start in starts]
 
 
-def _thinned(source: TokenIds, share: float, random: np.random.Generator) -> TokenIds:
-    """Without about this share of the tokens between [CLS] and [SEP]."""
-    return np.delete(source, 1 + np.flatnonzero(random.random(len(source[1:-1])) < share))
-
-
-def _like_the_written(lengths: np.ndarray, is_fixed: np.ndarray) -> np.ndarray:
-    """Fixed answers borrow the others' lengths, or a batch would hold only one of the two sorts."""
-    return np.where(is_fixed, np.resize(lengths[~is_fixed], len(lengths)).clip(1), lengths)
-
-
-def padded_width(width: int, slot_count: int, length_step: int, positions: int) -> int:
-    """A source width that makes the whole sequence a multiple of `length_step`."""
-    return min(width + -(width + slot_count) % length_step, positions)
-
-
-def _slot_counts(slot_count: int, block_size: int) -> list[int]:
-    """Whole blocks for about a third of the slots, and all of them.
-
-    No block sees a later one, so a batch can do without the blocks past its longest target.
-    """
-    return [min(math.ceil(slot_count / 3 / block_size) * block_size, slot_count), slot_count]
-
-
 def pad(sequences: Sequence[TokenIds], rows: int, width: int) -> Padded[np.ndarray]:
-    ids, lengths = np.zeros((rows, width), np.int32), np.zeros(rows, np.int32)
+    """Returns the sequences as [rows, width]. Rows past the last sequence have the length 0."""
+    ids = np.zeros((rows, width), np.int32)
+    lengths = np.zeros(rows, np.int32)
     for row, sequence in enumerate(sequences):
         ids[row, : len(sequence)] = sequence
         lengths[row] = len(sequence)
     return Padded(ids, lengths)
+
+
+def padded_width(width: int, slot_count: int, length_step: int, positions: int) -> int:
+    """Returns the source width that makes source and slots together a multiple of `length_step`.
+
+    The width never exceeds the encoder's `positions`.
+    """
+    sequence_length = round_up(width + slot_count, length_step)
+    return min(sequence_length - slot_count, positions)
+
+
+def _drop_tokens(source: TokenIds, share: float, random: np.random.Generator) -> TokenIds:
+    """Returns the source without about this share of the tokens between [CLS] and [SEP]."""
+    inner_tokens = source[1:-1]
+    is_dropped = random.random(len(inner_tokens)) < share
+    return np.delete(source, 1 + np.flatnonzero(is_dropped))
+
+
+def _borrow_written_lengths(lengths: np.ndarray, is_fixed: np.ndarray) -> np.ndarray:
+    """Returns the targets' lengths, with each fixed answer's replaced by a written target's.
+
+    Otherwise the short fixed answers would share a bucket, and a batch would hold only fixed
+    answers or only written ones.
+    """
+    borrowed = np.resize(lengths[~is_fixed], len(lengths))  # It repeats them to fill the size.
+    return np.where(is_fixed, borrowed.clip(1), lengths)
+
+
+def _slot_counts(slot_count: int, block_size: int) -> list[int]:
+    """Returns two numbers of slots: whole blocks for about a third of them, and all of them.
+
+    No block sees a later one, so a batch can do without the blocks past its longest target.
+    """
+    blocks_in_a_third = math.ceil(slot_count / 3 / block_size)
+    return [min(blocks_in_a_third * block_size, slot_count), slot_count]

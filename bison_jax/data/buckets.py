@@ -1,84 +1,145 @@
-"""The few shapes that training pads its batches to. Each costs one compilation of the step."""
+"""Chooses the few shapes that training pads its batches to.
+
+More shapes mean less padding, but each costs one compilation of the train step.
+"""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
-FEWEST_BUCKETS, MOST_BUCKETS = 4, 12
-_WORK_OF_A_COMPILATION = 1.5e8  # examples x layers x width², which take a CPU about as long
-_THREE_COMPILATIONS = 18  # seconds, side by side
-_WIDTH_STEP, _SLOT_STEP = 8, 4
-_PERCENTILES = (*range(0, 96, 4), 96, 97, 98, 99, 99.5, 99.8, 100)  # The tail costs most.
+FEWEST_BUCKETS = 4
+MOST_BUCKETS = 12
+
+# A CPU takes about as long to train on this many examples × layers × width² as to compile a step.
+_WORK_OF_A_COMPILATION = 1.5e8
+_SECONDS_FOR_THREE_COMPILATIONS = 18  # side by side
+
+# A bucket's sizes are multiples of these.
+_WIDTH_STEP = 8
+_SLOT_STEP = 4
+_STEP_IN_ONE_STREAM = 2  # for both the width and the slots
+
+_SLOT_COST_IN_BLOCKS = 2  # in source tokens, since each slot stands in the sequence twice
+
+# These percentiles of the lengths are tried as sizes. They are dense in the tail, which costs most.
+_CANDIDATE_PERCENTILES = (*range(0, 96, 4), 96, 97, 98, 99, 99.5, 99.8, 100)
+
+# Another bucket pays for its compilation if it shrinks the padded size to at most this share.
+_MAX_SIZE_RATIO_WITH_FEW_BUCKETS = 0.95
+_MAX_SIZE_RATIO_WITH_MANY_BUCKETS = 0.995
+_REFINEMENT_ROUNDS = 3
+
+_Size = TypeVar("_Size", int, np.ndarray)
+_PaddedSize = Callable[[np.ndarray], int]  # the size of all examples, once padded to these buckets
 
 
 def bucket_count(examples_seen: int, layers: int, width: int) -> int:
-    """Padding falls as 1 / count and compiling grows with it, so the best count is a root."""
+    """Returns how many buckets suit a run that trains on this many examples.
+
+    Padding falls as 1 / count and compiling grows with the count, so the best is a square root.
+    """
     count = math.sqrt(examples_seen * layers * width**2 / _WORK_OF_A_COMPILATION)
     return min(max(int(count), FEWEST_BUCKETS), MOST_BUCKETS)
 
 
 def count_within(seconds: float) -> int:
-    """Likewise, for a run of this length."""
-    return min(max(int(math.sqrt(seconds / _THREE_COMPILATIONS)), 1), MOST_BUCKETS)
+    """Returns how many buckets suit a run of this duration, by the reasoning of `bucket_count`."""
+    count = math.sqrt(seconds / _SECONDS_FOR_THREE_COMPILATIONS)
+    return min(max(int(count), 1), MOST_BUCKETS)
 
 
 def bucket_widths(lengths: np.ndarray, limit: int, count: int) -> np.ndarray:
-    """Of the sources, ascending."""
-    rounded = np.minimum(lengths + -lengths % _WIDTH_STEP, limit)
-    candidates, counts = np.unique(rounded, return_counts=True)
+    """Returns up to `count` widths for sources of these lengths, in ascending order."""
+    rounded = np.minimum(round_up(lengths, _WIDTH_STEP), limit)
+    needed_widths, example_counts = np.unique(rounded, return_counts=True)
 
     def padded_size(widths: np.ndarray) -> int:
         widths = np.sort(widths)
-        return int(counts @ widths[np.searchsorted(widths, candidates)])
+        padded_widths = widths[np.searchsorted(widths, needed_widths)]
+        return int(example_counts @ padded_widths)
 
-    return np.sort(_most_saving(candidates[-1], candidates, padded_size, count))
+    return np.sort(_choose_greedily(list(needed_widths), padded_size, count))
 
 
 def bucket_shapes(
     lengths: np.ndarray, limits: tuple[int, int], count: int, slot_cost: float | None = None
 ) -> np.ndarray:
-    """(source width, slots) for lengths [examples, 2], the cheapest first.
+    """Returns up to `count` pairs of (source width, slots), the cheapest first.
 
-    `slot_cost` is a slot's in one stream, beside a source token's. In blocks a slot stands twice.
+    `lengths` is [examples, 2], with each example's source length and target length. `slot_cost` is
+    the cost of a slot relative to a source token's in one stream, and None in blocks.
     """
-    steps, slot_cost = ((2, 2), slot_cost) if slot_cost else ((_WIDTH_STEP, _SLOT_STEP), 2)
-    rounded = np.minimum(lengths + -lengths % steps, limits)
-    needed, counts = np.unique(rounded, axis=0, return_counts=True)
-    # Percentiles keep the candidates few where lengths vary widely.
-    sides = np.percentile(rounded, _PERCENTILES, axis=0, method="higher").T
-    candidates = [(w, t) for w in np.unique(sides[0]) for t in np.unique(sides[1])]
+    if slot_cost:
+        steps = np.array([_STEP_IN_ONE_STREAM, _STEP_IN_ONE_STREAM])
+        token_costs = np.array([1, slot_cost])
+    else:
+        steps = np.array([_WIDTH_STEP, _SLOT_STEP])
+        token_costs = np.array([1, _SLOT_COST_IN_BLOCKS])
+    rounded = np.minimum(round_up(lengths, steps), limits)
+    needed_shapes, example_counts = np.unique(rounded, axis=0, return_counts=True)
+    candidates = _candidate_shapes(rounded)
 
     def cheapest_first(shapes: np.ndarray) -> np.ndarray:
-        return shapes[np.argsort(shapes @ (1, slot_cost), kind="stable")]
+        return shapes[np.argsort(shapes @ token_costs, kind="stable")]
 
     def padded_size(shapes: np.ndarray) -> int:
         shapes = cheapest_first(shapes)
-        return int(counts @ (shapes @ (1, slot_cost))[first_that_fits(shapes, needed)])
+        costs = shapes @ token_costs
+        return int(example_counts @ costs[first_that_fits(shapes, needed_shapes)])
 
-    chosen = _most_saving(candidates[-1], candidates, padded_size, count)
-    # An early choice was made without the later ones, so each is made again beside the others.
-    for _ in range(3 * (len(chosen) - 1)):
+    chosen = _choose_greedily(candidates, padded_size, count)
+    # An early choice was made without the later ones, so each is made again beside the others. The
+    # largest shape stays at index 0. The one at index 1 is dropped, and its successor goes last.
+    for _ in range(_REFINEMENT_ROUNDS * (len(chosen) - 1)):
         others = np.delete(chosen, 1, axis=0)
-        chosen = min((np.array([*others, each]) for each in candidates), key=padded_size)
+        chosen = _add_best_candidate(others, candidates, padded_size)
     return cheapest_first(chosen)
 
 
 def first_that_fits(shapes: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    return (lengths[..., None, :] <= shapes).all(axis=-1).argmax(axis=-1)
+    """Returns the index of the first of `shapes` [buckets, 2] that holds each pair of `lengths`."""
+    fits = (lengths[..., None, :] <= shapes).all(axis=-1)  # [..., buckets]
+    return fits.argmax(axis=-1)
 
 
-def _most_saving(
-    largest: object,
-    candidates: Iterable[object],
-    padded_size: Callable[[np.ndarray], int],
-    count: int,
+def round_up(size: _Size, step: _Size | int) -> _Size:
+    """Returns the smallest multiple of `step` that is at least `size`."""
+    return size + (-size) % step
+
+
+def _candidate_shapes(lengths: np.ndarray) -> list[np.ndarray]:
+    """Returns the shapes that a bucket may have. The last one holds every example."""
+    # Percentiles keep the candidates few where lengths vary widely.
+    percentiles = np.percentile(lengths, _CANDIDATE_PERCENTILES, axis=0, method="higher")
+    widths = np.unique(percentiles[:, 0])
+    slot_counts = np.unique(percentiles[:, 1])
+    return [np.array([width, slots]) for width in widths for slots in slot_counts]
+
+
+def _choose_greedily(
+    candidates: Sequence[np.ndarray], padded_size: _PaddedSize, count: int
 ) -> np.ndarray:
-    """Up to `count`, each in turn the one that saves the most padding."""
-    chosen, most_left = np.array([largest]), 0.95 if count <= FEWEST_BUCKETS else 0.995
+    """Returns up to `count` candidates, each in turn the one that saves the most padding.
+
+    The choice starts with the last candidate, which must hold every example.
+    """
+    if count <= FEWEST_BUCKETS:
+        max_size_ratio = _MAX_SIZE_RATIO_WITH_FEW_BUCKETS
+    else:
+        max_size_ratio = _MAX_SIZE_RATIO_WITH_MANY_BUCKETS
+    chosen = np.array([candidates[-1]])
     for _ in range(count - 1):
-        best = min((np.array([*chosen, each]) for each in candidates), key=padded_size)
-        if padded_size(best) > most_left * padded_size(chosen):
+        extended = _add_best_candidate(chosen, candidates, padded_size)
+        if padded_size(extended) > max_size_ratio * padded_size(chosen):
             break  # Too little is saved to pay for another compilation.
-        chosen = best
+        chosen = extended
     return chosen
+
+
+def _add_best_candidate(
+    chosen: np.ndarray, candidates: Sequence[np.ndarray], padded_size: _PaddedSize
+) -> np.ndarray:
+    extensions = (np.array([*chosen, candidate]) for candidate in candidates)
+    return min(extensions, key=padded_size)

@@ -1,66 +1,96 @@
-"""Finding the columns that a user names, whatever their case and spacing, or numbers."""
+"""Finds the columns that a user gives by number, or by name in any case and spacing.
+
+Throughout, `available` holds the names of the columns that the file has, in their order.
+"""
 
 import functools
+import itertools
 import re
 from collections.abc import Collection, Iterable
 
 from bison_jax.data.examples import Request
 from bison_jax.errors import UserError
 
+_COLUMN_NUMBER = re.compile(r"\s*[0-9]{1,6}\s*")
+_MAX_LISTED_NAMES = 30
+_MAX_LISTED_NAME_LENGTH = 40
+
 
 @functools.lru_cache(maxsize=1024)
 def folded(name: str) -> str:
-    return " ".join(name.replace("\ufeff", "").casefold().split())
+    """Returns the name as it is compared: case-folded, singly spaced, with no byte order mark."""
+    words = name.replace("\ufeff", "").casefold().split()
+    return " ".join(words)
 
 
-def number_of(name: str) -> int:
-    """From 1, or 0 for a name that is no number."""
-    return int(name) if re.fullmatch(r"\s*[0-9]{1,6}\s*", name) else 0
+def wanted(request: Request, available: Collection[str] = ()) -> list[str]:
+    """Returns the names of the source's columns, and then those of the target's.
 
-
-def wanted(request: Request, found: Collection[str] = ()) -> list[str]:
-    """The source's columns, and then the target's.
-
-    Commas separate several names, and a number is a place, unless a column is called just that.
+    Commas separate several names, and a number gives a column's position. Neither holds where a
+    column is called just that.
     """
-    names = _names(request.source, found) + _names(request.target, found)
-    if set(map(folded, found)).issuperset(map(folded, names)):
+    names = _split_names(request.source, available) + _split_names(request.target, available)
+    if not _absent_names(names, available):
         return names
-    by_number = dict(enumerate(found, 1))
-    return [by_number.get(number_of(name), name) for name in names]
+    by_number = dict(enumerate(available, 1))
+    return [by_number.get(_column_number(name), name) for name in names]
 
 
-def source_count(request: Request, found: Collection[str] = ()) -> int:
-    return len(_names(request.source, found))
-
-
-def _names(given: str | None, found: Collection[str]) -> list[str]:
-    if given is None:
-        return []
-    is_one = folded(given) in map(folded, found)
-    return [name.strip() for name in ([given] if is_one else given.split(","))]
+def source_count(request: Request, available: Collection[str] = ()) -> int:
+    """Returns how many of the requested columns belong to the source."""
+    return len(_split_names(request.source, available))
 
 
 def are_numbers(request: Request) -> bool:
-    return all(map(number_of, wanted(request)))
+    """Returns whether all columns are requested by number."""
+    return all(_column_number(name) for name in wanted(request))
 
 
-def missing(request: Request, found: Collection[str]) -> list[str]:
-    known = set(map(folded, found))
-    return [name for name in wanted(request, found) if folded(name) not in known]
+def missing(request: Request, available: Collection[str]) -> list[str]:
+    """Returns the names of the requested columns that the file lacks."""
+    return _absent_names(wanted(request, available), available)
 
 
-def require(request: Request, found: Collection[str], place: str, advice: str = "") -> None:
-    for name in missing(request, found):
-        role = "target" if name in _names(request.target, found) else "source"
+def require(request: Request, available: Collection[str], place: str, advice: str = "") -> None:
+    """Refuses a file that lacks a requested column, or has two of one name among those it needs.
+
+    `advice` is added to the message for a missing column.
+    """
+    if missing_names := missing(request, available):
+        name = missing_names[0]
+        role = "target" if name in _split_names(request.target, available) else "source"
         raise UserError(
-            f"{place}: no column {name!r}. Found: {listed(found)}. Name the {role} column "
-            f"with --{role}, or with --config.data.{role} in training.{advice}"
+            f"{place}: no column {name!r}. Found: {list_for_message(available)}. Name the {role} "
+            f"column with --{role}, or with --config.data.{role} in training.{advice}"
         )
-    for name in map(folded, {*wanted(request, found), "id"}):
-        if list(map(folded, found)).count(name) > 1:
+    normalized_names = [folded(name) for name in available]
+    for used_name in {*wanted(request, available), "id"}:
+        name = folded(used_name)
+        if normalized_names.count(name) > 1:
             raise UserError(f"{place}: two columns are named {name!r}. Rename one.")
 
 
-def listed(names: Iterable[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in list(names)[:30]) or "none"
+def list_for_message(names: Iterable[str]) -> str:
+    """Returns the first few names, shortened, quoted and joined by commas."""
+    first_names = itertools.islice(names, _MAX_LISTED_NAMES)
+    quoted = [repr(name[:_MAX_LISTED_NAME_LENGTH]) for name in first_names]
+    return ", ".join(quoted) or "none"
+
+
+def _split_names(given: str | None, available: Collection[str]) -> list[str]:
+    """Splits the user's text at its commas, unless the whole of it is a column's name."""
+    if given is None:
+        return []
+    if folded(given) in map(folded, available):
+        return [given.strip()]
+    return [name.strip() for name in given.split(",")]
+
+
+def _absent_names(names: list[str], available: Collection[str]) -> list[str]:
+    normalized_names = {folded(name) for name in available}
+    return [name for name in names if folded(name) not in normalized_names]
+
+
+def _column_number(name: str) -> int:
+    """Returns the number that a name spells, or 0 if it spells none. Columns count from 1."""
+    return int(name) if _COLUMN_NUMBER.fullmatch(name) else 0

@@ -1,42 +1,46 @@
-"""What every reader yields."""
+"""Defines what a reader of files is asked for, and what it yields."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-_SAMPLED_CHARACTERS = 3000  # of each text
+_MAX_SAMPLED_CHARACTERS = 3000  # of each text
 
 
 class Example(NamedTuple):
+    """Holds a source with its target."""
+
     source: str
     target: str | None = None  # None where only sources were asked for
     id: object = None  # as the file has it
     cue: str | None = None  # what gives the answer away without any reading, as in ShARC
-    is_new: bool = False  # one of the rows that an update adds
+    is_new: bool = False  # whether it is one of the rows that an update adds
 
 
 @dataclass(frozen=True)
 class Request:
-    """What to take from a file. Each reader heeds the parts that apply to its format."""
+    """Says what to read from a file. Each reader uses the fields that apply to its format."""
 
     split: str = "test"  # picks a file out of an archive or folder: train, dev or test
     source: str = "source"  # column names; commas separate several
     target: str | None = "target"  # None reads sources only
-    encoding: str | None = None  # None is the one that JSON's rules tell: UTF-8, 16 or 32
+    encoding: str | None = None  # None detects UTF-8, UTF-16 or UTF-32, by JSON's rules
     sheet: str | None = None  # of a workbook
-    every_turn: bool = False  # DailyDialog: each turn is a target, not only the last
+    every_turn: bool = False  # in DailyDialog, makes each turn a target, and not only the last
 
 
-# A file's rows by column name, each with its place in the file, as in "line 3".
-Records = Iterator[tuple[str, dict[str, Any]]]
+# A record is one row of a file, by column name.
+Record = dict[str, Any]
+# A reader yields each record after its place in the file, such as "line 3", which errors name.
+Records = Iterator[tuple[str, Record]]
 
-# The rows that are scored as one example: one source, and a reference in each row.
+# A group's rows are scored as one example: they have one source, and a reference in each row.
 Group = list[Example]
 
 
 def group_by_source(rows: Iterable[Example]) -> list[Group]:
-    """Groups in the order of their first rows."""
+    """Returns a group for each distinct source, in the order of the groups' first rows."""
     groups: dict[str, Group] = {}
     for row in rows:
         groups.setdefault(row.source, []).append(row)
@@ -44,12 +48,16 @@ def group_by_source(rows: Iterable[Example]) -> list[Group]:
 
 
 def references(group: Group) -> list[str]:
+    """Returns the rows' targets, with an empty text where a row has none."""
     return [row.target or "" for row in group]
 
 
-def sample_of(rows: Sequence[Example], most: int) -> list[Example]:
-    """Rows from all over the file, without the tails of long texts."""
-    return [
-        Example(row.source[:_SAMPLED_CHARACTERS], (row.target or "")[:_SAMPLED_CHARACTERS])
-        for row in rows[:: math.ceil(len(rows) / most)]
-    ]
+def sample_of(rows: Sequence[Example], max_rows: int) -> list[Example]:
+    """Returns evenly spaced rows from all over the file, with long texts cut short."""
+    stride = math.ceil(len(rows) / max_rows)
+    sample = []
+    for row in rows[::stride]:
+        source = row.source[:_MAX_SAMPLED_CHARACTERS]
+        target = (row.target or "")[:_MAX_SAMPLED_CHARACTERS]
+        sample.append(Example(source, target))
+    return sample

@@ -1,4 +1,7 @@
-"""Opening users' files as text: gzipped or not, in one encoding, and within limits."""
+"""Opens a user's file as text: gzipped or not, in one encoding, and within limits.
+
+Throughout, `name` and `place` are what an error calls the file, or a spot in it.
+"""
 
 import contextlib
 import functools
@@ -15,39 +18,52 @@ from typing import IO, TextIO, cast
 from bison_jax.errors import UserError
 
 FIELD_LIMIT = 1_000_000  # characters
-LINE_LIMIT = 10_000_000
+LINE_LIMIT = 10_000_000  # characters
 FILE_LIMIT = 8 * 2**30  # bytes, unpacked
-WHOLE_FILE_LIMIT = 2**30  # for the formats that cannot be streamed
-ENTRY_LIMIT = 10_000_000  # in such a file
-_PACKING_LIMIT, _ALWAYS_UNPACKED = 200, 2**25  # Real text packs to a third, or a thirtieth.
+WHOLE_FILE_LIMIT = 2**30  # bytes, for the formats that cannot be streamed
+ENTRY_LIMIT = 10_000_000  # lines, or JSON objects and lists, in a file of such a format
 
-_LINE_END_SAMPLE = 2**20
-_UNDECODED = re.compile("[\udc80-\udcff]")  # what stands for a byte that the encoding lacks
+_MAX_COMPRESSION_RATIO = 200  # Real text packs to a third of its size, or a thirtieth.
+_ALWAYS_UNPACKED_BYTES = 2**25  # Up to this size any ratio is accepted.
+_GZIP_MAGIC = b"\x1f\x8b"
+
+_LINE_END_SAMPLE_BYTES = 2**20  # The start of a file tells how its lines end.
+_LONE_CR = re.compile(r"\r(?![\r\n])")
+_BYTE_ORDER_MARK = "\ufeff"
+# The error handler "surrogateescape" puts one of these for each byte that it cannot decode.
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 def extension(path: str) -> str:
-    """In lower case, and without ".gz"."""
+    """Returns the path's extension in lower case, ignoring a final ".gz"."""
     return Path(path.lower().removesuffix(".gz")).suffix
+
+
+def is_file(path: str) -> bool:
+    return os.path.isfile(os.path.expanduser(path))
 
 
 @contextlib.contextmanager
 def open_binary(path: str, limit: int = FILE_LIMIT) -> Iterator[IO[bytes]]:
-    """Unpacks gzip, which it knows by the content."""
+    """Opens a file of at most `limit` bytes. It unpacks gzip, which it detects by the content."""
     try:
         file = open(os.path.expanduser(path), "rb")  # noqa: SIM115
     except OSError as error:
         raise UserError(f"Cannot open {path}: {error.strerror}. Check the path.") from error
     with file:
-        check_size(size := os.fstat(file.fileno()).st_size, limit, path)
-        if file.peek(2)[:2] != b"\x1f\x8b":
+        size = os.fstat(file.fileno()).st_size
+        _check_size(size, limit, path)
+        if not file.peek(len(_GZIP_MAGIC)).startswith(_GZIP_MAGIC):
             yield file
             return
         if not file.seekable():
             raise UserError(f"{path} is a pipe of gzipped data. Unpack it first, with zcat.")
         try:
             unpacked = gzip.GzipFile(fileobj=file)
-            reached = unpacked.seek(min(limit, _most_unpacked(size)) + 1)  # It stops at the end.
-            check_unpacked(reached, size, limit, path)
+            # A seek stops at the end of the data, so it measures the size up to just past a limit.
+            allowed_size = min(limit, _max_unpacked_size(size))
+            unpacked_size = unpacked.seek(allowed_size + 1)
+            check_unpacked_size(unpacked_size, size, limit, path)
             unpacked.rewind()
             yield io.BufferedReader(unpacked)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -56,81 +72,86 @@ def open_binary(path: str, limit: int = FILE_LIMIT) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def open_text(path: str, encoding: str | None, limit: int = FILE_LIMIT) -> Iterator[TextIO]:
-    with open_binary(path, limit) as file, as_text(file, path, encoding) as text:
-        yield text
+    """Opens a file as `open_binary` does, and decodes it as `as_text` does."""
+    with open_binary(path, limit) as file, as_text(file, path, encoding) as stream:
+        yield stream
 
 
 @contextlib.contextmanager
 def as_text(file: IO[bytes], name: str, encoding: str | None) -> Iterator[TextIO]:
-    """Read it with `lines` or `whole`, which refuse a wrong byte with its line."""
-    buffered = io.BufferedReader(cast(io.RawIOBase, file), _LINE_END_SAMPLE)
-    encoding = encoding or json.detect_encoding(buffered.peek()[:4])
+    """Decodes a binary file. Without an encoding, it detects UTF-8, UTF-16 or UTF-32.
+
+    Read the stream with `read_lines` or `read_all`, which refuse a wrong byte and name its line.
+    """
+    buffered = io.BufferedReader(cast(io.RawIOBase, file), _LINE_END_SAMPLE_BYTES)
+    start = buffered.peek()
+    encoding = encoding or json.detect_encoding(start[:4])  # Its rules need four bytes.
     try:
-        top = buffered.peek().decode(encoding, errors="ignore").rstrip("\r")
+        sample = start.decode(encoding, errors="ignore")
     except (LookupError, UnicodeError) as error:
         raise UserError(f"--encoding {encoding} is unknown. Give one such as cp1252.") from error
-    # A CR on its own is part of a text, unless most lines end so.
-    ends_in_cr = len(re.findall(r"\r(?![\r\n])", top)) > top.count("\n") or "\n" not in top
-    newline = None if ends_in_cr else "\n"
-    with io.TextIOWrapper(buffered, encoding, "surrogateescape", newline) as text:
+    # With None, any of CR, LF and CRLF ends a line.
+    newline = None if _may_end_lines_with_cr(sample) else "\n"
+    with io.TextIOWrapper(buffered, encoding, errors="surrogateescape", newline=newline) as stream:
         try:
-            yield text
+            yield stream
         except UnicodeError as error:
-            raise _wrong_encoding(name, text) from error
+            raise _wrong_encoding_error(name, stream) from error
 
 
 def read_text(path: str, encoding: str | None) -> str:
-    with open_text(path, encoding, WHOLE_FILE_LIMIT) as text:
-        return whole(text, path)
+    with open_text(path, encoding, WHOLE_FILE_LIMIT) as stream:
+        return read_all(stream, path)
 
 
-def whole(text: TextIO, name: str) -> str:
-    content = text.read().removeprefix("\ufeff")
-    if wrong := _UNDECODED.search(content):
-        number = content.count("\n", 0, wrong.start()) + 1
-        raise _wrong_encoding(f"{name}, line {number}", text)
-    return content.replace("\r\r\n", "\n").replace("\r\n", "\n")
+def read_all(stream: TextIO, name: str) -> str:
+    """Returns the whole text, with LF as the end of each line."""
+    text = stream.read().removeprefix(_BYTE_ORDER_MARK)
+    if undecoded := _UNDECODED_BYTE.search(text):
+        line_number = text.count("\n", 0, undecoded.start()) + 1
+        raise _wrong_encoding_error(f"{name}, line {line_number}", stream)
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n")
 
 
-def lines(text: TextIO, name: str) -> Iterator[str]:
-    """Each ends in "\\n", or the last in nothing."""
-    for number, line in enumerate(iter(functools.partial(text.readline, LINE_LIMIT + 1), ""), 1):
+def read_lines(stream: TextIO, name: str) -> Iterator[str]:
+    """Yields the lines. Each ends in LF, but the last may have no end."""
+    read_line = functools.partial(stream.readline, LINE_LIMIT + 1)
+    for number, line in enumerate(iter(read_line, ""), 1):
         if len(line) > LINE_LIMIT:
             raise UserError(
                 f"{name}, line {number}: longer than the limit of {LINE_LIMIT:,} characters. "
                 "Give each example a line of its own."
             )
-        if _UNDECODED.search(line):
-            raise _wrong_encoding(f"{name}, line {number}", text)
-        line = line.removeprefix("\ufeff") if number == 1 else line
-        yield line.rstrip("\r\n") + "\n" if line.endswith("\r\n") else line
+        if _UNDECODED_BYTE.search(line):
+            raise _wrong_encoding_error(f"{name}, line {number}", stream)
+        if number == 1:
+            line = line.removeprefix(_BYTE_ORDER_MARK)
+        if line.endswith("\r\n"):
+            line = line.rstrip("\r\n") + "\n"
+        yield line
 
 
-def check_size(size: int, limit: int, name: str) -> None:
-    if size > limit:
-        raise UserError(f"{name} is larger than the limit of {limit / 2**30:g} GiB. Split it.")
-
-
-def check_unpacked(size: int, packed_size: int, limit: int, name: str) -> None:
-    check_size(size, limit, name)
-    if size > _most_unpacked(packed_size):
+def check_unpacked_size(size: int, packed_size: int, limit: int, name: str) -> None:
+    """Refuses a packed file that unpacks to more than `limit`, or to far more than text does."""
+    _check_size(size, limit, name)
+    if size > _max_unpacked_size(packed_size):
         raise UserError(
-            f"{name} unpacks to more than the limit of {_PACKING_LIMIT} times its size. "
+            f"{name} unpacks to more than the limit of {_MAX_COMPRESSION_RATIO} times its size. "
             "If it is what you meant to give, give it unpacked."
         )
 
 
-def _most_unpacked(packed_size: int) -> int:
-    return max(_PACKING_LIMIT * packed_size, _ALWAYS_UNPACKED)
-
-
-def check_entries(count: int, what: str, name: str) -> None:
+def check_entry_count(count: int, kind: str, name: str) -> None:
+    """Refuses a file with too many entries. `kind` says what they are, such as "lines"."""
     if count > ENTRY_LIMIT:
-        raise UserError(f"{name} has more than the limit of {ENTRY_LIMIT:,} {what}. Split it.")
+        raise UserError(f"{name} has more than the limit of {ENTRY_LIMIT:,} {kind}. Split it.")
 
 
 def checked_text(text: str, place: str) -> str:
-    """Refuses what no tokeniser takes: a huge text, or half a surrogate pair, as JSON can spell."""
+    """Returns the text, unless no tokeniser would take it.
+
+    It refuses a huge text, and half of a surrogate pair, which JSON can spell.
+    """
     if len(text) > FIELD_LIMIT:
         raise UserError(
             f"{place}: a text of {len(text):,} characters; the limit is {FIELD_LIMIT:,}. Cut it."
@@ -144,8 +165,25 @@ def checked_text(text: str, place: str) -> str:
     return text
 
 
-def _wrong_encoding(place: str, text: TextIO) -> UserError:
+def _may_end_lines_with_cr(sample: str) -> bool:
+    """Returns whether a CR on its own ends a line. It is text, unless most lines end so."""
+    sample = sample.rstrip("\r")  # The sample may stop in the middle of a CRLF.
+    lf_count = sample.count("\n")
+    return lf_count == 0 or len(_LONE_CR.findall(sample)) > lf_count
+
+
+def _check_size(size: int, limit: int, name: str) -> None:
+    if size > limit:
+        raise UserError(f"{name} is larger than the limit of {limit / 2**30:g} GiB. Split it.")
+
+
+def _max_unpacked_size(packed_size: int) -> int:
+    return max(_MAX_COMPRESSION_RATIO * packed_size, _ALWAYS_UNPACKED_BYTES)
+
+
+def _wrong_encoding_error(place: str, stream: TextIO) -> UserError:
+    encoding = stream.encoding.removesuffix("-sig")
     return UserError(
-        f"{place}: not valid {text.encoding.removesuffix('-sig')}. Save the file as UTF-8, or name "
-        "its encoding. For what Excel saves on Western Windows, add --encoding cp1252."
+        f"{place}: not valid {encoding}. Save the file as UTF-8, or name its encoding. "
+        "For what Excel saves on Western Windows, add --encoding cp1252."
     )

@@ -1,18 +1,39 @@
-"""JSON and JSON Lines, with errors that name the file and the line."""
+"""Reads JSON and JSON Lines, with errors that name the file and the line."""
 
 import collections
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bison_jax.data import files
-from bison_jax.data.examples import Records
+from bison_jax.data import columns, files
+from bison_jax.data.examples import Record, Records, Request
 from bison_jax.errors import UserError
+
+_MAX_LISTED_KEYS = 10
+_MAX_QUOTED_LENGTH = 60  # characters of a wrong value, in an error
+
+
+def _dict_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Refuses a repeated key. Left alone, json would keep its last value and drop the others."""
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        key_counts = collections.Counter(key for key, _ in pairs)
+        key, _ = key_counts.most_common(1)[0]
+        raise ValueError(f"the key {key!r} stands twice in one object")
+    return record
+
+
+_DECODER = json.JSONDecoder(
+    object_pairs_hook=_dict_with_unique_keys, parse_float=str, parse_constant=lambda constant: None
+)
 
 
 def parse(text: str, name: str, first_line: int = 1) -> Any:
-    """A fraction stays text as written, so that 1.50 keeps its zero. NaN counts as null."""
-    files.check_entries(text.count("{") + text.count("["), "objects and lists", name)
+    """Returns the value of a JSON text that starts on `first_line` of the file `name`.
+
+    A fraction stays text as written, so that 1.50 keeps its zero. NaN counts as null.
+    """
+    files.check_entry_count(text.count("{") + text.count("["), "objects and lists", name)
     try:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
@@ -25,91 +46,148 @@ def parse(text: str, name: str, first_line: int = 1) -> Any:
 
 
 def is_object(line: str) -> bool:
+    """Returns whether the line is one whole JSON object."""
     try:
         return isinstance(json.loads(line), dict)
     except (ValueError, RecursionError):
         return False
 
 
+def read(path: str, request: Request) -> Records:
+    """Yields the records of a .json file. An entry's key becomes its id, unless it has one."""
+    text = files.read_text(path, request.encoding)
+    for place, entry, key in entries(text, path, request):
+        if isinstance(entry, dict):
+            record = entry
+        elif isinstance(entry, list):
+            record = {str(number): cell for number, cell in enumerate(entry, 1)}
+        elif isinstance(entry, str) and request.target is None:
+            record = {request.source: entry}
+        else:
+            raise UserError(f"{path}, {place}: expected a JSON object with named fields.")
+        if key is not None and "id" not in map(columns.folded, record):
+            record = {**record, "id": key}
+        yield place, record
+
+
 def read_lines(path: str, encoding: str | None = None) -> Records:
-    with files.open_text(path, encoding) as text:
-        yield from parse_lines(files.lines(text, path), path)
+    """Yields the records of a file of JSON Lines."""
+    with files.open_text(path, encoding) as stream:
+        yield from parse_lines(files.read_lines(stream, path), path)
 
 
 def parse_lines(lines: Iterable[str], name: str) -> Records:
+    """Yields the JSON object on each line that is not blank."""
     for number, line in enumerate(lines, 1):
-        if line.strip():
-            record = parse(line.rstrip(), name, number)
-            if not isinstance(record, dict):
-                raise UserError(f"{name}, line {number}: each line must hold one JSON object.")
-            yield f"line {number}", record
+        if not line.strip():
+            continue
+        record = parse(line.rstrip(), name, number)
+        if not isinstance(record, dict):
+            raise UserError(f"{name}, line {number}: each line must hold one JSON object.")
+        yield f"line {number}", record
 
 
 def entries(
-    text: str, name: str, are_columns: Callable[[list[str]], bool] = lambda keys: False
+    text: str, name: str, request: Request | None = None
 ) -> Iterator[tuple[str, Any, str | None]]:
-    """The place, value and key of each entry of a list, an object keyed by id, or JSON Lines."""
-    first, _, rest = text.lstrip().partition("\n")
-    if rest.strip() and is_object(first):
-        yield from ((place, entry, None) for place, entry in parse_lines(text.split("\n"), name))
+    """Yields the place, value and key of each entry of a list, an object by id, or JSON Lines.
+
+    Only an object's entries have keys. An object is taken for a table by columns if it has the
+    columns that `request` names, or if its shape says so.
+    """
+    first_line, _, other_lines = text.lstrip().partition("\n")
+    if other_lines.strip() and is_object(first_line):
+        for place, record in parse_lines(text.split("\n"), name):
+            yield place, record, None
         return
+
     content = parse(text, name)
     if isinstance(content, dict) and content:
-        content = _as_rows(content, name, are_columns(list(content)))
+        rows = _table_rows(content, name, _keys_are_columns(content, request))
+        if rows is not None:
+            content = rows
+
     if isinstance(content, list):
-        yield from ((f"entry {number}", entry, None) for number, entry in enumerate(content, 1))
-    elif isinstance(content, dict) and all(isinstance(x, dict) for x in content.values()):
-        yield from ((f"entry {key!r}", entry, key) for key, entry in content.items())
+        for number, entry in enumerate(content, 1):
+            yield f"entry {number}", entry, None
+    elif isinstance(content, dict) and _are_all(content.values(), dict):
+        for key, entry in content.items():
+            yield f"entry {key!r}", entry, key
     else:
-        found = f" Its keys: {', '.join(list(content)[:10])}." if isinstance(content, dict) else ""
-        raise UserError(f"{name} must hold a JSON list, or an object of objects by id.{found}")
-
-
-def _as_rows(content: dict[str, Any], name: str, has_columns: bool) -> object:
-    """A list, for each of the ways in which pandas and others save a table."""
-    values = list(content.values())
-    lists, objects = ([x for x in values if isinstance(x, kind)] for kind in (list, dict))
-    try:
-        if isinstance(content.get("columns"), list) and isinstance(content.get("data"), list):
-            names = list(map(str, content["columns"]))
-            return [_object(list(zip(names, row, strict=True))) for row in content["data"]]
-        if lists == values and (has_columns or len(lists) > 1):
-            if not has_columns and all(isinstance(x, dict) for each in lists for x in each):
-                return content  # such as a train and a test set
-            return [dict(zip(content, row, strict=True)) for row in zip(*lists, strict=True)]
-    except (TypeError, ValueError) as error:
-        raise UserError(f"{name}: its rows or columns differ in length. Mend the file.") from error
-    if objects == values and (has_columns or all(map(str.isdecimal, objects[0] or "-"))):
-        keys = {key: None for column in objects for key in column}
-        return [{column: cells.get(key) for column, cells in content.items()} for key in keys]
-    is_wrapped = len(values) == 1 or "schema" in content  # as in {"data": [...]}
-    return lists[0] if is_wrapped and len(lists) == 1 else content
-
-
-def numbered(cells: list[Any]) -> dict[str, Any]:
-    return {str(number): cell for number, cell in enumerate(cells, 1)}
+        message = f"{name} must hold a JSON list, or an object of objects by id."
+        if isinstance(content, dict):
+            message += f" Its keys: {', '.join(list(content)[:_MAX_LISTED_KEYS])}."
+        raise UserError(message)
 
 
 def text_field(record: object, key: str, place: str) -> str:
-    """The string under `key` in a JSON object."""
+    """Returns the string under `key` in a JSON object, and refuses anything else."""
     if not isinstance(record, dict):
         raise UserError(f"{place}: expected a JSON object with the key {key!r}.")
     if key not in record:
         raise UserError(f"{place}: no key {key!r}. It has: {', '.join(record) or 'none'}.")
-    if not isinstance(record[key], str):
-        raise UserError(f"{place}: {key!r} must be text, not {json.dumps(record[key])[:60]}.")
-    return files.checked_text(record[key], place)
+    value = record[key]
+    if not isinstance(value, str):
+        quoted = json.dumps(value)[:_MAX_QUOTED_LENGTH]
+        raise UserError(f"{place}: {key!r} must be text, not {quoted}.")
+    return files.checked_text(value, place)
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Left alone, json keeps the last of two equal keys and drops the other in silence."""
-    record = dict(pairs)
-    if len(record) < len(pairs):
-        ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key!r} stands twice in one object")
-    return record
+def _keys_are_columns(content: dict[str, Any], request: Request | None) -> bool:
+    """Returns whether the request gives columns by name, and the object has a key for each."""
+    if request is None or columns.are_numbers(request):
+        return False
+    return not columns.missing(request, list(content))
 
 
-_DECODER = json.JSONDecoder(
-    object_pairs_hook=_object, parse_float=str, parse_constant=lambda constant: None
-)
+def _table_rows(content: dict[str, Any], name: str, keys_are_columns: bool) -> list[Any] | None:
+    """Returns the rows of a table in any of the layouts that pandas and others save, or None."""
+    values = list(content.values())
+    lists = [value for value in values if isinstance(value, list)]
+
+    # {"columns": ["source", "target"], "data": [["a", "b"], ...]}
+    if isinstance(content.get("columns"), list) and isinstance(content.get("data"), list):
+        names = [str(column) for column in content["columns"]]
+        return _name_cells(names, content["data"], name)
+
+    # {"source": ["a", ...], "target": ["b", ...]}
+    if len(lists) == len(values) and (keys_are_columns or len(lists) > 1):
+        if not keys_are_columns and all(_are_all(cells, dict) for cells in lists):
+            return None  # These are several tables, such as a train set and a test set.
+        return _name_cells(list(content), zip(*lists, strict=True), name)
+
+    # {"source": {"0": "a", ...}, "target": {"0": "b", ...}}
+    if _are_all(values, dict) and (keys_are_columns or _is_keyed_by_row_number(values[0])):
+        return _rows_of_keyed_columns(content)
+
+    # {"data": [...]}, with or without a "schema" beside it
+    is_wrapper = len(values) == 1 or "schema" in content
+    if is_wrapper and len(lists) == 1:
+        return lists[0]
+    return None
+
+
+def _name_cells(names: list[str], rows: Iterable[Any], file_name: str) -> list[Record]:
+    try:
+        return [_dict_with_unique_keys(list(zip(names, row, strict=True))) for row in rows]
+    except (TypeError, ValueError) as error:
+        raise UserError(
+            f"{file_name}: its rows or columns differ in length. Mend the file."
+        ) from error
+
+
+def _rows_of_keyed_columns(table: dict[str, dict[str, Any]]) -> list[Record]:
+    """Returns a record for each key that any column has. A column that lacks the key gives None."""
+    row_keys = dict.fromkeys(key for cells in table.values() for key in cells)
+    rows = []
+    for key in row_keys:
+        rows.append({column: cells.get(key) for column, cells in table.items()})
+    return rows
+
+
+def _is_keyed_by_row_number(cells: dict[str, Any]) -> bool:
+    return bool(cells) and all(key.isdecimal() for key in cells)
+
+
+def _are_all(values: Iterable[object], kind: type) -> bool:
+    return all(isinstance(value, kind) for value in values)

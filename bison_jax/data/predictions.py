@@ -1,12 +1,18 @@
-"""Files of predictions: ours (JSON Lines), plain lines, or ShARC's official JSON."""
+"""Reads files of predictions: the JSON Lines of `generate`, plain lines, or ShARC's JSON."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from bison_jax.data import files, json_files
+from bison_jax.data.examples import Record
 from bison_jax.errors import UserError
 
+_JSON_LINES_EXTENSIONS = (".jsonl", ".ndjson")
+_TABLE_EXTENSIONS = (".csv", ".tsv", ".parquet", ".xlsx")
 
-class Prediction(NamedTuple):
+
+class PredictionEntry(NamedTuple):
+    """Holds one output of a file, with whatever the file says about its example."""
+
     output: str
     place: str  # where it stands in the file, for errors
     source: str | None = None
@@ -15,42 +21,50 @@ class Prediction(NamedTuple):
 
 class PredictionFile(NamedTuple):
     path: str
-    predictions: list[Prediction]
-    by_id: bool = False  # ShARC's official list may come in any order, and with gaps
+    predictions: list[PredictionEntry]
+    by_id: bool = False  # ShARC's official list may come in any order, and with gaps.
 
 
 def read(path: str, encoding: str | None = None) -> PredictionFile:
-    """JSON is not in a code page, so the encoding is for plain lines."""
+    """Reads all predictions. The encoding is for plain lines, as JSON is never in a code page."""
     extension = files.extension(path)
     text = files.read_text(path, None if "json" in extension else encoding)
-    files.check_entries(text.count("\n"), "lines", path)
+    files.check_entry_count(text.count("\n"), "lines", path)
     lines = text.removesuffix("\n").split("\n") if text else []
+
     # The content decides before the name, since `generate > out.txt` is JSON Lines too.
-    if extension in (".jsonl", ".ndjson") or (lines and json_files.is_object(lines[0])):
+    if extension in _JSON_LINES_EXTENSIONS or (lines and json_files.is_object(lines[0])):
         records = json_files.parse_lines(lines, path)
-        return PredictionFile(path, [_generated(row, place, path) for place, row in records])
+        predictions = [_from_generated_record(record, place, path) for place, record in records]
+        return PredictionFile(path, predictions)
     if extension == ".json":
-        return PredictionFile(path, _official(json_files.parse(text, path), path), by_id=True)
-    if extension in (".csv", ".tsv", ".parquet", ".xlsx"):
+        predictions = _from_sharc_json(json_files.parse(text, path), path)
+        return PredictionFile(path, predictions, by_id=True)
+    if extension in _TABLE_EXTENSIONS:
         raise UserError(
             f"{path} is a table. Give predictions as .jsonl, or as plain lines in .txt."
         )
-    return PredictionFile(
-        path, [_plain(line, f"line {n}", path) for n, line in enumerate(lines, 1)]
-    )
+    return PredictionFile(path, _from_plain_lines(lines, path))
 
 
-def _plain(line: str, place: str, path: str) -> Prediction:
-    return Prediction(files.checked_text(line, f"{path}, {place}"), place)
+def _from_plain_lines(lines: list[str], path: str) -> list[PredictionEntry]:
+    predictions = []
+    for number, line in enumerate(lines, 1):
+        place = f"line {number}"
+        output = files.checked_text(line, f"{path}, {place}")
+        predictions.append(PredictionEntry(output, place))
+    return predictions
 
 
-def _generated(record: dict[str, Any], place: str, path: str) -> Prediction:
-    has_failed = "error" in record and record.get("output") is None  # It is scored as empty.
-    output = "" if has_failed else json_files.text_field(record, "output", f"{path}, {place}")
-    return Prediction(output, place, record.get("source"), record.get("id"))
+def _from_generated_record(record: Record, place: str, path: str) -> PredictionEntry:
+    if "error" in record and record.get("output") is None:
+        output = ""  # A source that failed is scored as an empty output.
+    else:
+        output = json_files.text_field(record, "output", f"{path}, {place}")
+    return PredictionEntry(output, place, record.get("source"), record.get("id"))
 
 
-def _official(entries: object, path: str) -> list[Prediction]:
+def _from_sharc_json(entries: object, path: str) -> list[PredictionEntry]:
     if not isinstance(entries, list):
         raise UserError(f"{path} must hold a JSON list of objects with utterance_id and answer.")
     predictions = []
@@ -58,5 +72,5 @@ def _official(entries: object, path: str) -> list[Prediction]:
         place = f"entry {number}"
         answer = json_files.text_field(entry, "answer", f"{path}, {place}")
         entry_id = json_files.text_field(entry, "utterance_id", f"{path}, {place}")
-        predictions.append(Prediction(answer, place, id=entry_id))
+        predictions.append(PredictionEntry(answer, place, id=entry_id))
     return predictions

@@ -1,4 +1,4 @@
-"""Rows as a workbook. Unlike a CSV file's, its cells never turn into formulas or dates."""
+"""Writes rows as a workbook. Unlike a CSV file's, its cells never turn into formulas or dates."""
 
 import io
 import itertools
@@ -8,40 +8,60 @@ from typing import Any
 
 from bison_jax.runtime.imports import needed
 
-_MOST_ROWS, _MOST_CHARACTERS = 100_000, 32_000  # A cell holds 32,767.
-_WIDE = ("source", "references", "output")
-# What XML cannot hold, and what would read as Excel's spelling of that.
-_ESCAPED = re.compile("[\0-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_MAX_ROWS = 100_000
+_MAX_CELL_CHARACTERS = 32_000  # A cell holds 32,767.
+
+_COLUMNS_WITH_SET_WIDTH = "ABCDEFGHIJ"
+_WIDE_COLUMNS = ("source", "references", "output")
+_WIDE_WIDTH = 60  # characters
+_NARROW_WIDTH = 14
+
+# Excel spells a character that XML cannot hold as _xHHHH_. An underscore that would be read as
+# the start of such a spelling must be spelled so too.
+_NEEDS_ESCAPE = re.compile("[\0-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
 def workbook(sheets: Mapping[str, Iterable[Mapping[str, Any]]]) -> bytes:
-    """The keys of a sheet's first row are its header."""
+    """Returns an .xlsx file with the rows under each title. A first row's keys are the header."""
     openpyxl = needed("openpyxl", "A workbook")
-    book, content = openpyxl.Workbook(write_only=True), io.BytesIO()
+    book = openpyxl.Workbook(write_only=True)
     alignment = openpyxl.styles.Alignment(wrap_text=True, vertical="top")
 
-    def cell(sheet: Any, value: Any) -> Any:
+    def make_cell(sheet: Any, value: object) -> Any:
         if isinstance(value, (int, float)):
             return value
-        made = openpyxl.cell.WriteOnlyCell(sheet, _text(value))
-        made.data_type, made.number_format, made.alignment = "s", "@", alignment
-        return made
+        cell = openpyxl.cell.WriteOnlyCell(sheet, _cell_text(value))
+        cell.data_type = "s"  # It is a string, even if it starts with "=".
+        cell.number_format = "@"  # It stays text when it is edited.
+        cell.alignment = alignment
+        return cell
 
     for title, rows in sheets.items():
-        sheet, names = book.create_sheet(title), list[str]()
-        sheet.freeze_panes = "A2"
-        for row in itertools.islice(rows, _MOST_ROWS):
+        sheet = book.create_sheet(title)
+        sheet.freeze_panes = "A2"  # The header stays in view.
+        names: list[str] = []
+        for row in itertools.islice(rows, _MAX_ROWS):
             if not names:
                 names = list(row)
-                for letter, name in zip("ABCDEFGHIJ", names, strict=False):
-                    sheet.column_dimensions[letter].width = 60 if name in _WIDE else 14
-                sheet.append(names)
-            sheet.append([cell(sheet, row.get(name, "")) for name in names])
+                _write_header(sheet, names)
+            sheet.append([make_cell(sheet, row.get(name, "")) for name in names])
+
+    content = io.BytesIO()
     book.save(content)
     return content.getvalue()
 
 
-def _text(value: Any) -> str:
+def _write_header(sheet: Any, names: list[str]) -> None:
+    for letter, name in zip(_COLUMNS_WITH_SET_WIDTH, names, strict=False):
+        width = _WIDE_WIDTH if name in _WIDE_COLUMNS else _NARROW_WIDTH
+        sheet.column_dimensions[letter].width = width
+    sheet.append(names)
+
+
+def _cell_text(value: object) -> str:
+    """Returns the value as text that a cell can hold. A list has a line for each member."""
     text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
-    text = _ESCAPED.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
-    return f"{text[:_MOST_CHARACTERS]} […]" if len(text) > _MOST_CHARACTERS else text
+    text = _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
+    if len(text) > _MAX_CELL_CHARACTERS:
+        return f"{text[:_MAX_CELL_CHARACTERS]} […]"
+    return text

@@ -1,4 +1,4 @@
-"""An Excel workbook, read as the CSV file that its sheet would be saved as."""
+"""Reads an Excel workbook as the CSV file that its sheet would be saved as."""
 
 import csv
 import io
@@ -7,35 +7,40 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from bison_jax.data import cells, columns, files, tables
-from bison_jax.data.examples import Records, Request
+from bison_jax.data.examples import Record, Records, Request
 from bison_jax.errors import UserError, check_choice, first_line
 from bison_jax.runtime.imports import needed
 
-_FAULT = "\udfff"  # starts a cell that holds why it cannot be read; no text holds this
-_MERGED = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
+# A cell that cannot be read holds this and then the reason, which becomes an error only if its
+# column is used. No text holds this lone surrogate.
+_UNREADABLE_PREFIX = "\udfff"
+_MERGED_RANGE = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
+
+# These are among openpyxl's codes for the type of a cell.
+_ERROR_TYPE = "e"
+_FORMULA_TYPE = "f"
+_NUMBER_TYPE = "n"  # It is also the type of an empty cell.
+
+
+class _Book(NamedTuple):
+    """Holds a workbook twice, since openpyxl loads either the formulas or their saved results."""
+
+    results: Any
+    formulas: Any
 
 
 def read(path: str, request: Request) -> Records:
     openpyxl = needed("openpyxl", path)
     with files.open_binary(path, files.WHOLE_FILE_LIMIT) as file:
-        packed = file.read()
+        content = file.read()
     try:
-        size = sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(packed)).infolist())
-        files.check_unpacked(size, len(packed), files.WHOLE_FILE_LIMIT, path)
-        with warnings.catch_warnings(action="ignore"):  # They are about styles.
-            results, formulas = (
-                openpyxl.load_workbook(io.BytesIO(packed), read_only=True, data_only=data_only)
-                for data_only in (True, False)
-            )
-        title = _title(results, formulas, path, request)
-        for place, record in tables.parse(_lines(results[title], formulas[title]), path, request):
-            used = set(map(columns.folded, [*columns.wanted(request, record), "id"]))
-            for name, cell in record.items():
-                if cell.startswith(_FAULT) and columns.folded(name) in used:
-                    raise UserError(f"{path}, sheet {title!r}: {cell[1:]}")
+        book = _load(openpyxl, content, path)
+        title = _choose_sheet(book, path, request)
+        for place, record in tables.parse(_csv_lines(book, title), path, request):
+            _check_readable(record, request, f"{path}, sheet {title!r}")
             yield place, record
     except (UserError, MemoryError):
         raise
@@ -45,70 +50,119 @@ def read(path: str, request: Request) -> Records:
         ) from error
 
 
-def _title(results: Any, formulas: Any, path: str, request: Request) -> str:
-    """Of the sheet to read."""
+def _load(openpyxl: Any, content: bytes, path: str) -> _Book:
+    members = zipfile.ZipFile(io.BytesIO(content)).infolist()
+    unpacked_size = sum(member.file_size for member in members)
+    files.check_unpacked_size(unpacked_size, len(content), files.WHOLE_FILE_LIMIT, path)
+    with warnings.catch_warnings(action="ignore"):  # The warnings are about styles.
+        return _Book(
+            results=openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True),
+            formulas=openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=False),
+        )
 
-    def has_columns(title: str) -> bool:
-        top = itertools.islice(_lines(results[title], formulas[title]), tables.HEADER_SEARCH)
-        header = tables.find_header(list(top), request)
-        return header is not None and not columns.missing(request, header.names)
 
+def _check_readable(record: Record, request: Request, place: str) -> None:
+    """Refuses a record that has an unreadable cell in a requested column, or as its id."""
+    used = {columns.folded(name) for name in columns.wanted(request, record)} | {"id"}
+    for name, text in record.items():
+        if text.startswith(_UNREADABLE_PREFIX) and columns.folded(name) in used:
+            raise UserError(f"{place}: {text.removeprefix(_UNREADABLE_PREFIX)}")
+
+
+def _choose_sheet(book: _Book, path: str, request: Request) -> str:
+    """Returns the title of the requested sheet, or else of the visible one that has the columns.
+
+    If no sheet has them, it returns the first visible one, whose columns the error will list.
+    """
+    sheets = book.results.worksheets
     if request.sheet is not None:
-        titles = {columns.folded(sheet.title): sheet.title for sheet in results.worksheets}
+        titles = {columns.folded(sheet.title): sheet.title for sheet in sheets}
         title = titles.get(columns.folded(request.sheet), request.sheet)
         check_choice(f"The sheet of {path}", title, list(titles.values()))
-        return str(title)
-    visible = [sheet.title for sheet in results.worksheets if sheet.sheet_state == "visible"]
-    if len(fitting := list(filter(has_columns, visible))) > 1:
+        return title
+
+    visible = [sheet.title for sheet in sheets if sheet.sheet_state == "visible"]
+    with_columns = [title for title in visible if _has_columns(book, title, request)]
+    if len(with_columns) > 1:
         raise UserError(
-            f"Several sheets of {path} have the columns: {columns.listed(fitting)}. Name one with "
-            "--sheet."
+            f"Several sheets of {path} have the columns: {columns.list_for_message(with_columns)}. "
+            "Name one with --sheet."
         )
-    return str((fitting or visible)[0])
+    return with_columns[0] if with_columns else visible[0]
 
 
-def _lines(results: Any, formulas: Any) -> Iterator[str]:
-    """One for each row, even if it holds line breaks."""
-    rows = _rows(results, formulas)
-    top = list(itertools.islice(rows, tables.HEADER_SEARCH))
-    width = max(map(len, top), default=0)
-    for row in itertools.chain(top, rows):
+def _has_columns(book: _Book, title: str, request: Request) -> bool:
+    head = list(itertools.islice(_csv_lines(book, title), tables.HEADER_SEARCH_LINES))
+    header = tables.find_header(head, request)
+    return header is not None and not columns.missing(request, header.names)
+
+
+def _csv_lines(book: _Book, title: str) -> Iterator[str]:
+    """Yields one string of CSV for each row of a sheet, even if the row holds line breaks."""
+    rows = _text_rows(book.results[title], book.formulas[title])
+    head = list(itertools.islice(rows, tables.HEADER_SEARCH_LINES))
+    width = max((len(row) for row in head), default=0)
+    for row in itertools.chain(head, rows):
+        padding = [""] * (width - len(row))
         line = io.StringIO()
         writer = csv.writer(line, quoting=csv.QUOTE_ALL, lineterminator="\n")
-        writer.writerow([*row, *[""] * (width - len(row))])
+        writer.writerow(row + padding)
         yield line.getvalue()
 
 
-def _rows(results: Any, formulas: Any) -> Iterator[list[str]]:
-    """A merged cell's text stands in each of its rows."""
+def _text_rows(result_sheet: Any, formula_sheet: Any) -> Iterator[list[str]]:
+    """Yields the texts of each row's cells. A merged cell's text stands in each of its rows."""
+    merged_ranges = _merged_ranges(result_sheet)
+    # Some programs state a sheet's size wrongly.
+    result_sheet.reset_dimensions()
+    formula_sheet.reset_dimensions()
+
+    merged_cells: dict[int, tuple[int, str]] = {}  # by column, the last row and the text
+    rows = zip(result_sheet.rows, formula_sheet.rows, strict=True)
+    for number, (result_row, formula_row) in enumerate(rows, 1):
+        texts = dict(enumerate(map(_cell_text, result_row, formula_row)))  # by column
+        for column, (last_row, text) in merged_cells.items():
+            if number <= last_row:
+                texts[column] = text
+        for column, last_row in merged_ranges.get(number, {}).items():
+            merged_cells[column] = (last_row, texts.get(column, ""))
+        width = max(texts, default=-1) + 1
+        yield [texts.get(column, "") for column in range(width)]
+
+
+def _merged_ranges(sheet: Any) -> dict[int, dict[int, int]]:
+    """Returns the last row of each merged range, by its first row and then by its first column.
+
+    Rows count from 1 and columns from 0, so the range B2:C4 gives {2: {1: 4}}.
+    """
     column_number = needed("openpyxl.utils", "A workbook").column_index_from_string
-    with results._get_source() as source:  # A workbook that is streamed does not list them.
-        merged = _MERGED.findall(source.read())
-    ends = dict[int, dict[int, int]]()  # by the first row, and the column
-    for letters, first, last in merged:
-        ends.setdefault(int(first), {})[column_number(letters.decode()) - 1] = int(last)
-    results.reset_dimensions()  # Some programs state them wrongly.
-    formulas.reset_dimensions()
-    carried = dict[int, tuple[int, str]]()  # by the column, the last row and the text
-    for number, both in enumerate(zip(results.rows, formulas.rows, strict=True), 1):
-        row = dict(enumerate(map(_text, *both)))
-        row |= {column: text for column, (last, text) in carried.items() if number <= last}
-        carried |= {x: (last, row.get(x, "")) for x, last in ends.get(number, {}).items()}
-        yield [row.get(column, "") for column in range(max(row, default=-1) + 1)]
+    # A workbook that is streamed does not list its merged ranges, so they are read from its XML.
+    with sheet._get_source() as xml:
+        matches = _MERGED_RANGE.findall(xml.read())
+    ranges: dict[int, dict[int, int]] = {}
+    for letters, first_row, last_row in matches:
+        column = column_number(letters.decode()) - 1
+        ranges.setdefault(int(first_row), {})[column] = int(last_row)
+    return ranges
 
 
-def _text(cell: Any, formula: Any) -> str:
-    if cell.data_type == "e":
-        return f"{_FAULT}{cell.coordinate} holds the error {cell.value}. Mend that cell."
-    if formula.data_type == "f" and cell.value is None and cell.data_type == "n":
+def _cell_text(result: Any, formula: Any) -> str:
+    """Returns what a cell shows, or `_UNREADABLE_PREFIX` and why that cannot be read."""
+    if result.data_type == _ERROR_TYPE:
         return (
-            f"{_FAULT}{formula.coordinate} holds a formula without its result. Open the workbook "
-            "in a spreadsheet program, and save it there."
+            f"{_UNREADABLE_PREFIX}{result.coordinate} holds the error {result.value}. "
+            "Mend that cell."
+        )
+    has_no_result = result.value is None and result.data_type == _NUMBER_TYPE
+    if formula.data_type == _FORMULA_TYPE and has_no_result:
+        return (
+            f"{_UNREADABLE_PREFIX}{formula.coordinate} holds a formula without its result. "
+            "Open the workbook in a spreadsheet program, and save it there."
         )
     try:
-        return cells.shown(cell.value, cell.number_format or "General")
-    except (cells.Unclear, ArithmeticError):
+        return cells.display_text(result.value, result.number_format or "General")
+    except (cells.UnsupportedFormatError, ArithmeticError):
         return (
-            f"{_FAULT}{cell.coordinate} has the format {cell.number_format!r}, which cannot be "
-            "shown here. Save the sheet as CSV UTF-8."
+            f"{_UNREADABLE_PREFIX}{result.coordinate} has the format {result.number_format!r}, "
+            "which cannot be shown here. Save the sheet as CSV UTF-8."
         )

@@ -1,1 +1,1 @@
-"""Scores of predictions against references. No JAX here."""
+"""This package scores predictions against references. It needs no JAX."""

@@ -1,4 +1,4 @@
-"""How many outputs could be used unread, by their `p_correct`."""
+"""Measures how many outputs could be used unread, going by their `p_correct`."""
 
 import itertools
 from collections.abc import Sequence
@@ -7,34 +7,50 @@ from bison_jax.scoring.bleu import cleaned
 from bison_jax.scoring.overlap import is_exact
 from bison_jax.scoring.tally import References, Scores
 
-PRECISION = 0.95
-_FEWEST = 20  # accepted outputs. Fewer could all be right by luck.
+PRECISION = 0.95  # the share of the accepted outputs that must be exactly right
+_MIN_ACCEPTED_OUTPUTS = 20  # Fewer could all be right by luck.
 
-Judged = list[tuple[float, bool]]  # each output's chance, and whether it is exactly right
-
-
-def judged(chances: Sequence[float | None], outputs: Sequence[str], golds: References) -> Judged:
-    is_right = map(is_exact, *cleaned(outputs, golds))
-    return [(chance or 0.0, right) for chance, right in zip(chances, is_right, strict=True)]
+# Each pair holds an output's `p_correct`, and whether the output is exactly right.
+Judgements = list[tuple[float, bool]]
 
 
-def threshold(outputs: Judged) -> float | None:
-    """The lowest from which up enough of them are right; 0 if none need be left out."""
-    count, right, lowest = 0, 0, None
-    for chance, equals in itertools.groupby(sorted(outputs, reverse=True), lambda x: x[0]):
-        for _, is_right in equals:
-            count, right = count + 1, right + is_right
-        if count >= _FEWEST and right >= PRECISION * count:
-            lowest = chance if count < len(outputs) else 0.0
+def judged(
+    chances: Sequence[float | None], outputs: Sequence[str], references: References
+) -> Judgements:
+    """Pairs each output's chance with whether it is exactly right. No chance counts as 0."""
+    outputs, references = cleaned(outputs, references)
+    return [
+        (chance or 0.0, is_exact(output, golds))
+        for chance, output, golds in zip(chances, outputs, references, strict=True)
+    ]
+
+
+def threshold(judgements: Judgements) -> float | None:
+    """Returns the lowest chance such that enough of the outputs that reach it are right.
+
+    It returns 0 if no output need be left out, and None if no threshold will do.
+    """
+    accepted_count = 0
+    right_count = 0
+    lowest = None
+    surest_first = sorted(judgements, reverse=True)
+    # Outputs of equal chance can only be accepted together.
+    for chance, ties in itertools.groupby(surest_first, key=lambda judgement: judgement[0]):
+        for _, is_right in ties:
+            accepted_count += 1
+            right_count += is_right
+        if accepted_count >= _MIN_ACCEPTED_OUTPUTS and right_count >= PRECISION * accepted_count:
+            lowest = chance if accepted_count < len(judgements) else 0.0
     return lowest
 
 
-def scores(outputs: Judged, least: float) -> Scores:
-    """In percent: the outputs that reach the threshold, and the right ones among those."""
-    taken = [is_right for chance, is_right in outputs if chance >= least]
-    share, precision = len(taken) / len(outputs), sum(taken) / max(len(taken), 1)
+def scores(judgements: Judgements, min_chance: float) -> Scores:
+    """Returns the percentage of outputs that reach a threshold, and of right ones among those."""
+    accepted = [is_right for chance, is_right in judgements if chance >= min_chance]
+    share = len(accepted) / len(judgements)
+    precision = sum(accepted) / max(len(accepted), 1)
     return {
-        "threshold": least,
+        "threshold": min_chance,
         "share": round(100 * share, 2),
         "precision": round(100 * precision, 2),
     }

@@ -1,6 +1,5 @@
-"""Corpus BLEU for DailyDialog and for a user's pairs."""
+"""Computes corpus BLEU for DailyDialog, and all the scores for a user's pairs."""
 
-import functools
 import itertools
 import re
 import unicodedata
@@ -11,87 +10,139 @@ from sacrebleu.metrics import BLEU, CHRF
 
 from bison_jax.errors import UserError, check_choice
 from bison_jax.scoring import overlap
-from bison_jax.scoring.tally import References, Scores, Tally, joined
+from bison_jax.scoring.tally import References, Scores, Tally, combine
 from bison_jax.text.tokenizer import basic_tokens
 
 ORDERS = (1, 2, 3, 4)
-COUNTS = 10  # of an example: matches and totals of each order, its length and its reference's
-_TOKENIZERS = ("13a", "intl", "zh", "char", "none", "ja-mecab", "ko-mecab")  # need no download
-_HAN = re.compile("[\u3400-\u9fff\U00020000-\U0003ffff]")
-_UNSPACED_SHARE = 0.1  # of the letters
+
+# BLEU needs these counts of an example, which stand side by side in one row.
+MATCHES = slice(0, 4)  # for each order, the output's n-grams that a reference has too
+TOTALS = slice(4, 8)  # for each order, all of the output's n-grams
+_OUTPUT_LENGTH = 8
+_REFERENCE_LENGTH = 9
+COUNTS_PER_EXAMPLE = 10
+
+# These of sacreBLEU's tokenisers need no download.
+_TOKENIZERS = ("13a", "intl", "zh", "char", "none", "ja-mecab", "ko-mecab")
+_HAN_IDEOGRAPH = re.compile("[\u3400-\u9fff\U00020000-\U0003ffff]")
+_MAX_NEGLIGIBLE_SCRIPT_SHARE = 0.1
+_SCRIPT_SAMPLE_CHARACTERS = 1000  # of each example
 
 
 def token_scores(outputs: Sequence[str], references: References) -> Scores:
+    """Returns the number of examples, and the scores of `token_tally`."""
     return {"examples": len(outputs), **token_tally(outputs, references).scores()}
 
 
 def token_tally(outputs: Sequence[str], references: References) -> Tally:
-    """Cumulative BLEU and the separate n-gram precisions, unsmoothed, on BERT's basic tokens."""
-    texts = iter(basic_tokens([text for group in references for text in group]))
-    tokenized = [[next(texts) for _ in group] for group in references]
-    return Tally(ngram_counts(basic_tokens(outputs), tokenized), _with_precisions)
+    """Tallies cumulative BLEU and each n-gram precision, unsmoothed, on BERT's basic tokens."""
+    # All references are tokenised in one call, and then dealt back to their examples.
+    all_references = list(itertools.chain.from_iterable(references))
+    tokenized = iter(basic_tokens(all_references))
+    tokenized_references = [list(itertools.islice(tokenized, len(golds))) for golds in references]
+    counts = ngram_counts(basic_tokens(outputs), tokenized_references)
+    return Tally(counts, _bleu_and_precisions)
 
 
 def pairs_tally(outputs: Sequence[str], references: References) -> Tally:
+    """Tallies the scores of `token_tally`, exact match and ROUGE-L, in any script."""
     outputs, references = cleaned(outputs, references)
-    apart = [list(map(overlap.letters_apart, texts)) for texts in (outputs, *references)]
-    return joined(token_tally(apart[0], apart[1:]), overlap.tally(outputs, references))
-
-
-def cleaned(outputs: Sequence[str], references: References) -> tuple[list[str], list[list[str]]]:
-    """Composed, as Unicode defines it, and without empty references that only pad the others."""
-    composed = functools.partial(unicodedata.normalize, "NFC")
-    golds = [list(map(composed, filter(str.strip, texts))) or [""] for texts in references]
-    return list(map(composed, outputs)), golds
+    spaced_outputs = [overlap.space_out_letters(output) for output in outputs]
+    spaced_references = [
+        [overlap.space_out_letters(gold) for gold in golds] for golds in references
+    ]
+    return combine(
+        token_tally(spaced_outputs, spaced_references), overlap.tally(outputs, references)
+    )
 
 
 def pairs_scores(
     outputs: Sequence[str], references: References, tokenize: str | None = None
 ) -> Scores:
-    """chrF and sacreBLEU on the text as it stands, and then those of `pairs_tally`."""
-    scores: Scores = {"examples": len(outputs)}
+    """Returns chrF and sacreBLEU on the text as it stands, and then the scores of `pairs_tally`."""
     outputs, references = cleaned(outputs, references)
     sacrebleu = BLEU(force=True, tokenize=tokenize or tokenizer_for(references))
-    # sacrebleu's layout: every first reference, every second, ..., None where there is none.
-    streams = list(itertools.zip_longest(*references))
+    # sacreBLEU wants every first reference, then every second, with None where there is none.
+    reference_streams = list(itertools.zip_longest(*references))
+    scores: Scores = {"examples": len(outputs)}
     for name, metric in (("chrf", CHRF()), ("sacrebleu", sacrebleu)):
-        scores[name] = round(metric.corpus_score(outputs, streams).score, 2)
+        scores[name] = round(metric.corpus_score(outputs, reference_streams).score, 2)
         scores[f"{name}_signature"] = str(metric.get_signature())
     return scores | pairs_tally(outputs, references).scores()
 
 
+def cleaned(outputs: Sequence[str], references: References) -> tuple[list[str], list[list[str]]]:
+    """Returns the texts in Unicode's composed form, without blank references that only pad others.
+
+    An example whose references are all blank keeps one empty reference.
+    """
+    composed_references = []
+    for golds in references:
+        composed = [compose(gold) for gold in golds if gold.strip()]
+        composed_references.append(composed or [""])
+    return [compose(output) for output in outputs], composed_references
+
+
+def compose(text: str) -> str:
+    """Returns the text in Unicode's composed form, in which "e" and an accent are one "é"."""
+    return unicodedata.normalize("NFC", text)
+
+
 def tokenizer_for(references: References) -> str:
-    """Which of sacreBLEU's suits the script. Its default finds words by their spaces."""
-    text = "".join(golds[0][:1000] for golds in references)
-    han, unspaced = (len(script.findall(text)) for script in (_HAN, overlap.UNSPACED))
-    if han + unspaced <= _UNSPACED_SHARE * sum(map(str.isalpha, text)):
+    """Returns the name of sacreBLEU's tokeniser that suits the references' script.
+
+    Its default, 13a, finds words by their spaces, which some scripts do not have.
+    """
+    text = "".join(golds[0][:_SCRIPT_SAMPLE_CHARACTERS] for golds in references)
+    letter_count = sum(character.isalpha() for character in text)
+    han_count = len(_HAN_IDEOGRAPH.findall(text))
+    unspaced_count = len(overlap.UNSPACED_LETTER.findall(text))
+    if han_count + unspaced_count <= _MAX_NEGLIGIBLE_SCRIPT_SHARE * letter_count:
         return "13a"
-    return "char" if unspaced > _UNSPACED_SHARE * han else "zh"
+    if unspaced_count <= _MAX_NEGLIGIBLE_SCRIPT_SHARE * han_count:
+        return "zh"
+    return "char"
 
 
 def check_tokenizer(name: str) -> None:
+    """Refuses a tokeniser that sacreBLEU lacks, would download, or needs another package for."""
     check_choice("--tokenize", name, _TOKENIZERS)
     try:
         BLEU(tokenize=name)
     except RuntimeError as error:
-        raise UserError(f"--tokenize {name} needs: pip install 'sacrebleu[{name[:2]}]'") from error
+        language = name[:2]
+        raise UserError(f"--tokenize {name} needs: pip install 'sacrebleu[{language}]'") from error
 
 
 def ngram_counts(outputs: Sequence[str], references: References) -> np.ndarray:
-    """[examples, COUNTS], of texts whose tokens are separated by spaces."""
+    """Returns [examples, COUNTS_PER_EXAMPLE] for texts whose tokens are separated by spaces."""
     bleu = BLEU(tokenize="none", force=True, effective_order=True)
-    results = map(bleu.sentence_score, outputs, references)
-    rows = [[*r.counts, *r.totals, r.sys_len, r.ref_len] for r in results]
-    return np.array(rows, np.int64).reshape(-1, COUNTS)
+    rows = [
+        [*result.counts, *result.totals, result.sys_len, result.ref_len]
+        for result in map(bleu.sentence_score, outputs, references)
+    ]
+    return np.array(rows, np.int64).reshape(-1, COUNTS_PER_EXAMPLE)
 
 
-def cumulative(sums: np.ndarray) -> dict[str, float]:
-    """BLEU-1 to BLEU-4, with the brevity penalty."""
-    *ngrams, length, gold_length = sums.astype(int).tolist()
-    bleu = functools.partial(BLEU.compute_bleu, ngrams[:4], ngrams[4:], length, gold_length)
-    return {f"bleu_{n}": bleu(max_ngram_order=n).score for n in ORDERS}
+def cumulative_bleu(sums: np.ndarray) -> dict[str, float]:
+    """Returns BLEU-1 to BLEU-4, with the brevity penalty, from the sums of `ngram_counts`."""
+    counts = sums.astype(int).tolist()
+    scores = {}
+    for order in ORDERS:
+        result = BLEU.compute_bleu(
+            counts[MATCHES],
+            counts[TOTALS],
+            counts[_OUTPUT_LENGTH],
+            counts[_REFERENCE_LENGTH],
+            max_ngram_order=order,
+        )
+        scores[f"bleu_{order}"] = result.score
+    return scores
 
 
-def _with_precisions(sums: np.ndarray) -> dict[str, float]:
-    precisions = 100 * sums[:4] / np.maximum(sums[4:8], 1)
-    return cumulative(sums) | {f"precision_{n}": precisions[n - 1] for n in ORDERS}
+def _bleu_and_precisions(sums: np.ndarray) -> dict[str, float]:
+    scores = cumulative_bleu(sums)
+    precisions = 100 * sums[MATCHES] / np.maximum(sums[TOTALS], 1)
+    for order, precision in zip(ORDERS, precisions, strict=True):
+        scores[f"precision_{order}"] = precision
+    return scores

@@ -1,4 +1,4 @@
-"""The retrieval baseline: the reply of the training source that is nearest by TF-IDF cosine.
+"""The retrieval baseline replies as the training source that is nearest by TF-IDF cosine did.
 
 The training rows stream past twice. Memory grows with their vocabulary, but not with their number.
 """
@@ -7,6 +7,7 @@ import collections
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -17,55 +18,101 @@ from bison_jax.errors import UserError
 from bison_jax.runtime import log
 from bison_jax.text.tokenizer import basic_tokens
 
-_AT_ONCE = 2048  # training rows, and as many queries
+_AT_ONCE = 2048  # This many training rows are compared with as many queries at a time.
 
-Train = Callable[[], Iterable[Example]]  # reads the rows afresh
+Train = Callable[[], Iterable[Example]]  # Each call reads the training rows from their start.
+_Document = list[str]  # the tokens of a source
 
 
 class Nearest(NamedTuple):
+    """Holds, for each query, the nearest training row's target and the cosine with its source."""
+
     replies: list[str]
     cosines: np.ndarray
 
 
-def nearest(train: Train, queries: Sequence[str]) -> Nearest:
-    """A token weighs its count times ln(N / (1 + document frequency)). Of equals the first wins."""
-    frequencies, size = collections.Counter[str](), 0
-    for rows, documents in _chunks(train, None):
-        frequencies.update(token for document in documents for token in set(document))
-        size += len(rows)
-    if not size:
-        raise UserError("The training file has no rows with a target. Check --train.")
-    asked = [text.split() for text in basic_tokens(queries)]
-    columns = {token: i for i, token in enumerate(dict.fromkeys(itertools.chain(*asked)))}
+@dataclass(frozen=True)
+class _TfIdf:
+    """Turns documents into vectors. A token weighs its count × ln(N / (1 + document frequency))."""
 
-    def vectors(documents: list[list[str]]) -> scipy.sparse.csr_array:
-        """Of unit length, less the tokens that no query has."""
-        values, indices, ends = list[float](), list[int](), [0]
+    document_count: int  # N, of the training rows
+    document_frequencies: collections.Counter[str]
+    # Only the queries' tokens have columns, since no other token adds to a dot product.
+    columns: dict[str, int]
+
+    def vectors(self, documents: list[_Document]) -> scipy.sparse.csr_array:
+        """Returns a row for each document, scaled to unit length over all of its tokens."""
+        values: list[float] = []
+        indices: list[int] = []
+        row_offsets = [0]
         for document in documents:
-            counts = collections.Counter(document).items()
-            weights = {token: n * math.log(size / (1 + frequencies[token])) for token, n in counts}
+            weights = self._weights(document)
             norm = math.hypot(*weights.values()) or 1
-            shared = sorted(weights.keys() & columns.keys())
-            values += [weights[token] / norm for token in shared]
-            indices += [columns[token] for token in shared]
-            ends.append(len(values))
-        return scipy.sparse.csr_array((values, indices, ends), (len(documents), len(columns) + 1))
+            query_tokens = sorted(weights.keys() & self.columns.keys())
+            values += [weights[token] / norm for token in query_tokens]
+            indices += [self.columns[token] for token in query_tokens]
+            row_offsets.append(len(values))
+        # The spare column keeps the matrix from being empty where no query has a token.
+        shape = (len(documents), len(self.columns) + 1)
+        return scipy.sparse.csr_array((values, indices, row_offsets), shape)
 
-    blocks = {i: vectors(asked[i : i + _AT_ONCE]) for i in range(0, len(asked), _AT_ONCE)}
-    best = Nearest([""] * len(queries), np.full(len(queries), -1.0))
-    for rows, documents in _chunks(train, size):
-        candidates = vectors(documents).T.tocsr()
-        for start, block in blocks.items():
-            cosines = (block @ candidates).toarray()
-            places, highest = cosines.argmax(axis=1), cosines.max(axis=1)
-            for i in np.flatnonzero(highest > best.cosines[start : start + _AT_ONCE]):
-                best.replies[start + i] = rows[places[i]].target or ""
-                best.cosines[start + i] = highest[i]
-    return best
+    def _weights(self, document: _Document) -> dict[str, float]:
+        return {
+            token: count * math.log(self.document_count / (1 + self.document_frequencies[token]))
+            for token, count in collections.Counter(document).items()
+        }
 
 
-def _chunks(train: Train, size: int | None) -> Iterator[tuple[list[Example], list[list[str]]]]:
-    usable = (row for row in train() if row.target and row.target.strip())
-    rows = iter(log.progress(usable, "lookup", size, leave=False, unit=" rows", delay=2))
+def nearest(train: Train, queries: Sequence[str]) -> Nearest:
+    """Finds the training row whose source is nearest to each query. Of equals, the first wins."""
+    # 1. Count the documents that each token occurs in.
+    document_count = 0
+    document_frequencies: collections.Counter[str] = collections.Counter()
+    for _, documents in _read_chunks(train, None):
+        document_count += len(documents)
+        for document in documents:
+            document_frequencies.update(set(document))
+    if document_count == 0:
+        raise UserError("The training file has no rows with a target. Check --train.")
+
+    # 2. Turn the queries into vectors, a chunk at a time.
+    query_documents = _tokenize(queries)
+    query_tokens = dict.fromkeys(itertools.chain.from_iterable(query_documents))
+    columns = {token: column for column, token in enumerate(query_tokens)}
+    tf_idf = _TfIdf(document_count, document_frequencies, columns)
+    query_chunks = {
+        start: tf_idf.vectors(query_documents[start : start + _AT_ONCE])
+        for start in range(0, len(query_documents), _AT_ONCE)
+    }
+
+    # 3. Compare each chunk of training rows with each chunk of queries, and keep the best so far.
+    replies = [""] * len(queries)
+    best_cosines = np.full(len(queries), -1.0)
+    for rows, documents in _read_chunks(train, document_count):
+        row_vectors = tf_idf.vectors(documents).T.tocsr()  # [tokens, rows]
+        for start, query_vectors in query_chunks.items():
+            cosines = (query_vectors @ row_vectors).toarray()  # [queries, rows]
+            nearest_rows = cosines.argmax(axis=1)
+            highest = cosines.max(axis=1)
+            is_better = highest > best_cosines[start : start + _AT_ONCE]
+            for index in np.flatnonzero(is_better):
+                replies[start + index] = rows[nearest_rows[index]].target or ""
+                best_cosines[start + index] = highest[index]
+    return Nearest(replies, best_cosines)
+
+
+def _read_chunks(
+    train: Train, total: int | None
+) -> Iterator[tuple[list[Example], list[_Document]]]:
+    """Yields chunks of the training rows that have a target, each with its sources' tokens.
+
+    `total` is the number of such rows, for the progress bar.
+    """
+    usable_rows = (row for row in train() if row.target and row.target.strip())
+    rows = iter(log.progress(usable_rows, "lookup", total, leave=False, unit=" rows", delay=2))
     while chunk := list(itertools.islice(rows, _AT_ONCE)):
-        yield chunk, [text.split() for text in basic_tokens([row.source for row in chunk])]
+        yield chunk, _tokenize([row.source for row in chunk])
+
+
+def _tokenize(texts: Sequence[str]) -> list[_Document]:
+    return [text.split() for text in basic_tokens(texts)]

@@ -1,47 +1,76 @@
-"""SARI (Xu et al., 2016), which judges edits: the n-grams that were added, kept and deleted.
+"""SARI (Xu et al., 2016) judges edits by the n-grams that were added, kept and deleted.
 
-It is the mean F1 of the three, over the whole corpus and up to 4-grams. Case counts.
+It is the mean F1 of those three kinds of edit, over the whole corpus and up to 4-grams. Case
+counts.
 """
 
 import collections
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from bison_jax.scoring.bleu import ORDERS, cleaned
+from bison_jax.scoring.bleu import ORDERS, cleaned, compose
 from bison_jax.scoring.tally import References
 
-_TOKEN = re.compile(
-    "[\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff]|[^\\W\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff]+|\\S"
-)
+# A token is one letter of a script without spaces, a word of any other script, or one other sign.
+_UNSPACED_RANGES = "\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff"
+_TOKEN = re.compile(rf"[{_UNSPACED_RANGES}]|[^\W{_UNSPACED_RANGES}]+|\S")
 
-_Grams = collections.Counter[tuple[str, ...]]
+_Ngrams = collections.Counter[tuple[str, ...]]
+# These count the edits of one kind: the right ones, the output's, and the references'.
+_EditCounts = tuple[int, int, int]
 
 
 def sari(sources: Sequence[str], outputs: Sequence[str], references: References) -> float:
-    sums = np.zeros((len(ORDERS), 3, 3))
-    for source, output, golds in zip(
-        cleaned(sources, [])[0], *cleaned(outputs, references), strict=True
-    ):
-        texts = [_TOKEN.findall(text) for text in (source, output, *golds)]
-        sums += [list(_counts(*(_grams(text, n) for text in texts))) for n in ORDERS]
-    right, made, wanted = sums.T
-    # Where no edit of a kind was wanted or made, that kind is perfect.
-    f1 = np.divide(2 * right, made + wanted, out=np.ones_like(right), where=made + wanted > 0)
+    """Returns the corpus's SARI, from 0 to 100."""
+    outputs, references = cleaned(outputs, references)
+    sums = np.zeros((len(ORDERS), 3, 3))  # [order, kind of edit, edit counts]
+    for source, output, golds in zip(sources, outputs, references, strict=True):
+        source_tokens = _TOKEN.findall(compose(source))
+        output_tokens = _TOKEN.findall(output)
+        gold_tokens = [_TOKEN.findall(gold) for gold in golds]
+        sums += [_count_edits(source_tokens, output_tokens, gold_tokens, order) for order in ORDERS]
+
+    right, by_output, by_references = sums.T
+    total = by_output + by_references
+    # Where neither the outputs nor the references make an edit of some kind, that kind is perfect.
+    f1 = np.divide(2 * right, total, out=np.ones_like(right), where=total > 0)
     return round(100 * float(f1.mean()), 2)
 
 
-def _grams(tokens: list[str], n: int) -> _Grams:
-    return collections.Counter(zip(*(tokens[i:] for i in range(n)), strict=False))
+def _count_edits(
+    source_tokens: list[str], output_tokens: list[str], gold_tokens: list[list[str]], order: int
+) -> list[_EditCounts]:
+    """Returns the counts of the added, the kept and the deleted n-grams of one order."""
+    source = _count_ngrams(source_tokens, order)
+    output = _count_ngrams(output_tokens, order)
+    gold = _Ngrams()  # of all references together
+    for tokens in gold_tokens:
+        gold.update(_count_ngrams(tokens, order))
+
+    # An added n-gram counts once, however often it occurs.
+    output_added = output.keys() - source.keys()
+    gold_added = gold.keys() - source.keys()
+    added = (len(output_added & gold_added), len(output_added), len(gold_added))
+
+    # For the other kinds, the source and the output weigh as much as all references together.
+    source = _scale(source, len(gold_tokens))
+    output = _scale(output, len(gold_tokens))
+    kept = _compare_edits(source & output, source & gold)
+    deleted = _compare_edits(source - output, source - gold)
+    return [added, kept, deleted]
 
 
-def _counts(source: _Grams, output: _Grams, *golds: _Grams) -> Iterator[tuple[int, int, int]]:
-    """For each kind of edit: the right ones, those made, and those that the references make."""
-    gold = collections.Counter(gram for each in golds for gram in each.elements())
-    made, wanted = output.keys() - source.keys(), gold.keys() - source.keys()
-    yield len(made & wanted), len(made), len(wanted)
-    # Weighed as all references together.
-    source, output = (_Grams({k: n * len(golds) for k, n in x.items()}) for x in (source, output))
-    for ours, theirs in ((source & output, source & gold), (source - output, source - gold)):
-        yield (ours & theirs).total(), ours.total(), theirs.total()
+def _count_ngrams(tokens: list[str], order: int) -> _Ngrams:
+    shifted = [tokens[offset:] for offset in range(order)]
+    return collections.Counter(zip(*shifted, strict=False))
+
+
+def _scale(ngrams: _Ngrams, factor: int) -> _Ngrams:
+    return collections.Counter({ngram: count * factor for ngram, count in ngrams.items()})
+
+
+def _compare_edits(by_output: _Ngrams, by_references: _Ngrams) -> _EditCounts:
+    right = by_output & by_references
+    return right.total(), by_output.total(), by_references.total()
