@@ -1,4 +1,4 @@
-"""The decision head, on pairs whose targets are mostly Yes or No."""
+"""The decision head is tried on pairs whose targets are mostly Yes or No."""
 
 import itertools
 import math
@@ -15,18 +15,29 @@ SOURCES = [" ".join(words) for words in itertools.product("abc", "defg", "hijk")
 
 
 def target_of(source):
-    return {"a": "Yes", "b": "no "}.get(source[0], source[2:])
+    """Returns a fixed answer for "a" and "b", and otherwise the source's other words."""
+    if source.startswith("a"):
+        return "Yes"
+    if source.startswith("b"):
+        return "no "  # Its case and its space must not matter.
+    return source[2:]
 
 
 @pytest.fixture(scope="module")
 def deciding(backbone, pairs, tmp_path_factory):
-    folder, config = tmp_path_factory.mktemp("deciding"), make_config(backbone, pairs)
+    folder = tmp_path_factory.mktemp("deciding")
+    config = make_config(backbone, pairs)
     rows = [("source", "target"), *((source, target_of(source)) for source in SOURCES)]
     config.data.train = write_table(folder / "train.csv", rows)
-    config.data.dev = config.data.test = None
-    config.model.decisions, config.model.dropout = ["Yes", "No"], 0.0
-    config.train.steps, config.train.learning_rate = 250, 3e-3
-    config.train.checkpoint_every = config.train.log_every = config.train.eval_every = 250
+    config.data.dev = None
+    config.data.test = None
+    config.model.decisions = ["Yes", "No"]
+    config.model.dropout = 0.0
+    config.train.steps = 250
+    config.train.learning_rate = 3e-3
+    config.train.checkpoint_every = 250
+    config.train.log_every = 250
+    config.train.eval_every = 250
     bison_jax.train_and_evaluate(config, folder / "run")
     return folder / "run"
 
@@ -48,13 +59,13 @@ def test_a_score_is_that_of_generation_and_the_choices_share_one_probability(dec
 
 
 def test_beams_give_a_fixed_answer_once_and_rank_what_is_written(deciding):
-    found = bison_jax.load(deciding).generate(["a e i", "c d h"], best=2)
-    assert [(each.source, each.sample) for each in found] == [
+    outputs = bison_jax.load(deciding).generate(["a e i", "c d h"], best=2)
+    assert [(output.source, output.sample) for output in outputs] == [
         ("a e i", 0),
         ("c d h", 0),
         ("c d h", 1),
     ]
-    assert [each.text for each in found[:2]] == ["Yes", "d h"]
+    assert [output.text for output in outputs[:2]] == ["Yes", "d h"]
 
 
 def test_a_template_or_a_least_length_makes_it_write(deciding):
@@ -64,11 +75,12 @@ def test_a_template_or_a_least_length_makes_it_write(deciding):
 
 
 def test_samples_of_a_decision_vary_with_the_temperature_and_repeat_with_the_seed(deciding):
+    model = bison_jax.load(deciding)
+
     def drawn(temperature):
         outputs = model.generate(["a e i"], samples=30, temperature=temperature, seed=3)
         return [output.text for output in outputs]
 
-    model = bison_jax.load(deciding)
     assert set(drawn(0.1)) == {"Yes"}
     assert {"Yes", "No"} < set(drawn(100.0))
     assert drawn(100.0) == drawn(100.0)
@@ -83,7 +95,8 @@ def test_a_folder_without_the_head_is_refused(deciding, tmp_path):
 
 
 def test_the_full_layout_is_refused(config, tmp_path):
-    config.model.decisions, config.model.layout = "Yes,No", "full"
+    config.model.decisions = "Yes,No"
+    config.model.layout = "full"
     with pytest.raises(UserError, match="would see the answer"):
         bison_jax.train_and_evaluate(config, tmp_path)
 

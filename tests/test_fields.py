@@ -1,4 +1,4 @@
-"""ShARC by its fields: the source, the embeddings and the shortcuts."""
+"""ShARC can be read by its fields. These tests cover its sources, embeddings and shortcuts."""
 
 import json
 
@@ -13,10 +13,10 @@ from bison_jax.data.batches import Padded
 from bison_jax.data.examples import Example
 from bison_jax.method.hints.field_signs import FieldSigns
 from bison_jax.scoring import sharc as scoring
-from bison_jax.tasks.sharc_dialogue import LABELS, Dialogue, Turn
+from bison_jax.tasks.sharc.dialogue import LABELS, Dialogue, FollowUp
 from bison_jax.text import fields
 
-HISTORY = (Turn("Do you keep bees?", "Yes"), Turn("Is your hive red?", "no."))
+HISTORY = (FollowUp("Do you keep bees?", "Yes"), FollowUp("Is your hive red?", "no."))
 
 
 def test_each_part_has_one_line_and_a_turn_has_its_reply_as_label():
@@ -28,20 +28,24 @@ def test_each_part_has_one_line_and_a_turn_has_its_reply_as_label():
         "no: Is your hive red?",
     ]
     with pytest.raises(UserError, match="Row u1 has the reply 'Perhaps'"):
-        Dialogue("Q", "R", "", (Turn("Bees?", "Perhaps"),), id="u1").as_fields()
+        Dialogue("Q", "R", "", (FollowUp("Bees?", "Perhaps"),), id="u1").as_fields()
 
 
 @pytest.mark.parametrize("kind", ["bison", "gpt2"])
 def test_the_page_finds_the_tokens_of_fields_in_the_text(kind, backbone, small_gpt2):
     folder = epath.Path(small_gpt2 if kind == "gpt2" else backbone)
-    tokenizer, text = network_of(kind, folder).tokenizer(folder), "A:  c d \n\n b :d"
+    tokenizer = network_of(kind, folder).tokenizer(folder)
+    text = "A:  c d \n\n b :d"
     located = fields.located(tokenizer, "ab", text)
     assert [token for token, *_ in located] == fields.encode(tokenizer, "ab", [text])[0]
     assert [text[start:end].strip() for _, start, end in located] == list("A:cdb:d")
 
 
 def test_a_token_is_told_its_field_and_where_else_its_runs_stand():
-    first, second, sep, pad = 1, 2, 9, 0
+    first = 1  # the label of the first kind of field
+    second = 2
+    sep = 9
+    pad = 0
     ids = np.array([8, first, sep, 4, 5, 6, second, sep, 4, 5, 7, 6, sep, pad])
     signs = np.array(FieldSigns((first, second), sep).signs(Padded(ids, np.array(13))), int).T
     assert ["".join(map(str, row)) for row in signs] == [
@@ -71,23 +75,33 @@ def test_the_shortcuts_give_the_commonest_class_of_a_cue():
     }
 
 
+def sharc_entry(number, reply):
+    """Returns an entry whose answer repeats the user's reply, or asks if there is none yet."""
+    history = [{"follow_up_question": "g h?", "follow_up_answer": reply}] if reply else []
+    return {
+        "utterance_id": f"u{number}",
+        "question": "i?",
+        "snippet": "g h j",
+        "scenario": "",
+        "history": history,
+        "answer": reply or "g h?",
+    }
+
+
 def test_sharc_best_trains_and_is_scored_on_a_sharc_file(tmp_path, command):
     words = [*LABELS, "irrelevant", *VOCABULARY[6:]]
     (write_backbone(tmp_path) / "vocab.txt").write_text("\n".join(words) + "\n")
-    turn = {"follow_up_question": "g h?"}
-    entries = [
-        {"utterance_id": f"u{number}", "question": "i?", "snippet": "g h j", "scenario": ""}
-        | {
-            "history": [turn | {"follow_up_answer": reply}] if reply else [],
-            "answer": reply or "g h?",
-        }
-        for number, reply in enumerate(["Yes", "No", None] * 5)
-    ]
-    (file := tmp_path / "rows.json").write_text(json.dumps(entries))
+    entries = [sharc_entry(number, reply) for number, reply in enumerate(["Yes", "No", None] * 5)]
+    file = tmp_path / "rows.json"
+    file.write_text(json.dumps(entries))
     config = bison_jax.get_config("sharc_best")
-    config.model.name, config.data.train, config.data.test = tmp_path, file, file
-    config.data.max_source_length, config.data.max_target_length = 32, 6
-    config.train.steps, config.train.learning_rate = 150, 3e-3
+    config.model.name = tmp_path
+    config.data.train = file
+    config.data.test = file
+    config.data.max_source_length = 32
+    config.data.max_target_length = 6
+    config.train.steps = 150
+    config.train.learning_rate = 3e-3
     scores = bison_jax.train_and_evaluate(config, tmp_path / "run")["test"]
     assert (scores["micro_accuracy"], scores["bleu_4"]) == (100, 100)
 

@@ -13,7 +13,15 @@ from bison_jax.data import pairs
 from bison_jax.data.examples import Request, references
 from bison_jax.training.running.preparing import starting_point
 
-ROWS = [row for x in sorted(CASES.glob("text/*")) for row in pairs.read(str(x), Request())]
+
+def read_text_cases():
+    rows = []
+    for path in sorted(CASES.glob("text/*")):
+        rows.extend(pairs.read(str(path), Request()))
+    return rows
+
+
+ROWS = read_text_cases()
 
 
 def codec_of(name, rows, **settings):
@@ -39,11 +47,13 @@ def test_any_text_comes_back(codec, source, targets):
     targets = [*targets, source, source + targets[0], targets[0] + source]
     encoded = codec.encode_targets([source] * len(targets), targets)
     assert [codec.decode(ids, source) for ids in encoded] == targets
-    assert not {token for ids in encoded for token in ids} & set(codec.tokenizer.special)
+    for ids in encoded:
+        assert set(ids).isdisjoint(codec.tokenizer.special)
 
 
 def test_marks_stand_only_where_the_rules_would_guess_wrong():
-    codec, text = codec_of(TINY, ROWS), "It costs more, at Café Rouge."
+    codec = codec_of(TINY, ROWS)
+    text = "It costs more, at Café Rouge."
     assert codec.encode_targets(["near Café Rouge"], [text]) == codec.tokenizer.encode([text])
     labels = codec.tokenizer.labels(*codec.encode_targets([""], ["Go\nNOW"]))
     assert labels == ["go", "[line]", "[upper]", "now"]
@@ -58,16 +68,20 @@ def test_marks_stand_only_where_the_rules_would_guess_wrong():
 )
 def test_real_targets_come_back(name, path, columns, real_data):
     rows = list(pairs.read(str(real_data / path), Request("dev", *columns)))
-    codec, sources = codec_of(name, rows[::10]), [row.source for row in rows]
+    codec = codec_of(name, rows[::10])
+    sources = [row.source for row in rows]
     encoded = codec.encode_targets(sources, references(rows))
-    assert list(map(codec.decode, encoded, sources)) == references(rows)
+    decoded = [codec.decode(ids, source) for ids, source in zip(encoded, sources, strict=True)]
+    assert decoded == references(rows)
 
 
 @pytest.mark.parametrize("keep_end", [False, True])
 def test_little_more_of_a_long_source_is_tokenised_than_is_kept(keep_end):
-    codec, text = codec_of(TINY, ROWS), " ".join(map(str, range(30_000)))
-    kept = slice(-512, None) if keep_end else slice(512)
+    codec = codec_of(TINY, ROWS)
+    text = " ".join(map(str, range(30_000)))
+    visible = slice(-512, None) if keep_end else slice(512)
     settings = replace(codec.settings, keep_source="end" if keep_end else "start")
     part = replace(codec, settings=settings).clipped(text)
     whole, clipped = codec.tokenizer.encode([text, part])
-    assert clipped[kept] == whole[kept] and len(part) < 10_000
+    assert clipped[visible] == whole[visible]
+    assert len(part) < 10_000

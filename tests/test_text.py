@@ -1,3 +1,5 @@
+"""A tokeniser is loaded from its files, and cuts sources and targets to their limits."""
+
 import json
 import shutil
 
@@ -7,10 +9,12 @@ from support import SPECIAL, VOCABULARY
 from transformers import AutoTokenizer
 
 from bison_jax import UserError
-from bison_jax.text.spelling import Spelling
+from bison_jax.codec.spelled.detokenize import detokenize
+from bison_jax.codec.spelled.spelling import Spelling
 from bison_jax.text.tokenizer import Tokenizer, basic_tokens
 
-CLS, SEP = SPECIAL.cls, SPECIAL.sep
+CLS = SPECIAL.cls
+SEP = SPECIAL.sep
 
 
 @pytest.fixture(scope="module")
@@ -20,29 +24,23 @@ def tokenizer(backbone):
 
 def test_special_tokens_come_from_the_vocabulary_and_never_from_text(tokenizer):
     assert tokenizer.special == SPECIAL
-    ids, _ = tokenizer.as_source(*tokenizer.encode(["[SEP] [MASK]"]), 20, keep_end=False)
+    (typed_ids,) = tokenizer.encode(["[SEP] [MASK]"])
+    ids = tokenizer.as_source(typed_ids, 20, keep_end=False).ids
     assert tokenizer.pieces(ids) == ["[CLS]", "[", "sep", "]", "[", "mask", "]", "[SEP]"]
 
 
 def test_a_long_source_loses_the_chosen_end(tokenizer):
-    texts = ["a b c", "a b"]
-    whole = ([CLS, 0, 1, SEP], False)
-    assert [tokenizer.as_source(ids, 4, False) for ids in tokenizer.encode(texts)] == [
-        ([CLS, 0, 1, SEP], True),
-        whole,
-    ]
-    assert [tokenizer.as_source(ids, 4, True) for ids in tokenizer.encode(texts)] == [
-        ([CLS, 1, 2, SEP], True),
-        whole,
-    ]
+    long, short = tokenizer.encode(["a b c", "a b"])
+    assert tokenizer.as_source(long, 4, keep_end=False) == ([CLS, 0, 1, SEP], True)
+    assert tokenizer.as_source(long, 4, keep_end=True) == ([CLS, 1, 2, SEP], True)
+    assert tokenizer.as_source(short, 4, keep_end=False) == ([CLS, 0, 1, SEP], False)
+    assert tokenizer.as_source(short, 4, keep_end=True) == ([CLS, 0, 1, SEP], False)
 
 
 def test_a_long_target_is_closed_only_where_the_task_says_so(tokenizer):
-    texts = ["a b", "a b c", "a b c d"]
-    closed, left_open = (
-        [tokenizer.as_target(ids, 3, close) for ids in tokenizer.encode(texts)]
-        for close in (True, False)
-    )
+    targets = tokenizer.encode(["a b", "a b c", "a b c d"])
+    closed = [tokenizer.as_target(ids, 3, close_cut=True) for ids in targets]
+    left_open = [tokenizer.as_target(ids, 3, close_cut=False) for ids in targets]
     assert closed == [([0, 1, SEP], False), ([0, 1, SEP], True), ([0, 1, SEP], True)]
     assert left_open == [([0, 1, SEP], False), ([0, 1, 2], False), ([0, 1, 2], True)]
 
@@ -66,11 +64,13 @@ def test_basic_tokens_drop_case_and_accents_and_split_punctuation():
     ids=lambda files: next(iter(files)),
 )
 def test_a_tokeniser_loads_as_transformers_would_load_it(files, backbone, tmp_path):
-    folder, text = shutil.copytree(backbone, tmp_path / "encoder"), "A b<br>Zed it's zed"
+    folder = shutil.copytree(backbone, tmp_path / "encoder")
+    text = "A b<br>Zed it's zed"
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content))
     usual = "RobertaTokenizer" if "config.json" in files else "BertTokenizer"
-    ours, theirs = Tokenizer(epath.Path(folder), usual), AutoTokenizer.from_pretrained(folder)
+    ours = Tokenizer(epath.Path(folder), usual)
+    theirs = AutoTokenizer.from_pretrained(folder)
     assert ours.encode([text]) == [theirs.encode(text, add_special_tokens=False)]
     assert ours.size == len(theirs)
 
@@ -89,11 +89,12 @@ def test_tokenizer_json_is_the_truth_whatever_class_is_named(backbone, tmp_path,
     shutil.copy(backbone / "vocab.txt", tmp_path)
     Tokenizer(epath.Path(tmp_path)).save(epath.Path(tmp_path))
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": name}))
-    found = Tokenizer(epath.Path(tmp_path))
-    assert found.pieces(*found.encode(["its mask A"])) == ["it", "##s", "mask", "[UNK]"]
-    assert found.special == SPECIAL
+    loaded = Tokenizer(epath.Path(tmp_path))
+    assert loaded.pieces(*loaded.encode(["its mask A"])) == ["it", "##s", "mask", "[UNK]"]
+    assert loaded.special == SPECIAL
 
 
 def test_a_word_keeps_its_last_accent_under_the_rules_of_spelling(tokenizer):
     source = "b a\u0301 c"
-    assert tokenizer.decode(*tokenizer.encode([source]), Spelling(), source) == source
+    (ids,) = tokenizer.encode([source])
+    assert detokenize(tokenizer, ids, Spelling(), source) == source

@@ -1,14 +1,16 @@
-"""A codec turns a model's texts into tokens, and back. No JAX here."""
+"""A codec turns a model's texts into tokens, and back. It needs no JAX."""
 
-from bison_jax.codec import formed, marked, spelled
 from bison_jax.codec.base import Codec
+from bison_jax.codec.formed import FormedCodec
+from bison_jax.codec.spelled import SpelledCodec
+from bison_jax.codec.spelled.marked import MarkedCodec
 from bison_jax.settings import Settings
 
 # The first that `suits` a model's settings is taken.
 CODECS: list[type[Codec]] = [
-    formed.Formed,
-    marked.Marked,
-    spelled.Spelled,
+    FormedCodec,
+    MarkedCodec,
+    SpelledCodec,
 ]
 
 

@@ -1,7 +1,7 @@
-"""The fixed answers of model.decisions.
+"""A model with model.decisions first chooses one of some fixed answers, or chooses to write.
 
-They are numbered from 1, and choice 0 is to write. A target or output that is a fixed answer starts
-with a reserved token, which is minus its number.
+The answers are numbered from 1, and choice 0 is to write. A target or output that is a fixed answer
+starts with a reserved token, which is minus its number: with "Yes,No", "No" starts with -2.
 """
 
 import csv
@@ -13,28 +13,34 @@ WRITE = 0
 
 
 def parse(setting: str | None) -> tuple[str, ...]:
-    """The setting is a row of CSV, so an answer with a comma goes in double quotes."""
+    """Reads the setting as a row of CSV, so an answer with a comma goes in double quotes."""
     if setting is None:
         return ()
-    rows = csv.reader(setting.splitlines(), skipinitialspace=True)
-    answers = tuple(cell.strip() for row in rows for cell in row)
-    if not answers or "" in answers or len(set(map(_key, answers))) < len(answers):
+    answers: list[str] = []
+    for row in csv.reader(setting.splitlines(), skipinitialspace=True):
+        answers.extend(cell.strip() for cell in row)
+    distinct = {_normalize(answer) for answer in answers}
+    if not answers or "" in answers or len(distinct) < len(answers):
         raise UserError(
             f"model.decisions is {setting!r}. Give different answers, none of them empty, as in "
             "Yes,No,Irrelevant."
         )
-    return answers
+    return tuple(answers)
 
 
 def choices(answers: Sequence[str], targets: Sequence[str]) -> list[int]:
-    """Letter case and spacing do not make a target another answer."""
-    numbers = {_key(answer): number for number, answer in enumerate(answers, 1)}
-    return [numbers.get(_key(target), WRITE) for target in targets]
+    """Returns the number of the answer that each target is, or `WRITE` if it is none."""
+    numbers = {_normalize(answer): number for number, answer in enumerate(answers, 1)}
+    return [numbers.get(_normalize(target), WRITE) for target in targets]
 
 
 def choice_of(token_ids: Sequence[int]) -> int:
-    return -token_ids[0] if token_ids and token_ids[0] < 0 else WRITE
+    """Returns the number of the answer that these tokens are, or `WRITE` if they are none."""
+    if token_ids and token_ids[0] < 0:
+        return -token_ids[0]
+    return WRITE
 
 
-def _key(text: str) -> str:
+def _normalize(text: str) -> str:
+    """Drops letter case and spacing, which do not make a text another answer."""
     return " ".join(text.casefold().split())

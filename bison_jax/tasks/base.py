@@ -1,4 +1,4 @@
-"""All that differs between data sets."""
+"""A task holds all that differs between data sets."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -18,35 +18,54 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Task:
+    """A task says how a data set is read, encoded and scored, and how to chat with its models."""
+
     title: str
-    read: Callable[[str, Request], Iterator[Example]]
+
+    # Reading.
+    read: Callable[[str, Request], Iterator[Example]]  # reads the file at a path
     splits: Callable[[DataConfig], Splits]
-    metrics: Callable[[Sequence[str], References], Scores]
-    tally: Callable[[Sequence[str], References], Tally] = bleu.token_tally  # for intervals
-    details: Callable[[Tally], Scores] = lambda counted: {}
-    selection: str = "bleu_4"  # the dev score that picks the best model
-    # A user's own rows. Some are held out if need be, and returning the source is a baseline.
+    extensions: tuple[str, ...] = ()  # of the task's files; any other file is read as pairs
+    has_own_ids: bool = False  # whether an id names an example, however its source is written
+    # Whether the rows are a user's own. If so, some are held out where need be, and returning
+    # the source is scored as a baseline.
     is_of_pairs: bool = False
-    keep_source_end: bool = False  # of a source that is too long
+
+    # Encoding.
+    keep_source_end: bool = False  # whether a source that is too long keeps its end
     close_cut_targets: bool = True  # whether a target that is cut still ends in [SEP]
-    several_references: bool = False  # whether rows with the same source are one example
     writes_unknown: bool = True  # whether [UNK] may be generated
     field_labels: tuple[str, ...] = ()  # if a source has fields; see text/fields.py
-    has_own_ids: bool = False  # whether an id names an example, however its source is written
-    extensions: tuple[str, ...] = ()  # of its own files; others are read as pairs
-    conversation: Callable[[list[str]], Conversation] = without_history  # of the source's columns
+
+    # Scoring.
+    metrics: Callable[[Sequence[str], References], Scores]  # scores the outputs
+    # This counts what each example adds to the scores, from which their intervals are found.
+    tally: Callable[[Sequence[str], References], Tally] = bleu.token_tally
+    details: Callable[[Tally], Scores] = lambda counts: {}  # such as a confusion matrix
+    selection: str = "bleu_4"  # the dev score that picks the best model
+    several_references: bool = False  # whether rows with the same source are one example
+
+    # Chatting.
+    # This starts a conversation, given the names of the source's columns.
+    conversation: Callable[[list[str]], Conversation] = without_history
     example_replies: tuple[str, ...] = ()  # to its first prompts, for a page to suggest
 
     def group(self, rows: Sequence[Example]) -> list[Group]:
-        """The examples to score."""
+        """Groups the rows into the examples to score, and warns of those without a reference."""
         groups = group_by_source(rows) if self.several_references else [[row] for row in rows]
-        if empty := sum(not "".join(references(group)).strip() for group in groups):
-            _log.warning("%d examples have only an empty target, and are scored against it.", empty)
+        empty_count = sum(not "".join(references(group)).strip() for group in groups)
+        if empty_count:
+            _log.warning(
+                "%d examples have only an empty target, and are scored against it.", empty_count
+            )
         return groups
 
     def score(self, outputs: Sequence[str], groups: Sequence[Group]) -> Scores:
-        sources, golds = [group[0].source for group in groups], list(map(references, groups))
-        is_editing = self.is_of_pairs and pieces.are_edits(sources, [x[0] for x in golds])
-        return self.metrics(outputs, golds) | (
-            {"sari": sari(sources, outputs, golds)} if is_editing else {}
-        )
+        """Returns the task's metrics, and SARI too if a user's targets edit their sources."""
+        sources = [group[0].source for group in groups]
+        golds = [references(group) for group in groups]
+        scores = self.metrics(outputs, golds)
+        first_golds = [alternatives[0] for alternatives in golds]
+        if self.is_of_pairs and pieces.are_edits(sources, first_golds):
+            return scores | {"sari": sari(sources, outputs, golds)}
+        return scores

@@ -1,20 +1,25 @@
-"""A chat, which keeps its history in the form that the task's models are trained on."""
+"""A conversation keeps a chat's history in the form that the task's models are trained on.
+
+It is a generator. Either it yields a prompt and is sent what the user types, or it yields a
+`SourceText` and is sent the model's answer. When it returns, a new conversation begins.
+"""
 
 from collections.abc import Generator
 
 
-class Source(str):
-    """A text for the model."""
+class SourceText(str):
+    """This is a text for the model, as opposed to a prompt for the user."""
 
 
-# A conversation yields a prompt and is sent what the user types, or yields a `Source` and is sent
-# the model's answer. When it returns, a new one begins.
-Conversation = Generator[str | Source, str, None]
+Source = SourceText  # Until its callers move.
+Conversation = Generator[str | SourceText, str, None]
 
 
 def without_history(columns: list[str]) -> Conversation:
-    """Each source stands alone, with a prompt for each of its columns."""
+    """Prompts for each column of one source, which stands alone."""
     cells = []
     for column in columns:
-        cells.append((yield column))
-    yield Source(" ".join(filter(None, cells)))
+        cell = yield column
+        if cell:
+            cells.append(cell)
+    yield SourceText(" ".join(cells))

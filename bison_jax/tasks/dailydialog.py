@@ -1,4 +1,4 @@
-"""DailyDialog (Li et al., IJCNLP 2017): one dialogue a line, each turn ended by `__eou__`."""
+"""DailyDialog (Li et al., IJCNLP 2017) has one dialogue a line. `__eou__` ends each turn."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ from bison_jax.data.examples import Example, Request
 from bison_jax.errors import UserError
 from bison_jax.scoring import bleu
 from bison_jax.tasks.base import Task
-from bison_jax.tasks.conversation import Conversation, Source
+from bison_jax.tasks.conversation import Conversation, SourceText
 from bison_jax.tasks.splits import Splits, paths
 
 ADDRESSES = (
@@ -30,41 +30,49 @@ _FILES = {
 
 
 def locate(split: str) -> str:
+    """Returns the path to read a split from, after downloading the data set if need be."""
     return download.locate("dailydialog", _FILES[split], ADDRESSES)
 
 
 def read(path: str, request: Request) -> Iterator[Example]:
-    """The last turn is the target, and the turns before it are the source."""
+    """Yields each dialogue's last turn as a target, with the turns before it as the source.
+
+    With `request.every_turn`, each turn but the first is a target.
+    """
     text, name = archives.read_text(path, _FILES[request.split], request.encoding, _FILES.values())
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip():
             continue
+        place = f"{name}, line {number}"
         turns = [turn.strip() for turn in line.split("__eou__") if turn.strip()]
         if len(turns) < 2:
             raise UserError(
-                f"{name}, line {number}: a dialogue needs two turns or more, each ended by "
+                f"{place}: a dialogue needs two turns or more, each ended by "
                 "__eou__. Plain lines are read with --task pairs."
             )
-        files.checked_text(line, f"{name}, line {number}")
-        for reply in range(1 if request.every_turn else len(turns) - 1, len(turns)):
-            yield Example(" ".join(turns[:reply]), turns[reply])
+        files.checked_text(line, place)
+        first_target = 1 if request.every_turn else len(turns) - 1
+        for index in range(first_target, len(turns)):
+            yield Example(source=" ".join(turns[:index]), target=turns[index])
 
 
 def _splits(data: DataConfig) -> Splits:
     splits = {}
     for split, path in paths(data).items():
-        request = Request(
-            split, encoding=data.encoding, every_turn=data.every_turn and split == "train"
-        )
+        every_turn = data.every_turn and split == "train"
+        request = Request(split, encoding=data.encoding, every_turn=every_turn)
         splits[split] = list(read(path or locate(split), request))
     return splits
 
 
 def _conversation(columns: list[str]) -> Conversation:
-    turns: list[str] = []
+    """Lets the user and the model take turns. The source is all that has been said."""
+    turns = []
     while True:
-        turns.append((yield "you"))
-        turns.append((yield Source(" ".join(turns))))
+        message = yield "you"
+        turns.append(message)
+        answer = yield SourceText(" ".join(turns))
+        turns.append(answer)
 
 
 TASK = Task(

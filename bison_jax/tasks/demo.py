@@ -1,4 +1,4 @@
-"""A synthetic task in ShARC's shape, made from a seed.
+"""The demo is a synthetic task in ShARC's shape, made from a seed.
 
 A rule grants a benefit on two conditions. The right answer is a follow-up question about the next
 open condition, "No" once one has failed, "Yes" when both hold, and "Irrelevant" when the question
@@ -12,7 +12,7 @@ from dataclasses import replace
 from bison_jax.config import DataConfig
 from bison_jax.errors import UserError
 from bison_jax.tasks import dailydialog, sharc
-from bison_jax.tasks.sharc_dialogue import Dialogue, Turn
+from bison_jax.tasks.sharc.dialogue import Dialogue, FollowUp
 from bison_jax.tasks.splits import Splits, paths
 
 _BENEFITS = ("grant", "pension", "loan", "discount", "permit", "allowance", "visa", "bonus")
@@ -31,46 +31,63 @@ _CONDITIONS = (
     "travel by train",
 )
 _OTHER_QUESTIONS = ("When does the library open?", "Is the road closed?", "Where can I park?")
-_HISTORIES = ((), ("Yes",), ("No",), ("Yes", "Yes"), ("Yes", "No"))
+# The replies that a user may have given so far. A rule has an example for each sequence.
+_REPLY_SEQUENCES = ((), ("Yes",), ("No",), ("Yes", "Yes"), ("Yes", "No"))
 _HELD_OUT_RULES = 20  # for dev, and as many for test
+# A page suggests these as the rule text, the situation and the question.
+_EXAMPLE_REPLIES = (
+    "You get the grant if you keep bees and live in Wales.",
+    "",
+    "Can I get the grant?",
+)
 
 
 def _splits(data: DataConfig) -> Splits:
-    """Train, dev and test examples. No rule text stands in two splits."""
+    """Makes the train, dev and test examples. No rule text stands in two splits."""
     if any(paths(data).values()):
         raise UserError("The demo makes its own data. For your files use --config pairs.")
-    generator = random.Random(data.seed)
+    rng = random.Random(data.seed)
     rules = list(itertools.product(_BENEFITS, itertools.permutations(_CONDITIONS, 2)))
-    generator.shuffle(rules)
-    held = _HELD_OUT_RULES
-    shares = {"train": rules[2 * held :], "dev": rules[:held], "test": rules[held : 2 * held]}
+    rng.shuffle(rules)
+    rules_by_split = {
+        "train": rules[2 * _HELD_OUT_RULES :],
+        "dev": rules[:_HELD_OUT_RULES],
+        "test": rules[_HELD_OUT_RULES : 2 * _HELD_OUT_RULES],
+    }
+
     splits = {}
-    for split, share in shares.items():
-        entries = [entry for rule in share for entry in _dialogues(*rule, generator)]
-        generator.shuffle(entries)
+    for split, split_rules in rules_by_split.items():
+        dialogues = []
+        for benefit, conditions in split_rules:
+            dialogues += _dialogues_about(benefit, conditions, rng)
+        rng.shuffle(dialogues)
         splits[split] = [
-            entry._replace(id=f"synthetic-{split}-{number}").as_example(Dialogue.as_text)
-            for number, entry in enumerate(entries)
+            dialogue._replace(id=f"synthetic-{split}-{number}").as_example(Dialogue.as_text)
+            for number, dialogue in enumerate(dialogues)
         ]
     return splits
 
 
-def _dialogues(
-    benefit: str, conditions: tuple[str, ...], generator: random.Random
+def _dialogues_about(
+    benefit: str, conditions: tuple[str, ...], rng: random.Random
 ) -> list[Dialogue]:
-    follow_ups = [f"Do you {condition}?" for condition in conditions]
+    """Returns a rule's rows: an irrelevant question, and every state of the relevant one."""
+    rule = f"You get the {benefit} if you {conditions[0]} and {conditions[1]}."
+    question = f"Can I get the {benefit}?"
+    follow_up_questions = [f"Do you {condition}?" for condition in conditions]
 
-    def entry(question: str, replies: tuple[str, ...], answer: str) -> Dialogue:
-        rule = f"You get the {benefit} if you {conditions[0]} and {conditions[1]}."
-        return Dialogue(question, rule, "", tuple(map(Turn, follow_ups, replies)), answer)
+    dialogues = [Dialogue(rng.choice(_OTHER_QUESTIONS), rule, scenario="", answer="Irrelevant")]
+    for replies in _REPLY_SEQUENCES:
+        if "No" in replies:
+            answer = "No"
+        elif len(replies) == len(conditions):
+            answer = "Yes"
+        else:
+            answer = follow_up_questions[len(replies)]
+        history = tuple(FollowUp(follow_up_questions[i], reply) for i, reply in enumerate(replies))
+        dialogues.append(Dialogue(question, rule, scenario="", history=history, answer=answer))
+    return dialogues
 
-    entries = [entry(generator.choice(_OTHER_QUESTIONS), (), "Irrelevant")]
-    for replies in _HISTORIES:
-        answer = "No" if "No" in replies else [*follow_ups, "Yes"][len(replies)]
-        entries.append(entry(f"Can I get the {benefit}?", replies, answer))
-    return entries
 
-
-_EXAMPLE = ("You get the grant if you keep bees and live in Wales.", "", "Can I get the grant?")
-TASK = replace(sharc.TASK, title="synthetic demo", splits=_splits, example_replies=_EXAMPLE)
+TASK = replace(sharc.TASK, title="synthetic demo", splits=_splits, example_replies=_EXAMPLE_REPLIES)
 DIALOGUE_TASK = replace(dailydialog.TASK, title="synthetic dialogue", splits=_splits)

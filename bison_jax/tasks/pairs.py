@@ -1,4 +1,4 @@
-"""A user's own files of sources and targets."""
+"""This task reads a user's own files of sources and targets."""
 
 from bison_jax.config import DataConfig
 from bison_jax.data import pairs

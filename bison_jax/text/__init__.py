@@ -1,1 +1,1 @@
-"""From text to token ids and back. No JAX here."""
+"""This package turns text into token ids and back. It needs no JAX."""
