@@ -1,17 +1,22 @@
 """An ONNX export writes what its model does: in Python without JAX, in Node and in Chromium."""
 
+import ast
+import collections
+import contextlib
 import functools
 import http.server
 import json
 import runpy
 import shutil
 import subprocess
+import sys
 import threading
 from dataclasses import replace
 
 import hypothesis
 import jax
 import numpy as np
+import onnx
 import pytest
 import small_encoders
 from etils import epath
@@ -19,242 +24,367 @@ from support import CASES, MULTILINGUAL, QUIET_BROWSER, ROOT, TEXT, TINY, need, 
 
 import bison_jax
 from bison_jax.config import with_values
+from bison_jax.exporting import bundling, greedy
 from bison_jax.exporting import folder as exporting
-from bison_jax.exporting import greedy
-from bison_jax.exporting.portable import bison
 from bison_jax.inference.calibration import Calibration
-from bison_jax.text import pieces, records
+from bison_jax.text import strict_json
 from bison_jax.training.running.preparing import starting_point
 
-MODULES = ROOT / "node_modules"
+NODE_MODULES = ROOT / "node_modules"
 DOCUMENT = "  Dr. No  left. He said “go.” Then\r\n\n\tU.S. law won!你好。再见 \n"
+ODD_CHARACTERS = "HTMLParser iPhone ǅß ﬁ ½Ⅷ x\u0301\u0302 \x1c\ufeff[SEP]</s> ##"
 
 
 def case_texts():
+    """Yields each line of the shared cases, or each value if the line is a row of JSON."""
     for path in sorted([*CASES.glob("text/*"), *CASES.glob("sources/*")]):
         for line in path.read_bytes().decode().split("\n"):
-            is_row = path.suffix == ".jsonl" and line
-            yield from json.loads(line).values() if is_row else [line]
+            if path.suffix == ".jsonl" and line:
+                yield from json.loads(line).values()
+            else:
+                yield line
 
 
-TEXTS = [*case_texts(), DOCUMENT, "HTMLParser iPhone ǅß ﬁ ½Ⅷ x\u0301\u0302 \x1c\ufeff[SEP]</s> ##"]
+TEXTS = [*case_texts(), DOCUMENT, ODD_CHARACTERS]
 
 
-def untrained(name, **values):
-    """With wide random weights, so that every part matters."""
-    values = {
-        "model.name": name,
-        "data.max_target_length": 24,
-        "data.max_source_length": 40,
-    } | values
-    model, random = (
-        starting_point(with_values(bison_jax.Config(), values)).model,
-        np.random.default_rng(0),
-    )
-
-    def draw(path, x):
-        return np.float32(random.normal(path[-1].key == "scale", 0.3, x.shape))
-
-    return model.with_params(jax.tree.map_with_path(draw, model.network.shapes))
-
-
-def with_statistics(model, **statistics):
-    return replace(
-        model, codec=replace(model.codec, statistics=replace(model.codec.statistics, **statistics))
-    )
-
-
-def exported(model, folder):
-    folder.mkdir(exist_ok=True)
-    exporting.write(model, epath.Path(folder))
-    return runpy.run_path(str(folder / "bison.py"))["load"](folder)
-
-
-def with_modules(folder):
-    need(shutil.which("node") and MODULES.exists(), "needs Node: run `make node_modules`")
-    if not (folder / "node_modules").exists():
-        (folder / "node_modules").symlink_to(MODULES)
-    return folder
-
-
-def in_node(folder, expression, texts):
-    script = f"""
-        const model = await (await import("./bison.mjs")).load();
-        const texts = JSON.parse((await import("node:fs")).readFileSync(0, "utf-8"));
-        console.log(JSON.stringify({expression}));"""
-    command = ["node", "--input-type=module", "--eval", script]
-    return json.loads(
-        subprocess.check_output(command, cwd=with_modules(folder), input=json.dumps(texts).encode())
-    )
-
-
-def assert_same(found, expected):
-    assert [(x["text"], x["finished"], bool(x["error"])) for x in found] == [
-        (x.text, x.finished, bool(x.error)) for x in expected
-    ]
-    assert [x["p_correct"] for x in found] == pytest.approx(
-        [x.p_correct for x in expected], abs=1e-3
-    )
-
-
-@pytest.mark.parametrize("family", [*small_encoders.FAMILIES, *small_encoders.NEAR_BERT])
-def test_each_family_gives_the_same_codes_and_probabilities(family, tmp_path):
-    values = {"model.slot_layers": 1} if family in ("electra", "modernbert") else {}
-    values |= {"model.pointer": family != "camembert"}
-    model = untrained(small_encoders.write_encoder(family, tmp_path), **values)
-    sources = ["a b C d e f g h i j k l", "é\n", "a a a a"]
-    export = exported(model, tmp_path / "out")
-    for source, original in zip(sources, model.generate(sources), strict=True):
-        codes, score, finished = export.write(export.codec.encode(source))
-        assert (codes, finished) == (original.codes, original.finished)
-        assert score == pytest.approx(original.score, abs=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("name", "letters"), [(TINY, False), (TINY, True), (MULTILINGUAL, False), ("roberta", False)]
-)
-def test_both_programs_have_the_models_codes_for_any_text(
-    name, letters, tmp_path, editor, monkeypatch
-):
-    name = small_encoders.write_encoder(name, tmp_path) if name == "roberta" else name
-    config = with_values(bison_jax.Config(), {"model.name": name, "data.letters": letters})
-    config.data.max_source_length = config.data.max_target_length = 24
-    model, graph = starting_point(config).model, greedy.onnx.load(editor[1] / "model.onnx")
-    monkeypatch.setattr(greedy, "as_onnx", lambda *_: graph)  # Only the texts' codes are compared.
-    codec, texts = exported(model, tmp_path / "out").codec, list(TEXTS)
+def drawn_texts():
+    texts = []
 
     @hypothesis.given(TEXT)
     def collect(text):
         texts.append(text)
 
     collect()
-    expected = model.codec.source_tokens(texts)
-    assert list(map(codec.encode, texts)) == expected
-    assert list(map(codec.decode, expected)) == texts
-    both = "texts.map((x) => model.codec.encode(x)).map((x) => [x, model.codec.decode(x)])"
-    assert in_node(tmp_path / "out", both, texts) == [
-        [*x] for x in zip(expected, texts, strict=True)
-    ]
+    return texts
+
+
+def config_for(encoder, max_source_length, max_target_length, values):
+    basics = {
+        "model.name": encoder,
+        "data.max_source_length": max_source_length,
+        "data.max_target_length": max_target_length,
+    }
+    return with_values(bison_jax.Config(), basics | values)
+
+
+def with_random_weights(model):
+    """Returns the model with widely spread weights, so that every part matters."""
+    random = np.random.default_rng(0)
+
+    def draw(path, weight):
+        mean = 1 if path[-1].key == "scale" else 0
+        return np.float32(random.normal(mean, 0.3, weight.shape))
+
+    return model.with_params(jax.tree.map_with_path(draw, model.network.shapes))
+
+
+def with_statistics(model, **changes):
+    statistics = replace(model.codec.statistics, **changes)
+    return replace(model, codec=replace(model.codec, statistics=statistics))
+
+
+def load_export(folder):
+    """Opens the folder with its own bison.py."""
+    program = runpy.run_path(str(folder / "bison.py"))
+    return program["load"](folder)
+
+
+def export_and_load(model, folder):
+    folder.mkdir(exist_ok=True)
+    exporting.write(model, epath.Path(folder))
+    return load_export(folder)
+
+
+def link_node_modules(folder):
+    need(shutil.which("node") and NODE_MODULES.exists(), "needs Node: run `make node_modules`")
+    if not (folder / "node_modules").exists():
+        (folder / "node_modules").symlink_to(NODE_MODULES)
+
+
+def run_in_node(folder, body, texts):
+    """Returns the result of a JavaScript function with this body, given `model` and `texts`."""
+    link_node_modules(folder)
+    script = f"""
+        import {{ readFileSync }} from "node:fs";
+        import {{ load }} from "./bison.mjs";
+        async function run(model, texts) {{ {body} }}
+        const texts = JSON.parse(readFileSync(0, "utf-8"));
+        console.log(JSON.stringify(await run(await load(), texts)));
+    """
+    command = ["node", "--input-type=module", "--eval", script]
+    printed = subprocess.check_output(command, cwd=folder, input=json.dumps(texts).encode())
+    return json.loads(printed)
+
+
+def assert_same_generations(rows, generations):
+    for row, generation in zip(rows, generations, strict=True):
+        assert row["text"] == generation.text
+        assert row["finished"] == generation.finished
+        assert bool(row["error"]) == bool(generation.error)
+        assert row["p_correct"] == pytest.approx(generation.p_correct, abs=1e-3)
 
 
 @pytest.fixture(scope="module")
-def editor(backbone, tmp_path_factory):
-    """It copies most of its source, as a pointer does before it is trained."""
-    values = {"model.name": backbone, "data.max_source_length": 64, "data.max_target_length": 64}
-    config = with_values(bison_jax.Config(), values | {"data.cut": "nothing"})
-    start, folder = starting_point(config), tmp_path_factory.mktemp("editor")
-    codec = start.model.codec._with_phrases([start.model.codec.source_tokens(["a b"])[0]])
-    start = start._replace(
-        model=start.model.with_codec(codec.with_vocabulary(codec.always_in_head))
-    )
-    model = with_statistics(
-        start.model.with_params(start.params(config)),
-        split_above=20,
-        piece_length=12,
-        reads_blanks=False,
-    )
-    model = replace(model, calibration=Calibration(0.5, 1.0))
-    exported(model, folder)
-    return model, folder
+def editor(backbone):
+    """This model copies most of its source, as a pointer does before it is trained."""
+    config = config_for(backbone, 64, 64, {"data.cut": "nothing"})
+    start = starting_point(config)
+    phrases = start.model.codec.source_tokens(["a b"])
+    codec = start.model.codec._with_phrases(phrases)
+    codec = codec.with_vocabulary(codec.always_in_head)
+    start = start._replace(model=start.model.with_codec(codec))
+    model = start.model.with_params(start.params(config))
+    model = with_statistics(model, split_above=20, piece_length=12, reads_blanks=False)
+    return replace(model, calibration=Calibration(0.5, 1.0))
 
 
-def test_documents_blanks_and_long_sources_are_as_in_the_product(editor):
-    model, folder = editor
-    expected = list(model.attempts(TEXTS, model.decoder()))
-    assert any(x.error for x in expected) and any(x.pieces > 2 for x in expected)
-    assert_same([x._asdict() for x in bison.load(folder).generate(TEXTS)], expected)
-    assert_same(in_node(folder, "await model.generate(texts)", TEXTS), expected)
-    assert list(bison.load(folder)._split(DOCUMENT)) == list(pieces.split(DOCUMENT, 12))
+@pytest.fixture(scope="module")
+def editor_folder(editor, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("editor")
+    exporting.write(editor, epath.Path(folder))
+    return folder
+
+
+@pytest.mark.parametrize("family", [*small_encoders.FAMILIES, *small_encoders.NEAR_BERT])
+def test_each_family_gives_the_same_codes_and_probabilities(family, tmp_path):
+    values = {"model.pointer": family != "camembert"}
+    if family in ("electra", "modernbert"):
+        values["model.slot_layers"] = 1
+    config = config_for(small_encoders.write_encoder(family, tmp_path), 40, 24, values)
+    model = with_random_weights(starting_point(config).model)
+    export = export_and_load(model, tmp_path / "out")
+
+    sources = ["a b C d e f g h i j k l", "é\n", "a a a a"]
+    for source, original in zip(sources, model.generate(sources), strict=True):
+        output = export.write(export.codec.encode(source))
+        assert output.codes == original.codes
+        assert output.finished == original.finished
+        assert output.score == pytest.approx(original.score, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "letters"), [(TINY, False), (TINY, True), (MULTILINGUAL, False), ("roberta", False)]
+)
+def test_both_programs_have_the_models_codes_for_any_text(
+    name, letters, tmp_path, editor_folder, monkeypatch
+):
+    if name == "roberta":
+        name = small_encoders.write_encoder(name, tmp_path)
+    model = starting_point(config_for(name, 24, 24, {"data.letters": letters})).model
+    # Only the texts' codes are compared, so any graph will do.
+    graph = onnx.load(editor_folder / "model.onnx")
+    monkeypatch.setattr(greedy, "as_onnx", lambda *_: graph)
+    folder = tmp_path / "out"
+    codec = export_and_load(model, folder).codec
+
+    texts = TEXTS + drawn_texts()
+    expected = model.codec.source_tokens(texts)
+    assert [codec.encode(text) for text in texts] == expected
+    assert [codec.decode(codes) for codes in expected] == texts
+
+    body = """
+        const encoded = texts.map((text) => model.codec.encode(text));
+        const decoded = encoded.map((codes) => model.codec.decode(codes));
+        return { encoded, decoded };
+    """
+    in_node = run_in_node(folder, body, texts)
+    assert in_node["encoded"] == expected
+    assert in_node["decoded"] == texts
+
+
+def test_documents_blanks_and_long_sources_are_as_in_the_product(editor, editor_folder):
+    expected = list(editor.attempts(TEXTS, editor.decoder()))
+    assert any(generation.error for generation in expected)
+    assert any(generation.pieces > 2 for generation in expected)
+
+    in_python = load_export(editor_folder).generate(TEXTS)
+    assert_same_generations([generation._asdict() for generation in in_python], expected)
+    in_node = run_in_node(editor_folder, "return model.generate(texts);", TEXTS)
+    assert_same_generations(in_node, expected)
 
 
 def test_faulty_json_is_an_error_in_both(editor, tmp_path):
     texts = ['{"a":["b"]}', '{"a":1,"a":2}', '{"c":1}', "[NaN]", "7", '{"a":{"b":"}"}}', "["]
-    model = with_statistics(editor[0], json_keys=("a", "b"), split_above=0)
-    assert [bool(bison._fault(x, ["a", "b"])) for x in texts] == [
-        bool(records.fault(x, "ab")) for x in texts
+    keys = ("a", "b")
+    is_faulty = [bool(strict_json.fault(text, keys)) for text in texts]
+    export = export_and_load(with_statistics(editor, json_keys=keys, split_above=0), tmp_path)
+
+    # In both programs, decoding is replaced so that the model seems to write each text.
+    errors = []
+    for text in texts:
+        export.codec.decode = lambda codes, text=text: text
+        [generation] = export.generate([text])
+        errors.append(generation.error)
+    assert [bool(error) for error in errors] == is_faulty
+
+    body = """
+        const errors = [];
+        for (const text of texts) {
+          model.codec.decode = () => text;
+          const [generation] = await model.generate([text]);
+          errors.push(generation.error);
+        }
+        return errors;
+    """
+    assert [bool(error) for error in run_in_node(tmp_path, body, texts)] == is_faulty
+
+
+def run_python_program(**options):
+    """Runs bison.py where neither this package nor its heavy dependencies can be imported."""
+    barred = ["jax", "bison_jax", "flax", "transformers", "onnx", "scipy"]
+    lines = [
+        "import runpy, sys",
+        f"sys.modules.update(dict.fromkeys({barred}))",
+        "runpy.run_path('bison.py', run_name='__main__')",
     ]
-    exported(model, tmp_path)
-    copying = "(model.codec.decode = () => text, await model.generate([text]))[0].error"
-    loop = f"const all = []; for (const text of texts) all.push({copying}); return all;"
-    each = f"await (async () => {{ {loop} }})()"
-    assert list(map(bool, in_node(tmp_path, each, texts))) == [
-        bool(records.fault(x, "ab")) for x in texts
+    return python("-c", "\n".join(lines), **options)
+
+
+def run_node_program(**options):
+    link_node_modules(options["cwd"])
+    return subprocess.run(["node", "bison.mjs"], capture_output=True, text=True, **options)
+
+
+@pytest.mark.parametrize("run", [run_python_program, run_node_program])
+def test_the_programs_read_lines_and_need_no_jax(run, editor, editor_folder):
+    too_long = 99 * "a "
+    process = run(cwd=editor_folder, input="\ufeffa b\r\n\r\né c\n" + too_long)
+    *rows, refused = [json.loads(line) for line in process.stdout.splitlines()]
+    for row, generation in zip(rows, editor.generate(["a b", "", "é c"]), strict=True):
+        assert row["source"] == generation.source
+        assert row["output"] == generation.text
+    assert refused["output"] is None
+    assert "62 tokens" in refused["error"]
+    assert process.returncode == 2
+
+    process = run(cwd=editor_folder, input="a\né\n", encoding="cp1252")
+    assert process.returncode == 2
+    assert "Line 2 is not UTF-8" in process.stderr
+
+
+def top_level_bindings(source):
+    """Yields each name that a module binds, with what it is: an import's path, or else its line."""
+    for statement in ast.parse(source).body:
+        if isinstance(statement, ast.Import):
+            for alias in statement.names:
+                yield alias.asname or alias.name, alias.name
+        elif isinstance(statement, ast.ImportFrom):
+            for alias in statement.names:
+                yield alias.asname or alias.name, f"{statement.module}.{alias.name}"
+        elif isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
+            yield statement.name, statement.lineno
+        elif isinstance(statement, ast.Assign):
+            yield statement.targets[0].id, statement.lineno
+        elif isinstance(statement, ast.AnnAssign):
+            yield statement.target.id, statement.lineno
+
+
+def test_the_bundled_modules_share_no_name_and_import_only_the_requirements():
+    meanings = collections.defaultdict(set)
+    packages = set()
+    for name, meaning in top_level_bindings(bundling.standalone_program()):
+        meanings[name].add(meaning)
+        if isinstance(meaning, str):
+            packages.add(meaning.split(".")[0])
+    assert [name for name in meanings if len(meanings[name]) > 1] == []
+    assert packages - sys.stdlib_module_names == {"numpy", "onnxruntime", "tokenizers"}
+
+
+def test_a_moved_folder_is_imported_with_no_other_module_of_its_own(editor, tmp_path):
+    export_and_load(editor, tmp_path / "first")
+    folder = (tmp_path / "first").rename(tmp_path / "moved")
+    lines = [
+        "import json, sys, bison",
+        "[generation] = bison.load().generate(['a b'])",
+        "modules = [name for name in sys.modules if 'bison' in name]",
+        "print(json.dumps([generation.text, modules]))",
     ]
+    process = python("-c", "\n".join(lines), cwd=folder)
+    text, modules = json.loads(process.stdout)
+    assert text == editor.generate(["a b"])[0].text
+    assert modules == ["bison"]
 
 
-def test_the_programs_read_lines_and_need_no_jax(editor):
-    model, folder = editor
-    lines, sources = "\ufeffa b\r\n\r\né c\n" + 99 * "a ", ["a b", "", "é c"]
-    barred = "dict.fromkeys(['jax', 'bison_jax', 'flax', 'transformers', 'onnx', 'scipy'])"
-    script = f"import runpy, sys; sys.modules |= {barred}"
-    script += "; runpy.run_path('bison.py', run_name='__main__')"
-    node = functools.partial(subprocess.run, ["node", "bison.mjs"], capture_output=True, text=True)
-    for run in (functools.partial(python, "-c", script), node):
-        done = run(cwd=with_modules(folder), input=lines)
-        *rows, refused = map(json.loads, done.stdout.splitlines())
-        assert [(x["source"], x["output"]) for x in rows] == [
-            (x.source, x.text) for x in model.generate(sources)
-        ]
-        assert (done.returncode, refused["output"]) == (2, None) and "62 tokens" in refused["error"]
-        done = run(cwd=folder, input="a\né\n", encoding="cp1252")
-        assert done.returncode == 2 and "Line 2 is not UTF-8" in done.stderr
+@contextlib.contextmanager
+def serving(folder):
+    """Serves the folder on the loopback, and yields its address."""
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/"
+        finally:
+            server.shutdown()
 
 
-def test_the_page_marks_changes_and_asks_no_other_host(editor):
+def test_the_page_marks_changes_and_asks_no_other_host(editor, editor_folder):
     from playwright.sync_api import expect, sync_playwright
 
-    need(shutil.which("chromium"), "needs Chromium")
-    model, folder = editor
-    handler = functools.partial(
-        http.server.SimpleHTTPRequestHandler, directory=with_modules(folder)
-    )
-    with (
-        http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server,
-        sync_playwright() as tool,
-    ):
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        browser = tool.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET_BROWSER)
-        page, asked = browser.new_page(viewport={"width": 360, "height": 700}), []
-        page.on("request", lambda request: asked.append(request.url))
-        page.goto(address := f"http://127.0.0.1:{server.server_port}/")
-        without = "(tag) => [...output.childNodes].filter((x) => x.nodeName !== tag)"
-        without += ".map((x) => x.textContent).join('')"
+    chromium = shutil.which("chromium")
+    need(chromium, "needs Chromium")
+    link_node_modules(editor_folder)
+    phone = {"width": 360, "height": 700}
+    output_without_tag = """(tag) => [...document.getElementById("output").childNodes]
+        .filter((node) => node.nodeName !== tag)
+        .map((node) => node.textContent)
+        .join("")"""
+
+    with serving(editor_folder) as address, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)
+        page = browser.new_page(viewport=phone)
+        requested_urls = []
+        page.on("request", lambda request: requested_urls.append(request.url))
+        page.goto(address)
         for source in ("<img src=x onerror=a()> B", 30 * "ab", "é c, d d d. A\nb"):
             page.evaluate("document.getElementById('status').textContent = ''")
             page.fill("#source", source)
             expect(page.locator("#status")).to_contain_text("It took", timeout=60_000)
-            assert page.evaluate(without, "INS") == source
-            assert page.evaluate(without, "DEL") == model.generate([source])[0].text
-            assert page.evaluate("document.documentElement.scrollWidth") <= 360
-        assert not page.locator("img").count() and all(x.startswith(address) for x in asked)
-        server.shutdown()
+            assert page.evaluate(output_without_tag, "INS") == source
+            assert page.evaluate(output_without_tag, "DEL") == editor.generate([source])[0].text
+            assert page.evaluate("document.documentElement.scrollWidth") <= phone["width"]
+        assert page.locator("img").count() == 0
+        assert all(url.startswith(address) for url in requested_urls)
 
 
 def test_the_command_checks_itself_and_keeps_no_wrong_export(
     trained, tmp_path, command, monkeypatch
 ):
-    words = ("export", "--model", trained, "--format", "onnx", "--output")
-    status, said, _ = command(*words, tmp_path / "whole")
-    found = json.loads((tmp_path / "whole/check.json").read_text())
-    assert status == 0 and found["equal"] == 7 and found["original"] == found["exported"]
-    assert said.splitlines()[0] in (tmp_path / "whole/README.md").read_text()
+    def export(model, name, *flags):
+        output = tmp_path / name
+        return command("export", "--model", model, "--format", "onnx", "--output", output, *flags)
 
-    monkeypatch.setattr(
-        "bison_jax.exporting.graph._FEWEST_FOR_INT8", 256
-    )  # so is a column of scales
+    # 1. A model in its workdir is checked on dev.
+    status, printed, _ = export(trained, "float32")
+    assert status == 0
+    results = json.loads((tmp_path / "float32/check.json").read_text())
+    assert results["equal"] == 7
+    assert results["original"] == results["exported"]
+    assert printed.splitlines()[0] in (tmp_path / "float32/README.md").read_text()
+
+    # 2. One that has left it is checked on made-up sources. The limit is so low that this model's
+    # matrices reach it, and a column of scales does too.
+    monkeypatch.setattr("bison_jax.exporting.graph._MIN_INT8_MATRIX_SIZE", 256)
     alone = shutil.copytree(trained / "model", tmp_path / "alone")
-    status, said, _ = command("export", "--model", alone, *words[3:], tmp_path / "small", "--int8")
-    small, whole = ((tmp_path / x / "model.onnx").stat().st_size for x in ("small", "whole"))
-    assert status == 0 and "40 of 40 outputs on made-up" in said and small < 0.7 * whole
+    status, printed, _ = export(alone, "int8", "--int8")
+    assert status == 0
+    assert "40 of 40 outputs on made-up" in printed
+    int8_bytes = (tmp_path / "int8/model.onnx").stat().st_size
+    float32_bytes = (tmp_path / "float32/model.onnx").stat().st_size
+    assert int8_bytes < 0.7 * float32_bytes
 
+    # 3. A graph that computes something else leaves no folder.
     monkeypatch.setattr(greedy, "row_log_softmax", lambda x: jax.nn.log_softmax(-abs(x)))
-    status, _, log = command(*words, tmp_path / "wrong")
-    assert status == 1 and "was not kept" in log and not list(tmp_path.glob("wrong*"))
+    status, _, log = export(trained, "wrong")
+    assert status == 1
+    assert "was not kept" in log
+    assert not list(tmp_path.glob("wrong*"))
 
 
 def test_another_model_is_refused_with_the_reason(tmp_path, command):
     model = ROOT / "tests/released/format_3"
-    status, _, log = command(
-        "export", "--model", model, "--format=onnx", "--output", tmp_path / "x"
-    )
-    assert status == 2 and "block layout" in log and not (tmp_path / "x").exists()
+    output = tmp_path / "export"
+    status, _, log = command("export", "--model", model, "--format=onnx", "--output", output)
+    assert status == 2
+    assert "block layout" in log
+    assert not output.exists()

@@ -1,1 +1,1 @@
-"""A model as a folder that runs without JAX: one ONNX graph, and small programs around it."""
+"""Exports a model as a folder that runs without JAX: one ONNX graph, and programs around it."""

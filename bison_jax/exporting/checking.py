@@ -1,8 +1,8 @@
-"""Runs an exported folder beside the model that it was made from."""
+"""Runs an exported folder beside the model that it was made from, and compares their outputs."""
 
-import collections
 import dataclasses
 import runpy
+import statistics
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -10,103 +10,150 @@ from typing import Any
 import jax
 import numpy as np
 from etils import epath
+from jax import Array
 
-from bison_jax.data.batches import pad
+from bison_jax.data.batches import Padded, pad
 from bison_jax.data.examples import Group
 from bison_jax.inference import documents
 from bison_jax.inference.model import Model
 from bison_jax.method.passes import Query
+from bison_jax.models.layers import Params
 from bison_jax.text.codes import form_of, token_of
 
-_NEAR = 2e-3  # in log-probability, as rounding can make it
-_MADE_UP, _MADE_UP_WORDS = 40, 8
-_SCORES = ("exact_match", "sari", "chrf", "bleu_4")
+ExportedModel = Any  # the `Model` of the folder's own bison.py
+
+_NEAR_TIE_MARGIN = 2e-3  # Rounding can make up such a difference in log-probability.
+_MADE_UP_SOURCES = 40
+_MAX_MADE_UP_WORDS = 8  # in a source
+_MAX_MADE_UP_VOCABULARY = 5000  # the first tokens, which their words are drawn from
+_REPORTED_SCORES = ("exact_match", "sari", "chrf", "bleu_4")
 
 
 def measure(
     model: Model, folder: epath.Path, dev: Sequence[Group], is_int8: bool
 ) -> dict[str, Any]:
-    exported = runpy.run_path(str(folder / "bison.py"))["load"](folder, threads=1)
-    sources = [group[0].source for group in dev] or _made_up(model)
+    """Returns what check.json records. Without dev rows, the sources are made up."""
+    program = runpy.run_path(str(folder / "bison.py"))
+    exported = program["load"](folder, threads=1)
+    sources = [group[0].source for group in dev] or _made_up_sources(model)
+
     # The export has no beams to mend JSON with, so the model is to write without them too.
-    statistics = dataclasses.replace(model.codec.statistics, json_keys=None)
-    greedy = dataclasses.replace(
-        model, codec=dataclasses.replace(model.codec, statistics=statistics)
-    )
-    originals = [x.text for x in greedy.attempts(sources, greedy.decoder(), progress=True)]
-    originals = ["" if model.codec.fault(text) else text for text in originals]
-    outputs, seconds, counts = [], [], collections.Counter[str]()
+    greedy = _without_json_check(model)
+    generations = greedy.attempts(sources, greedy.decoder(), progress=True)
+    originals = ["" if model.codec.fault(x.text) else x.text for x in generations]
+
+    outputs = []
+    seconds = []
+    counts = {"equal": 0, "near_ties": 0, "different": 0}
     for source, original in zip(sources, originals, strict=True):
         start = time.perf_counter()
-        outputs.append(exported.generate([source])[0].text)
+        [generation] = exported.generate([source])
         seconds.append(time.perf_counter() - start)
-        if outputs[-1] == original:
+        outputs.append(generation.text)
+        if generation.text == original:
             counts["equal"] += 1
+        elif not is_int8 and _is_near_tie(greedy, exported, source):
+            counts["near_ties"] += 1
         else:
-            is_tie = not is_int8 and _is_near_tie(greedy, exported, source)
-            counts["near_ties" if is_tie else "different"] += 1
-    found: dict[str, Any] = {
+            counts["different"] += 1
+
+    folder_bytes = sum(file.stat().length for file in folder.iterdir())
+    results: dict[str, Any] = {
         "weights": "int8" if is_int8 else "float32",
         "sources": "dev" if dev else "made-up",
-        **{name: counts[name] for name in ("equal", "near_ties", "different")},
+        **counts,
         "milliseconds": round(1000 * statistics.median(seconds), 2),
-        "megabytes": round(sum(file.stat().length for file in folder.iterdir()) / 1e6, 1),
+        "megabytes": round(folder_bytes / 1e6, 1),
     }
-    for name, texts in {"original": originals, "exported": outputs}.items() if dev else ():
-        scores = model.codec.task.score(texts, dev)
-        found[name] = {key: scores[key] for key in _SCORES if key in scores}
-    return found
+    if dev:
+        results["original"] = _dev_scores(model, originals, dev)
+        results["exported"] = _dev_scores(model, outputs, dev)
+    return results
 
 
-def as_text(found: dict[str, Any]) -> str:
-    count, ties = found["equal"] + found["near_ties"] + found["different"], found["near_ties"]
-    changes = (
-        f"{key} {x} to {found['exported'][key]}" for key, x in found.get("original", {}).items()
+def as_text(results: dict[str, Any]) -> str:
+    """Returns what `measure` gave as a few sentences."""
+    equal = results["equal"]
+    near_ties = results["near_ties"]
+    total = equal + near_ties + results["different"]
+    agreement = (
+        f"{equal:,} of {total:,} outputs on {results['sources']} sources "
+        "equal the model's greedy ones"
     )
+    if near_ties:
+        agreement += f", and {near_ties} differ by a near tie"
     lines = [
-        f"{found['equal']:,} of {count:,} outputs on {found['sources']} sources equal the model's "
-        f"greedy ones" + (f", and {ties} differ by a near tie." if ties else "."),
-        f"One takes {found['milliseconds']:g} ms on one core, as the median. "
-        f"The folder has {found['megabytes']:g} MB, with weights in {found['weights']}.",
+        f"{agreement}.",
+        f"One takes {results['milliseconds']:g} ms on one core, as the median. "
+        f"The folder has {results['megabytes']:g} MB, with weights in {results['weights']}.",
     ]
-    if "original" in found and found["equal"] < count:
+    if "original" in results and equal < total:
+        changes = [
+            f"{name} {score} to {results['exported'][name]}"
+            for name, score in results["original"].items()
+        ]
         lines.append(f"On dev, that takes {', '.join(changes)}.")
     return "\n".join(lines)
 
 
-def _made_up(model: Model) -> list[str]:
-    """Of the tokeniser's words."""
-    tokenizer, random = model.codec.tokenizer, np.random.default_rng(0)
-    spellings = (tokenizer.spelling(token) for token in range(min(tokenizer.size, 5000)))
-    words = [word.decode() for word in spellings if word.isalpha()] or ["a"]
-    return [" ".join(random.choice(words, 1 + n % _MADE_UP_WORDS)) for n in range(_MADE_UP)]
+def _without_json_check(model: Model) -> Model:
+    data_statistics = dataclasses.replace(model.codec.statistics, json_keys=None)
+    codec = dataclasses.replace(model.codec, statistics=data_statistics)
+    return dataclasses.replace(model, codec=codec)
 
 
-def _is_near_tie(model: Model, exported: Any, source: str) -> bool:
-    """Whether each piece that differs does so first where the model itself could hardly choose."""
-    document, gaps = documents.read(model.codec, source, cut=None), []
+def _dev_scores(model: Model, outputs: list[str], dev: Sequence[Group]) -> dict[str, Any]:
+    scores = model.codec.task.score(outputs, dev)
+    return {name: scores[name] for name in _REPORTED_SCORES if name in scores}
+
+
+def _made_up_sources(model: Model) -> list[str]:
+    """Returns sources of random words from the tokeniser's vocabulary."""
+    tokenizer = model.codec.tokenizer
+    tokens = range(min(tokenizer.size, _MAX_MADE_UP_VOCABULARY))
+    spellings = [tokenizer.spelling(token) for token in tokens]
+    words = [spelling.decode() for spelling in spellings if spelling.isalpha()] or ["a"]
+    random = np.random.default_rng(0)
+    lengths = [1 + index % _MAX_MADE_UP_WORDS for index in range(_MADE_UP_SOURCES)]
+    return [" ".join(random.choice(words, length)) for length in lengths]
+
+
+def _is_near_tie(model: Model, exported: ExportedModel, source: str) -> bool:
+    """Returns whether each piece that differs does so first where the model could hardly choose."""
+    document = documents.read(model.codec, source, cut=None)
     originals = model.attempts(document.texts, model.decoder(), is_whole=True)
+    end_token = model.codec.special.sep
+    margins = []
     for piece, original in zip(document.read, originals, strict=True):
-        end = [model.codec.special.sep]
-        ours, theirs = original.codes + end, exported.write(piece.ids[1:-1])[0] + end
-        if ours != theirs:
-            slot = next(i for i, (a, b) in enumerate(zip(ours, theirs, strict=False)) if a != b)
-            gaps.append(_gap(model, piece.ids, ours[:slot], ours[slot], theirs[slot]))
-    return bool(gaps) and max(gaps) < _NEAR
+        model_codes = [*original.codes, end_token]
+        # The export adds the two special tokens itself.
+        exported_codes = [*exported.write(piece.ids[1:-1]).codes, end_token]
+        for slot, (first, second) in enumerate(zip(model_codes, exported_codes, strict=False)):
+            if first != second:
+                margins.append(_margin(model, piece.ids, model_codes[:slot], first, second))
+                break
+    return bool(margins) and max(margins) < _NEAR_TIE_MARGIN
 
 
-def _gap(model: Model, source: list[int], before: list[int], first: int, second: int) -> float:
-    """Between two codes for the next slot: their tokens', or if those are the same their forms'."""
-    slot_ids = np.array([[*before, model.codec.special.mask]])
-    query = Query._make([slot_ids, np.ones_like(slot_ids, bool), np.array([[len(before)]])])
+def _margin(model: Model, source: list[int], prefix: list[int], first: int, second: int) -> float:
+    """Returns how far apart the model's logits are for two codes in the slot after the prefix.
 
-    def of(code: Any, params: Any, sources: Any, query: Query) -> Any:
-        found = model.network.run_pass(params, sources, query, None).prediction
-        assert found.forms
+    They are the logits of the two tokens, or those of the forms if the tokens are the same.
+    """
+    slot_ids = np.array([[*prefix, model.codec.special.mask]])
+    visible = np.ones_like(slot_ids, bool)
+    last_slot = np.array([[len(prefix)]])
+    query = Query._make([slot_ids, visible, last_slot])
+
+    def logit_of(code: Array, params: Params, sources: Padded, query: Query) -> Array:
+        prediction = model.network.run_pass(params, sources, query, None).prediction
+        token = token_of(code)
         if token_of(first) == token_of(second):
-            return found.forms(token_of(code).reshape(1, 1))[0, 0, form_of(code)]
-        return found.logits[0, 0].max(where=found.tokens[0] == token_of(code), initial=-np.inf)
+            assert prediction.forms
+            return prediction.forms(token.reshape(1, 1))[0, 0, form_of(code)]
+        return prediction.logits[0, 0].max(where=prediction.tokens[0] == token, initial=-np.inf)
 
-    both = jax.jit(jax.vmap(of, (0, None, None, None)))
-    values = both(np.array([first, second]), model.params, pad([source], 1, len(source)), query)
-    return float(abs(values[0] - values[1]))
+    logits_of = jax.jit(jax.vmap(logit_of, in_axes=(0, None, None, None)))
+    sources = pad([source], 1, len(source))
+    logits = logits_of(np.array([first, second]), model.params, sources, query)
+    return float(abs(logits[0] - logits[1]))

@@ -9,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from bison_jax.errors import RunError, UserError
-from bison_jax.exporting import checking, greedy
+from bison_jax.exporting import bundling, checking, greedy
 from bison_jax.inference import documents
 from bison_jax.inference.model import Model
 from bison_jax.inference.saved_model import SavedModel
@@ -19,11 +19,14 @@ from bison_jax.training.judging import model_card
 from bison_jax.training.running import arithmetic
 
 _log = logging.getLogger(__name__)
+
 FORMAT_VERSION = 1
-_PROGRAMS = ("bison.py", "requirements.txt", "bison.mjs", "package.json", "index.html")
-_MOST_BYTES = 2**31  # of an ONNX file
-_WIDEST_FOR_ONE_THREAD = 256  # The products of such a model are too small to share out.
-_USE = """\
+_COPIED_FILES = ("requirements.txt", "bison.mjs", "package.json", "index.html")
+_MAX_ONNX_BYTES = 2**31
+_MAX_WIDTH_FOR_ONE_THREAD = 256  # The products of such a model are too small to share out.
+_ALL_THREADS = 0  # as ONNX Runtime takes it
+
+_USAGE_SECTION = """\
 ## How to use it
 
 | in | run in this folder |
@@ -36,7 +39,7 @@ In a program, `bison.load(folder).generate(sources)` gives objects with `text`, 
 `p_correct` and `error`. It writes greedily, one source at a time.
 
 """
-_HOLDS = """\
+_TRAINING_DATA_SECTION = """\
 ## What it holds of the training data
 
 `settings.json` has the phrases and the keys of JSON that three or more targets hold. The weights
@@ -46,82 +49,102 @@ licences of the encoder and of the data may apply too.
 
 
 def export(saved: SavedModel, folder: epath.Path, is_int8: bool) -> dict[str, Any]:
-    """Gives what the check measured."""
+    """Writes and checks the folder, and returns what the check measured."""
     _require_exportable(saved.without_weights(), is_int8)
-    model = saved._replace(settings=dataclasses.replace(saved.settings, dtype="float32")).load()
+    float32_settings = dataclasses.replace(saved.settings, dtype="float32")
+    model = saved._replace(settings=float32_settings).load()
     folder.parent.mkdir(parents=True, exist_ok=True)
     with storage.replacing(folder) as partial:
         partial.mkdir()
         write(model, partial, is_int8)
         _log.info("Checking the export against the model.")
-        found = checking.measure(model, partial, saved.dev_examples()[0], is_int8)
-        if not is_int8 and found["different"]:
-            raise RunError(f"The export is wrong, and was not kept. {checking.as_text(found)}")
-        storage.write_json(partial / "check.json", found)
-        storage.write_text(partial / model_card.FILE, _card(saved, found))
-    return found
+        dev = saved.dev_examples()[0]
+        results = checking.measure(model, partial, dev, is_int8)
+        if results["different"] and not is_int8:
+            raise RunError(f"The export is wrong, and was not kept. {checking.as_text(results)}")
+        storage.write_json(partial / "check.json", results)
+        storage.write_text(partial / model_card.FILE, _readme(saved, results))
+    return results
 
 
 def write(model: Model, folder: epath.Path, is_int8: bool = False) -> None:
-    (folder / "model.onnx").write_bytes(greedy.as_onnx(model, is_int8).SerializeToString())
-    rules, spelling = model.codec.tokenizer.portable()
-    storage.write_text(folder / "tokenizer.json", rules)
-    storage.write_text(folder / "settings.json", json.dumps(_settings(model) | spelling))
-    for name in _PROGRAMS:
-        (folder / name).write_bytes((resources.files(__package__) / "portable" / name).read_bytes())
+    """Writes the files that run the model into a folder that exists. It checks nothing."""
+    graph = greedy.as_onnx(model, is_int8)
+    (folder / "model.onnx").write_bytes(graph.SerializeToString())
+
+    tokenizer_json, tokenizer_settings = model.codec.tokenizer.portable()
+    storage.write_text(folder / "tokenizer.json", tokenizer_json)
+    storage.write_text(folder / "settings.json", json.dumps(_settings(model) | tokenizer_settings))
+
+    (folder / "bison.py").write_bytes(bundling.standalone_program().encode())
+    portable = resources.files(__package__) / "portable"
+    for name in _COPIED_FILES:
+        (folder / name).write_bytes((portable / name).read_bytes())
 
 
 def _require_exportable(model: Model, is_int8: bool) -> None:
-    settings, codec = model.settings, model.codec
-    size = arithmetic.weight_count(model.network) * (1 if is_int8 else 4)
-    reasons = {
-        f"is a baseline, of the kind {settings.kind}": settings.kind != "bison",
-        f"has the {settings.layout} layout, and not one stream": settings.layout != "stream",
-        "spells by rules or marks, and not by forms": not codec.has_forms,
-        "has a head for model.decisions": bool(codec.answers),
-        "reads its source in labelled fields": bool(codec.task.field_labels),
-    }
-    if reason := next((reason for reason, is_so in reasons.items() if is_so), None):
+    reason = _reason_to_refuse(model)
+    if reason:
         raise UserError(
             f"This model cannot be exported to ONNX, since it {reason}. One that "
             "`bison-jax train FILE` makes can."
         )
-    if size >= _MOST_BYTES:
+    bytes_per_weight = 1 if is_int8 else 4
+    if arithmetic.weight_count(model.network) * bytes_per_weight >= _MAX_ONNX_BYTES:
         raise UserError("An ONNX file holds 2 GB, and this model has more. Try --int8.")
 
 
+def _reason_to_refuse(model: Model) -> str | None:
+    if model.settings.kind != "bison":
+        return f"is a baseline, of the kind {model.settings.kind}"
+    if model.settings.layout != "stream":
+        return f"has the {model.settings.layout} layout, and not one stream"
+    if not model.codec.has_forms:
+        return "spells by rules or marks, and not by forms"
+    if model.codec.answers:
+        return "has a head for model.decisions"
+    if model.codec.task.field_labels:
+        return "reads its source in labelled fields"
+    return None
+
+
 def _settings(model: Model) -> dict[str, Any]:
-    codec, settings = model.codec, model.settings
-    statistics, tokenizer, room = codec.statistics, codec.tokenizer, settings.max_source_length - 2
-    lost = "start" if codec.keeps_source_end else "end"
+    """Returns what bison.py and bison.mjs need to know of the model."""
+    codec = model.codec
+    statistics = codec.statistics
+    tokenizer = codec.tokenizer
+    dropped_side = "start" if codec.keeps_source_end else "end"
+    is_narrow = model.network.config.width <= _MAX_WIDTH_FOR_ONE_THREAD
     return {
         "format_version": FORMAT_VERSION,
         "start": codec.special.cls,
         "end": codec.special.sep,
-        "source_tokens": room,
-        "slots": settings.max_target_length,
-        "cut": lost if settings.cuts_sources else None,
-        "threads": 1 if model.network.config.width <= _WIDEST_FOR_ONE_THREAD else 0,  # 0 is all
+        "source_tokens": documents.max_piece_tokens(codec),
+        "slots": model.settings.max_target_length,
+        "cut": dropped_side if model.settings.cuts_sources else None,
+        "threads": 1 if is_narrow else _ALL_THREADS,
         "reads_blanks": statistics.reads_blanks,
         "is_editing": statistics.split_above > 0,
         "split_above": statistics.split_above,
         "piece_length": documents.piece_length(codec),
         "json_keys": statistics.json_keys,
         "calibration": model.calibration,
-        "in_letters": settings.letters,
+        "in_letters": model.settings.letters,
         "barred": [*codec.special, tokenizer.unknown],
         "first_byte": tokenizer.first_mark,
         "first_phrase": tokenizer.first_phrase,
-        "phrases": list(map(list, tokenizer.phrases)),
-        "unit": forms.UNIT.pattern,
+        "phrases": [list(phrase) for phrase in tokenizer.phrases],
+        "unit": forms.unit_pattern(),
+        # The format has these two for programs that, unlike ours, bring no patterns of their own.
         "break": pieces.BREAK.pattern,
         "abbreviation": pieces.ABBREVIATION.pattern,
     }
 
 
-def _card(saved: SavedModel, found: dict[str, Any]) -> str:
-    """It begins as the model's own does, with the training and the scores."""
+def _readme(saved: SavedModel, results: dict[str, Any]) -> str:
+    """Returns a README that begins as the model's own does, with the training and the scores."""
     path = saved.folder / model_card.FILE
-    own = path.read_bytes().decode() if path.exists() else "# A text generator\n\n"
-    measured = f"## What the export measured\n\n{checking.as_text(found)}\n\n"
-    return own.partition("## How to use it")[0] + _USE + measured + _HOLDS
+    card = path.read_bytes().decode() if path.exists() else "# A text generator\n\n"
+    beginning, _, _ = card.partition("## How to use it")
+    check_section = f"## What the export measured\n\n{checking.as_text(results)}\n\n"
+    return beginning + _USAGE_SECTION + check_section + _TRAINING_DATA_SECTION

@@ -1,4 +1,8 @@
-"""The exported graph: one source's codes in, and the codes of its greedy output out."""
+"""Builds the exported graph, which takes one source's codes and gives those of its greedy output.
+
+The axes: S source tokens, E entries of the cache (the source's, and one for each slot so far),
+C columns of logits, and T slots that were written.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -9,121 +13,180 @@ import jax.numpy as jnp
 import numpy as np
 import onnx
 from jax import Array
-from jaxtyping import Int
+from jaxtyping import Float, Int
+from numpy.typing import DTypeLike
 
 from bison_jax.data.batches import Padded
-from bison_jax.exporting.graph import Graph, declared
-from bison_jax.exporting.translation import Translator
-from bison_jax.exporting.views import View, long_axes, view_of
+from bison_jax.decoding.rules import Rules
+from bison_jax.exporting.graph import INSIDE_LOOP, OUTSIDE_LOOP, Graph, TypedTensor, typed
+from bison_jax.exporting.translation import translate
+from bison_jax.exporting.views import Size, TensorView, Viewer, long_axes, view_of
 from bison_jax.inference.model import Model
 from bison_jax.method.bison import Bison
 from bison_jax.method.heads.base import Kept
 from bison_jax.method.hints import tracks
 from bison_jax.method.hints.tracks import Tracks
 from bison_jax.method.passes import IMPOSSIBLE
-from bison_jax.models.layers import Cache, LayerCache, Params, row_log_softmax
+from bison_jax.models.layers import Cache, Params, row_log_softmax
 from bison_jax.text.codes import code_of
 
-
-class State(NamedTuple):
-    layers: Cache  # with E entries: the source's, and one for each slot so far
-    tracks: Tracks  # of the next slot
-    columns: Int[Array, "E"]  # of each entry's token among the logits; -1 for the source's
-    matches: Int[Array, "E"]  # how many of the last tokens equal those before each entry
+_NO_COLUMN = -1
 
 
-def _sources(source: Int[Array, "S"]) -> Padded[Array]:
-    return Padded(source[None], jnp.full(1, source.shape[0]))
+class GreedyState(NamedTuple):
+    """This is what the loop carries from one slot to the next."""
+
+    cache: Cache  # with E entries
+    next_tracks: Tracks  # [1, 1], of the next slot
+    # These two serve the ban on repeated n-grams.
+    columns: Int[Array, "E"]  # of each entry's token among the logits; the source's have none
+    match_lengths: Int[Array, "E"]  # how many of the last tokens equal those before each entry
 
 
-def _begin(network: Bison, params: Params, source: Int[Array, "S"]) -> tuple[Kept, State]:
-    memory = network.prefill(params, _sources(source))
-    return memory.kept, State(
-        memory.layers, memory.tracks, jnp.full_like(source, -1), jnp.zeros_like(source)
+def as_onnx(model: Model, is_int8: bool) -> onnx.ModelProto:
+    """Returns a graph that reads the source once, and then loops over `_step`."""
+    assert isinstance(model.network, Bison)
+    network = model.network.with_config(dtype="float32", fused_attention=None)
+    rules = Rules(model.codec.special, model.codec.banned)
+    graph = Graph(is_int8)
+    viewer = Viewer(graph)
+    width, entries = jax.export.symbolic_shape("S, E", constraints=["S >= 3", "E >= 3"])
+
+    # 1. Declare the graph's inputs.
+    source = _new_input(graph, OUTSIDE_LOOP, (width,), np.int32, "source")
+    max_slots = _new_input(graph, OUTSIDE_LOOP, (), np.int32, "most")
+    no_repeat_ngram = _new_input(graph, OUTSIDE_LOOP, (), np.int32, "no_repeat_ngram")
+    viewer.symbols["S"] = graph.op("Shape", source.tensor)
+
+    # 2. Read the source.
+    weights = jax.tree.map(viewer.constant, jax.device_get(model.params))
+    start = functools.partial(_start, network)
+    source_features, first_state = translate(viewer, start, weights, source)
+
+    # 3. Translate one step, as the body of the loop.
+    slot = _new_input(graph, INSIDE_LOOP, (), np.int32)
+    goes_on = _new_input(graph, INSIDE_LOOP, (), np.bool_)
+    state = _state_inputs(graph, first_state, width, entries)
+    viewer.symbols["E"] = graph.op("Shape", state.columns.tensor)
+    step = functools.partial(_step, network, rules)
+    results = translate(
+        viewer, step, weights, source, no_repeat_ngram, source_features, slot, state
     )
+
+    # 4. Loop. Its last two outputs hold the code and the log-probability of every step.
+    first_tensors = [packed.tensor for packed in _pack_all(viewer, first_state)]
+    *_, codes, log_probs = graph.loop(
+        operands=[max_slots.tensor, True, *first_tensors],
+        body_inputs=_pack_all(viewer, slot, goes_on, state),
+        body_outputs=_pack_all(viewer, results),
+    )
+    inputs = _pack_all(viewer, source, max_slots, no_repeat_ngram)
+    outputs = {"codes": typed(codes, int, ["T"]), "log_probs": typed(log_probs, float, ["T"])}
+    return graph.model(inputs, outputs)
+
+
+def _new_input(
+    graph: Graph, depth: int, shape: tuple[Size, ...], dtype: DTypeLike, name: str | None = None
+) -> TensorView:
+    like = jax.ShapeDtypeStruct(shape, dtype)
+    return view_of(graph.input(depth, name), long_axes(shape), like)
+
+
+def _state_inputs(graph: Graph, first_state: GreedyState, width: Size, entries: Size) -> Any:
+    """Returns a `GreedyState` of views, which are inputs of the loop's body.
+
+    They have the first state's shapes, but for E in the place of S in the arrays that grow.
+    """
+
+    def fixed_input(view: TensorView) -> TensorView:
+        return _new_input(graph, INSIDE_LOOP, view.shape, view.dtype)
+
+    def growing_input(view: TensorView) -> TensorView:
+        shape = tuple(entries if size == width else size for size in view.shape)
+        return _new_input(graph, INSIDE_LOOP, shape, view.dtype)
+
+    return GreedyState(
+        cache=jax.tree.map(growing_input, first_state.cache),
+        next_tracks=jax.tree.map(fixed_input, first_state.next_tracks),
+        columns=jax.tree.map(growing_input, first_state.columns),
+        match_lengths=jax.tree.map(growing_input, first_state.match_lengths),
+    )
+
+
+def _pack_all(viewer: Viewer, *trees: Any) -> list[TypedTensor]:
+    return [viewer.packed(view) for view in jax.tree.leaves(trees)]
+
+
+# What follows is JAX, and is translated.
+
+
+def _start(network: Bison, params: Params, source: Int[Array, "S"]) -> tuple[Kept, GreedyState]:
+    """Returns what the heads keep of the source, and the state before the first slot."""
+    memory = network.prefill(params, _as_batch(source))
+    state = GreedyState(
+        cache=memory.layers,
+        next_tracks=memory.tracks,
+        columns=jnp.full_like(source, _NO_COLUMN),
+        match_lengths=jnp.zeros_like(source),
+    )
+    return memory.kept, state
 
 
 def _step(
     network: Bison,
-    banned: tuple[int, ...],
+    rules: Rules,
     params: Params,
     source: Int[Array, "S"],
     no_repeat_ngram: Int[Array, ""],
-    kept: Kept,
+    source_features: Kept,
     slot: Int[Array, ""],
-    state: State,
-) -> tuple[Array, State, Array, Array]:
-    """Whether to go on, the next state, the slot's code, and its log-probability."""
-    sources = _sources(source)
-    found, layers = network.next_slot(params, sources, kept, state.layers, state.tracks, slot)
-    tokens = found.tokens[0]
-    is_banned = (tokens[:, None] == jnp.array(banned)).any(axis=1)
-    log_probs = row_log_softmax(jnp.where(is_banned, IMPOSSIBLE, found.logits[0, 0]))
-    repeating = jnp.where(state.matches >= no_repeat_ngram - 1, state.columns, tokens.shape[0])
-    column = (
-        log_probs.at[repeating].set(IMPOSSIBLE, mode="drop", wrap_negative_indices=False).argmax()
+    state: GreedyState,
+) -> tuple[Array, GreedyState, Array, Array]:
+    """Returns whether to go on, the next state, the slot's code, and its log-probability."""
+    # 1. Choose the token.
+    sources = _as_batch(source)
+    prediction, cache = network.next_slot(
+        params, sources, source_features, state.cache, state.next_tracks, slot
     )
+    tokens = prediction.tokens[0]
+    log_probs = row_log_softmax(rules.writable(prediction.logits[0], tokens)[0])
+    column = _without_repeats(log_probs, state, no_repeat_ngram).argmax()
     token = tokens[column]
-    assert found.forms
-    forms = found.forms(token[None, None])[0, 0]
-    code = code_of(token, forms.argmax())
-    first = jax.tree.map(lambda x: x[0, 0], state.tracks)
-    after = tracks.after(network.hints, first, code, Padded(source, sources.lengths[0]))
-    matches = jnp.pad(jnp.where(state.columns == column, state.matches + 1, 0), (1, 0))
-    after = jax.tree.map(lambda x: x[None, None], after)
-    state = State(layers, after, jnp.append(state.columns, column), matches)
-    return token != network.special.sep, state, code, log_probs[column] + forms.max()
 
+    # 2. Choose its form.
+    assert prediction.forms
+    form_log_probs = prediction.forms(token[None, None])[0, 0]
+    code = code_of(token, form_log_probs.argmax())
+    log_prob = log_probs[column] + form_log_probs.max()
 
-def as_onnx(model: Model, is_int8: bool) -> onnx.ModelProto:
-    assert isinstance(model.network, Bison)
-    network = model.network.with_config(dtype="float32", fused_attention=None)
-    graph, params = Graph(is_int8), jax.device_get(model.params)
-    translator = Translator(graph)
-
-    def traced(function: Any, *trees: Any) -> Any:
-        shapes = jax.tree.map(
-            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), trees, is_leaf=_is_view
-        )
-        jaxpr, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
-        views = translator.run(jaxpr, jax.tree.leaves(trees, _is_view))
-        return jax.tree.unflatten(jax.tree.structure(results), views)
-
-    def argument(depth: int, like: Any, name: str | None = None) -> View:
-        return view_of(graph.input(depth, name), long_axes(like.shape), like)
-
-    width, entries = jax.export.symbolic_shape("S, E", constraints=["S >= 3", "E >= 3"])
-    number, truth = (jax.ShapeDtypeStruct((), kind) for kind in (np.int32, np.bool_))
-    source = argument(0, jax.ShapeDtypeStruct((width,), np.int32), "source")
-    most, no_repeat_ngram = argument(0, number, "most"), argument(0, number, "no_repeat_ngram")
-    translator.symbols["S"] = graph.op("Shape", source.tensor)
-    weights = jax.tree.map(translator.constant, params)
-    kept, first = traced(functools.partial(_begin, network), weights, source)
-
-    def in_the_loop(x: View, grows: bool = True) -> Any:
-        shape = [entries if grows and size == width else size for size in x.shape]
-        return argument(1, jax.ShapeDtypeStruct(shape, x.dtype))
-
-    slot, goes_on = argument(1, number), argument(1, truth)
-    columns = in_the_loop(first.columns)
-    state = State(
-        tuple(LayerCache(*map(in_the_loop, layer)) for layer in first.layers),
-        jax.tree.map(lambda x: in_the_loop(x, grows=False), first.tracks, is_leaf=_is_view),
-        columns,
-        in_the_loop(first.matches),
+    # 3. Move on to the next slot.
+    slot_tracks = jax.tree.map(lambda x: x[0, 0], state.next_tracks)
+    next_tracks = tracks.after(network.hints, slot_tracks, code, Padded(source, sources.lengths[0]))
+    # Where an entry has this token, the match before it grows by one and passes to the next entry.
+    longer_matches = jnp.where(state.columns == column, state.match_lengths + 1, 0)
+    next_state = GreedyState(
+        cache=cache,
+        next_tracks=jax.tree.map(lambda x: x[None, None], next_tracks),
+        columns=jnp.append(state.columns, column),
+        match_lengths=jnp.pad(longer_matches, (1, 0)),
     )
-    translator.symbols["E"] = graph.op("Shape", columns.tensor)
-    step = functools.partial(_step, network, model.codec.banned)
-    results = traced(step, weights, source, no_repeat_ngram, kept, slot, state)
-
-    def packed(*trees: Any) -> list[Any]:
-        return list(map(translator.packed, jax.tree.leaves(trees, _is_view)))
-
-    given = [most.tensor, True, *(x for x, _ in packed(first))]
-    *_, codes, log_probs = graph.loop(given, packed(slot, goes_on, state), packed(results))
-    outputs = {"codes": declared(codes, int, ["T"]), "log_probs": declared(log_probs, float, ["T"])}
-    return graph.model(packed(source, most, no_repeat_ngram), outputs)
+    return token != network.special.sep, next_state, code, log_prob
 
 
-def _is_view(x: object) -> bool:
-    return isinstance(x, View)
+def _without_repeats(
+    log_probs: Float[Array, "C"], state: GreedyState, no_repeat_ngram: Int[Array, ""]
+) -> Float[Array, "C"]:
+    """Bans each token that has followed the last n - 1 tokens before.
+
+    After "a b c a b", the match lengths of the five entries are 0 0 2 0 0. So for n = 3, "c" is
+    banned. `Rules` has this ban too, but for an n that is fixed when it is traced. Here n is an
+    input of the graph.
+    """
+    would_repeat = state.match_lengths >= no_repeat_ngram - 1
+    past_the_end = log_probs.shape[0]
+    banned_columns = jnp.where(would_repeat, state.columns, past_the_end)
+    return log_probs.at[banned_columns].set(IMPOSSIBLE, mode="drop", wrap_negative_indices=False)
+
+
+def _as_batch(source: Int[Array, "S"]) -> Padded[Array]:
+    return Padded(source[None], jnp.full(1, source.shape[0]))

@@ -1,42 +1,58 @@
-"""From an output's score to its chance of being exactly right, as dev showed (Platt, 1999)."""
+"""Turns an output's score into its chance of being exactly right, as dev showed (Platt, 1999).
+
+An export copies this module into its bison.py.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
-_FEWEST = 5  # right outputs, and wrong ones
-_MANY = 50  # right outputs, which tell enough however few are wrong
-_OWN = np.array([1.0, 0.0])  # the slope and bias that give the model's own probability
-_SUREST = -1e-4  # as a score. Beyond it the digits are noise.
+_MIN_RIGHT_AND_WRONG = 5  # outputs of each kind, that a fit needs
+_MIN_RIGHT_ALONE = 50  # right outputs, which tell enough however few are wrong
+_NEWTON_STEPS = 50
+_PRIOR_WEIGHTS = np.array([1.0, 0.0])  # the slope and bias that give the model's own probability
+_MIN_SCORE = -30
+_MAX_SCORE = -1e-4  # Nearer to 0, the digits of a score are noise.
 
 
 class Calibration(NamedTuple):
+    """A calibration is a logistic regression on the log-odds that the model gives its output."""
+
     slope: float
     bias: float
 
     @classmethod
     def of(cls, scores: Sequence[float], is_right: Sequence[bool]) -> Self | None:
-        """A logistic regression on the model's own log-odds. None if too little is known."""
-        right, wrong = sum(is_right), len(is_right) - sum(is_right)
-        if min(right, wrong) < _FEWEST and right < _MANY:
+        """Fits the regression to scored outputs. Returns None if they are too few to tell."""
+        right_count = sum(is_right)
+        wrong_count = len(is_right) - right_count
+        has_both_kinds = min(right_count, wrong_count) >= _MIN_RIGHT_AND_WRONG
+        if not has_both_kinds and right_count < _MIN_RIGHT_ALONE:
             return None
-        inputs, weights = np.stack([_log_odds(scores), np.ones(len(scores))], axis=1), np.zeros(2)
-        for _ in range(50):  # Newton's steps
-            found = _sigmoid(inputs @ weights)
-            curvature = inputs.T * (found * (1 - found)) @ inputs + np.eye(2)
-            # The second term is a unit normal prior, so that few errors move the curve little.
-            gradient = inputs.T @ (np.array(is_right) - found) + _OWN - weights
+
+        inputs = np.stack([_log_odds(scores), np.ones(len(scores))], axis=1)  # [outputs, 2]
+        labels = np.array(is_right)
+        weights = np.zeros(2)
+        for _ in range(_NEWTON_STEPS):
+            chances = _sigmoid(inputs @ weights)
+            # What is added to each product is a unit normal prior on the weights, so that a few
+            # errors move the curve little.
+            gradient = inputs.T @ (labels - chances) + _PRIOR_WEIGHTS - weights
+            curvature = (inputs.T * (chances * (1 - chances))) @ inputs + np.eye(2)
             weights += np.linalg.solve(curvature, gradient)
-        return cls(*(round(float(weight), 4) for weight in weights))
+        slope, bias = weights.tolist()
+        return cls(round(slope, 4), round(bias, 4))
 
     def p_correct(self, scores: Sequence[float]) -> float:
-        """That the outputs of all of a source's pieces are right."""
-        return float(_sigmoid(self.slope * _log_odds(scores) + self.bias).prod())
+        """Returns the chance that the outputs of all of a source's pieces are right."""
+        chances = _sigmoid(self.slope * _log_odds(scores) + self.bias)
+        return float(chances.prod())
 
 
 def _log_odds(scores: Sequence[float]) -> np.ndarray:
-    clipped = np.clip(scores, -30, _SUREST)
+    """Returns log(p / (1 - p)) for each score, which is log(p)."""
+    clipped = np.clip(scores, _MIN_SCORE, _MAX_SCORE)
     return clipped - np.log(-np.expm1(clipped))
 
 

@@ -1,4 +1,4 @@
-"""A source as the pieces that a model reads, and their outputs as one generation."""
+"""Splits a source into the pieces that a model reads, and joins their outputs in one generation."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -6,19 +6,23 @@ from typing import NamedTuple
 from bison_jax.codec import Codec
 from bison_jax.errors import UserError
 from bison_jax.inference.batching import Output
-from bison_jax.inference.calibration import Calibration
 from bison_jax.inference.generation import Generation
 from bison_jax.text import pieces
 from bison_jax.text.codes import token_of
 from bison_jax.text.template import Template
 from bison_jax.text.tokenizer import Encoded
 
+_SPECIAL_TOKENS_PER_SOURCE = 2  # [CLS] and [SEP]
+_MAX_TOKENS_PER_CHARACTER = 4  # one for each byte of UTF-8
+
 
 class Document(NamedTuple):
+    """A document is a source in pieces. It has none if it is blank, or if it has an error."""
+
     source: str
-    texts: Sequence[str] = ()  # of its pieces; none if it is blank, or has an error
-    read: Sequence[Encoded] = ()  # likewise
-    gaps: Sequence[str] = ("", "")  # the white space before, between and after them
+    texts: Sequence[str] = ()  # the text of each piece
+    read: Sequence[Encoded] = ()  # each piece as the network reads it
+    gaps: Sequence[str] = ("", "")  # the white space before, between and after the pieces
     error: str | None = None
 
     def generation(
@@ -28,75 +32,119 @@ class Document(NamedTuple):
         template: Template,
         sample: int,
         max_length: int | None,
-        calibration: Calibration | None,
+        p_correct: float | None,
     ) -> Generation:
-        texts, codes, order, log_probs = [self.gaps[0]], list[int](), list[int](), list[float]()
-        is_finished, score = self.error is None, 0.0
-        for text, output, gap in zip(self.texts, outputs, self.gaps[1:], strict=False):
+        """Joins the outputs with the source's white space, up to `max_length` tokens in all."""
+        parts = [self.gaps[0]]
+        codes: list[int] = []
+        order: list[int] = []
+        log_probs: list[float] = []
+        score = 0.0
+        is_finished = self.error is None
+        for piece_text, output, gap in zip(self.texts, outputs, self.gaps[1:], strict=False):
             if max_length and len(codes) + len(output.token_ids) > max_length:
-                output, gap = output.first(max_length - len(codes)), ""
-            texts += [codec.decode(output.token_ids, text, template.typed), gap]
-            shown, steps = output.spelled_as(codec.shown_tokens(output.token_ids)), len(order)
+                output = output.first(max_length - len(codes))
+                gap = ""
+            parts.append(codec.decode(output.token_ids, piece_text, template.typed))
+            parts.append(gap)
+
+            shown = output.spelled_as(codec.shown_tokens(output.token_ids))
+            first_step = len(order)  # A piece's steps are numbered on from the pieces before it.
             codes += shown.token_ids
-            order += [steps + step for step in shown.order]
+            order += [first_step + step for step in shown.order]
             log_probs += shown.log_probs
-            is_finished, score = is_finished and output.finished, score + output.score
-            if max_length == len(codes) and not output.finished:
-                break
-        # A template or a limit on the length is the user's own doing.
-        is_checked = outputs and not template.ids and (is_finished or not max_length)
-        if is_checked and (fault := codec.fault("".join(texts))):
-            return Generation(
-                self.source, "", [], [], False, sample=sample, finished=False, error=fault
-            )
-        p_correct = None
-        if calibration and outputs and not template.ids:
-            p_correct = calibration.p_correct([x.score for x in outputs]) if is_finished else 0.0
+            score += output.score
+            if not output.finished:
+                is_finished = False
+                if len(codes) == max_length:
+                    break
+        text = "".join(parts)
+
+        # A template or a limit on the length is the user's own doing, and no fault of the model.
+        is_cut_by_user = bool(max_length) and not is_finished
+        if outputs and not template.ids and not is_cut_by_user:
+            fault = codec.fault(text)
+            if fault:
+                return self._faulty_generation(fault, sample)
+
         return Generation(
             source=self.source,
-            text="".join(texts),
-            token_ids=list(map(token_of, codes)),
+            text=text,
+            token_ids=[token_of(code) for code in codes],
             order=order,
-            truncated=any(each.was_cut for each in self.read),
+            truncated=any(piece.was_cut for piece in self.read),
             tokens=codec.tokenizer.labels(codes),
             log_probs=log_probs,
             sample=sample,
             score=score,
             finished=is_finished,
-            p_correct=p_correct,
+            p_correct=None if self.error else p_correct,
             error=self.error,
             codes=codes,
             pieces=len(outputs),
         )
 
+    def _faulty_generation(self, fault: str, sample: int) -> Generation:
+        return Generation(
+            source=self.source,
+            text="",
+            token_ids=[],
+            order=[],
+            truncated=False,
+            sample=sample,
+            finished=False,
+            error=fault,
+        )
+
 
 def read(codec: Codec, source: str, *, cut: bool | None, is_whole: bool = False) -> Document:
-    """With `is_whole` it is one piece, however long or blank it is."""
-    statistics, gaps, texts = codec.statistics, ["", ""], [source]
-    if not (is_whole or statistics.reads_blanks or source.strip()):
+    """Encodes a source, in pieces if it is long and the model splits such sources.
+
+    `cut` says whether a piece that does not fit is cut, or else is an error. None leaves that to
+    the model's settings. With `is_whole` the source is one piece, however long or blank it is.
+    """
+    statistics = codec.statistics
+    is_blank = not source.strip()
+    if is_blank and not is_whole and not statistics.reads_blanks:
         return Document(source)
+
+    texts = [source]
+    gaps = ["", ""]
     encoded = codec.encode_sources(texts)
+    may_split = statistics.split_above > 0 and not is_whole
     is_long = len(source) > statistics.split_above or encoded[0].was_cut
-    if statistics.split_above and is_long and source.strip() and not is_whole:
+    if may_split and is_long and not is_blank:
         parts = list(pieces.split(source, piece_length(codec)))
-        gaps, texts = parts[::2], parts[1::2]
+        gaps = parts[::2]
+        texts = parts[1::2]
         encoded = codec.encode_sources(texts)
+
     may_cut = codec.settings.cuts_sources if cut is None else cut
-    if may_cut or not any(each.was_cut for each in encoded):
-        return Document(source, texts, encoded, gaps)
-    what = "has a sentence of" if statistics.split_above and not is_whole else "has"
-    lost = "start" if codec.keeps_source_end else "end"
-    error = (
-        f"The source {what} more than the {codec.settings.max_source_length - 2} tokens that this "
-        f"model reads. Shorten it, or set cut (--cut) to drop its {lost}."
-    )
-    return Document(source, error=error)
+    if not may_cut and any(piece.was_cut for piece in encoded):
+        return Document(source, error=_too_long_message(codec, may_split))
+    return Document(source, texts, encoded, gaps)
+
+
+def max_piece_tokens(codec: Codec) -> int:
+    """Returns how many tokens of text the model reads at once."""
+    return codec.settings.max_source_length - _SPECIAL_TOKENS_PER_SOURCE
 
 
 def piece_length(codec: Codec) -> int:
-    """A character takes at most four tokens, so sentences that stay together always fit."""
-    return min(codec.statistics.piece_length, (codec.settings.max_source_length - 2) // 4)
+    """Returns up to how many characters sentences stay together. So many always fit the model."""
+    always_fitting = max_piece_tokens(codec) // _MAX_TOKENS_PER_CHARACTER
+    return min(codec.statistics.piece_length, always_fitting)
 
 
 def refusal(document: Document, index: int) -> UserError:
+    """Returns the document's error as an exception that says which source it is about."""
     return UserError(f"Source {index + 1} (index {index}): {document.error}")
+
+
+def _too_long_message(codec: Codec, may_split: bool) -> str:
+    has = "has a sentence of" if may_split else "has"
+    dropped_side = "start" if codec.keeps_source_end else "end"
+    return (
+        f"The source {has} more than the {max_piece_tokens(codec)} tokens that this "
+        f"model reads. Shorten it, or set cut (--cut) to drop its {dropped_side}."
+    )

@@ -1,13 +1,18 @@
-"""Long documents: where they come apart, and whether targets follow their sources there."""
+"""Splits long documents into pieces, and tells whether targets follow their sources piecewise.
+
+An export copies this module into its bison.py.
+"""
 
 import collections
 import itertools
 import re
-import statistics
 import unicodedata
 from collections.abc import Iterator, Sequence
 
-# White space that holds a line's end or follows a sentence's. Scripts without spaces need none.
+import numpy as np
+
+# A break is white space that holds the end of a line, or that follows the end of a sentence.
+# In scripts without spaces it may be empty. The pattern has a line for each of the three.
 BREAK = re.compile(
     r"""
     (?<!\s) [^\S\n\r]* [\n\r] \s*
@@ -17,73 +22,107 @@ BREAK = re.compile(
     re.VERBOSE,
 )
 ABBREVIATION = re.compile(r"(?<!\w)(?:[^\W\d]|[A-Z][a-z]|Mrs|Prof|vs)\.$")
-_LEAST_LIKENESS = 0.7  # Unrelated sentences have about 0.35, and data with its description 0.5.
-_SAMPLE, _COMPARED = 1001, 3000  # pairs, and characters of each text
+_MAX_ABBREVIATION_LENGTH = len("Prof.")
+
+_WORD_OR_OPENING_BRACKET = re.compile(r"\w+|^[\[{<]")
+# Unrelated sentences have a similarity of about 0.35, and data with its description 0.5.
+_MIN_EDIT_SIMILARITY = 0.7
+_MAX_COMPARED_PAIRS = 1001
+_MAX_COMPARED_CHARACTERS = 3000  # of each text
 
 
-def split(text: str, most: int) -> Iterator[str]:
-    """White space and pieces in turn, with the first at both ends. Together they are the text.
+def split(text: str, max_characters: int) -> Iterator[str]:
+    """Yields white space and pieces in turn, with white space at both ends. They join to the text.
 
-    Lines and sentences stay together while they have at most so many characters.
+    Lines and sentences stay together in a piece while it has at most `max_characters`.
+    With 0, " Hi. Go on." gives " ", "Hi.", " ", "Go on." and "".
     """
-    start, stop = len(text) - len(text.lstrip()), len(text.rstrip())
+    start = len(text) - len(text.lstrip())
+    stop = len(text.rstrip())
     yield text[:start]
-    gaps = itertools.chain(_breaks(text, start, stop), [(stop, len(text))])
-    for (end, after), (next_end, _) in itertools.pairwise(gaps):
-        if next_end - start > most:
-            yield from (text[start:end], text[end:after])
-            start = after
-    yield from (text[start:stop], text[stop:])
+    gaps = itertools.chain(_break_spans(text, start, stop), [(stop, len(text))])
+    for (gap_start, gap_end), (next_gap_start, _) in itertools.pairwise(gaps):
+        # The piece ends at this gap if the next sentence would make it too long.
+        if next_gap_start - start > max_characters:
+            yield text[start:gap_start]
+            yield text[gap_start:gap_end]
+            start = gap_end
+    yield text[start:stop]
+    yield text[stop:]
 
 
 def has_breaks(text: str) -> bool:
-    return any(_breaks(text.strip(), 0, len(text.strip())))
+    """Returns whether the text has more than one line or sentence."""
+    stripped = text.strip()
+    return any(_break_spans(stripped, 0, len(stripped)))
 
 
-def _breaks(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
+def _break_spans(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
     for gap in BREAK.finditer(text, start, stop):
-        is_within = gap[0] == " " and ABBREVIATION.search(
-            text, max(gap.start() - 5, 0), gap.start()
-        )
-        if gap.end() < stop and not is_within:
+        if gap[0] == " " and _follows_abbreviation(text, gap.start()):
+            continue
+        if gap.end() < stop:
             yield gap.span()
 
 
+def _follows_abbreviation(text: str, offset: int) -> bool:
+    earliest_start = max(offset - _MAX_ABBREVIATION_LENGTH, 0)
+    return ABBREVIATION.search(text, earliest_start, offset) is not None
+
+
 def are_edits(sources: Sequence[str], targets: Sequence[str]) -> bool:
-    """As in correcting: most letters stay, in their order."""
-    pairs = list(zip(sources, targets, strict=True))[:: 1 + len(sources) // _SAMPLE]
-    likenesses = [_likeness(plain(a[:_COMPARED]), plain(b[:_COMPARED])) for a, b in pairs]
-    return bool(pairs) and statistics.median(likenesses) >= _LEAST_LIKENESS
+    """Returns whether targets keep most letters of their sources in order, as corrections do."""
+    pairs = list(zip(sources, targets, strict=True))
+    if not pairs:
+        return False
+    stride = 1 + len(pairs) // _MAX_COMPARED_PAIRS
+    similarities = []
+    for source, target in pairs[::stride]:
+        plain_source = plain(source[:_MAX_COMPARED_CHARACTERS])
+        plain_target = plain(target[:_MAX_COMPARED_CHARACTERS])
+        similarities.append(_similarity(plain_source, plain_target))
+    return float(np.median(similarities)) >= _MIN_EDIT_SIMILARITY
 
 
 def follow_piece_by_piece(sources: Sequence[str], targets: Sequence[str]) -> bool:
-    """They are edits, and no fixed frame is added or taken."""
+    """Returns whether the targets are edits that neither add a fixed frame nor take one away.
+
+    A frame, such as "Correct this:" or the brackets of JSON, belongs to a whole text and not to
+    each piece. It shows as a first or last word that one side has in most pairs, and the other not.
+    """
     if not are_edits(sources, targets):
         return False
-    pairs = [(plain(a), plain(b)) for a, b in zip(sources, targets, strict=True)]
-    frames = collections.Counter[tuple[int, int, str]]()
-    for pair in pairs:
-        words = [re.findall(r"\w+|^[\[{<]", text) or [""] for text in pair]
-        for side, edge in itertools.product((0, 1), (0, -1)):
-            if words[0][edge] != words[1][edge]:
-                frames[side, edge, words[side][edge]] += 1
-    return 2 * max(frames.values(), default=0) <= len(pairs)
+    frame_counts: collections.Counter[tuple[str, int, str]] = collections.Counter()
+    for source, target in zip(sources, targets, strict=True):
+        source_words = _WORD_OR_OPENING_BRACKET.findall(plain(source)) or [""]
+        target_words = _WORD_OR_OPENING_BRACKET.findall(plain(target)) or [""]
+        for edge in (0, -1):
+            if source_words[edge] != target_words[edge]:
+                frame_counts["source", edge, source_words[edge]] += 1
+                frame_counts["target", edge, target_words[edge]] += 1
+    return max(frame_counts.values(), default=0) <= len(sources) / 2
 
 
-def _likeness(first: str, second: str) -> float:
-    """Twice their longest common subsequence over both lengths. A bit stands for a letter."""
-    places = collections.defaultdict[str, int](int)
-    for place, letter in enumerate(first):
-        places[letter] |= 1 << place
-    unmatched = every = (1 << len(first)) - 1
+def _similarity(first: str, second: str) -> float:
+    """Returns twice the length of the longest common subsequence, over the sum of both lengths.
+
+    This is the bit-parallel algorithm, in which bit i of a number stands for `first[i]`. At the
+    end, `unmatched` has a 0 for each letter of the subsequence.
+    """
+    bits_of_letter: collections.defaultdict[str, int] = collections.defaultdict(int)
+    for index, letter in enumerate(first):
+        bits_of_letter[letter] |= 1 << index
+    all_bits = (1 << len(first)) - 1
+    unmatched = all_bits
     for letter in second:
-        matched = unmatched & places[letter]
-        unmatched = ((unmatched + matched) | (unmatched - matched)) & every
-    return 2 * (len(first) - unmatched.bit_count()) / max(len(first) + len(second), 1)
+        matched = unmatched & bits_of_letter[letter]
+        unmatched = ((unmatched + matched) | (unmatched - matched)) & all_bits
+    common_length = len(first) - unmatched.bit_count()
+    return 2 * common_length / max(len(first) + len(second), 1)
 
 
 def plain(text: str) -> str:
-    """Without case and accents."""
+    """Returns the text in lower case and without accents."""
     if text.isascii():
         return text.lower()
     letters = unicodedata.normalize("NFKD", text.casefold())

@@ -1,73 +1,70 @@
-"""Targets that are JSON: their keys, and what is wrong with an output that should be one."""
+"""Learns the keys of targets that are JSON, and scores outputs key by key."""
 
 import collections
-import json
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from bison_jax.text.spelling import FEWEST_ROWS
+from bison_jax.text.strict_json import fault, parse
 
-_FEW = 0.01  # as a share of the rows
-
-
-def parsed(text: str) -> tuple[Any, set[str]]:
-    """An object or a list, and its keys at any depth. For other text it raises ValueError."""
-    keys = set[str]()
-
-    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(found := dict(pairs)) < len(pairs):
-            raise ValueError("a key stands twice")
-        keys.update(found)
-        return found
-
-    def refuse(constant: str) -> None:
-        raise ValueError(f"{constant} is not JSON")
-
-    try:
-        value = json.loads(text, object_pairs_hook=as_object, parse_constant=refuse)
-    except RecursionError as error:
-        raise ValueError("it is nested too deeply") from error
-    if not isinstance(value, (dict, list)):
-        raise ValueError("it is no object or list")
-    return value, keys
-
-
-def fault(text: str, known_keys: Collection[str]) -> str | None:
-    """With no known keys, any will do."""
-    try:
-        _, keys = parsed(text)
-    except ValueError as error:
-        return str(error)
-    unknown = sorted(keys.difference(known_keys)) if known_keys else []
-    return f"training never showed the key {unknown[0]!r}" if unknown else None
+_MAX_ODD_SHARE = 0.01  # of the targets, that may be no JSON or may hold a rare key
+_ABSENT = object()  # stands for the value of a missing key, which differs from null
 
 
 def keys_of(targets: Sequence[str]) -> list[str] | None:
-    """None unless they are JSON. Empty where rare keys are usual, since those are not saved."""
-    allowed, rows = _FEW * len(targets), list[set[str]]()
-    for number, target in enumerate(targets, 1):
+    """Returns the keys that an output may have, or None unless the targets are JSON.
+
+    Rare keys are not saved. Where many targets hold one, the list is empty, which allows any key.
+    """
+    max_odd_targets = _MAX_ODD_SHARE * len(targets)
+    key_sets = []
+    invalid_count = 0
+    for target in targets:
         try:
-            rows.append(parsed(target)[1])
+            _, keys = parse(target)
         except ValueError:
-            if number - len(rows) > allowed:
+            invalid_count += 1
+            if invalid_count > max_odd_targets:
                 return None
-    counts = collections.Counter(key for keys in rows for key in keys)
-    common = {key for key, count in counts.items() if count >= FEWEST_ROWS}
-    return sorted(common) if sum(not keys <= common for keys in rows) <= allowed else []
+        else:
+            key_sets.append(keys)
+
+    target_counts = collections.Counter(key for keys in key_sets for key in keys)
+    common_keys = {key for key, count in target_counts.items() if count >= FEWEST_ROWS}
+    targets_with_rare_keys = sum(not keys.issubset(common_keys) for keys in key_sets)
+    if targets_with_rare_keys > max_odd_targets:
+        return []
+    return sorted(common_keys)
 
 
 def scores(outputs: Sequence[str], references: Sequence[Sequence[str]]) -> dict[str, Any]:
-    """In percent: the valid outputs, and for each key the right ones where either side has it."""
+    """Returns the percentage of valid outputs, and for each key that of its right values.
 
-    def fields(text: str) -> dict[str, Any]:
-        value = None if fault(text, ()) else parsed(text)[0]
-        return value if isinstance(value, dict) else {}
+    A key counts where the output or its first reference has it. It is right if any reference
+    has the same value for it, or lacks it as the output does.
+    """
+    is_right_by_key: dict[str, list[bool]] = collections.defaultdict(list)
+    for output, targets in zip(outputs, references, strict=True):
+        predicted = _members(output)
+        golds = [_members(target) for target in targets]
+        for key in predicted.keys() | golds[0].keys():
+            value = predicted.get(key, _ABSENT)
+            is_right = any(gold.get(key, _ABSENT) == value for gold in golds)
+            is_right_by_key[key].append(is_right)
 
-    rights = collections.defaultdict[str, list[bool]](list)
-    for output, golds in zip(outputs, references, strict=True):
-        ours, theirs = fields(output), list(map(fields, golds))
-        for key in ours.keys() | theirs[0].keys():
-            rights[key].append(any(gold.get(key, ...) == ours.get(key, ...) for gold in theirs))
-    valid = 100 * sum(not fault(output, ()) for output in outputs) / len(outputs)
-    by_key = {key: round(100 * sum(each) / len(each), 2) for key, each in sorted(rights.items())}
-    return {"valid_json": round(valid, 2), "fields": by_key}
+    is_valid = [not fault(output, known_keys=()) for output in outputs]
+    by_key = {key: _percentage(is_right_by_key[key]) for key in sorted(is_right_by_key)}
+    return {"valid_json": _percentage(is_valid), "fields": by_key}
+
+
+def _members(text: str) -> dict[str, Any]:
+    """Returns the object that the text holds, or an empty one if it holds anything else."""
+    try:
+        value, _ = parse(text)
+    except ValueError:
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _percentage(flags: Sequence[bool]) -> float:
+    return round(100 * sum(flags) / len(flags), 2)

@@ -1,1 +1,1 @@
-"""The files that an export copies. They import nothing from this package."""
+"""These are the files that an export copies. `bundling.py` makes bison.py stand alone."""

@@ -1,259 +1,469 @@
 // Runs the model in this folder, in Node or a browser. Run `npm install` here first.
 //
-//   node bison.mjs < sources.txt                 writes a row of JSON for each line
-//   await (await load(folder)).generate([...])   gives objects with text, finished, p_correct, error
+//   node bison.mjs < sources.txt                writes a row of JSON for each line
+//   await (await load(folder)).generate([...])  gives objects with text, finished, p_correct, error
+//
+// It does what bison.py does, and must give a text the same codes.
 import { Tokenizer } from "@huggingface/tokenizers";
 import * as ort from "onnxruntime-web";
 
 const FORMAT_VERSION = 1;
-// A code is a token, plus FORM times its form. The form is its case (as it is, capitalised or
-// upper), plus GLUED if no space stands before it.
-const [FORM, GLUED] = [2 ** 24, 3];
-const [MANY_SLOTS, TAIL, SECOND_TRY_NGRAM, NO_BAN] = [512, 8, 4, 2 ** 30];
 
-// The classes are Python's, which the model was trained with.
-const pattern = (flags, ...parts) => new RegExp(parts.join("|"), `v${flags}`);
+const FIRST_TRY_SLOTS = 512; // They are doubled until the output ends, loops, or has the limit.
+const LOOP_TAIL_TOKENS = 8; // An output loops if so many of its last tokens repeat.
+const SECOND_TRY_NGRAM = 4; // After a loop, no n-gram of this size may occur twice.
+const NO_NGRAM_BAN = 2 ** 30; // No output has an n-gram of this size.
+const MIN_SCORE = -30;
+const MAX_SCORE = -1e-4; // Nearer to 0, the digits of a score are noise.
+const ERROR_STATUS = 2;
+
+// ---- Codes ----
+// A code is a token with its form. The form is a case, plus GLUED if no space stands before it.
+
+const AS_IS = 0;
+const CAPITAL = 1;
+const UPPER = 2;
+const GLUED = 3;
+const FORM_STEP = 2 ** 24;
+
+const codeOf = (token, form) => token + form * FORM_STEP;
+const tokenOf = (code) => code % FORM_STEP;
+const formOf = (code) => Math.floor(code / FORM_STEP);
+
+// ---- Patterns ----
+// Their classes of characters are Python's, which the model was trained with.
+
 const SPACE = String.raw`[\p{White_Space}\x1c-\x1f]`;
 const LETTER = String.raw`[\p{L}\p{Nl}\p{No}]`;
-const UNIT = pattern("g",
-  String.raw` ?(?:[${LETTER}[\p{M}&&[\0-\ufffe]]]+|\p{Nd}+|([^${SPACE}])\1*)`, SPACE);
-const BREAK = pattern("g",
-  String.raw`(?<!${SPACE})[${SPACE}--[\n\r]]*[\n\r]${SPACE}*`,
-  String.raw`(?:(?<=[.!?…।؟])|(?<=[.!?…]["'”’»\)\]]))${SPACE}+`,
-  String.raw`(?<=[。！？])(?![。！？」』”）])${SPACE}*`);
-const ABBREVIATION = pattern("", String.raw`(?<![\p{L}\p{N}_])(?:${LETTER}|_|[A-Z][a-z]|Mrs|Prof|vs)\.$`);
-const [WORD, END] = [pattern("", `[^${SPACE}]`), pattern("", `(?<!${SPACE})${SPACE}*$`)];
+const ACCENT = String.raw`[\p{M}&&[\0-\ufffe]]`;
+
+// A unit is encoded alone. It is a word, a number or a run of one symbol, with the space before it.
+// Any other character of white space is a unit too.
+const UNIT = new RegExp(
+  String.raw` ?(?:[${LETTER}${ACCENT}]+|\p{Nd}+|([^${SPACE}])\1*)|${SPACE}`,
+  "gv",
+);
+const LINE_END = String.raw`(?<!${SPACE})[${SPACE}--[\n\r]]*[\n\r]${SPACE}*`;
+const SENTENCE_END = String.raw`(?:(?<=[.!?…।؟])|(?<=[.!?…]["'”’»\)\]]))${SPACE}+`;
+const UNSPACED_SENTENCE_END = String.raw`(?<=[。！？])(?![。！？」』”）])${SPACE}*`;
+const BREAK = new RegExp(`${LINE_END}|${SENTENCE_END}|${UNSPACED_SENTENCE_END}`, "gv");
+const ABBREVIATION = new RegExp(
+  String.raw`(?<![\p{L}\p{N}_])(?:${LETTER}|_|[A-Z][a-z]|Mrs|Prof|vs)\.$`,
+  "v",
+);
+const ABBREVIATION_WINDOW = 8; // UTF-16 units, which hold the longest and the letter before it
+const NON_SPACE = new RegExp(`[^${SPACE}]`, "v");
+const TRAILING_SPACE = new RegExp(`(?<!${SPACE})${SPACE}*$`, "v");
+const STARTS_ALPHANUMERIC = /^[\p{L}\p{N}]/u;
+const LETTER_WITH_ACCENTS = /\P{M}\p{M}+/gu;
+const MAX_COMPOSED_BYTES = 5; // of a letter with its accents, for SentencePiece to take it as one
+// It matches before a capital that is next to a small letter: "i|Phone" and "HTML|Parser".
 const CASE_CHANGE = /(?<=\p{Lowercase})(?=\p{Uppercase})|(?=\p{Uppercase}\p{Lowercase})/u;
-const CHARACTER = /[\0-\x7f]|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}/g;
+const UTF8_CHARACTER =
+  /[\0-\x7f]|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}/g;
+const JSON_STRING_OR_BRACE = /(?<string>"(?:[^"\\]|\\.)*")(?<colon>\s*:)?|[{}]/g;
 
-// Bytes are kept as strings, with a character for each.
-const binary = (bytes) => Array.from(bytes, (byte) => String.fromCharCode(byte)).join("");
-const bytesOf = (text) => binary(new TextEncoder().encode(text));
-const textOf = (bytes) => new TextDecoder("utf-8", { ignoreBOM: true })
-  .decode(Uint8Array.from(bytes, (byte) => byte.charCodeAt(0)));
-const length = (text) => [...text].length;
+// ---- Texts and bytes ----
+// Bytes are kept in a "byte string", which has one character from 0 to 255 for each.
 
-function cased(piece, kind) {
-  const upper = (bytes) => textOf(bytes).includes("\ufffd") ? bytes : bytesOf(textOf(bytes).toUpperCase());
-  return kind ? piece.replace(CHARACTER, (one, at) => (kind === 2 || at === 0 ? upper(one) : one)) : piece;
+function byteString(bytes) {
+  return Array.from(bytes, (byte) => String.fromCharCode(byte)).join("");
 }
 
-// Any text as codes that read back exactly. What no token spells is written in bytes.
-class Codec {
-  constructor(rules, settings) {
+function toUtf8(text) {
+  return byteString(new TextEncoder().encode(text));
+}
+
+// Bytes that make no character read as U+FFFD.
+function fromUtf8(utf8) {
+  const bytes = Uint8Array.from(utf8, (byte) => byte.charCodeAt(0));
+  return new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes);
+}
+
+const characterCount = (text) => [...text].length;
+const isBlank = (text) => !NON_SPACE.test(text);
+const withoutLeadingSpace = (text) => text.replace(/^ /, "");
+
+// Returns a token's bytes in a case. A token may hold half a character, which stays as it is.
+function inCase(spelling, letterCase) {
+  if (letterCase === AS_IS) return spelling;
+  return spelling.replace(UTF8_CHARACTER, (utf8, offset) => {
+    if (letterCase === CAPITAL && offset > 0) return utf8;
+    const character = fromUtf8(utf8);
+    return character.includes("\ufffd") ? utf8 : toUtf8(character.toUpperCase());
+  });
+}
+
+// Does what SentencePiece's table does: a short letter takes its accents in, and then each
+// character is looked up.
+function normalise(text, replacements) {
+  const composed = text.replace(LETTER_WITH_ACCENTS, (letter) =>
+    toUtf8(letter).length <= MAX_COMPOSED_BYTES ? letter.normalize("NFC") : letter,
+  );
+  return Array.from(composed, (character) => replacements[character] ?? character).join("");
+}
+
+// Encodes any text as codes that decode to exactly that text. What no token spells is in bytes.
+class Forms {
+  constructor(tokenizerJson, settings) {
     this.settings = settings;
-    this.tokenizer = new Tokenizer(rules, {});
-    // As SentencePiece's table does: a short letter takes its accents in, and then each is looked up.
-    const composed = (text) => text.replace(/\P{M}\p{M}+/gu, (x) => (bytesOf(x).length < 6 ? x.normalize("NFC") : x));
-    const normalised = (text) => Array.from(composed(text), (x) => settings.normalised[x] ?? x).join("");
-    if (settings.normalised) this.tokenizer.normalizer = normalised;
+    this.tokenizer = new Tokenizer(tokenizerJson, {});
+    if (settings.normalised) {
+      this.tokenizer.normalizer = (text) => normalise(text, settings.normalised);
+    }
+    // A byte-level vocabulary writes each byte as a visible letter. Others have no such table.
     this.byteLetters = [...(settings.byte_letters ?? "")];
   }
 
+  // A text counts as following a space, so a word has the same codes wherever it stands.
   encode(text) {
-    return (text ? ` ${text}`.match(UNIT) : []).flatMap((unit) => this.#unit(unit));
+    if (!text) return [];
+    const units = ` ${text}`.match(UNIT);
+    return units.flatMap((unit) => this.#encodeUnit(unit));
   }
 
   decode(codes) {
-    return textOf(codes.map((code) => this.#bytesOf(code)).join("")).replace(/^ /, "");
+    const utf8 = codes.map((code) => this.#decodeCode(code)).join("");
+    return withoutLeadingSpace(fromUtf8(utf8));
   }
 
-  #bytesOf(code) {
-    const [form, token] = [Math.floor(code / FORM), code % FORM];
-    const { first_byte, first_phrase, phrases } = this.settings;
-    if (token >= first_phrase) return binary(phrases[token - first_phrase]);
-    const own = token >= first_byte ? binary([token - first_byte]) : cased(this.#spelling(token), form % GLUED);
-    return form < GLUED ? ` ${own}` : own;
+  #decodeCode(code) {
+    const { first_byte: firstByte, first_phrase: firstPhrase, phrases } = this.settings;
+    const token = tokenOf(code);
+    const form = formOf(code);
+    // A phrase brings its own space and case.
+    if (token >= firstPhrase) return byteString(phrases[token - firstPhrase]);
+    const space = form < GLUED ? " " : "";
+    if (token >= firstByte) return space + byteString([token - firstByte]);
+    return space + inCase(this.#spelling(token), form % GLUED);
   }
 
+  // Returns a token's bytes, without what marks it as starting or continuing a word.
   #spelling(token) {
-    const [piece, mark] = [this.tokenizer.id_to_token(token) ?? "", this.settings.piece_mark];
-    const bytes = [...piece].map((letter) => this.byteLetters.indexOf(letter));
-    if (!bytes.includes(-1)) return binary(bytes).replace(/^ /, "");
-    return bytesOf(piece.startsWith(mark) && piece !== "##" ? piece.slice(mark.length) : piece);
+    const entry = this.tokenizer.id_to_token(token) ?? "";
+    const bytes = [...entry].map((letter) => this.byteLetters.indexOf(letter));
+    if (!bytes.includes(-1)) return withoutLeadingSpace(byteString(bytes));
+    const marker = this.settings.piece_mark;
+    const isMarked = entry.startsWith(marker) && entry !== "##";
+    return toUtf8(isMarked ? entry.slice(marker.length) : entry);
   }
 
-  #unit(unit) {
-    if (!WORD.test(unit)) return this.#inBytes(unit);
-    const word = unit.replace(/^ /, "");
-    const { in_letters, is_uncased } = this.settings;
-    const parts = in_letters ? [...word] : is_uncased ? word.split(CASE_CHANGE) : [word];
-    const codes = parts.flatMap((part) => this.#word(part));
-    return word === unit ? codes : codes.with(0, codes[0] - GLUED * FORM);
+  #encodeUnit(unit) {
+    if (isBlank(unit)) return this.#encodeBytes(unit);
+    const word = withoutLeadingSpace(unit);
+    const codes = this.#splitWord(word).flatMap((part) => this.#encodeWord(part));
+    if (unit.startsWith(" ")) codes[0] = codeOf(tokenOf(codes[0]), formOf(codes[0]) - GLUED);
+    return codes;
   }
 
-  // Where the tokeniser's pieces do not spell it, it is taken apart until they do.
-  #word(word) {
-    const [codes, letters] = [this.#inPieces(word), [...word]];
-    if (codes.length) return codes;
-    const hasPiece = letters.map((letter) => this.#inPieces(letter).length > 0);
-    if (!hasPiece.includes(true)) return this.#inBytes(word);
-    const changes = [...letters.keys()].filter((i) => i > 0 && hasPiece[i] !== hasPiece[i - 1]);
-    const starts = [0, ...(changes.length ? changes : [Math.floor(letters.length / 2)])];
-    return starts.flatMap((start, i) => this.#word(letters.slice(start, starts[i + 1]).join("")));
+  #splitWord(word) {
+    if (this.settings.in_letters) return [...word];
+    if (this.settings.is_uncased) return word.split(CASE_CHANGE);
+    return [word];
   }
 
-  #inPieces(word) {
-    const codes = [];
-    let rest = bytesOf(word);
-    for (const token of this.#tokens(word)) {
-      const piece = this.#spelling(token);
-      if (!piece) continue;
-      const kind = [0, 1, 2].find((each) => rest.startsWith(cased(piece, each)));
-      if (kind === undefined || this.settings.barred.includes(token)) return [];
-      codes.push(token + (GLUED + kind) * FORM);
-      rest = rest.slice(cased(piece, kind).length);
+  // Returns glued codes. A word that its tokens do not spell is taken apart until they do.
+  #encodeWord(word) {
+    const codes = this.#encodeInTokens(word);
+    if (codes.length > 0) return codes;
+    const letters = [...word];
+    const hasToken = letters.map((letter) => this.#encodeInTokens(letter).length > 0);
+    if (!hasToken.includes(true)) return this.#encodeBytes(word);
+
+    // The letters with tokens are parted from those without. If all have them, it is halved.
+    const starts = [0];
+    for (let index = 1; index < letters.length; index++) {
+      if (hasToken[index] !== hasToken[index - 1]) starts.push(index);
     }
-    return rest ? [] : codes;
+    if (starts.length === 1) starts.push(Math.floor(letters.length / 2));
+    const parts = starts.map((start, index) => letters.slice(start, starts[index + 1]).join(""));
+    return parts.flatMap((part) => this.#encodeWord(part));
   }
 
-  // A word's as after a space, and a symbol's as after a word.
-  #tokens(word) {
-    const ids = (text) => this.tokenizer.encode(text, { add_special_tokens: false }).ids;
-    if (/^[\p{L}\p{N}]/u.test(word)) return ids(this.byteLetters.length ? ` ${word}` : word);
-    const [before, both] = [ids("a"), ids(`a${word}`)];
-    return before.every((token, i) => token === both[i]) ? both.slice(before.length) : ids(word);
+  // Returns the tokeniser's tokens as glued codes, or none unless they spell the word.
+  #encodeInTokens(word) {
+    const codes = [];
+    let rest = toUtf8(word);
+    for (const token of this.#tokenizeWord(word)) {
+      const spelling = this.#spelling(token);
+      if (!spelling) continue; // It is SentencePiece's lone space.
+      const fits = (candidate) => rest.startsWith(inCase(spelling, candidate));
+      const letterCase = [AS_IS, CAPITAL, UPPER].find(fits);
+      if (letterCase === undefined || this.settings.barred.includes(token)) return [];
+      codes.push(codeOf(token, GLUED + letterCase));
+      rest = rest.slice(inCase(spelling, letterCase).length);
+    }
+    return rest === "" ? codes : [];
   }
 
-  #inBytes(text) {
-    return Array.from(new TextEncoder().encode(text), (byte) => this.settings.first_byte + byte + GLUED * FORM);
+  // A word gets the tokens that it has after a space, and a symbol those that it has after a word.
+  #tokenizeWord(word) {
+    if (STARTS_ALPHANUMERIC.test(word)) {
+      const isByteLevel = this.byteLetters.length > 0;
+      return this.#tokenize(isByteLevel ? ` ${word}` : word);
+    }
+    const prefix = this.#tokenize("a");
+    const joined = this.#tokenize(`a${word}`);
+    const keepsPrefix = prefix.every((token, index) => token === joined[index]);
+    return keepsPrefix ? joined.slice(prefix.length) : this.#tokenize(word);
+  }
+
+  #tokenize(text) {
+    return this.tokenizer.encode(text, { add_special_tokens: false }).ids;
+  }
+
+  #encodeBytes(text) {
+    const bytes = new TextEncoder().encode(text);
+    return Array.from(bytes, (byte) => codeOf(this.settings.first_byte + byte, GLUED));
   }
 }
 
+// ---- Generating ----
+
+// An exported model writes greedily, one source at a time. Get one from `load`.
 class Model {
-  constructor(session, rules, settings) {
-    Object.assign(this, { session, settings, codec: new Codec(rules, settings) });
+  constructor(session, tokenizerJson, settings) {
+    this.session = session;
+    this.settings = settings;
+    this.codec = new Forms(tokenizerJson, settings);
   }
 
   async generate(sources) {
     if (typeof sources === "string") throw new TypeError("sources must be a list of texts.");
     const generations = [];
-    for (const source of sources) {
-      generations.push({ text: "", finished: true, p_correct: null, error: null, ...(await this.#generation(source)) });
-    }
+    for (const source of sources) generations.push(await this.#generateOne(source));
     return generations;
   }
 
-  // The codes for one piece, their log-probability, and whether the model ended them.
-  async #write(piece) {
-    const { start, end, slots } = this.settings;
-    const tensor = (values, shape) => new ort.Tensor("int64", BigInt64Array.from(values, BigInt), shape);
-    const source = tensor([start, ...piece, end], [piece.length + 2]);
-    const run = async (most, ban) => {
-      const limits = { most: tensor([Math.min(most, slots)], []), no_repeat_ngram: tensor([ban], []) };
-      const found = await this.session.run({ source, ...limits });
-      const [codes, score] = [Array.from(found.codes.data, Number), found.log_probs.data.reduce((a, b) => a + b)];
-      return { codes: codes.filter((code) => code !== end), score, finished: codes.at(-1) === end };
-    };
-    for (let most = MANY_SLOTS; ; most *= 2) {
-      const output = await run(most, NO_BAN);
-      const tail = output.codes.slice(-TAIL);
-      if (!output.finished && times(tail, output.codes) > Math.max(times(tail, piece), 1)) {
-        const second = await run(most, SECOND_TRY_NGRAM); // It loops.
-        return second.finished ? second : output;
-      }
-      if (output.finished || most >= slots) return output;
+  async #generateOne(source) {
+    const { source_tokens: maxTokens, cut, json_keys: jsonKeys } = this.settings;
+    if (isBlank(source) && !this.settings.reads_blanks) {
+      return { text: "", finished: true, p_correct: null, error: null };
     }
-  }
 
-  async #generation(source) {
-    const { source_tokens: room, split_above, cut, json_keys, calibration } = this.settings;
-    if (!WORD.test(source) && !this.settings.reads_blanks) return {};
-    const isLong = split_above && (length(source) > split_above || this.codec.encode(source).length > room);
-    const parts = isLong && WORD.test(source) ? split(source, this.settings.piece_length) : ["", source, ""];
-    const pieces = parts.filter((_, i) => i % 2).map((text) => this.codec.encode(text));
-    if (!cut && pieces.some((piece) => piece.length > room)) {
-      return { finished: false, error: `The source has more than ${room} tokens in one piece.` };
+    // 1. Split and encode the source. The parts are white space and pieces in turn.
+    const parts = this.#splitIfLong(source);
+    const pieceTexts = parts.filter((_, index) => index % 2 === 1);
+    const pieces = pieceTexts.map((text) => this.codec.encode(text));
+    if (!cut && pieces.some((piece) => piece.length > maxTokens)) {
+      return failure(`The source has more than ${maxTokens} tokens in one piece.`);
     }
+
+    // 2. Put each piece's output in its place.
     const outputs = [];
-    for (const piece of pieces) outputs.push(await this.#write(cut === "start" ? piece.slice(-room) : piece.slice(0, room)));
-    const text = parts.map((gap, i) => (i % 2 ? this.codec.decode(outputs[(i - 1) / 2].codes) : gap)).join("");
-    const [finished, fault] = [outputs.every((output) => output.finished), json_keys && faultOf(text, json_keys)];
-    if (fault) return { finished: false, error: `The model wrote no valid JSON: ${fault}.` };
-    const p_correct = calibration && outputs.reduce((p, { score }) => p * chance(score, ...calibration), +finished);
-    return { text, finished, p_correct };
-  }
-}
+    for (const [index, piece] of pieces.entries()) {
+      const fitted = cut === "start" ? piece.slice(-maxTokens) : piece.slice(0, maxTokens);
+      const output = await this.#write(fitted);
+      parts[2 * index + 1] = this.codec.decode(output.codes);
+      outputs.push(output);
+    }
+    const text = parts.join("");
 
-// White space and pieces in turn. A piece is some lines or sentences.
-function split(text, most) {
-  const [first, stop] = [text.search(WORD), text.search(END)];
-  const gaps = [...text.slice(0, stop).matchAll(BREAK)]
-    .filter(({ 0: gap, index }) => index >= first && index + gap.length < stop
-      && !(gap === " " && ABBREVIATION.test(text.slice(Math.max(index - 8, 0), index))));
-  const parts = [text.slice(0, first)];
-  let start = first;
-  for (const [i, { 0: gap, index }] of gaps.entries()) {
-    if (length(text.slice(start, gaps[i + 1]?.index ?? stop)) > most) {
-      parts.push(text.slice(start, index), gap);
-      start = index + gap.length;
+    // 3. Check the whole.
+    const fault = jsonKeys ? jsonFault(text, jsonKeys) : null;
+    if (fault) return failure(`The model wrote no valid JSON: ${fault}.`);
+    const finished = outputs.every((output) => output.finished);
+    return { text, finished, p_correct: this.#pCorrect(outputs), error: null };
+  }
+
+  #splitIfLong(source) {
+    const { split_above: splitAbove, source_tokens: maxTokens } = this.settings;
+    if (splitAbove > 0 && !isBlank(source)) {
+      if (characterCount(source) > splitAbove || this.codec.encode(source).length > maxTokens) {
+        return split(source, this.settings.piece_length);
+      }
+    }
+    return ["", source, ""];
+  }
+
+  // Returns the output for the codes of one piece. If it loops, there is a second try.
+  async #write(piece) {
+    for (let slots = FIRST_TRY_SLOTS; ; slots *= 2) {
+      const output = await this.#runGraph(piece, slots, NO_NGRAM_BAN);
+      if (output.finished) return output;
+      if (isLooping(output.codes, piece)) {
+        const secondTry = await this.#runGraph(piece, slots, SECOND_TRY_NGRAM);
+        return secondTry.finished ? secondTry : output;
+      }
+      if (slots >= this.settings.slots) return output;
     }
   }
-  return [...parts, text.slice(start, stop), text.slice(stop)];
+
+  // Returns the codes, the sum of their log-probabilities, and whether the model ended them.
+  async #runGraph(piece, slots, noRepeatNgram) {
+    const { start: startToken, end: endToken } = this.settings;
+    const source = [startToken, ...piece, endToken];
+    const results = await this.session.run({
+      source: int64Tensor(source, [source.length]),
+      most: int64Tensor([Math.min(slots, this.settings.slots)], []),
+      no_repeat_ngram: int64Tensor([noRepeatNgram], []),
+    });
+    const codes = Array.from(results.codes.data, Number);
+    const score = results.log_probs.data.reduce((sum, logProb) => sum + logProb);
+    const finished = codes.at(-1) === endToken;
+    if (finished) codes.pop();
+    return { codes, score, finished };
+  }
+
+  // Returns the chance that the outputs of all pieces are right, or null if dev could not tell.
+  #pCorrect(outputs) {
+    if (!this.settings.calibration) return null;
+    if (!outputs.every((output) => output.finished)) return 0;
+    const [slope, bias] = this.settings.calibration;
+    let chance = 1;
+    for (const { score } of outputs) {
+      const clipped = Math.min(Math.max(score, MIN_SCORE), MAX_SCORE);
+      const logOdds = clipped - Math.log(-Math.expm1(clipped));
+      chance *= 1 / (1 + Math.exp(-slope * logOdds - bias));
+    }
+    return chance;
+  }
 }
 
-function times(part, codes) {
-  return codes.filter((_, start) => part.every((code, i) => code % FORM === codes[start + i] % FORM)).length;
+function failure(error) {
+  return { text: "", finished: false, p_correct: null, error };
 }
 
-function chance(score, slope, bias) {
-  const clipped = Math.min(Math.max(score, -30), -1e-4);
-  return 1 / (1 + Math.exp(-slope * (clipped - Math.log(-Math.expm1(clipped))) - bias));
+function int64Tensor(values, shape) {
+  return new ort.Tensor("int64", BigInt64Array.from(values, BigInt), shape);
 }
 
-function faultOf(text, knownKeys) {
+// Returns white space and pieces in turn, with white space at both ends. They join to the text.
+// Lines and sentences stay together in a piece while it has at most `maxCharacters`.
+function split(text, maxCharacters) {
+  let start = text.search(NON_SPACE);
+  const stop = text.search(TRAILING_SPACE);
+  const gaps = breakSpans(text, start, stop);
+  const parts = [text.slice(0, start)];
+  for (const [index, gap] of gaps.entries()) {
+    // The piece ends at this gap if the next sentence would make it too long.
+    const nextGapStart = gaps[index + 1]?.start ?? stop;
+    if (characterCount(text.slice(start, nextGapStart)) > maxCharacters) {
+      parts.push(text.slice(start, gap.start), text.slice(gap.start, gap.end));
+      start = gap.end;
+    }
+  }
+  parts.push(text.slice(start, stop), text.slice(stop));
+  return parts;
+}
+
+function breakSpans(text, start, stop) {
+  const spans = [];
+  for (const match of text.slice(0, stop).matchAll(BREAK)) {
+    const span = { start: match.index, end: match.index + match[0].length };
+    const before = text.slice(Math.max(span.start - ABBREVIATION_WINDOW, 0), span.start);
+    if (match[0] === " " && ABBREVIATION.test(before)) continue;
+    if (span.start >= start && span.end < stop) spans.push(span);
+  }
+  return spans;
+}
+
+// Returns whether the output's last tokens recur in it, and more often than in the source.
+function isLooping(outputCodes, sourceCodes) {
+  const output = outputCodes.map(tokenOf);
+  const source = sourceCodes.map(tokenOf);
+  const tail = output.slice(-LOOP_TAIL_TOKENS);
+  return countTail(tail, output) > Math.max(countTail(tail, source), 1);
+}
+
+function countTail(tail, tokens) {
+  const isAt = (start) => tail.every((token, offset) => token === tokens[start + offset]);
+  return [...tokens.keys()].filter(isAt).length;
+}
+
+// Returns what is wrong with the text as JSON, or null. If no keys are known, any key will do.
+function jsonFault(text, knownKeys) {
   try {
     if (!(JSON.parse(text) instanceof Object)) return "it is no object or list";
   } catch (error) {
     return error.message;
   }
-  const open = []; // the keys of each object around this place
-  for (const [found, string, colon] of text.matchAll(/("(?:[^"\\]|\\.)*")(\s*:)?|[{}]/g)) {
-    if (found === "{") open.push(new Set());
-    if (found === "}") open.pop();
-    if (!colon) continue;
-    const key = JSON.parse(string);
-    if (open.at(-1).has(key)) return "a key stands twice";
-    if (knownKeys.length && !knownKeys.includes(key)) return `training never showed the key ${string}`;
-    open.at(-1).add(key);
+  // JSON.parse hides a key that stands twice, so the keys are read from the text.
+  const openObjects = []; // the keys so far of each object around this place
+  for (const match of text.matchAll(JSON_STRING_OR_BRACE)) {
+    if (match[0] === "{") openObjects.push(new Set());
+    if (match[0] === "}") openObjects.pop();
+    if (!match.groups.colon) continue;
+    const key = JSON.parse(match.groups.string);
+    const siblingKeys = openObjects.at(-1);
+    if (siblingKeys.has(key)) return "a key stands twice";
+    if (knownKeys.length > 0 && !knownKeys.includes(key)) {
+      return `training never showed the key ${match.groups.string}`;
+    }
+    siblingKeys.add(key);
   }
   return null;
 }
 
-const isNode = typeof process === "object" && Boolean(process.versions?.node);
+// ---- Loading, and the command ----
+
+const IS_NODE = typeof process === "object" && Boolean(process.versions?.node);
 
 // `folder` is a path in Node, and an address in a browser. By default it is this file's.
 export async function load(folder) {
-  async function read(name) {
-    const place = folder ? `${folder}/${name}` : new URL(name, import.meta.url);
-    if (isNode) return (await import("node:fs/promises")).readFile(place);
-    const response = await fetch(place);
-    if (!response.ok) throw new Error(`${name} could not be fetched: ${response.status}`);
-    return new Uint8Array(await response.arrayBuffer());
+  const [settings, tokenizerJson, graph] = await Promise.all([
+    readJson(folder, "settings.json"),
+    readJson(folder, "tokenizer.json"),
+    readBytes(folder, "model.onnx"),
+  ]);
+  if (settings.format_version > FORMAT_VERSION) {
+    throw new Error("The model is of a newer format. Use its own bison.mjs.");
   }
-  const json = async (name) => JSON.parse(new TextDecoder().decode(await read(name)));
-  const [settings, rules, graph] = await Promise.all([json("settings.json"), json("tokenizer.json"), read("model.onnx")]);
-  if (settings.format_version > FORMAT_VERSION) throw new Error("The model is of a newer format. Use its own bison.mjs.");
   ort.env.wasm.numThreads = 1;
-  return new Model(await ort.InferenceSession.create(graph), rules, settings);
+  const session = await ort.InferenceSession.create(graph);
+  return new Model(session, tokenizerJson, settings);
 }
 
+async function readBytes(folder, name) {
+  const location = folder ? `${folder}/${name}` : new URL(name, import.meta.url);
+  if (IS_NODE) {
+    const { readFile } = await import("node:fs/promises");
+    return readFile(location);
+  }
+  const response = await fetch(location);
+  if (!response.ok) throw new Error(`${name} could not be fetched: ${response.status}`);
+  return new Uint8Array(await response.arrayBuffer());
+}
+
+async function readJson(folder, name) {
+  const bytes = await readBytes(folder, name);
+  return JSON.parse(new TextDecoder().decode(bytes));
+}
+
+// Answers each line of the standard input with a row of JSON.
 async function main() {
-  const [model, { createInterface }] = [await load(), await import("node:readline")];
+  const model = await load();
+  const { createInterface } = await import("node:readline");
+  // As Latin-1 each line comes as a byte string, so its encoding can be checked.
+  const input = process.stdin.setEncoding("latin1");
   let number = 0;
-  for await (const line of createInterface({ input: process.stdin.setEncoding("latin1"), crlfDelay: Infinity })) {
-    const source = number++ ? textOf(line) : textOf(line).replace(/^\ufeff/, "");
-    if (bytesOf(textOf(line)) !== line || line.includes("\0")) {
+  for await (const utf8 of createInterface({ input, crlfDelay: Infinity })) {
+    number += 1;
+    const line = fromUtf8(utf8);
+    // A NUL is a sign of UTF-16.
+    if (toUtf8(line) !== utf8 || line.includes("\0")) {
       console.error(`Line ${number} is not UTF-8. Save the file in that encoding.`);
-      process.exit(2);
+      process.exit(ERROR_STATUS);
     }
-    const [{ text, error, ...rest }] = await model.generate([source]);
-    console.log(JSON.stringify({ source, output: error ? null : text, ...rest, ...(error && { error }) }));
-    if (error) process.exitCode = 2;
+    const source = number === 1 ? line.replace(/^\ufeff/, "") : line;
+    const [{ text, finished, p_correct, error }] = await model.generate([source]);
+    const row = { source, output: text, finished, p_correct };
+    if (error) {
+      row.output = null;
+      row.error = error;
+      process.exitCode = ERROR_STATUS;
+    }
+    console.log(JSON.stringify(row));
   }
 }
 
-if (isNode && process.argv[1]) {
-  const [{ realpath }, { fileURLToPath }] = [await import("node:fs/promises"), await import("node:url")];
-  if ((await realpath(process.argv[1]).catch(() => null)) === fileURLToPath(import.meta.url)) await main();
+// Returns whether Node was started on this file, which may have been named by a link.
+async function isMainProgram() {
+  if (!IS_NODE || !process.argv[1]) return false;
+  const { realpath } = await import("node:fs/promises");
+  const { fileURLToPath } = await import("node:url");
+  const started = await realpath(process.argv[1]).catch(() => null);
+  return started === fileURLToPath(import.meta.url);
 }
+
+if (await isMainProgram()) await main();
