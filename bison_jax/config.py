@@ -1,6 +1,7 @@
-"""Typed settings. `Config()` is the recipe of `pairs`, which every config file overrides.
+"""Defines every setting of a run, with its type and range.
 
-A key that names a kind, layout, task or strategy is text here: its table holds the choices.
+`Config()` is the recipe of `pairs`, which every config file overrides. A key that names a kind,
+layout, task or strategy is plain text here, and the table of those parts holds its choices.
 """
 
 import copy
@@ -18,13 +19,28 @@ import numpy as np
 
 from bison_jax.errors import UserError, check_choice, suggest
 
-AUTO, BERT_BASE = "auto", "google-bert/bert-base-uncased"
+AUTO = "auto"
+BERT_BASE = "google-bert/bert-base-uncased"
 DType = Literal["auto", "float32", "bfloat16"]
 Cut = Literal["nothing", "sources", "targets", "both"]
 
+_MAX_SEED = 2**31 - 1
+_INTEGER_LIMIT = 2**63
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_BOOLEAN_SPELLINGS = {"true": True, "1": True, "false": False, "0": False}
+_NONE_SPELLINGS = ("none", "null", "")
+
+# These decide which key is suggested for a mistyped one. A similarity lies between 0 and 1.
+_MIN_SIMILARITY = 0.7
+_ABBREVIATION_SIMILARITY = 0.8
+_MIN_ABBREVIATION_LENGTH = 4
+
 
 def _setting(default: Any, low: Any = None, high: float = math.inf, free: bool = False) -> Any:
-    """A number's range. A key that is `free` may have another value when a run is resumed."""
+    """Declares a key whose number must lie from `low` to `high`, if `low` is given.
+
+    A key that is `free` may have another value when a run is resumed.
+    """
     return field(default=default, metadata={"range": (low, high), "free": free})
 
 
@@ -34,115 +50,140 @@ class _Section:
     def __setattr__(self, name: str, value: object) -> None:
         if name not in type(self).__annotations__:
             section = type(self).__name__.removesuffix("Config").lower()
-            raise _unknown_key(f"{section}.{name}".lstrip("."))
-        if name in ("source", "target") and isinstance(value, (list, tuple)):
-            value = ",".join(map(str, value))
-        if name == "decisions" and isinstance(value, (list, tuple)):
-            value = ",".join('"{}"'.format(str(each).replace('"', '""')) for each in value)
-        if name == "freeze" and type(value) is int:
-            value = str(value)
-        super().__setattr__(name, _plain(value))
+            raise _unknown_key_error(f"{section}.{name}".lstrip("."))
+        super().__setattr__(name, _as_builtin(_as_stored(name, value)))
 
 
-def _plain(value: object) -> object:
-    """A path or a NumPy number as Python's own, which JSON can hold."""
+def _as_stored(name: str, value: object) -> object:
+    """Converts a list or a number to text, for the keys that accept those but store text."""
+    if name in ("source", "target") and isinstance(value, (list, tuple)):
+        return ",".join(str(column) for column in value)
+    if name == "decisions" and isinstance(value, (list, tuple)):
+        # The answers are quoted as in CSV, so that one may contain a comma.
+        escaped = [str(answer).replace('"', '""') for answer in value]
+        return ",".join(f'"{answer}"' for answer in escaped)
+    if name == "freeze" and type(value) is int:
+        return str(value)
+    return value
+
+
+def _as_builtin(value: object) -> object:
+    """Converts a path or a NumPy number to Python's own type, which JSON can hold."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, np.generic):
+        return value.item()
+    return value
 
 
 @dataclass
 class ModelConfig(_Section):
-    name: str = AUTO  # hub name or local folder
+    """Says which encoder a run starts from, and what is built on it."""
+
+    name: str = AUTO  # a hub name or a local folder
     pretrained: bool = True
     kind: str = "bison"
-    layers: int | None = _setting(None, 1)  # the encoder's first so many; or a baseline's own
-    slot_layers: int | None = _setting(None, 1)  # in one stream, the top ones; unset: all
-    layout: str | None = None  # unset: a parent's, or `stream` where the other keys allow it
-    block_size: int = _setting(1, 1)  # slots in a block, for that layout
+    # How many of the encoder's first layers are used, or how many layers a baseline has.
+    layers: int | None = _setting(None, low=1)
+    # In one stream, how many of the top layers a slot goes through. Unset means all.
+    slot_layers: int | None = _setting(None, low=1)
+    layout: str | None = None  # unset: the parent's, or `stream` where the other keys allow it
+    block_size: int = _setting(1, low=1)  # the slots of a block, in the block layout
     dtype: DType = "auto"
-    dropout: float | str | None = _setting(AUTO, 0, 0.99)  # unset: as the backbone's config says
-    revision: str | None = None  # of a hub model: a branch, tag or commit
+    dropout: float | str | None = _setting(AUTO, low=0, high=0.99)  # unset: the backbone's rate
+    revision: str | None = None  # a branch, tag or commit of a hub model
     pointer: bool = True  # lets a slot copy from the source
     vocabulary: Literal["all", "targets"] = "targets"  # the tokens that the head covers
-    lora_rank: int = _setting(0, 0, 1024)  # of the layers' updates; 0 trains all weights
+    lora_rank: int = _setting(0, low=0, high=1024)  # 0 trains all weights, without LoRA
     decisions: str | None = None  # fixed answers for a head on [CLS], as in "Yes,No"
     attention: Literal["additive", "dot"] = "additive"  # how the kind `rnn` scores the source
 
 
 @dataclass
 class DataConfig(_Section):
+    """Says where the examples are, and how their texts become tokens."""
+
     task: str = "pairs"
-    name: str | None = None  # for `tfds`: the data set, whose splits the next three name
-    train: str | None = _setting(None, free=True)  # The examples are compared, not the paths.
+    name: str | None = None  # for `tfds`: the data set, whose splits the next three keys name
+    # The paths are free, since a resumed run compares the examples themselves.
+    train: str | None = _setting(None, free=True)
     dev: str | None = _setting(None, free=True)
     test: str | None = _setting(None, free=True)
-    source: str = "source"  # column names; commas separate several
+    source: str = "source"  # a column's name, or several with commas between them
     target: str = "target"
-    encoding: str | None = _setting(None, free=True)  # of the files; unset: UTF-8, 16 or 32
-    sheet: str | None = _setting(None, free=True)  # of workbooks; unset: the one that fits
-    max_source_length: int | None = _setting(None, 3)  # with [CLS] and [SEP]; unset: all that fit
-    max_target_length: int | None = _setting(None, 2)  # T, the number of slots
-    cut: Cut | None = None  # to their limits; unset: those whose limit is set
-    keep_source: Literal["auto", "start", "end"] = "auto"  # of one that is too long
-    every_turn: bool = False  # DailyDialog: train on each turn, not only the last
-    eval_limit: int | None = _setting(None, 0)  # unset scores all, 0 skips scoring
-    seed: int = _setting(0, 0, 2**31 - 1)  # draws ShARC's dev rules and the demo's data
+    encoding: str | None = _setting(None, free=True)  # unset: the files are UTF-8, 16 or 32
+    sheet: str | None = _setting(None, free=True)  # unset: the workbook's sheet that fits
+    # The tokens of a source, with [CLS] and [SEP]. Unset means all that fit.
+    max_source_length: int | None = _setting(None, low=3)
+    max_target_length: int | None = _setting(None, low=2)  # T, the number of slots
+    cut: Cut | None = None  # the texts that are cut to their limit; unset: those whose limit is set
+    keep_source: Literal["auto", "start", "end"] = "auto"  # what stays of a source that is cut
+    every_turn: bool = False  # DailyDialog: trains on each turn, not only the last
+    eval_limit: int | None = _setting(None, low=0)  # unset scores all examples, and 0 skips scoring
+    seed: int = _setting(0, low=0, high=_MAX_SEED)  # draws ShARC's dev rules and the demo's data
     exact_text: bool = True  # gives tokens their case and spacing, and bytes for all else
     marks: bool | None = None  # exact text as in format 3; unset: only after such a parent
-    letters: bool | None = None  # a token for each character; unset: by the data
+    letters: bool | None = None  # a token for each character; unset: chosen by the data
     phrases: bool | None = None  # a token for each fixed run in the targets; unset: likewise
-    made_rows: int = _setting(0, 0, 100)  # ShARC: so many are added for each training row
-    source_dropout: float = _setting(0.0, 0, 0.9)  # the share of its tokens that training drops
+    made_rows: int = _setting(0, low=0, high=100)  # ShARC: the rows added for each training row
+    # The share of a source's tokens that training drops.
+    source_dropout: float = _setting(0.0, low=0, high=0.9)
 
 
 @dataclass
 class PlaceholdersConfig(_Section):
+    """Says which tokens of a target are hidden in training."""
+
     strategy: str = "auto"
-    mean: float = _setting(0.5, 0, 1)
-    std: float = _setting(0.6, 0)
+    mean: float = _setting(0.5, low=0, high=1)
+    std: float = _setting(0.6, low=0)
     loss_on: Literal["all", "hidden"] = "hidden"
-    suffix: float = _setting(0.5, 0, 1)  # share of the examples that hide a suffix instead
+    suffix: float = _setting(0.5, low=0, high=1)  # the share of examples that hide a suffix instead
 
 
 @dataclass
 class TrainConfig(_Section):
-    epochs: int = _setting(10, 1)
-    steps: int | None = _setting(None, 1)  # wins over `epochs`
-    minutes: float | None = _setting(None, 0.01, 10**6)  # for the whole run; it sets `steps`
-    batch_size: int | None = _setting(None, 1)  # over all devices; unset: by those
-    learning_rate: float | None = _setting(None, 0)  # unset: by the encoder's size
+    """Says how long and by what rule the weights train, and when they are scored and saved."""
+
+    epochs: int = _setting(10, low=1)
+    steps: int | None = _setting(None, low=1)  # wins over `epochs`
+    minutes: float | None = _setting(None, low=0.01, high=10**6)  # for the whole run; sets `steps`
+    batch_size: int | None = _setting(None, low=1)  # over all devices; unset: chosen by the devices
+    learning_rate: float | None = _setting(None, low=0)  # unset: chosen by the encoder's size
     schedule: Literal["linear", "inverse_sqrt"] = "linear"
-    seed: int = _setting(0, 0, 2**31 - 1)
-    accumulation: int | None = _setting(None, 1, free=True)  # passes a step; unset: by size
-    rematerialize: bool = _setting(False, free=True)  # each layer again in the backward pass
+    seed: int = _setting(0, low=0, high=_MAX_SEED)
+    # The passes that a step is split into. Unset, they are chosen by the size of the batch.
+    accumulation: int | None = _setting(None, low=1, free=True)
+    rematerialize: bool = _setting(False, free=True)  # recomputes each layer in the backward pass
     init_from: str | None = None  # a trained model, which takes the place of model.name
     update: str | None = None  # a run whose model and rows this one adds to
-    eval_every: int | None = _setting(None, 1, free=True)  # steps; unset: each epoch
-    patience: int | None = _setting(None, 1)  # dev scorings without a gain that end the run
-    log_every: int = _setting(20, 1, free=True)
-    checkpoint_every: int | None = _setting(None, 1, free=True)  # steps, beside the minutes
-    checkpoint_minutes: float = _setting(5.0, 0, free=True)
-    drive_gigabytes: float = _setting(8.0, 0, free=True)  # that a run may write to Google Drive
-    profile_steps: int = _setting(0, 0, free=True)
+    eval_every: int | None = _setting(None, low=1, free=True)  # in steps; unset: each epoch
+    patience: int | None = _setting(None, low=1)  # dev scorings without a gain that end the run
+    log_every: int = _setting(20, low=1, free=True)
+    checkpoint_every: int | None = _setting(None, low=1, free=True)  # in steps, beside the minutes
+    checkpoint_minutes: float = _setting(5.0, low=0, free=True)
+    drive_gigabytes: float = _setting(8.0, low=0, free=True)  # what a run may write to Google Drive
+    profile_steps: int = _setting(0, low=0, free=True)
     select: str | None = None  # the dev score that picks the best model; unset: the task's
     freeze: str | None = None  # "embeddings", or a number of lower layers with the embeddings
     freeze_rare: bool | None = None  # keeps rare tokens out of the model's files; unset: true
-    optimizer: Literal["adam", "muon"] | None = None  # unset: by the encoder's size
-    weight_decay: float = _setting(0.01, 0)
-    warmup: float = _setting(0.1, 0, 1)  # the share of the steps in which the rate rises
+    optimizer: Literal["adam", "muon"] | None = None  # unset: chosen by the encoder's size
+    weight_decay: float = _setting(0.01, low=0)
+    warmup: float = _setting(0.1, low=0, high=1)  # the share of the steps in which the rate rises
 
 
 @dataclass
 class DecodeConfig(_Section):
+    """Says how the model generates."""
+
     strategy: str = "left_to_right"
-    batch_size: int | None = _setting(None, 1, free=True)  # rows at work; unset: by device
-    show: int = _setting(0, 0, free=True)  # held-out answers that `train` prints step by step
+    batch_size: int | None = _setting(None, low=1, free=True)  # unset: chosen by the device
+    show: int = _setting(0, low=0, free=True)  # held-out answers that `train` prints step by step
 
 
 @dataclass
 class Config(_Section):
-    """Every setting of a run; docs/configuration.md explains each."""
+    """Holds every setting of a run. docs/configuration.md explains each."""
 
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
@@ -151,34 +192,86 @@ class Config(_Section):
     decode: DecodeConfig = field(default_factory=DecodeConfig)
 
 
-_FIELDS = {
-    f"{section}.{setting.name}": setting
-    for section, section_type in Config.__annotations__.items()
-    for setting in dataclasses.fields(section_type)
-}
+def _fields_by_key() -> dict[str, dataclasses.Field[Any]]:
+    fields = {}
+    for section, section_type in Config.__annotations__.items():
+        for setting in dataclasses.fields(section_type):
+            fields[f"{section}.{setting.name}"] = setting
+    return fields
+
+
+_FIELDS = _fields_by_key()
+# These keys may have other values when a run is resumed.
 FREE_KEYS = {key for key, setting in _FIELDS.items() if setting.metadata.get("free")}
-_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 
 def flatten(sections: dict[str, dict[str, Any]]) -> dict[str, Any]:
-    """{"train": {"seed": 0}} as {"train.seed": 0}."""
-    return {f"{part}.{name}": x for part, values in sections.items() for name, x in values.items()}
+    """Turns {"train": {"seed": 0}} into {"train.seed": 0}."""
+    flat = {}
+    for section, values in sections.items():
+        for name, value in values.items():
+            flat[f"{section}.{name}"] = value
+    return flat
 
 
 def values_of(config: Config) -> dict[str, Any]:
+    """Returns every value of the config under its key, such as "train.seed"."""
     return flatten(dataclasses.asdict(config))
 
 
-def unset(keys: Iterable[str]) -> dict[str, str | None]:
-    """The values that leave these keys to be worked out."""
-    return {key: AUTO if _FIELDS[key].default == AUTO else None for key in keys}
+def unset(keys: Iterable[str]) -> dict[str, Any]:
+    """Returns the default value of each key, which leaves the key for a run to work out."""
+    return {key: _FIELDS[key].default for key in keys}
 
 
 def with_values(config: Config, values: Mapping[str, object]) -> Config:
+    """Returns a copy of the config in which these keys have these values."""
     changed = copy.deepcopy(config)
     for key, value in values.items():
         _assign(changed, key, value)
     return changed
+
+
+def override(config: Config, key: str, text: str) -> None:
+    """Sets `key` from its spelling on the command line."""
+    if key not in _FIELDS:
+        raise _unknown_key_error(key)
+    value = _parse(key, text)
+    check_value(key, value)
+    _assign(config, key, value)
+
+
+def check_value(key: str, value: Any, name: str | None = None) -> None:
+    """Checks the type and range of `value` as the setting `key`, which the message calls `name`."""
+    name = name or key
+    value = _as_builtin(value)
+    setting = _FIELDS[key]
+    value_type, is_optional = _type_of(key)
+    if value is None and is_optional:
+        return
+    if value == AUTO and setting.default == AUTO:
+        return
+
+    if typing.get_origin(value_type) is Literal:
+        check_choice(name, value, typing.get_args(value_type))
+        return
+    if not _has_type(value, value_type):
+        raise UserError(f"{name} must be {_TYPE_NAMES[value_type]}, not {value!r}.")
+    if isinstance(value, int) and abs(value) >= _INTEGER_LIMIT:
+        raise UserError(f"{name} is too large: it must be below {_INTEGER_LIMIT:,}.")
+
+    low, high = setting.metadata.get("range", (None, None))
+    if low is not None and not (low <= value <= high and math.isfinite(value)):
+        allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise UserError(f"{name} must be {allowed}, not {value!r}.")
+
+
+def _has_type(value: object, value_type: type) -> bool:
+    if isinstance(value, bool):  # Python would accept it as an int.
+        return value_type is bool
+    if value_type is float:
+        return isinstance(value, (int, float))
+    return isinstance(value, value_type)
 
 
 def _assign(config: Config, key: str, value: object) -> None:
@@ -186,64 +279,58 @@ def _assign(config: Config, key: str, value: object) -> None:
     setattr(getattr(config, section), name, value)
 
 
-def check_value(key: str, value: Any, name: str | None = None) -> None:
-    """Checks the type and range of `value` as the setting `key`, which the message calls `name`."""
-    value, (kind, optional) = _plain(value), _type_of(key)
-    if (value is None and optional) or value == AUTO == _FIELDS[key].default:
-        return
-    if typing.get_origin(kind) is Literal:
-        check_choice(name or key, value, typing.get_args(kind))
-        return
-    accepted = (int, float) if kind is float else kind
-    if not isinstance(value, accepted) or isinstance(value, bool) != (kind is bool):
-        raise UserError(f"{name or key} must be {_TYPE_NAMES[kind]}, not {value!r}.")
-    if isinstance(value, int) and abs(value) >= 2**63:
-        raise UserError(f"{name or key} is too large: it must be below {2**63:,}.")
-    low, high = _FIELDS[key].metadata.get("range", (None, None))
-    if low is not None and not (low <= value <= high and math.isfinite(value)):
-        allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise UserError(f"{name or key} must be {allowed}, not {value!r}.")
+def _parse(key: str, text: str) -> object:
+    """Converts text to the key's type.
 
-
-def override(config: Config, key: str, text: str) -> None:
-    """Sets `key` from its spelling on the command line."""
-    if key not in _FIELDS:
-        raise _unknown_key(key)
-    kind, optional = _type_of(key)
-    value: Any = text
-    if optional and text.lower() in ("none", "null", ""):
-        value = None
-    elif kind is bool:
-        value = {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), text)
-    elif kind in (int, float):
+    Text that does not parse stays text, so that it is refused in the same words as a value from a
+    config file.
+    """
+    value_type, is_optional = _type_of(key)
+    if is_optional and text.lower() in _NONE_SPELLINGS:
+        return None
+    if value_type is bool:
+        return _BOOLEAN_SPELLINGS.get(text.lower(), text)
+    if value_type in (int, float):
         try:
-            value = kind(text)
+            return value_type(text)
         except ValueError:
-            value = text  # refused below, in the same words as a value from a file
-    check_value(key, value)
-    _assign(config, key, value)
+            return text
+    return text
 
 
 def _type_of(key: str) -> tuple[Any, bool]:
-    """The setting's type, and whether it may be unset."""
+    """Returns the setting's type, and whether it may be None."""
     annotation: Any = _FIELDS[key].type
     if typing.get_origin(annotation) in (types.UnionType, typing.Union):
         return typing.get_args(annotation)[0], True
     return annotation, False
 
 
-def _unknown_key(key: str) -> UserError:
-    """The last part of a key says most of what was meant, so it counts before the section."""
+def _unknown_key_error(key: str) -> UserError:
+    """Returns an error that suggests the key which was probably meant."""
 
-    def likeness(known: str) -> tuple[float, float]:
-        typed, name = key.lower().rpartition(".")[2], known.partition(".")[2]
-        is_part = len(typed) > 3 and len(name) > 3 and (typed in name or name in typed)
-        is_initials = "_" in name and typed == "".join(word[0] for word in name.split("_"))
-        of_name = SequenceMatcher(None, typed, name).ratio()
-        if is_part or is_initials:
-            of_name = max(of_name, 0.8)
-        return of_name, SequenceMatcher(None, key, known).ratio()
+    def similarity(candidate: str) -> tuple[float, float]:
+        # The last part of a key says most of what was meant, so the section only breaks ties.
+        return _name_similarity(key, candidate), SequenceMatcher(None, key, candidate).ratio()
 
-    best = max(_FIELDS, key=likeness)
-    advice = f"Did you mean {best}?" if likeness(best)[0] >= 0.7 else suggest(key, _FIELDS)
+    nearest = max(_FIELDS, key=similarity)
+    if _name_similarity(key, nearest) >= _MIN_SIMILARITY:
+        advice = f"Did you mean {nearest}?"
+    else:
+        advice = suggest(key, _FIELDS)
     return UserError(f"Unknown config key {key}. {advice}")
+
+
+def _name_similarity(typed_key: str, candidate: str) -> float:
+    """Compares two keys without their sections. "rate" and "lr" both resemble "learning_rate"."""
+    typed = typed_key.lower().rpartition(".")[2]
+    name = candidate.partition(".")[2]
+    similarity = SequenceMatcher(None, typed, name).ratio()
+
+    are_long_enough = min(len(typed), len(name)) >= _MIN_ABBREVIATION_LENGTH
+    is_part = are_long_enough and (typed in name or name in typed)
+    initials = "".join(word[0] for word in name.split("_"))
+    is_initials = "_" in name and typed == initials
+    if is_part or is_initials:
+        return max(similarity, _ABBREVIATION_SIMILARITY)
+    return similarity

@@ -1,11 +1,11 @@
-"""The errors that a user is meant to read."""
+"""Defines the errors that a user is meant to read, and helps to word them."""
 
 import difflib
 from collections.abc import Collection, Iterable
 
 
 class UserError(Exception):
-    """A mistake in the user's input. The message names the place and the cure."""
+    """The user's input has a mistake. The message names the place and the cure."""
 
 
 class RunError(RuntimeError):
@@ -20,23 +20,32 @@ class Stopped(KeyboardInterrupt):
         self.signal_number = signal_number
 
 
-def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else lists them all."""
-    known = list(known)
-    nearest = difflib.get_close_matches(name, known, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
+def suggest(name: str, choices: Iterable[str]) -> str:
+    """Returns a sentence that offers the choice nearest to `name`, or else lists them all."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(name, choices, n=1)
+    if nearest:
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(choices)}."
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    """Refuses a value that is not among the choices. The message calls the setting `name`."""
     if value not in choices:
         raise UserError(f"{name} cannot be {value!r}. {suggest(str(value), choices)}")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    is_xla = isinstance(error, (RuntimeError, ValueError)) and "RESOURCE_EXHAUSTED" in str(error)
-    return is_xla or isinstance(error, MemoryError)
+    """Tells whether the error says that the host or a device ran out of memory."""
+    if isinstance(error, MemoryError):
+        return True
+    # XLA has no class for this error, and says so only in the message.
+    return isinstance(error, (RuntimeError, ValueError)) and "RESOURCE_EXHAUSTED" in str(error)
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, to quote inside one of ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")
+    """Returns the gist of another library's error, to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    if not lines:
+        return type(error).__name__
+    return lines[0].rstrip(".")

@@ -1,4 +1,4 @@
-"""The config keys that a model keeps, since generating needs them. They are saved as bison.json."""
+"""A model keeps the config keys that generating needs, and saves them as bison.json."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -7,34 +7,37 @@ from typing import Any
 from bison_jax.config import Config, Cut, DType, values_of
 
 
-def _from(key: str) -> Any:
+def _from_key(key: str) -> Any:
+    """Declares a field that takes its value from this config key."""
     return field(metadata={"key": key})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    kind: str = _from("model.kind")
-    task: str = _from("data.task")
-    source_column: str = _from("data.source")
-    target_column: str = _from("data.target")
-    # These two are None until training has set them.
-    max_source_length: int = _from("data.max_source_length")
-    max_target_length: int = _from("data.max_target_length")
-    cut: Cut = _from("data.cut")
-    keep_source: str = _from("data.keep_source")
-    exact_text: bool = _from("data.exact_text")
-    marks: bool = _from("data.marks")
-    letters: bool | None = _from("data.letters")
-    phrases: bool | None = _from("data.phrases")
-    slot_layers: int | None = _from("model.slot_layers")
-    layout: str = _from("model.layout")
-    block_size: int = _from("model.block_size")
-    pointer: bool = _from("model.pointer")
-    vocabulary: str = _from("model.vocabulary")
-    decisions: str | None = _from("model.decisions")
-    dtype: DType = _from("model.dtype")
-    strategy: str = _from("decode.strategy")
-    batch_size: int | None = _from("decode.batch_size")
+    """Holds the settings of one model. The fields' names are the keys of bison.json."""
+
+    kind: str = _from_key("model.kind")
+    task: str = _from_key("data.task")
+    source_column: str = _from_key("data.source")
+    target_column: str = _from_key("data.target")
+    # The two lengths are None until training has set them.
+    max_source_length: int = _from_key("data.max_source_length")
+    max_target_length: int = _from_key("data.max_target_length")
+    cut: Cut = _from_key("data.cut")
+    keep_source: str = _from_key("data.keep_source")
+    exact_text: bool = _from_key("data.exact_text")
+    marks: bool = _from_key("data.marks")
+    letters: bool | None = _from_key("data.letters")
+    phrases: bool | None = _from_key("data.phrases")
+    slot_layers: int | None = _from_key("model.slot_layers")
+    layout: str = _from_key("model.layout")
+    block_size: int = _from_key("model.block_size")
+    pointer: bool = _from_key("model.pointer")
+    vocabulary: str = _from_key("model.vocabulary")
+    decisions: str | None = _from_key("model.decisions")
+    dtype: DType = _from_key("model.dtype")
+    strategy: str = _from_key("decode.strategy")
+    batch_size: int | None = _from_key("decode.batch_size")
 
     @classmethod
     def of(cls, config: Config) -> "Settings":
@@ -54,4 +57,5 @@ class Settings:
         return [name.strip() for name in self.source_column.split(",")]
 
 
-CONFIG_KEYS = {each.name: each.metadata["key"] for each in dataclasses.fields(Settings)}
+# Maps each field of `Settings` to the config key that it comes from.
+CONFIG_KEYS = {setting.name: setting.metadata["key"] for setting in dataclasses.fields(Settings)}

@@ -1,4 +1,4 @@
-"""The closing report of a run on pairs. It fits a screen, and answers "does it work?"."""
+"""Writes the closing report of a run on pairs. It fits a screen, and answers "does it work?"."""
 
 import difflib
 import os
@@ -20,72 +20,144 @@ from bison_jax.training.judging import selection
 from bison_jax.training.workdir import place_of
 from bison_jax.training.workdir.history import History
 
-_WIDTH = 100
-_SHORT = 30  # characters of a target
-_WORST, _CONTEXT = 3, 3  # outputs; and words on either side of a difference
-_FEW = 100  # examples
-_TRIVIAL = {"lookup": "the nearest training answer", "copy": "the source unchanged"}
+_LINE_WIDTH = 100
+_TITLE_WIDTH = 36
+_CELL_WIDTH = 13
+_MAX_PARAGRAPH_CHARACTERS = 2000
+_MAX_FIELD_NAME_CHARACTERS = 30
+
+_MAX_SHORT_TARGET_CHARACTERS = 30  # Targets up to this median length are judged by exact match.
+_MIN_EXAMPLES_FOR_A_FIRM_SCORE = 100
+_NEARLY_PERFECT_EXACT_MATCH = 99
+_BASELINE_TITLES = {"lookup": "the nearest training answer", "copy": "the source unchanged"}
+
+_WORST_OUTPUTS_SHOWN = 3
+_MAX_COMPARED_CHARACTERS = 5000
+_CONTEXT_WORDS = 3  # These are shown on either side of a difference.
+_MAX_UNSHORTENED_WORDS = 4 * _CONTEXT_WORDS
+# Matches a word or a run of punctuation with the spaces before it, or the spaces at the end.
+_WORD = re.compile(r"\s*(?:\w+|[^\w\s]+)|\s+")
 
 
 def text(workdir: str | os.PathLike[str], results: dict[str, Scores]) -> str:
-    folder, name = place_of(workdir).path, shlex.quote(os.fspath(workdir))
+    """Returns the report on a finished run. It is about the test set, or else about dev."""
+    folder = place_of(workdir).path
+    quoted_workdir = shlex.quote(os.fspath(workdir))
+    usage = f"To use it: bison-jax generate --model {quoted_workdir} --text 'a source'"
+    if "test" not in results and "dev" not in results:
+        return f"No rows were held out, so there is no telling whether it works.\n{usage}"
 
-    use = f"To use it: bison-jax generate --model {name} --text 'a source'"
-    if not (split := next((x for x in ("test", "dev") if x in results), None)):
-        return f"No rows were held out, so there is no telling whether it works.\n{use}"
-    scores, outputs = results[split], read_json_lines(folder / predictions_file(split))
-    names = suited_scores(scores, [row["references"][0] for row in outputs])
-    lines = [*_table(split, scores, names), *_against_the_parent(results, names[0])]
-    lines += _wrapped(*_trust(scores, split))
-    lines += _worst(outputs)
-    advice = _advice(scores, names[0], History(read_json_lines(folder / "metrics.jsonl")), name)
-    return "\n".join(map(printable, ["", *lines, "", *_wrapped(advice), use]))
+    split = "test" if "test" in results else "dev"
+    scores = results[split]
+    predictions = read_json_lines(folder / predictions_file(split))
+    history = History(read_json_lines(folder / "metrics.jsonl"))
+    score_names = suited_scores(scores, [row["references"][0] for row in predictions])
+    main_score = score_names[0]
+
+    lines = [
+        "",
+        *_score_table(split, scores, score_names),
+        *_changes_from_parent(results, main_score),
+        *_wrap(" ".join(_sentences_on_trust(scores, split))),
+        *_worst_outputs(predictions),
+        "",
+        *_wrap(_advice(scores, main_score, history, quoted_workdir)),
+        usage,
+    ]
+    return "\n".join(printable(line) for line in lines)
 
 
 def suited_scores(scores: Scores, targets: list[str]) -> list[str]:
-    """The one that suits the task comes first."""
-    if "valid_json" in scores or statistics.median(map(len, targets)) <= _SHORT:
+    """Returns the names of the scores to show. The one that suits the task best comes first."""
+    lengths = [len(target) for target in targets]
+    if "valid_json" in scores or statistics.median(lengths) <= _MAX_SHORT_TARGET_CHARACTERS:
         return ["exact_match", "chrf"]
-    return (
-        ["sari", "exact_match", "chrf"]
-        if "sari" in scores
-        else ["sacrebleu", "chrf", "exact_match"]
-    )
+    if "sari" in scores:
+        return ["sari", "exact_match", "chrf"]
+    return ["sacrebleu", "chrf", "exact_match"]
 
 
-def _table(split: str, scores: Scores, names: list[str]) -> Iterator[str]:
-    def row(title: str, cells: list[str]) -> str:
-        return f"{title:<36}" + "".join(f"{cell:>13}" for cell in cells)
+def difference(reference: str, output: str) -> str:
+    """Compares two texts word by word, without the middle of long stretches that agree.
 
-    yield row(f"On {scores['examples']:,} {split} examples, of 100:", names)
-    trivial = {title: scores[key] for key, title in _TRIVIAL.items() if key in scores}
-    for title, own in ({"this model": scores} | trivial).items():
-        yield row(f"  {title}", [f"{own[name]:.1f}" for name in names])
+    The reference "a red cat" and the output "a big cat" give "a[- red-]{+ big+} cat".
+    """
+    reference_words = _WORD.findall(reference[:_MAX_COMPARED_CHARACTERS])
+    output_words = _WORD.findall(output[:_MAX_COMPARED_CHARACTERS])
+    matcher = difflib.SequenceMatcher(None, reference_words, output_words, autojunk=False)
+
+    parts = []
+    for edit, reference_start, reference_end, output_start, output_end in matcher.get_opcodes():
+        expected = reference_words[reference_start:reference_end]
+        written = output_words[output_start:output_end]
+        if edit == "equal":
+            parts.append(_shortened(expected))
+            continue
+        if expected:
+            parts.append("[-" + "".join(expected) + "-]")
+        if written:
+            parts.append("{+" + "".join(written) + "+}")
+    return "".join(parts)
 
 
-def _against_the_parent(results: dict[str, Scores], name: str) -> Iterator[str]:
-    before, after = (results.get(split, {}) for split in ("parent_dev", "dev"))
-    if "old" in after:
-        before, after = before.get("new", {}), after.get("new", {})
-    for age, (first, last) in {
-        "old": selection.on_old_dev(results),
-        "new": (before, after),
-    }.items():
-        if shown := next((x for x in (name, "chrf") if x in first and x in last), None):
-            change = f"{first[shown]:.1f} to {last[shown]:.1f}"
-            yield f"On {last['examples']:,} {age} dev examples, {shown} went from {change}."
+def _shortened(words: list[str]) -> str:
+    if len(words) > _MAX_UNSHORTENED_WORDS:
+        words = [*words[:_CONTEXT_WORDS], " ...", *words[-_CONTEXT_WORDS:]]
+    return "".join(words)
 
 
-def _trust(scores: Scores, split: str) -> Iterator[str]:
-    if scores["examples"] < _FEW:
+def _score_table(split: str, scores: Scores, names: list[str]) -> Iterator[str]:
+    """Yields a header, a line for the model, and one for each baseline."""
+    scores_by_title = {"this model": scores}
+    for baseline, title in _BASELINE_TITLES.items():
+        if baseline in scores:
+            scores_by_title[title] = scores[baseline]
+
+    yield _table_line(f"On {scores['examples']:,} {split} examples, of 100:", names)
+    for title, row_scores in scores_by_title.items():
+        yield _table_line(f"  {title}", [f"{row_scores[name]:.1f}" for name in names])
+
+
+def _table_line(title: str, cells: list[str]) -> str:
+    return title.ljust(_TITLE_WIDTH) + "".join(cell.rjust(_CELL_WIDTH) for cell in cells)
+
+
+def _changes_from_parent(results: dict[str, Scores], main_score: str) -> Iterator[str]:
+    """Yields how the score has changed on the parent's dev examples, and on the new ones."""
+    old_before, old_after = selection.on_old_dev(results)
+    yield from _change("old", old_before, old_after, main_score)
+
+    new_before = results.get("parent_dev", {})
+    new_after = results.get("dev", {})
+    if "old" in new_after:  # An update's dev set has both old and new examples.
+        new_before = new_before.get("new", {})
+        new_after = new_after.get("new", {})
+    yield from _change("new", new_before, new_after, main_score)
+
+
+def _change(age: str, before: Scores, after: Scores, main_score: str) -> Iterator[str]:
+    """Yields a sentence on the main score, or else on chrF, if both models have that score."""
+    for name in (main_score, "chrf"):
+        if name in before and name in after:
+            change = f"{before[name]:.1f} to {after[name]:.1f}"
+            yield f"On {after['examples']:,} {age} dev examples, {name} went from {change}."
+            return
+
+
+def _sentences_on_trust(scores: Scores, split: str) -> Iterator[str]:
+    if scores["examples"] < _MIN_EXAMPLES_FOR_A_FIRM_SCORE:
         yield "So few examples give only a rough score."
-    if fields := scores.get("fields"):
+
+    fields = scores.get("fields")
+    if fields:
         weakest = min(fields, key=fields.get)
         yield (
             f"{scores['valid_json']:.0f}% are valid JSON, and the weakest field is "
-            f"{weakest[:30]!r}, with {fields[weakest]:.0f}%."
+            f"{weakest[:_MAX_FIELD_NAME_CHARACTERS]!r}, with {fields[weakest]:.0f}%."
         )
-    if not (accepted := scores.get("accepted")):
+
+    accepted = scores.get("accepted")
+    if not accepted:
         yield "No share of the outputs is exactly right 95 times in 100, so read each before use."
     elif accepted["threshold"] == 0:
         yield "At least 95% of the dev outputs are exactly right, so by dev all can be accepted."
@@ -97,51 +169,50 @@ def _trust(scores: Scores, split: str) -> Iterator[str]:
         )
 
 
-def _worst(rows: list[dict[str, Any]]) -> Iterator[str]:
-    chrf, wrong = CHRF(), [x for x in rows if not is_exact(x["output"] or "", x["references"])]
-    wrong.sort(key=lambda x: chrf.sentence_score(x["output"] or "", x["references"]).score)
-    if wrong:
-        yield from ("", "The worst outputs, with [-what is missing-] and {+what is too much+}:")
-    for row in wrong[:_WORST]:
-        yield from _wrapped(row["source"], label="- source  ", most=1)
-        shown = row.get("error") or difference(row["references"][0], row["output"])
-        yield from _wrapped(shown, label="  output  ", most=2)
+def _worst_outputs(predictions: list[dict[str, Any]]) -> Iterator[str]:
+    """Yields the lines that show the wrong outputs with the lowest chrF."""
+    wrong = [row for row in predictions if not is_exact(row["output"] or "", row["references"])]
+    if not wrong:
+        return
+    chrf = CHRF()
+    wrong.sort(key=lambda row: chrf.sentence_score(row["output"] or "", row["references"]).score)
+
+    yield ""
+    yield "The worst outputs, with [-what is missing-] and {+what is too much+}:"
+    for row in wrong[:_WORST_OUTPUTS_SHOWN]:
+        outcome = row.get("error") or difference(row["references"][0], row["output"])
+        yield from _wrap(row["source"], label="- source  ", max_lines=1)
+        yield from _wrap(outcome, label="  output  ", max_lines=2)
 
 
-def difference(wanted: str, output: str) -> str:
-    """Word by word, without the middle of long stretches that agree."""
-    ours, theirs = (
-        re.findall(r"\s*(?:\w+|[^\w\s]+)|\s+", text[:5000]) for text in (wanted, output)
-    )
-    parts = []
-    for kind, a, b, c, d in difflib.SequenceMatcher(None, ours, theirs, False).get_opcodes():
-        if kind != "equal":
-            parts += [f"[-{''.join(ours[a:b])}-]"] * (a < b) + [f"{{+{''.join(theirs[c:d])}+}}"] * (
-                c < d
-            )
-        elif b - a > 4 * _CONTEXT:
-            parts += [*ours[a : a + _CONTEXT], " ...", *ours[b - _CONTEXT : b]]
-        else:
-            parts += ours[a:b]
-    return "".join(parts)
-
-
-def _advice(scores: Scores, name: str, history: History, workdir: str) -> str:
-    losses = [record["dev_loss"] for record in history.of("dev") if "dev_loss" in record]
-    if scores["exact_match"] >= 99:
+def _advice(scores: Scores, main_score: str, history: History, quoted_workdir: str) -> str:
+    """Returns what the user should try next."""
+    if scores["exact_match"] >= _NEARLY_PERFECT_EXACT_MATCH:
         return "Next, try it on sources that are unlike those of your file."
-    cure = "train anew with more --minutes"
-    if losses and losses[-1] > min(losses):
+
+    dev_losses = [record["dev_loss"] for record in history.of("dev") if "dev_loss" in record]
+    if dev_losses and dev_losses[-1] > min(dev_losses):
         cure = "add rows, since it had begun to learn these by heart"
-    if any(scores[key][name] >= scores[name] for key in _TRIVIAL if key in scores):
+    else:
+        cure = "train anew with more --minutes"
+
+    baselines = [scores[baseline] for baseline in _BASELINE_TITLES if baseline in scores]
+    if any(baseline[main_score] >= scores[main_score] for baseline in baselines):
         return f"It does not beat the trivial methods. If the sources tell the targets, {cure}."
     return (
         f"To do better, {cure}. Or correct wrong outputs, and teach it those: "
-        f"bison-jax train corrections.csv --update {workdir}"
+        f"bison-jax train corrections.csv --update {quoted_workdir}"
     )
 
 
-def _wrapped(*texts: str, label: str = "", most: int | None = None) -> list[str]:
-    text, indent = printable(" ".join(texts)[:2000]), len(label) * " "
-    options: dict[str, Any] = {"max_lines": most, "placeholder": " ...", "break_on_hyphens": False}
-    return textwrap.wrap(text, _WIDTH, initial_indent=label, subsequent_indent=indent, **options)
+def _wrap(paragraph: str, label: str = "", max_lines: int | None = None) -> list[str]:
+    """Breaks a paragraph into lines, which are indented to stand beside the label."""
+    return textwrap.wrap(
+        printable(paragraph[:_MAX_PARAGRAPH_CHARACTERS]),
+        _LINE_WIDTH,
+        initial_indent=label,
+        subsequent_indent=" " * len(label),
+        max_lines=max_lines,
+        placeholder=" ...",
+        break_on_hyphens=False,
+    )

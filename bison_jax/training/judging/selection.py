@@ -1,4 +1,4 @@
-"""The dev score that picks the best model, and whether that model beats the baselines."""
+"""Picks the best model by a dev score, and says whether that model beats the baselines."""
 
 import logging
 import math
@@ -14,60 +14,80 @@ from bison_jax.tasks import TASKS
 from bison_jax.training.workdir.history import History, Record, scores_of
 
 _log = logging.getLogger(__name__)
-_FEW_BLEU_PAIRS = 20
-_SLACK = 2  # points
+
 BASELINES = {
     "lookup": "copying the nearest training answer",
     "copy": "returning the source unchanged",
 }
+_MIN_PAIRS_FOR_A_FIRM_BLEU = 20
+_TOLERATED_FORGETTING = 2  # in points of a score
+# A baseline's win in chrF does not count if the model has this many times the baseline's BLEU.
+_BLEU_FACTOR_THAT_OUTWEIGHS_CHRF = 1.5
 
 
 def name_of(config: Config) -> str:
+    """Returns the name of the dev score that picks the best model."""
     return config.train.select or TASKS[config.data.task].selection
 
 
 def best(config: Config, history: History) -> Record | None:
-    """The dev record with the best score; of equals, the one trained longest."""
-    latest_first = reversed(_merits(config, history))
-    return max(latest_first, key=lambda pair: pair[1], default=(None,))[0]
+    """Returns the dev record with the best score, and among equals the latest."""
+    scorings = _dev_scorings(config, history)
+    if not scorings:
+        return None
+    record, _ = max(reversed(scorings), key=lambda scoring: scoring[1])
+    return record
 
 
 def best_steps(config: Config, history: History) -> list[int]:
-    """None or one. Its checkpoint is kept."""
+    """Returns the steps whose checkpoints are to be kept: the best one, if there is any."""
     record = best(config, history)
     return [record["step"]] if record else []
 
 
 def is_out_of_patience(config: Config, history: History) -> bool:
-    patience, merits = config.train.patience, [merit for _, merit in _merits(config, history)]
-    if not (patience and merits) or len(merits) - 1 - merits.index(max(merits)) < patience:
+    """Tells whether dev has not gained in the last train.patience scorings, and logs it if so."""
+    patience = config.train.patience
+    values = [value for _, value in _dev_scorings(config, history)]
+    if not patience or not values:
+        return False
+    last_gain = values.index(max(values))
+    scorings_since_gain = len(values) - 1 - last_gain
+    if scorings_since_gain < patience:
         return False
     _log.info("Stopping early: dev has not gained in %d scorings.", patience)
     return True
 
 
 def check(config: Config, dev: Sequence[Group] | None) -> None:
-    """Tries train.select on a reference, so that a fault shows before the wait."""
-    for key, value in (("patience", config.train.patience), ("select", config.train.select)):
-        if value is not None and not dev:
-            raise UserError(f"train.{key} needs a dev set to score. Give data.dev, or unset it.")
-    if (name := config.train.select) is None or not dev:
+    """Tries train.select on a reference, so that a fault shows before the wait for training."""
+    if not dev:
+        for key in ("patience", "select"):
+            if getattr(config.train, key) is not None:
+                raise UserError(
+                    f"train.{key} needs a dev set to score. Give data.dev, or unset it."
+                )
         return
-    outputs = references(dev[0])[:1]
-    own = own_score(name, outputs, dev[:1])
-    scores = TASKS[config.data.task].score(outputs, [[Example("", outputs[0])]]) | own
+    name = config.train.select
+    if name is None:
+        return
+
+    reference = references(dev[0])[0]
+    custom_scores = own_score(name, [reference], dev[:1])
+    task_scores = TASKS[config.data.task].score([reference], [[Example("", reference)]])
+    scores = task_scores | custom_scores
     choices = [key for key, value in scores.items() if isinstance(value, float)]
     check_choice("train.select", name, [*choices, "loss"])
 
 
 def own_score(name: str, outputs: Sequence[str], groups: Sequence[Group]) -> Scores:
-    """The value of a user's module:function, under that name. For other names, nothing."""
+    """Returns {name: value} if `name` is a user's module:function, and else no scores."""
     if ":" not in name:
         return {}
     function = import_function(name, "train.select")
     contract = "It must map a list of outputs, and a list of references for each, to a number."
     try:
-        value = function(list(outputs), list(map(references, groups)))
+        value = function(list(outputs), [references(group) for group in groups])
     except Exception as error:
         raise UserError(f"train.select {name} failed: {first_line(error)}. {contract}") from error
     if not (isinstance(value, numbers.Real) and math.isfinite(value)):
@@ -75,49 +95,87 @@ def own_score(name: str, outputs: Sequence[str], groups: Sequence[Group]) -> Sco
     return {name: float(value)}
 
 
+def on_old_dev(results: dict[str, Scores]) -> tuple[Scores, Scores]:
+    """Returns the parent's scores and the model's, on the parent's own dev examples.
+
+    Both are empty if those examples were not scored.
+    """
+    if "old_dev" in results:
+        return results["old_dev"]["parent"], results["old_dev"]
+    # In an update, the parent's examples are a part of the dev set.
+    parent_scores = results.get("parent_dev", {}).get("old", {})
+    model_scores = results.get("dev", {}).get("old", {})
+    return parent_scores, model_scores
+
+
 def log_verdict(config: Config, results: dict[str, Scores]) -> None:
-    """Whether the model beats its parent and the baselines, and whether that may be luck."""
-    dev, name, model = results.get("dev", {}), name_of(config), config.model
-    if name in (parent := results.get("parent_dev", {})) and name in dev:
-        level = logging.WARNING if _merit(dev, name) < _merit(parent, name) else logging.INFO
-        _log.log(level, f"Its dev {name} is {dev[name]}, and its parent's {parent[name]}.")
-    before, after = on_old_dev(results)
-    if lost := [x for x in ("exact_match", name) if after.get(x, 0) < before.get(x, 0) - _SLACK]:
+    """Logs whether the model beats its parent and the baselines, and whether that may be luck."""
+    name = name_of(config)
+    dev = results.get("dev", {})
+    _compare_with_parent(name, dev, results.get("parent_dev", {}))
+    _warn_if_it_forgot(name, results)
+    if "bleu_pairs" in dev and dev["bleu_pairs"] < _MIN_PAIRS_FOR_A_FIRM_BLEU:
         _log.warning(
-            f"It has forgotten some of what its parent knew: on the old dev rows, its {lost[0]} "
-            f"fell from {before[lost[0]]} to {after[lost[0]]}."
+            "Its dev BLEU rests on only %d follow-up questions, so it may be luck.",
+            dev["bleu_pairs"],
         )
-    if (pairs := dev.get("bleu_pairs", _FEW_BLEU_PAIRS)) < _FEW_BLEU_PAIRS:
-        _log.warning("Its dev BLEU rests on only %d follow-up questions, so it may be luck.", pairs)
-    if name not in dev.get("lookup", {}):
-        name = TASKS[config.data.task].selection
-    cures = ["more minutes, steps or epochs", "more examples", "a larger model.name"]
-    if model.kind == "bison" and not model.pointer:
-        cures.insert(0, "--config.model.pointer=true, which lets it copy from the source")
-    for key, baseline in BASELINES.items():
-        # chrF favours long outputs, so a source that is merely long can win it.
-        is_long = key in dev and name == "chrf" and dev["bleu_4"] > 1.5 * dev[key]["bleu_4"]
-        if key in dev and dev[name] < dev[key][name] and not is_long:
+    _warn_if_baselines_win(config, dev)
+
+
+def _compare_with_parent(name: str, dev: Scores, parent_dev: Scores) -> None:
+    if name not in dev or name not in parent_dev:
+        return
+    is_worse = _signed_score(dev, name) < _signed_score(parent_dev, name)
+    level = logging.WARNING if is_worse else logging.INFO
+    _log.log(level, f"Its dev {name} is {dev[name]}, and its parent's {parent_dev[name]}.")
+
+
+def _warn_if_it_forgot(selection_score: str, results: dict[str, Scores]) -> None:
+    before, after = on_old_dev(results)
+    for name in ("exact_match", selection_score):
+        if after.get(name, 0) < before.get(name, 0) - _TOLERATED_FORGETTING:
             _log.warning(
-                f"The model does worse than {baseline}: its dev {name} is {dev[name]} against "
+                f"It has forgotten some of what its parent knew: on the old dev rows, its {name} "
+                f"fell from {before[name]} to {after[name]}."
+            )
+            return
+
+
+def _warn_if_baselines_win(config: Config, dev: Scores) -> None:
+    name = name_of(config)
+    if name not in dev.get("lookup", {}):  # A baseline has no loss, and no score of a user's.
+        name = TASKS[config.data.task].selection
+
+    cures = ["more minutes, steps or epochs", "more examples", "a larger model.name"]
+    if config.model.kind == "bison" and not config.model.pointer:
+        cures.insert(0, "--config.model.pointer=true, which lets it copy from the source")
+
+    for key, description in BASELINES.items():
+        if key in dev and _loses_to(dev, dev[key], name):
+            _log.warning(
+                f"The model does worse than {description}: its dev {name} is {dev[name]} against "
                 f"{dev[key][name]}. Read its outputs. Then try {'; '.join(cures)}."
             )
 
 
-def on_old_dev(results: dict[str, Scores]) -> tuple[Scores, Scores]:
-    """The scores of the parent and of the model, on the parent's own dev examples, if known."""
-    if "old_dev" in results:
-        return results["old_dev"]["parent"], results["old_dev"]
-    before, after = (results.get(split, {}).get("old", {}) for split in ("parent_dev", "dev"))
-    return before, after
+def _loses_to(scores: Scores, baseline: Scores, name: str) -> bool:
+    # chrF favours long outputs, so a source that is merely long can win it.
+    if name == "chrf" and scores["bleu_4"] > _BLEU_FACTOR_THAT_OUTWEIGHS_CHRF * baseline["bleu_4"]:
+        return False
+    return scores[name] < baseline[name]
 
 
-def _merit(scores: Scores, name: str) -> float:
-    """The score, signed so that more is better."""
+def _signed_score(scores: Scores, name: str) -> float:
+    """Returns the score with the sign that makes more better."""
     return -scores[name] if name == "loss" else scores[name]
 
 
-def _merits(config: Config, history: History) -> list[tuple[Record, float]]:
-    """Of each dev scoring. A machine that lacks a score's package leaves that score out."""
-    name, scored = name_of(config), [(x, scores_of(x)) for x in history.of("dev")]
-    return [(record, _merit(scores, name)) for record, scores in scored if name in scores]
+def _dev_scorings(config: Config, history: History) -> list[tuple[Record, float]]:
+    """Returns each dev record in order, with the signed score that picks the best."""
+    name = name_of(config)
+    scorings = []
+    for record in history.of("dev"):
+        scores = scores_of(record)
+        if name in scores:  # A machine that lacks a score's package leaves that score out.
+            scorings.append((record, _signed_score(scores, name)))
+    return scorings

@@ -1,1 +1,1 @@
-"""Running: from a recipe to batches, and the compiled step that trains on them."""
+"""Turns a recipe into batches, and trains on them with the compiled step."""

@@ -1,4 +1,4 @@
-"""A split's texts as token ids, packed so that millions of them fit in memory."""
+"""Holds a split's texts as token ids, packed so that millions of them fit in memory."""
 
 import array
 import functools
@@ -14,122 +14,162 @@ from bison_jax.runtime import log
 from bison_jax.text.codes import token_of
 from bison_jax.text.tokenizer import Encoded
 
-_CHARACTERS_AT_ONCE = 1_000_000  # The tokeniser needs some hundred bytes for each token.
+_CHARACTERS_PER_CHUNK = 1_000_000  # The tokeniser needs some hundred bytes for each token.
 
 
 class Column:
-    """The token ids of many texts, in one array."""
+    """Holds the ids of many sources, or of many targets, in one array.
+
+    The texts [5, 6, 7] and [8] are stored as the ids [5, 6, 7, 8] with the offsets [0, 3, 4].
+    """
 
     def __init__(self, codec: Codec, is_target: bool) -> None:
-        self._codec, self._is_target = codec, is_target
-        most, keep_end = codec.positions, codec.keeps_source_end and not is_target
-        self._kept = slice(-most, None) if keep_end else slice(most)  # No limit can be higher.
-        self._ids, self._ends = array.array("i"), array.array("q", [0])
+        self._codec = codec
+        self._is_target = is_target
+        # No limit on a text can exceed the encoder's positions, so no more ids are stored.
+        if codec.keeps_source_end and not is_target:
+            self._stored_part = slice(-codec.positions, None)
+        else:
+            self._stored_part = slice(codec.positions)
+        self._ids = array.array("i")
+        self._offsets = array.array("q", [0])
         self._lengths = array.array("q")
-        self.unknown = 0  # tokens
+        self.unknown = 0  # how many of the tokens are the unknown token
 
     def extend(self, texts: list[str], encode: Callable[[list[str]], list[list[int]]]) -> None:
-        parts = [self._codec.clipped(text, self._is_target) for text in texts]
-        for text, part, ids in zip(texts, parts, encode(parts), strict=True):
-            self._append(ids, len(ids) * len(text) // max(len(part), 1))
+        """Encodes the texts, and appends their ids."""
+        clipped_texts = [self._codec.clipped(text, self._is_target) for text in texts]
+        for text, clipped, ids in zip(texts, clipped_texts, encode(clipped_texts), strict=True):
+            # Only a part of a very long text is encoded, so its length is extrapolated.
+            whole_length = len(ids) * len(text) // max(len(clipped), 1)
+            self._append(ids, whole_length)
             self.unknown += ids.count(self._codec.tokenizer.unknown)
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of the whole texts, without special tokens. That of a very long one is an estimate."""
+        """Returns the length of each whole text, without special tokens.
+
+        The length of a very long text is an estimate.
+        """
         return np.asarray(self._lengths)
 
+    def ids(self, row: int) -> list[int]:
+        """Returns a text's tokens, each with its form."""
+        return self._ids[self._offsets[row] : self._offsets[row + 1]].tolist()
+
+    def tokens(self, row: int) -> list[int]:
+        """Returns a text's tokens without their forms."""
+        return list(self._tokens[self._offsets[row] : self._offsets[row + 1]].tolist())
+
     def distinct(self) -> np.ndarray:
-        """Without the reserved tokens of fixed answers."""
-        return np.flatnonzero(np.bincount(self._tokens[self._tokens >= 0]))
+        """Returns the tokens that occur, without the negative ids that stand for fixed answers."""
+        counts = np.bincount(self._tokens[self._tokens >= 0])
+        return np.flatnonzero(counts)
+
+    def rebuilt(self, rows: Iterable[int], new_ids: Callable[[int], list[int]]) -> "Column":
+        """Returns a column that has only these rows, with `new_ids(row)` as the ids of each."""
+        column = Column(self._codec, self._is_target)
+        column.unknown = self.unknown
+        for row in rows:
+            ids = new_ids(row)
+            stored_length = self._offsets[row + 1] - self._offsets[row]
+            unstored_length = self._lengths[row] - stored_length
+            column._append(ids, len(ids) + unstored_length)
+        return column
 
     @functools.cached_property
     def _tokens(self) -> np.ndarray:
         codes = np.array(self._ids, np.int32)
         return np.where(codes < 0, codes, token_of(codes))
 
-    def tokens(self, index: int) -> list[int]:
-        """Without their forms."""
-        return list(self._tokens[self._ends[index] : self._ends[index + 1]].tolist())
-
-    def remade(self, rows: Iterable[int], ids_of: Callable[[int], list[int]]) -> "Column":
-        """With only these rows, and other ids for each."""
-        column = Column(self._codec, self._is_target)
-        column.unknown = self.unknown
-        for row in rows:
-            ids, kept = ids_of(row), self._ends[row + 1] - self._ends[row]
-            column._append(ids, self._lengths[row] + len(ids) - kept)
-        return column
-
-    def _append(self, ids: list[int], length: int) -> None:
-        self._lengths.append(length)
-        self._ids.extend(ids[self._kept])
-        self._ends.append(len(self._ids))
-
-    def ids(self, index: int) -> list[int]:
-        return self._ids[self._ends[index] : self._ends[index + 1]].tolist()
+    def _append(self, ids: list[int], whole_length: int) -> None:
+        self._lengths.append(whole_length)
+        self._ids.extend(ids[self._stored_part])
+        self._offsets.append(len(self._ids))
 
 
 class Framed(Sequence[list[int]]):
-    """A column as the model sees it: cut, and with its special tokens."""
+    """Presents a column as the model sees it: cut to its limit, and with the special tokens."""
 
     def __init__(self, column: Column, frame: Callable[[list[int]], Encoded]) -> None:
-        self._column, self._frame = column, frame
+        self._column = column
+        self._frame = frame
 
     def __len__(self) -> int:
         return len(self._column.lengths)
 
-    def __getitem__(self, index: Any) -> Any:
-        return self._frame(self._column.ids(index)).ids
+    def __getitem__(self, row: Any) -> Any:
+        return self._frame(self._column.ids(row)).ids
 
     @functools.cached_property
     def cut(self) -> int:
-        """How many texts are too long."""
+        """Counts the texts that are too long."""
+        # Only the length decides whether a text is cut, so a dummy text stands for each length.
         lengths, counts = np.unique(self._column.lengths, return_counts=True)
-        return int(sum(counts[[self._frame([0] * length).was_cut for length in lengths]]))
+        is_cut = [self._frame([0] * length).was_cut for length in lengths]
+        return int(sum(counts[is_cut]))
 
 
 class Corpus(NamedTuple):
+    """Holds the sources and the targets of a split."""
+
     sources: Column
     targets: Column
 
+    @property
+    def row_count(self) -> int:
+        return len(self.sources.lengths)
+
     def only(self, rows: np.ndarray) -> "Corpus":
-        if len(rows) == len(self.sources.lengths):
+        """Returns the corpus of these rows, or itself if they are as many as its own."""
+        if len(rows) == self.row_count:
             return self
-        return Corpus(*(column.remade(rows, column.ids) for column in self))
+        return Corpus(
+            self.sources.rebuilt(rows, self.sources.ids),
+            self.targets.rebuilt(rows, self.targets.ids),
+        )
 
     def writable(self, codec: Codec) -> "Corpus":
-        """With targets as this codec's head can write them."""
+        """Returns the corpus with its targets spelt so that this codec's head can write them."""
 
-        def target(row: int) -> list[int]:
-            return codec.writable(codec.as_source(self.sources.ids(row)).ids, self.targets.ids(row))
+        def writable_target(row: int) -> list[int]:
+            source = codec.as_source(self.sources.ids(row))
+            return codec.writable(source.ids, self.targets.ids(row))
 
-        return Corpus(self.sources, self.targets.remade(range(len(self.sources.lengths)), target))
+        return Corpus(self.sources, self.targets.rebuilt(range(self.row_count), writable_target))
 
 
 class FramedCorpus(NamedTuple):
+    """Holds a corpus, and both its columns as the model sees them."""
+
     whole: Corpus
     sources: Framed
     targets: Framed
 
 
 def framed(corpus: Corpus, codec: Codec) -> FramedCorpus:
-    sources, targets = (
-        Framed(corpus.sources, codec.as_source),
-        Framed(corpus.targets, codec.as_target),
-    )
+    sources = Framed(corpus.sources, codec.as_source)
+    targets = Framed(corpus.targets, codec.as_target)
     return FramedCorpus(corpus, sources, targets)
 
 
 def tokenize(rows: list[Example], codec: Codec) -> Corpus:
+    """Encodes the examples chunk by chunk, which bounds the tokeniser's memory."""
     corpus = Corpus(Column(codec, is_target=False), Column(codec, is_target=True))
-    sizes = np.cumsum([len(row.source) + len(row.target or "") for row in rows])
-    ends = np.searchsorted(sizes, np.arange(0, sizes[-1], _CHARACTERS_AT_ONCE)[1:])
+    boundaries = _chunk_boundaries(rows)
     with log.progress(desc="tokenise", unit=" rows", total=len(rows), leave=False, delay=1) as bar:
-        for start, end in itertools.pairwise([0, *ends, len(rows)]):
-            sources = [row.source for row in rows[start:end]]
+        for start, end in itertools.pairwise(boundaries):
+            chunk = rows[start:end]
+            sources = [row.source for row in chunk]
+            encode_targets = functools.partial(codec.encode_targets, sources)
             corpus.sources.extend(sources, codec.source_tokens)
-            encode = functools.partial(codec.encode_targets, sources)
-            corpus.targets.extend(references(rows[start:end]), encode)
-            bar.update(end - start)
+            corpus.targets.extend(references(chunk), encode_targets)
+            bar.update(len(chunk))
     return corpus
+
+
+def _chunk_boundaries(rows: list[Example]) -> list[int]:
+    """Returns the index at which each chunk starts, and lastly the number of rows."""
+    row_ends = np.cumsum([len(row.source) + len(row.target or "") for row in rows])
+    chunk_ends = np.arange(_CHARACTERS_PER_CHUNK, row_ends[-1], _CHARACTERS_PER_CHUNK)
+    return [0, *np.searchsorted(row_ends, chunk_ends).tolist(), len(rows)]

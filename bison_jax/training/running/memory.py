@@ -1,4 +1,4 @@
-"""What to do when a device's memory runs out. `plan` and `train` give the same advice."""
+"""Says what to do when a device's memory runs out. `plan` and `train` give the same advice."""
 
 import contextlib
 import math
@@ -11,33 +11,44 @@ DECODING_ADVICE = "Lower --config.decode.batch_size"
 
 
 def thriftier(rows: int, passes: int, rematerialize: bool) -> Iterator[tuple[int, bool]]:
-    """The (passes, rematerialize) to try next for so many rows a device; the cheaper ones first."""
+    """Yields the (passes, rematerialize) that need less memory, for so many rows a device.
+
+    The options that cost the least time come first. Each halves the rows of a pass, and only when
+    a pass has a single row are the layers recomputed in the backward pass.
+    """
     while passes < rows:
-        passes = math.ceil(rows / (math.ceil(rows / passes) // 2))
+        rows_per_pass = math.ceil(rows / passes)
+        passes = math.ceil(rows / (rows_per_pass // 2))
         yield passes, rematerialize
     if not rematerialize:
         yield rows, True
 
 
 def as_flags(passes: int, rematerialize: bool) -> str:
-    again = " --config.train.rematerialize=true" if rematerialize else ""
-    return f"--config.train.accumulation={passes}{again}"
+    """Returns the flags that choose this option on the command line."""
+    flags = f"--config.train.accumulation={passes}"
+    if rematerialize:
+        flags += " --config.train.rematerialize=true"
+    return flags
 
 
 def training_advice(rows: int, passes: int, rematerialize: bool) -> str:
-    for option in thriftier(rows, passes, rematerialize):
-        return f"Resume with {as_flags(*option)}"
-    return STATE_ADVICE
+    """Returns what to try after a train step of this size has run out of memory."""
+    option = next(thriftier(rows, passes, rematerialize), None)
+    if option is None:
+        return STATE_ADVICE
+    return f"Resume with {as_flags(*option)}"
 
 
 @contextlib.contextmanager
 def explained(advice: str | Callable[[], str]) -> Iterator[None]:
+    """Turns an out-of-memory error into a `RunError` that gives the advice."""
     try:
         yield
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        advice = advice if isinstance(advice, str) else advice()
+        sentence = advice if isinstance(advice, str) else advice()
         raise RunError(
-            f"The device ran out of memory. {advice}. Earlier checkpoints are whole."
+            f"The device ran out of memory. {sentence}. Earlier checkpoints are whole."
         ) from error

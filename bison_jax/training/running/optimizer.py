@@ -1,4 +1,8 @@
-"""The paper's optimiser: Adam with decoupled weight decay, warm-up and linear decay."""
+"""Builds the optimiser, and gives the learning rate of each step.
+
+The paper uses Adam with decoupled weight decay, warm-up and linear decay. Muon can take Adam's
+place for the layers' matrices.
+"""
 
 from fractions import Fraction
 from typing import Any
@@ -12,98 +16,140 @@ from jax import Array
 from bison_jax.config import TrainConfig
 from bison_jax.models.layers import TransformerConfig
 
+_BERT_BASE_RATE = 1e-4  # the paper's
+_BERT_BASE_WIDTH = 768
+_BERT_BASE_LAYERS = 12
+_LORA_RATE_FACTOR = 4  # A product of two small matrices moves more slowly than one matrix.
+_MAX_INVERSE_SQRT_WARM_UP_STEPS = 8000
+
 _MOMENTUM = 0.9
-_MUON_SIZE = 0.2  # the root mean square of an update, which is about Adam's
-_MUON_TURNS = 3  # Each takes a CPU about a twentieth of a step, so fewer than the usual five.
-_WIDEST_FOR_MUON = 128
-_MOST_WARM_UP = 8000  # steps of the inverse-square-root schedule
-_LORA_RATE = 4  # times the usual one, since a product of two small matrices moves more slowly
+_MAX_GRADIENT_NORM = 1.0
+
+_MAX_WIDTH_FOR_MUON = 128
+_MUON_UPDATE_RMS = 0.2  # the root mean square of an update, which is about Adam's
+# An iteration takes a CPU about a twentieth of a step, so there are fewer than the usual five.
+_NEWTON_SCHULZ_ITERATIONS = 3
 
 
 def usual_rate(width: int, layers: int, lora_rank: int = 0) -> float:
-    """The paper's 1e-4 for bert-base, and more for a narrower or shallower encoder."""
-    rate = 1e-4 * 768 / width * (12 / layers) ** 0.5
-    return float(f"{rate * (_LORA_RATE if lora_rank else 1):.2g}")
+    """Returns the paper's rate for bert-base, and a higher one for a smaller encoder."""
+    rate = _BERT_BASE_RATE * _BERT_BASE_WIDTH / width * (_BERT_BASE_LAYERS / layers) ** 0.5
+    if lora_rank:
+        rate *= _LORA_RATE_FACTOR
+    return float(f"{rate:.2g}")  # rounded to two significant digits
+
+
+def usual_kind(encoder: TransformerConfig, lora_rank: int = 0) -> str:
+    """Returns the name of the optimiser that suits the encoder.
+
+    Muon's work grows with the cube of the width and a step's with the square, so Muon pays only
+    for a narrow encoder.
+    """
+    if encoder.width <= _MAX_WIDTH_FOR_MUON and not lora_rank:
+        return "muon"
+    return "adam"
 
 
 def rate_at(step: int, total_steps: int, train: TrainConfig, encoder: TransformerConfig) -> float:
-    """It is an input of the compiled step, which so serves runs of any rate and length."""
+    """Returns the learning rate of a step.
+
+    The rate is an input of the compiled step, so that one program serves any rate and length.
+    """
     rate = train.learning_rate
-    rate = usual_rate(encoder.width, encoder.layers) if rate is None else rate
-    warm_up = int(total_steps * Fraction(str(train.warmup)))  # 0.29 of 100 is not 28.
+    if rate is None:
+        rate = usual_rate(encoder.width, encoder.layers)
+    # The fraction is exact. In floating point, 0.29 of 100 steps would be 28.
+    warm_up = int(total_steps * Fraction(str(train.warmup)))
+
     if train.schedule == "inverse_sqrt":
-        # The Transformer's own (Vaswani et al., 2017), in which the rate is a factor, not the peak.
-        warm_up = min(max(warm_up, 1), _MOST_WARM_UP)
-        return rate * encoder.width**-0.5 * min((step + 1) ** -0.5, (step + 1) * warm_up**-1.5)
+        # In the Transformer's schedule (Vaswani et al., 2017), the rate is a factor, not the peak.
+        warm_up = min(max(warm_up, 1), _MAX_INVERSE_SQRT_WARM_UP_STEPS)
+        rising = (step + 1) * warm_up**-1.5
+        falling = (step + 1) ** -0.5
+        return rate * encoder.width**-0.5 * min(falling, rising)
+
     if step < warm_up:
         return rate * step / warm_up
     return rate * max(total_steps - step, 0) / max(total_steps - warm_up, 1)
 
 
-def usual_kind(encoder: TransformerConfig, lora_rank: int = 0) -> str:
-    """Muon's work grows with the cube of the width, and a step's with the square."""
-    return "muon" if encoder.width <= _WIDEST_FOR_MUON and not lora_rank else "adam"
-
-
 def make_optimizer(
     weight_decay: float = 0.01,
     kind: str | None = "adam",
-    is_held: np.ndarray | None = None,  # for each row of the tokens' tables
+    is_held: np.ndarray | None = None,  # for each token's row, whether it stays as it is
 ) -> optax.GradientTransformation:
-    """Its updates are still to be multiplied by minus the rate."""
-
-    def decayed(params: optax.Params) -> optax.Params:
-        # Biases and LayerNorm, which get no decay, are exactly the vectors.
-        return jax.tree.map(lambda x: x.ndim > 1, params)
-
-    adam = optax.scale_by_adam(b1=_MOMENTUM, b2=0.999, eps=1e-6)
-    holding = optax.identity() if is_held is None else _holding(is_held)
+    """Returns an optimiser whose updates are still to be multiplied by minus the rate."""
+    direction = optax.scale_by_adam(b1=_MOMENTUM, b2=0.999, eps=1e-6)
+    if kind == "muon":
+        direction = _with_muon(direction)
+    zero_held_rows = optax.identity() if is_held is None else _zero_held_rows(is_held)
     return optax.chain(
-        holding,
-        optax.clip_by_global_norm(1.0),
-        _with_muon(adam) if kind == "muon" else adam,
-        optax.add_decayed_weights(weight_decay, decayed),
-        holding,
+        zero_held_rows,  # Their gradients must not reach the norm or the moments.
+        optax.clip_by_global_norm(_MAX_GRADIENT_NORM),
+        direction,
+        optax.add_decayed_weights(weight_decay, _decay_mask),
+        zero_held_rows,  # Nor may they decay.
     )
 
 
-def _holding(is_held: np.ndarray) -> optax.GradientTransformation:
-    def held(path: tuple[Any, ...], x: Array) -> Array:
-        part, name = (key.key for key in (*path, *path)[-2:])
-        if part == "words":  # Of a frozen table, these are only the last rows.
-            return jnp.where(is_held[-len(x) :, None], 0, x)
-        return jnp.where(is_held, 0, x) if (part, name) == ("head", "bias") else x
+def _decay_mask(params: optax.Params) -> optax.Params:
+    """Marks the weights that decay: all but the vectors, which are the biases and LayerNorm."""
+    return jax.tree.map(lambda weight: weight.ndim > 1, params)
 
-    return optax.stateless(lambda updates, _: jax.tree.map_with_path(held, updates))
+
+def _zero_held_rows(is_held: np.ndarray) -> optax.GradientTransformation:
+    """Zeroes the updates of the held tokens, in the embeddings and in the head's bias."""
+
+    def zero_rows(path: tuple[Any, ...], update: Array) -> Array:
+        names = [entry.key for entry in path]
+        module = names[-2] if len(names) > 1 else names[0]
+        if module == "words":
+            # Where the table is frozen, only its last rows train and have an update.
+            return jnp.where(is_held[-len(update) :, None], 0, update)
+        if module == "head" and names[-1] == "bias":
+            return jnp.where(is_held, 0, update)
+        return update
+
+    return optax.stateless(lambda updates, _: jax.tree.map_with_path(zero_rows, updates))
 
 
 def _with_muon(adam: optax.GradientTransformation) -> optax.GradientTransformation:
-    """The layers' matrices move by Adam's momentum, made orthogonal (Jordan et al., 2024)."""
+    """Moves the layers' matrices by Adam's momentum, made orthogonal (Jordan et al., 2024).
 
-    def of_one(path: tuple[Any, ...], by_adam: Array, gradient: Array, momentum: Array) -> Array:
-        if not (path[0].key.startswith("layer_") and path[-1].key == "weight"):
-            return by_adam
-        ahead = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
-        return _MUON_SIZE * ahead.size**0.5 * _normalised(_orthogonal(ahead))
+    All other weights keep Adam's update, and the state is Adam's own.
+    """
+
+    def update_weight(
+        path: tuple[Any, ...], adam_update: Array, gradient: Array, momentum: Array
+    ) -> Array:
+        is_layer_matrix = path[0].key.startswith("layer_") and path[-1].key == "weight"
+        if not is_layer_matrix:
+            return adam_update
+        nesterov = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
+        update_norm = _MUON_UPDATE_RMS * nesterov.size**0.5
+        return update_norm * _normalised(_orthogonalised(nesterov))
 
     def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        updates, state = adam.update(gradients, state, params)
-        return jax.tree.map_with_path(of_one, updates, gradients, state.mu), state
+        adam_updates, state = adam.update(gradients, state, params)
+        updates = jax.tree.map_with_path(update_weight, adam_updates, gradients, state.mu)
+        return updates, state
 
     return optax.GradientTransformation(adam.init, update)
 
 
 @jax.jit
-def _orthogonal(matrix: Array) -> Array:
-    """Newton and Schulz's iteration, which takes the singular values toward 1."""
-    if len(matrix) > matrix.shape[1]:
-        return _orthogonal(matrix.T).T
+def _orthogonalised(matrix: Array) -> Array:
+    """Takes the matrix's singular values toward 1, by Newton and Schulz's iteration."""
+    rows, columns = matrix.shape
+    if rows > columns:  # The transpose has the smaller Gram matrix.
+        return _orthogonalised(matrix.T).T
 
-    def nearer(_: Array, x: Array) -> Array:
-        square = x @ x.T
-        return 3.4445 * x + (2.0315 * square @ square - 4.775 * square) @ x
+    def iterate(_: Array, x: Array) -> Array:
+        # This maps a singular value s to 3.4445 s - 4.775 s^3 + 2.0315 s^5, as in Muon.
+        gram = x @ x.T
+        return 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
 
-    return jax.lax.fori_loop(0, _MUON_TURNS, nearer, _normalised(matrix))
+    return jax.lax.fori_loop(0, _NEWTON_SCHULZ_ITERATIONS, iterate, _normalised(matrix))
 
 
 def _normalised(matrix: Array) -> Array:

@@ -1,4 +1,4 @@
-"""One training step, as a pure function of one device's share of the batch."""
+"""Defines one training step, as a pure function of one device's share of the batch."""
 
 import functools
 import math
@@ -17,29 +17,31 @@ from bison_jax.runtime import devices
 from bison_jax.runtime.arrays import Tree
 from bison_jax.training.running.trainable import joined
 
-# Tokens x width x layers of one pass on one device, which its memory is proportional to.
-# For bert-base: 2,048 tokens on a CPU and 4,096 on an accelerator of 16 GB.
-_CPU_PASS_SIZE = 2048 * 768 * 12
-_ACCELERATOR_PASS_SIZE = 4096 * 768 * 12
+# The size of a pass on one device is its tokens x width x layers, which its memory is proportional
+# to. For bert-base, these allow 2,048 tokens on a CPU and 4,096 on an accelerator of 16 GB.
+_MAX_CPU_PASS_SIZE = 2048 * 768 * 12
+_MAX_ACCELERATOR_PASS_SIZE = 4096 * 768 * 12
 # A CPU is faster with few tokens at once, which stay in its cache. That pays only where the
 # vocabulary is cut, since each pass adds up a gradient for every embedding row.
-_CACHED_TOKENS = 768
+_MAX_TOKENS_IN_CPU_CACHE = 768
 
 
 class TrainState(NamedTuple):
-    params: Params
+    """Holds all that a step changes."""
+
+    params: Params  # only the weights that train
     optimizer: optax.OptState
 
 
 class StepMetrics(NamedTuple):
-    loss: Array
+    loss: Array  # the mean over the batch's tokens
     gradient_norm: Array
     learning_rate: Array
 
 
 def train_step(
     state: TrainState,
-    batch: Batch[Array],  # of [passes, rows, ...]
+    batch: Batch[Array],  # Its arrays are [passes, rows, ...].
     step: Array,
     rate: Array,
     fixed: Params,  # the parameters that are not in the state, since they do not train
@@ -48,63 +50,81 @@ def train_step(
     optimizer: optax.GradientTransformation,
     seed: int,
 ) -> tuple[TrainState, StepMetrics]:
-    placeholder_key, dropout_key = jax.random.split(jax.random.fold_in(jax.random.key(seed), step))
+    # 1. Derive the random keys from the step's number, so that a resumed run draws the same.
+    step_key = jax.random.fold_in(jax.random.key(seed), step)
+    placeholder_key, dropout_key = jax.random.split(step_key)
 
+    # 2. Sum the loss, the tokens and the gradients over all passes of all devices.
     def pass_loss(params: Params, rows: Batch[Array]) -> tuple[Array, Array]:
-        # Placeholders are drawn by row; dropout by pass, which its first row identifies.
+        # Placeholders are drawn by row. Dropout is drawn by pass, which its first row identifies.
         keys = Keys(placeholder_key, jax.random.fold_in(dropout_key, rows.places[0]))
-        total, tokens = loss(joined(params, fixed), rows, keys)
-        return total, tokens.astype(jnp.float32)
+        loss_sum, token_count = loss(joined(params, fixed), rows, keys)
+        return loss_sum, token_count.astype(jnp.float32)
 
-    one_pass = functools.partial(jax.value_and_grad(pass_loss, has_aux=True), state.params)
-    sums = _sum_over_passes(one_pass, batch)
-    if jax.lax.axis_size(devices.AXIS) > 1:  # A sum over one device would still copy them all.
+    run_pass = functools.partial(jax.value_and_grad(pass_loss, has_aux=True), state.params)
+    sums = _sum_over_passes(run_pass, batch)
+    if jax.lax.axis_size(devices.AXIS) > 1:  # A sum over one device would still copy every array.
         sums = jax.lax.psum(sums, devices.AXIS)
-    (total, tokens), gradients = sums
-    tokens = jnp.maximum(tokens, 1)
+    (loss_sum, token_count), gradient_sums = sums
+    token_count = jnp.maximum(token_count, 1)
 
-    def update(state: TrainState, gradients: Params) -> tuple[TrainState, Array]:
-        gradients = jax.tree.map(lambda gradient: gradient / tokens, gradients)
-        updates, moments = optimizer.update(gradients, state.optimizer, state.params)
+    # 3. Update the weights by the mean gradient of a token.
+    def update(state: TrainState, gradient_sums: Params) -> tuple[TrainState, Array]:
+        gradients = jax.tree.map(lambda gradient: gradient / token_count, gradient_sums)
+        updates, optimizer_state = optimizer.update(gradients, state.optimizer, state.params)
         params = optax.tree.add_scale(state.params, -rate, updates)
-        return TrainState(params, moments), optax.tree.norm(gradients)
+        return TrainState(params, optimizer_state), optax.tree.norm(gradients)
 
-    state, norm = _in_place(update, state, gradients)
-    return state, StepMetrics(total / tokens, norm, rate)
+    state, gradient_norm = _call_in_place(update, state, gradient_sums)
+    return state, StepMetrics(loss_sum / token_count, gradient_norm, rate)
 
 
 def choose_passes(
-    rows: int, length: int, encoder: TransformerConfig, platform: str, is_cut: bool = False
+    rows: int,
+    length: int,
+    encoder: TransformerConfig,
+    platform: str,
+    is_cut: bool = False,  # whether the vocabulary is cut to the tokens that the data uses
 ) -> int:
-    """How many passes a device needs for `rows` sequences of `length`, with few filler rows."""
-    budget = (
-        _CPU_PASS_SIZE if platform == "cpu" else _ACCELERATOR_PASS_SIZE * devices.memory_scale()
-    )
-    tokens = budget // (encoder.width * encoder.layers)
+    """Returns how many passes a device needs for `rows` sequences of `length` tokens."""
+    if platform == "cpu":
+        max_pass_size = _MAX_CPU_PASS_SIZE
+    else:
+        max_pass_size = _MAX_ACCELERATOR_PASS_SIZE * devices.memory_scale()
+    max_tokens = max_pass_size // (encoder.width * encoder.layers)
     if is_cut and platform == "cpu":
-        tokens = min(tokens, _CACHED_TOKENS)
-    fewest = math.ceil(rows / max(1, tokens // length))
-    return min(range(fewest, 2 * fewest), key=lambda passes: -rows % passes)
+        max_tokens = min(max_tokens, _MAX_TOKENS_IN_CPU_CACHE)
+    max_rows = max(1, max_tokens // length)
+    min_passes = math.ceil(rows / max_rows)
+
+    # All passes have the same number of rows, so a few more passes may need less filling.
+    def filler_rows(passes: int) -> int:
+        return math.ceil(rows / passes) * passes - rows
+
+    return min(range(min_passes, 2 * min_passes), key=filler_rows)
 
 
-def _in_place(function: Callable[..., Tree], *trees: object) -> Tree:
-    """`function(*trees)`, with the device axis of 1 that the state is stored with.
+def _call_in_place(function: Callable[..., Tree], *trees: object) -> Tree:
+    """Computes `function(*trees)` with the device axis of size 1 that the state is stored with.
 
     XLA for CPUs overwrites an array only with one of the same shape, and else copies it first.
     """
-    results = jax.vmap(function)(*jax.tree.map(lambda x: x[None], trees))
+    with_device_axis = jax.tree.map(lambda x: x[None], trees)
+    results = jax.vmap(function)(*with_device_axis)
     return jax.tree.map(lambda x: x[0], results)
 
 
 def _sum_over_passes(function: Callable[[Batch], Tree], batch: Batch) -> Tree:
-    first = jax.tree.map(lambda x: x[0], batch)
+    """Applies the function to the batch's passes in turn, and adds up the results."""
+    first_pass = jax.tree.map(lambda x: x[0], batch)
     if len(batch.places) == 1:
-        return function(first)
-    # Jitted, so that finding the shapes and running the loop share one trace.
+        return function(first_pass)
+    # It is jitted so that finding the shapes and running the loop share one trace.
     function = jax.jit(function)
-    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, first))
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, first_pass))
 
-    def add(sums: Tree, rows: Batch) -> tuple[Tree, None]:
+    def add_pass(sums: Tree, rows: Batch) -> tuple[Tree, None]:
         return jax.tree.map(jnp.add, sums, function(rows)), None
 
-    return jax.lax.scan(add, zeros, batch)[0]
+    sums, _ = jax.lax.scan(add_pass, zeros, batch)
+    return sums

@@ -1,8 +1,8 @@
-"""The state on the devices, and the compiled step that advances it."""
+"""Keeps the state of training on the devices, and advances it with the compiled step."""
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
@@ -23,7 +23,7 @@ from bison_jax.training.running.trainable import Shares, Trainable
 def make_step(
     config: Config, network: Network, is_held: np.ndarray | None = None
 ) -> tuple[Callable[..., tuple[TrainState, StepMetrics]], optax.GradientTransformation]:
-    """One device's step, and its optimiser."""
+    """Returns one device's train step, and the optimiser that it uses."""
     network = network.with_config(rematerialize=config.train.rematerialize)
     optimizer = make_optimizer(config.train.weight_decay, config.train.optimizer, is_held)
     step = functools.partial(
@@ -36,93 +36,132 @@ def make_step(
 
 
 class Trainer:
+    """Takes the steps of a run. Every device has a copy of the state and a share of each batch."""
+
     def __init__(
         self,
         config: Config,
         network: Network,
         batches: Batches,
-        params: Params,  # to begin with
+        params: Params,  # the weights to begin with
         trainable: Trainable | None = None,
     ) -> None:
-        self._config, self.network, self.batches = config, network, batches
+        self._config = config
+        self.network = network
+        self.batches = batches
+        self.step = 0  # how many steps have been taken
         self.total_steps = config.train.steps or config.train.epochs * batches.steps_per_epoch
+
         self._trainable = trainable or Trainable.of(config, network)
-        step, self.optimizer = make_step(config, network, self._trainable.is_held)
-        self._compiled_step = devices.map_all_devices(step, donate=(0,))
-        self._rows = math.ceil(batches.size / devices.all_device_count())
-        self._with_tracks = jax.jit(jax.vmap(jax.vmap(network.with_tracks)))
-        self._ceiling = allocator.Ceiling()
-        self._builder = ThreadPoolExecutor(1, "batches")
-        self._prefetched: dict[int, Future[Batch]] = {}
+        device_step, self.optimizer = make_step(config, network, self._trainable.is_held)
+        self._compiled_step = devices.map_all_devices(device_step, donate=(0,))
+        self._memory_ceiling = allocator.Ceiling()
+
+        self._rows_per_device = math.ceil(batches.size / devices.all_device_count())
+        # The two mapped axes are the devices and the passes.
+        self._add_tracks = jax.jit(jax.vmap(jax.vmap(network.with_tracks)))
+        self._batch_builder = ThreadPoolExecutor(1, "batches")
+        self._prefetched: dict[int, Future[Batch]] = {}  # the next step's batch, under its step
 
         trained, fixed, self._whole_tables = self._trainable.split(params, config.train.seed)
-        moments = jax.eval_shape(self.optimizer.init, trained)
-        moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), moments)
-        self.state, self._fixed = devices.replicate((TrainState(trained, moments), fixed))
-        self.step = 0  # steps taken
+        optimizer_shapes = jax.eval_shape(self.optimizer.init, trained)
+        optimizer_state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), optimizer_shapes)
+        self.state, self._fixed = devices.replicate((TrainState(trained, optimizer_state), fixed))
 
     def resume(self, state: TrainState, step: int) -> None:
+        """Goes on from a state on the host, which was reached after so many steps."""
         del self.state  # The devices may lack room for two.
-        self.state, self.step = devices.replicate(state), step
+        self.state = devices.replicate(state)
+        self.step = step
 
     def whole_params(self, trained: Params | None = None) -> Params:
-        """On the host, from the weights that train: a checkpoint's, or else those of now."""
+        """Returns all the network's parameters, on the host.
+
+        The weights that train are the current ones, unless `trained` gives a checkpoint's.
+        """
         trained = trained or devices.first_copy(self.state.params)
         fixed = devices.first_copy(self._fixed)
         return self._trainable.merge(Shares(trained, fixed, self._whole_tables))
 
     def advance(self) -> StepMetrics:
         """Starts the next step, and returns its replicated metrics without waiting for them."""
-        step, ready = self.step, self._prefetched.get(self.step)
-        batch = ready.result() if ready else self._own_batch(step)
-        self._prefetched = {step + 1: self._builder.submit(self._own_batch, step + 1)}
+        step = self.step
+        if step in self._prefetched:
+            batch = self._prefetched[step].result()
+        else:
+            batch = self._own_batch(step)
+        self._prefetched = {step + 1: self._batch_builder.submit(self._own_batch, step + 1)}
+
         self.state, metrics = self._compiled_step(*self._inputs(step, batch))
-        self._ceiling.enforce()
+        self._memory_ceiling.enforce()
         self.step += 1
         return metrics
 
     def length_at(self, step: int) -> int:
-        """The tokens in a row of that step's batch."""
+        """Returns how many tokens a row of that step's batch has."""
         slots = self.batches.slots_at(step)
         return self.batches.width_at(step) + int(self.network.slot_tokens(slots, slots))
 
     def shape_at(self, step: int) -> tuple[int, int]:
-        """Steps of one shape share a program."""
+        """Returns the length and the slots of that step. Steps of one shape share a program."""
         return self.length_at(step), self.batches.slots_at(step)
 
     def memory_advice(self) -> str:
-        """For the step that needs most."""
-        steps = range(max(self.step - devices.steps_ahead() - 1, 0), self.step + 1)
-        passes = max(map(self._passes_at, steps))
-        return memory.training_advice(self._rows, passes, self._config.train.rematerialize)
+        """Returns what to try after a step has run out of memory."""
+        # Any step under way may have failed, so the advice is for the one that needs most.
+        first_step = max(self.step - devices.steps_ahead() - 1, 0)
+        passes = max(self._passes_at(step) for step in range(first_step, self.step + 1))
+        rematerialize = self._config.train.rematerialize
+        return memory.training_advice(self._rows_per_device, passes, rematerialize)
 
     def compile_shapes(self) -> int:
-        """Those of the next epoch's steps, side by side, so that none waits. Gives their count."""
+        """Compiles the next epoch's programs side by side, so that no step waits for its own.
+
+        Returns how many programs there are.
+        """
         end = min(self.step + self.batches.steps_per_epoch, self.total_steps)
-        steps = {self.shape_at(x): x for x in range(self.step, end)}
-        inputs = (self._inputs(step, self._own_batch(step)) for step in steps.values())
-        devices.compile_side_by_side(self._compiled_step.lower(*each) for each in inputs)
+        step_by_shape = {self.shape_at(step): step for step in range(self.step, end)}
+
+        def lowered_programs() -> Iterator[jax.stages.Lowered]:
+            for step in step_by_shape.values():
+                inputs = self._inputs(step, self._own_batch(step))
+                yield self._compiled_step.lower(*inputs)
+
+        devices.compile_side_by_side(lowered_programs())
         allocator.give_back_free_memory()
-        return len(steps)
+        return len(step_by_shape)
 
     def _inputs(self, step: int, batch: Batch) -> tuple[object, ...]:
+        """Returns the arguments of `train_step`, each with a first axis for the devices."""
         rate = rate_at(step, self.total_steps, self._config.train, self.network.config)
-        numbers = (np.full(devices.device_count(), x) for x in (np.int32(step), np.float32(rate)))
-        return self.state, batch, *numbers, self._fixed
+        steps = np.full(devices.device_count(), step, np.int32)
+        rates = np.full(devices.device_count(), rate, np.float32)
+        return self.state, batch, steps, rates, self._fixed
 
     def _passes_at(self, step: int) -> int:
-        length, is_cut = self.length_at(step), self._trainable.tokens is not None
-        chosen = choose_passes(self._rows, length, self.network.config, devices.platform(), is_cut)
-        return min(self._rows, self._config.train.accumulation or chosen)
+        passes = self._config.train.accumulation
+        if not passes:
+            passes = choose_passes(
+                self._rows_per_device,
+                self.length_at(step),
+                self.network.config,
+                devices.platform(),
+                is_cut=self._trainable.tokens is not None,
+            )
+        return min(self._rows_per_device, passes)
 
     def _own_batch(self, step: int) -> Batch:
-        """This host's slice of the one global batch."""
+        """Returns this host's slice of the one batch that all hosts share."""
         passes = self._passes_at(step)
         batch = self.batches.batch_at(step, devices=devices.all_device_count(), passes=passes)
-        first = hosts.index() * devices.device_count()
-        batch = jax.tree.map(lambda x: x[first : first + devices.device_count()], batch)
+        start = hosts.index() * devices.device_count()
+        end = start + devices.device_count()
+        batch = jax.tree.map(lambda x: x[start:end], batch)
+
         # On an accelerator the tracks would be a few small kernels for each slot, in each step.
-        is_for_the_host = devices.platform() != "cpu" and self.network.verifies_drafts
-        if not (is_for_the_host and (cpu := devices.host_cpu())):
-            return batch
-        return jax.device_get(self._with_tracks(jax.device_put(batch, cpu)))
+        # So the host's CPU computes them beforehand, if JAX can use it.
+        if devices.platform() != "cpu" and self.network.verifies_drafts:
+            cpu = devices.host_cpu()
+            if cpu:
+                batch = jax.device_get(self._add_tracks(jax.device_put(batch, cpu)))
+        return batch

@@ -1,13 +1,11 @@
-"""Which tokens a cut head has, and which have embeddings that train.
+"""Chooses the tokens that a cut head has, and the tokens whose embeddings train.
 
 A token that fewer than three rows hold may be part of a secret. So the head does not list it, and
 its embedding stays the backbone's, like that of a token which no row holds.
 """
 
 import collections
-import itertools
 import logging
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -16,62 +14,94 @@ from bison_jax.text.spelling import FEWEST_ROWS
 from bison_jax.training.running.corpus import Corpus
 
 _log = logging.getLogger(__name__)
-_SMALLEST_GROWTH, _LARGEST_GROWTH = 2**10, 2**15
+
+# A head that lacks too many tokens grows by the tokeniser's first so many.
+_SMALLEST_GROWTH = 2**10
+_LARGEST_GROWTH = 2**15  # This limit holds only where bytes can spell what the head lacks.
 # The share of the target tokens that a head may lack, if bytes can spell them and if not.
-_MOST_SPELT, _MOST_LOST = 0.02, 0.002
+_MAX_SPELT_SHARE = 0.02
+_MAX_LOST_SHARE = 0.002
 
 
 def rare_tokens(codec: Codec, train: Corpus) -> np.ndarray:
-    """[V] booleans."""
-    rows = collections.Counter[int]()
-    for row in range(len(train.sources.lengths)):
-        rows.update({*train.sources.tokens(row), *train.targets.tokens(row)})
-    common = [token for token, count in rows.items() if count >= FEWEST_ROWS]
+    """Returns [V] booleans that mark the tokens which too few training rows hold."""
+    row_counts: collections.Counter[int] = collections.Counter()
+    for row in range(train.row_count):
+        row_counts.update(set(train.sources.tokens(row) + train.targets.tokens(row)))
+    common = [token for token, count in row_counts.items() if count >= FEWEST_ROWS]
     return ~np.isin(np.arange(codec.size), [*common, *codec.special, *codec.label_tokens])
 
 
-def of_head(codec: Codec, corpora: dict[str, Corpus], rare: np.ndarray | None) -> set[int]:
-    """The training targets' tokens that cannot be copied, and more if too many would be lacking.
+def of_head(codec: Codec, corpora: dict[str, Corpus], is_rare: np.ndarray | None) -> set[int]:
+    """Returns the tokens of a cut head.
 
-    It grows by the tokeniser's first tokens, which are its most frequent and tell nothing.
+    They are the training targets' tokens that cannot be copied. If `is_rare` is given, the rare
+    ones are left out, and the head grows until it lacks only a few. It grows by the tokeniser's
+    first tokens, which are its most frequent and tell nothing about the data.
     """
-    uncopied = {x: _uncopied(codec, corpora[x]) for x in ("train", "dev") if x in corpora}
-    head = {token for token in uncopied["train"] if rare is None or not rare[token]}
+    uncopied = {}
+    for split in ("train", "dev"):
+        if split in corpora:
+            uncopied[split] = _count_uncopied_tokens(codec, corpora[split])
+
+    head = {token for token in uncopied["train"] if is_rare is None or not is_rare[token]}
     head |= codec.always_in_head
-    if rare is not None:
-        totals = {split: max(corpora[split].targets.lengths.sum(), 1) for split in uncopied}
-
-        def lacking(growth: int) -> float:
-            return max(
-                sum(n for token, n in counts.items() if token >= growth and token not in head)
-                / totals[split]
-                for split, counts in uncopied.items()
-            )
-
-        size = codec.tokenizer.size
-        most = min(_LARGEST_GROWTH, size) if codec.has_forms else size
-        allowed = lacking(most) + (_MOST_SPELT if codec.has_forms else _MOST_LOST)
-        growths = itertools.chain(
-            [0], (min(_SMALLEST_GROWTH << n, most) for n in itertools.count())
-        )
-        head.update(range(next(growth for growth in growths if lacking(growth) <= allowed)))
-    return head if codec.task.writes_unknown else head - {codec.tokenizer.unknown}
+    if is_rare is not None:
+        growth = _needed_growth(codec, corpora, uncopied, head)
+        head.update(range(growth))
+    if not codec.task.writes_unknown:
+        head.discard(codec.tokenizer.unknown)
+    return head
 
 
 def used_tokens(codec: Codec, train: Corpus) -> np.ndarray | None:
-    """Where the head is cut, no others get a gradient."""
+    """Returns the tokens that can get a gradient, or None for all if the head is not cut."""
     if codec.vocabulary is None:
         return None
-    always = np.array([*codec.vocabulary, *codec.special, *codec.label_tokens])
-    used = np.unique(np.concatenate([always, train.sources.distinct(), train.targets.distinct()]))
+    always_used = np.array([*codec.vocabulary, *codec.special, *codec.label_tokens])
+    used = np.concatenate([always_used, train.sources.distinct(), train.targets.distinct()])
     _log.info(f"Of {codec.size} tokens, the head has {len(codec.vocabulary)}.")
-    return used
+    return np.unique(used)
 
 
-def _uncopied(codec: Codec, corpus: Corpus) -> collections.Counter[int]:
-    def of_row(row: int) -> Iterable[int]:
-        source, target = corpus.sources.tokens(row), corpus.targets.tokens(row)
-        return codec.uncopied(codec.as_source(source).ids, codec.as_target(target).ids)
+def _count_uncopied_tokens(codec: Codec, corpus: Corpus) -> collections.Counter[int]:
+    """Counts how often each token is in a target and cannot be copied from the source."""
+    counts: collections.Counter[int] = collections.Counter()
+    for row in range(corpus.row_count):
+        source = codec.as_source(corpus.sources.tokens(row))
+        target = codec.as_target(corpus.targets.tokens(row))
+        counts.update(codec.uncopied(source.ids, target.ids))
+    return counts
 
-    rows = range(len(corpus.sources.lengths))
-    return collections.Counter(itertools.chain.from_iterable(map(of_row, rows)))
+
+def _needed_growth(
+    codec: Codec,
+    corpora: dict[str, Corpus],
+    uncopied: dict[str, collections.Counter[int]],  # by split
+    head: set[int],
+) -> int:
+    """Returns how many of the tokeniser's first tokens the head needs, to lack few others."""
+    token_totals = {split: max(corpora[split].targets.lengths.sum(), 1) for split in uncopied}
+
+    def lacking_share(growth: int) -> float:
+        """Returns the share of target tokens that the grown head lacks, in the worst split."""
+        shares = []
+        for split, counts in uncopied.items():
+            lacking = [token for token in counts if token >= growth and token not in head]
+            shares.append(sum(counts[token] for token in lacking) / token_totals[split])
+        return max(shares)
+
+    if codec.has_forms:
+        max_growth = min(_LARGEST_GROWTH, codec.tokenizer.size)
+        tolerance = _MAX_SPELT_SHARE
+    else:
+        max_growth = codec.tokenizer.size
+        tolerance = _MAX_LOST_SHARE
+    # What even the largest head would lack does not count against a smaller one.
+    allowed_share = lacking_share(max_growth) + tolerance
+
+    growth = 0
+    while lacking_share(growth) > allowed_share:
+        doubled = max(2 * growth, _SMALLEST_GROWTH)
+        growth = min(doubled, max_growth)
+    return growth

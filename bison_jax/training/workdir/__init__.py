@@ -1,4 +1,4 @@
-"""All that a run stores, and the places where it can lie."""
+"""Stores all that a run writes, in any of the places where a workdir can lie."""
 
 import os
 
@@ -14,10 +14,11 @@ PLACES: list[type[place.Place]] = [
 
 
 def place_of(workdir: str | os.PathLike[str]) -> place.Place:
+    """Returns the place that stores a workdir of this name."""
     name = os.fspath(workdir)
     if "://" not in name:
         name = os.path.abspath(os.path.expanduser(name))  # Orbax needs absolute paths.
-    for kind in PLACES:
-        if kind.accepts(name):
-            return kind(name)
+    for place_class in PLACES:
+        if place_class.accepts(name):
+            return place_class(name)
     raise UserError(f"The workdir {name} is of an unknown kind. Give a folder, or gs://...")

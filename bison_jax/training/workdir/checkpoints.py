@@ -1,11 +1,11 @@
-"""Orbax checkpoints in `state/STEP`: the latest, to resume from, and the best."""
+"""Keeps Orbax checkpoints in `state/STEP`: the latest, to resume from, and the best."""
 
 import contextlib
 import dataclasses
 import logging
 import sys
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -21,49 +21,73 @@ from bison_jax.runtime import aside, hosts, storage
 from bison_jax.training.running.step import TrainState
 from bison_jax.training.workdir.history import History
 
-_MOMENTS = ("mu", "nu")  # Adam's
+_ADAM_MOMENTS = ("mu", "nu")
+_MAX_QUOTED_CHARACTERS = 300  # of Orbax's error, in ours
 T = TypeVar("T")
 
 
+class _Checkpoint(NamedTuple):
+    params: Params
+    moments: dict[str, Params]
+    history: History
+
+
 def latest_step(folder: epath.Path) -> int | None:
-    return _alone(_latest_step, folder) if folder.exists() else None
+    """Returns the step of the newest checkpoint, or None if there is none."""
+    if not folder.exists():
+        return None
+    return _as_single_host(_latest_step, folder)
 
 
 def save(
     folder: epath.Path, step: int, state: TrainState, history: History, keep: Collection[int]
 ) -> None:
-    """Of the earlier checkpoints, only those in `keep` stay."""
+    """Saves a checkpoint, and deletes the earlier ones whose steps are not in `keep`."""
     # The saved form has names of our own, so that it outlives changes to Optax's classes.
-    saved = {"params": state.params, **{m: optax.tree.get(state.optimizer, m) for m in _MOMENTS}}
-    _alone(_save, folder, step, {"state": saved, "history": dataclasses.asdict(history)}, keep)
+    saved_state = {"params": state.params}
+    for name in _ADAM_MOMENTS:
+        saved_state[name] = optax.tree.get(state.optimizer, name)
+    items = {"state": saved_state, "history": dataclasses.asdict(history)}
+    _as_single_host(_save, folder, step, items, keep)
 
 
 def prune(folder: epath.Path, keep: Collection[int]) -> None:
-    """Orbax prunes as it saves, but a scoring after the last save may find a new best."""
-    _alone(_prune, folder, keep)
+    """Deletes all checkpoints but the latest and those whose steps are in `keep`.
+
+    Orbax prunes as it saves, but a scoring after the last save may find a new best.
+    """
+    _as_single_host(_prune, folder, keep)
 
 
 def restore(
     folder: epath.Path, step: int, optimizer: optax.GradientTransformation
 ) -> tuple[TrainState, History]:
-    """The state as NumPy arrays, which fit any number of devices."""
-    params, moments, history = _alone(_load, folder / str(step))
-    blank = jax.eval_shape(optimizer.init, params)
-    return TrainState(params, optax.tree.set(blank, count=np.int32(step), **moments)), history
+    """Loads a checkpoint. The state has NumPy arrays, which fit any number of devices."""
+    checkpoint = _as_single_host(_load, folder / str(step))
+    template = jax.eval_shape(optimizer.init, checkpoint.params)
+    optimizer_state = optax.tree.set(template, count=np.int32(step), **checkpoint.moments)
+    return TrainState(checkpoint.params, optimizer_state), checkpoint.history
 
 
 def trained_params(folder: epath.Path, step: int) -> Params:
-    return _alone(_load, folder / str(step))[0]
+    """Returns a checkpoint's weights, which are only those that train."""
+    return _as_single_host(_load, folder / str(step)).params
 
 
-def _alone(function: Callable[..., T], *arguments: Any) -> T:
-    """Only the first host saves and restores, so Orbax must not know of the others."""
-    return function(*arguments) if hosts.count() == 1 else aside.call(function, *arguments)
+def _as_single_host(function: Callable[..., T], *arguments: Any) -> T:
+    """Calls the function out of sight of the other hosts.
+
+    Only the first host saves and restores, so Orbax must not know of the others.
+    """
+    if hosts.count() == 1:
+        return function(*arguments)
+    return aside.call(function, *arguments)
 
 
 def _latest_step(folder: epath.Path) -> int | None:
     with _checkpointer(folder) as checkpointer:
-        return checkpointer.latest and checkpointer.latest.step
+        latest = checkpointer.latest
+        return None if latest is None else latest.step
 
 
 def _save(folder: epath.Path, step: int, items: dict[str, Any], keep: Collection[int]) -> None:
@@ -72,7 +96,7 @@ def _save(folder: epath.Path, step: int, items: dict[str, Any], keep: Collection
             checkpointer.save_checkpointables(step, items, force=True)
     except Exception as error:
         with contextlib.suppress(Exception):
-            _checkpointer(folder).close()  # which clears away what was written
+            _checkpointer(folder).close()  # A new checkpointer clears away what was half written.
         raise storage.write_failure(f"Cannot save step {step} in {folder}", error) from error
 
 
@@ -83,23 +107,28 @@ def _prune(folder: epath.Path, keep: Collection[int]) -> None:
                 checkpoint.path.rmtree()
 
 
-def _load(path: epath.Path) -> tuple[Params, dict[str, Params], History]:
+def _load(path: epath.Path) -> _Checkpoint:
     try:
         items = ocp.load_checkpointables(path, {"state": None, "history": None})
-        saved = {name: _in_todays_format(tree) for name, tree in items["state"].items()}
-        return saved["params"], {m: saved[m] for m in _MOMENTS}, History(**items["history"])
+        state = {name: _in_todays_format(tree) for name, tree in items["state"].items()}
+        params = state["params"]
+        moments = {name: state[name] for name in _ADAM_MOMENTS}
+        return _Checkpoint(params, moments, History(**items["history"]))
     except Exception as error:
+        cause = first_line(error)[:_MAX_QUOTED_CHARACTERS]
         raise UserError(
-            f"The checkpoint {path} is damaged ({first_line(error)[:300]}). Restore it, or "
+            f"The checkpoint {path} is damaged ({cause}). Restore it, or "
             "move it away to resume from an earlier one."
         ) from error
 
 
 def _in_todays_format(params: Params) -> Params:
-    return unflatten_dict(formats.todays_weights(flatten_dict(params, sep=".")), sep=".")
+    weights = formats.todays_weights(flatten_dict(params, sep="."))
+    return unflatten_dict(weights, sep=".")
 
 
 def _checkpointer(folder: epath.Path, keep: Collection[int] = ()) -> ocp.training.Checkpointer:
+    """Returns a checkpointer that preserves the latest step and those in `keep`."""
     policies = ocp.training.preservation_policies
     policy = policies.AnyPreservationPolicy([policies.LatestN(1), policies.CustomSteps(list(keep))])
     return ocp.training.Checkpointer(
@@ -109,23 +138,25 @@ def _checkpointer(folder: epath.Path, keep: Collection[int] = ()) -> ocp.trainin
 
 @contextlib.contextmanager
 def _without_tracebacks() -> Iterator[None]:
-    """Orbax logs a failed write before it raises it, and each write under way then complains too.
+    """Silences the tracebacks that Orbax prints when a write fails.
 
-    Those may do so at any later time, so after a failure the filters stay.
+    It logs the failure before it raises it, and each write under way then complains too. Those may
+    do so at any later time, so the filters are removed only if the block succeeds.
     """
-    previous, logs = sys.unraisablehook, [logging.getLogger(name) for name in ("absl", "asyncio")]
+    loggers = [logging.getLogger("absl"), logging.getLogger("asyncio")]
+    previous_hook = sys.unraisablehook
 
-    def is_no_error(record: logging.LogRecord) -> bool:
+    def is_below_error(record: logging.LogRecord) -> bool:
         return record.levelno < logging.ERROR
 
-    def hook(report: Any) -> None:
-        if str(report.exc_value) != "Event loop is closed":
-            previous(report)
+    def ignore_closed_loop(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            previous_hook(unraisable)
 
-    sys.unraisablehook = hook
-    for log in logs:
-        log.addFilter(is_no_error)
+    sys.unraisablehook = ignore_closed_loop
+    for logger in loggers:
+        logger.addFilter(is_below_error)
     yield
-    for log in logs:
-        log.removeFilter(is_no_error)
-    sys.unraisablehook = previous
+    for logger in loggers:
+        logger.removeFilter(is_below_error)
+    sys.unraisablehook = previous_hook

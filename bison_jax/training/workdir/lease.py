@@ -1,4 +1,8 @@
-"""A lock for storage that has none: a file that its holder rewrites for as long as it lives."""
+"""Locks a workdir on storage that has no locks.
+
+A lease is a file that its holder rewrites for as long as it lives. It has a random id, the holder's
+host name and the time of writing. A lease that has not been rewritten for a minute has lapsed.
+"""
 
 import contextlib
 import json
@@ -19,72 +23,95 @@ from bison_jax.errors import RunError, UserError
 from bison_jax.runtime import storage
 
 _log = logging.getLogger(__name__)
-RENEWAL_SECONDS, LAPSE_SECONDS = 20.0, 60.0
+
+RENEWAL_SECONDS = 20.0
+LAPSE_SECONDS = 60.0
+_POLLS_PER_RENEWAL = 10  # while waiting for another's lease to lapse
 
 
 @contextlib.contextmanager
 def held(path: epath.Path) -> Iterator[Callable[[], None]]:
-    """Gives a function that raises if another run has taken over, as after a long pause."""
+    """Holds the lease at `path` for the length of the block.
+
+    Yields a function that raises if another run has taken over, as after a long pause.
+    """
     _wait_for_lapse(path)
-    own, has_ended = {"id": secrets.token_hex(8), "host": socket.gethostname()}, threading.Event()
+    lease_id = secrets.token_hex(8)
+    host = socket.gethostname()
+    has_ended = threading.Event()
 
     def write() -> None:
         storage.make_folder(path.parent)
-        path.write_text(json.dumps(own | {"time": time.time()}))
+        path.write_text(json.dumps({"id": lease_id, "host": host, "time": time.time()}))
 
     def confirm() -> None:
-        if _read(path).get("id", own["id"]) != own["id"]:
+        lease = _read(path)
+        if "id" in lease and lease["id"] != lease_id:
             raise RunError(f"Another process has taken over {path.parent}, so this one stops.")
 
-    def renew() -> None:
+    def keep_renewing() -> None:
         while not has_ended.wait(RENEWAL_SECONDS):
-            with contextlib.suppress(Exception):  # The next copy reports what is wrong.
+            with contextlib.suppress(Exception):  # The run's next copy reports what is wrong.
                 confirm()
                 write()
 
-    renewing = threading.Thread(target=renew, daemon=True)
-    with _sign_of_life(own["id"]):
+    renewer = threading.Thread(target=keep_renewing, daemon=True)
+    local_lock = _local_lock(lease_id)
+    with local_lock:
         write()
-        renewing.start()
+        renewer.start()
         try:
             yield confirm
         finally:
             has_ended.set()
-            renewing.join()
+            renewer.join()
             with contextlib.suppress(Exception):
-                confirm()
+                confirm()  # Another run's lease must stay.
                 path.unlink()
-    Path(_sign_of_life(own["id"]).lock_file).unlink(missing_ok=True)
+    Path(local_lock.lock_file).unlink(missing_ok=True)
 
 
-def _sign_of_life(lease_id: str) -> filelock.BaseFileLock:
-    """On the holder's own machine it tells at once, since the system's locks die with a process."""
+def _local_lock(lease_id: str) -> filelock.BaseFileLock:
+    """Returns the lock that a lease's holder also takes on its own machine.
+
+    The system's locks die with a process, so there it tells at once whether the holder lives.
+    """
     return filelock.FileLock(Path(tempfile.gettempdir(), f"bison-{lease_id}.lock"), timeout=0)
 
 
 def _read(path: epath.Path) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):  # Drive may show half a file.
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
-    return {}
+    """Returns the lease, or an empty dict if there is none that can be read."""
+    try:
+        if not path.exists():
+            return {}
+        return dict(json.loads(path.read_bytes()))
+    except ValueError:  # Drive may show half a file.
+        return {}
 
 
 def _wait_for_lapse(path: epath.Path) -> None:
-    if not (lease := _read(path)):
+    """Returns once nobody holds the lease, and raises if its holder proves to be alive."""
+    lease = _read(path)
+    if not lease:
         return
-    taken = UserError(
+    refusal = (
         f"Another process is training in {path.parent}, on {lease['host']}. Stop it, or give "
         "another --workdir."
     )
+
     if lease["host"] == socket.gethostname():
         try:
-            with _sign_of_life(lease["id"]):
+            with _local_lock(lease["id"]):
                 return
         except filelock.Timeout as error:
-            raise taken from error
-    end = min(lease["time"], time.time()) + LAPSE_SECONDS
-    if time.time() < end:
+            raise UserError(refusal) from error
+
+    # The other machine's clock may be ahead of ours, which must not lengthen the wait.
+    lapse_time = min(lease["time"], time.time()) + LAPSE_SECONDS
+    if time.time() < lapse_time:
         _log.info("Waiting up to a minute, to see whether the last run there is still alive.")
-    while time.time() < end:
-        time.sleep(RENEWAL_SECONDS / 10)
-        if _read(path) not in (lease, {}):
-            raise taken
+    while time.time() < lapse_time:
+        time.sleep(RENEWAL_SECONDS / _POLLS_PER_RENEWAL)
+        current_lease = _read(path)
+        if current_lease and current_lease != lease:
+            raise UserError(refusal)

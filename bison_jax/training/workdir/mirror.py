@@ -1,7 +1,8 @@
-"""Workdirs on object storage and on Google Drive.
+"""Stores workdirs on object storage and on Google Drive.
 
 Neither can be trusted to append, rename or lock. So a run works in a local folder, and whole files
-are copied out in an order that leaves a usable workdir wherever the copying stops.
+are copied out in an order that leaves a usable workdir wherever the copying stops. In this file, a
+name is a path within the workdir, such as "model/bison.json".
 """
 
 import hashlib
@@ -22,77 +23,84 @@ from bison_jax.models import added_weights
 from bison_jax.models.tensor_files import SAFETENSORS
 from bison_jax.runtime import storage
 from bison_jax.training.workdir import lease
+from bison_jax.training.workdir.history import EVENT_FILES
 from bison_jax.training.workdir.place import LOCK, Place
 
 _log = logging.getLogger(__name__)
-_EMPTY = hashlib.sha256().hexdigest()
-_SPARE, _WHOLE, _PREDICTIONS = ".spare-model", "whole", predictions_file("dev")
-# What stands before one of Drive's top folders, or else where Colab mounts it.
+
+_CONFIG = "config.json"
+_WEIGHTS = f"model/{SAFETENSORS}"
+_SETTINGS = f"model/{SETTINGS_FILE}"
+_DEV_PREDICTIONS = predictions_file("dev")
+# Files are copied out by rank, and those that are not listed have the rank 0. The config claims
+# the place, and each of the last three vouches for the files before it.
+_COPY_RANKS = {_CONFIG: -1, _WEIGHTS: 1, _SETTINGS: 2, "results.json": 3}
+_EMPTY_FILE_CHECKSUM = hashlib.sha256().hexdigest()
+
+# On Drive, this folder holds a second copy of a new model while the old one is being overwritten.
+_SPARE_MODEL = ".spare-model"
+_SPARE_IS_WHOLE = "whole"  # an empty file in that folder, which is written last
+# Matches what stands before one of Drive's top folders, or else where Colab mounts it.
 _DRIVE_MOUNT = re.compile(r"/.*?(?=/(MyDrive|Shareddrives)(/|$))|/content/g?drive(?=/|$)")
 
 
 class Mirror(Place):
+    """Works in a temporary `folder`, and copies whole files between there and `path`.
+
+    A checkpoint at `path` counts once it has `state/STEP.json`, which is written after its files
+    and lists their checksums.
+    """
+
+    def __init__(self, name: str) -> None:
+        super().__init__(name)
+        self._copied_stamps: dict[str, tuple[int, int]] = {}  # of each file, when last copied
+        self._newest_step = 0  # of the checkpoints at `path`
+
     def hold(self, config: TrainConfig) -> None:
         self._open_folder()
 
-    def _open_folder(self) -> None:
-        self.folder = epath.Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bison-")))
-        self._copied: dict[str, tuple[int, int]] = {}  # a file's size and time, when it last was
-        self._step = 0  # of the newest checkpoint there
-
     def copy_in(self) -> None:
-        """The model, and the newest checkpoint that is whole."""
+        """Takes the lease, and fetches the model and the newest checkpoint that is whole."""
         try:
             self._confirm_lease = self.enter_context(lease.held(self.path / LOCK))
         except UserError:
             raise
-        except Exception as error:  # Each file system raises its own.
+        except Exception as error:  # Each file system raises its own kind.
             raise RunError(f"Cannot copy to {self.path}: {first_line(error)}.") from error
+
         for step in reversed(self.kept_steps()):
             if self._copy_checkpoint_in(step):
-                self._step = step
+                self._newest_step = step
                 break
             _log.warning("Passing over the damaged checkpoint of step %d in %s.", step, self.path)
             storage.remove(self.folder / "state" / str(step))
-        model = self.path / "model"
-        has_model = (model / SETTINGS_FILE).exists()
-        names = [f"model/{file.name}" for file in storage.members(model)] if has_model else []
-        for name in ("config.json", _PREDICTIONS, *names):
+
+        names = [_CONFIG, _DEV_PREDICTIONS]
+        if (self.path / _SETTINGS).exists():
+            names += [f"model/{file.name}" for file in storage.members(self.path / "model")]
+        for name in names:
             if (self.path / name).exists():
                 storage.copy(self.path / name, self.folder / name)
-                self._copied[name] = self._stamp(name)
+                self._copied_stamps[name] = self._stamp(name)
 
     def copy_out(self, step: int | None = None) -> None:
-        # The config claims the place, and the others each vouch for the files before them.
-        vouching = (f"model/{SAFETENSORS}", f"model/{SETTINGS_FILE}", "results.json")
-        order = {"config.json": -1} | {name: 1 + i for i, name in enumerate(vouching)}
-        names = [name for name in self._files("") if not name.startswith(("state/", "."))]
-        names.sort(key=lambda name: order.get(name, 0))
+        names = [name for name in self._local_files("") if not name.startswith(("state/", "."))]
+        names.sort(key=lambda name: _COPY_RANKS.get(name, 0))
         self._confirm_lease()
         try:
-            self._before_replacing([x for x in names if self._copied.get(x) != self._stamp(x)])
-            for name in names:
-                if self._copied.get(name) != (stamp := self._stamp(name)):  # A log still grows.
-                    storage.copy(self.folder / name, self.path / name)
-                    self._copied[name] = stamp
-            for events in self.path.glob("events.out.tfevents.*"):
-                if events.name not in names:
-                    events.unlink()
-            for added in self.path.glob(f"model/{added_weights.PATTERN}"):
-                if f"model/{added.name}" not in names:
-                    added.unlink()
-            for name in (f"{_SPARE}/{_WHOLE}", _SPARE):
-                storage.remove(self.path / name)
+            self._copy_changed_files_out(names)
+            self._remove_stale_files(names)
             if step is not None:
                 self._copy_checkpoint_out(step)
-        except Exception as error:  # Each file system raises its own.
+        except Exception as error:  # Each file system raises its own kind.
             raise RunError(
                 f"Cannot copy to {self.path}: {first_line(error)}. Earlier checkpoints there "
                 "are whole. Mend the cause, and run the same command again."
             ) from error
 
-    def _before_replacing(self, names: list[str]) -> None:
-        """Nothing is needed where a file is replaced in one move."""
+    def kept_steps(self) -> list[int]:
+        stems = [path.stem for path in (self.path / "state").glob("*.json")]
+        return sorted(int(stem) for stem in stems if stem.isdecimal())
 
     def open_checkpoint(self, step: int) -> None:
         self._open_folder()
@@ -101,34 +109,74 @@ class Mirror(Place):
                 f"The checkpoint of step {step} in {self.path} is damaged. Take another."
             )
 
+    def _open_folder(self) -> None:
+        """Starts afresh in an empty local folder, which is deleted when the place is closed."""
+        self.folder = epath.Path(self.enter_context(tempfile.TemporaryDirectory(prefix="bison-")))
+        self._copied_stamps = {}
+        self._newest_step = 0
+
+    def _copy_changed_files_out(self, names: list[str]) -> None:
+        changed = [name for name in names if self._copied_stamps.get(name) != self._stamp(name)]
+        self._before_replacing(changed)
+        for name in names:
+            # The stamp is taken before the copy, since a log may grow during it.
+            stamp = self._stamp(name)
+            if self._copied_stamps.get(name) != stamp:
+                storage.copy(self.folder / name, self.path / name)
+                self._copied_stamps[name] = stamp
+
+    def _before_replacing(self, names: list[str]) -> None:
+        """Prepares for overwriting these files, which needs nothing if each is replaced at once."""
+
+    def _remove_stale_files(self, local_names: list[str]) -> None:
+        """Removes from `path` the files whose successors have other names, and any spare model."""
+        for file in self.path.glob(EVENT_FILES):
+            if file.name not in local_names:
+                file.unlink()
+        for file in self.path.glob(f"model/{added_weights.PATTERN}"):
+            if f"model/{file.name}" not in local_names:
+                file.unlink()
+        # The marker goes first, so that a half-removed spare does not pass as whole.
+        storage.remove(self.path / _SPARE_MODEL / _SPARE_IS_WHOLE)
+        storage.remove(self.path / _SPARE_MODEL)
+
     def _copy_checkpoint_out(self, step: int) -> None:
-        names = self._files(f"state/{step}")
+        names = self._local_files(f"state/{step}")
         self._remove_checkpoint(step)
         for name in names:
             storage.copy(self.folder / name, self.path / name)
-        sums = {name: self._checksum(name) for name in names}
-        (self.path / f"state/{step}.json").write_text(json.dumps(sums))
-        kept, self._step = (self._step, step), step  # two, so that there is one to fall back on
-        for name in {path.stem for path in (self.path / "state").iterdir()}:
-            if name.isdecimal() and int(name) not in kept:
-                self._remove_checkpoint(int(name))
+        checksums = {name: self._checksum(name) for name in names}
+        self._checksums_file(step).write_text(json.dumps(checksums))
+
+        # The checkpoint before it stays too, so that there is one to fall back on.
+        steps_to_keep = (self._newest_step, step)
+        self._newest_step = step
+        stems = {path.stem for path in (self.path / "state").iterdir()}
+        for stem in stems:
+            if stem.isdecimal() and int(stem) not in steps_to_keep:
+                self._remove_checkpoint(int(stem))
 
     def _remove_checkpoint(self, step: int) -> None:
-        for name in (f"state/{step}.json", f"state/{step}"):
-            storage.remove(self.path / name)
+        storage.remove(self._checksums_file(step))
+        storage.remove(self.path / f"state/{step}")
 
     def _copy_checkpoint_in(self, step: int) -> bool:
-        """A fault of the connection is raised: it is no reason to give a checkpoint up."""
+        """Fetches a checkpoint, and tells whether it is whole.
+
+        A fault of the connection is raised, since it is no reason to give a checkpoint up.
+        """
         try:
-            sums = json.loads((self.path / f"state/{step}.json").read_bytes())
+            checksums = json.loads(self._checksums_file(step).read_bytes())
         except ValueError:
             return False
-        for name, checksum in sums.items():
+        for name, checksum in checksums.items():
             is_inside = name.startswith(f"state/{step}/") and ".." not in name.split("/")
-            if is_inside and checksum == _EMPTY:  # An earlier release may have lost these.
+            if not is_inside:
+                return False
+            if checksum == _EMPTY_FILE_CHECKSUM:  # An older release may have lost empty files.
                 storage.make_folder((self.folder / name).parent)
                 (self.folder / name).touch()
-            elif is_inside and (self.path / name).exists():
+            elif (self.path / name).exists():
                 storage.copy(self.path / name, self.folder / name)
             else:
                 return False
@@ -136,15 +184,16 @@ class Mirror(Place):
                 return False
         return True
 
-    def kept_steps(self) -> list[int]:
-        stems = (path.stem for path in (self.path / "state").glob("*.json"))
-        return sorted(int(stem) for stem in stems if stem.isdecimal())
+    def _checksums_file(self, step: int) -> epath.Path:
+        return self.path / f"state/{step}.json"
 
-    def _files(self, folder: str) -> list[str]:
-        files = (path for path in Path(self.folder, folder).rglob("*") if path.is_file())
-        return sorted(path.relative_to(self.folder).as_posix() for path in files)
+    def _local_files(self, subfolder: str) -> list[str]:
+        """Returns the names of all files under a part of the local folder."""
+        files = [path for path in Path(self.folder, subfolder).rglob("*") if path.is_file()]
+        return sorted(file.relative_to(self.folder).as_posix() for file in files)
 
     def _stamp(self, name: str) -> tuple[int, int]:
+        """Returns a local file's size and time of change, which show whether it has changed."""
         status = os.stat(self.folder / name)
         return status.st_size, status.st_mtime_ns
 
@@ -154,6 +203,8 @@ class Mirror(Place):
 
 
 class Bucket(Mirror):
+    """Stores a workdir on Google Cloud Storage."""
+
     @staticmethod
     def accepts(name: str) -> bool:
         return storage.is_remote(name)
@@ -163,42 +214,55 @@ class Bucket(Mirror):
 
 
 class Drive(Mirror):
+    """Stores a workdir on a mounted Google Drive, within a budget for all that is written."""
+
     @staticmethod
     def accepts(name: str) -> bool:
         """Refuses a Drive that is not mounted: the files would go to a disk that is soon wiped."""
-        mount = _DRIVE_MOUNT.match(name)
-        if mount and not os.path.ismount(mount[0]):
+        match = _DRIVE_MOUNT.match(name)
+        if not match:
+            return False
+        mount = match[0]
+        if not os.path.ismount(mount):
             raise UserError(
-                f"{name} is on Google Drive, which is not mounted at {mount[0]}. "
-                f"In Colab, first run google.colab.drive.mount({mount[0]!r})."
+                f"{name} is on Google Drive, which is not mounted at {mount}. "
+                f"In Colab, first run google.colab.drive.mount({mount!r})."
             )
-        return bool(mount)
+        return True
 
     def hold(self, config: TrainConfig) -> None:
         super().hold(config)
-        self._budget = 1e9 * config.drive_gigabytes  # Deleted files still take room there.
-
-    def _before_replacing(self, names: list[str]) -> None:
-        """Drive overwrites a file in place, so a new model is first written beside the old one."""
-        if f"model/{SAFETENSORS}" not in names or not (self.path / "model").exists():
-            return
-        kept = [x for x in (*self._files("model"), _PREDICTIONS) if (self.folder / x).exists()]
-        for name in kept:
-            storage.copy(self.folder / name, self.path / _SPARE / name)
-        (self.path / _SPARE / _WHOLE).touch()
+        self._budget_bytes = 1e9 * config.drive_gigabytes  # Deleted files still take room there.
 
     def copy_in(self) -> None:
         super().copy_in()
-        spare = Path(self.path / _SPARE)
-        if (spare / _WHOLE).exists():  # A kill came while it was being put in the old one's place.
-            for place in (self.path, self.folder):
-                storage.remove(place / "model")
-                shutil.copytree(spare, place, dirs_exist_ok=True, ignore=lambda *_: [_WHOLE])
-        storage.remove(self.path / _SPARE)
+        spare = Path(self.path / _SPARE_MODEL)
+        if (spare / _SPARE_IS_WHOLE).exists():
+            # The run was killed while it overwrote the old model, so the spare takes its place.
+            ignore_marker = shutil.ignore_patterns(_SPARE_IS_WHOLE)
+            for workdir in (self.path, self.folder):
+                storage.remove(workdir / "model")
+                shutil.copytree(spare, workdir, dirs_exist_ok=True, ignore=ignore_marker)
+        storage.remove(self.path / _SPARE_MODEL)
 
     def is_due(self, step: int, total_steps: int) -> bool:
-        """The copies that the budget pays for are spread evenly over the run."""
-        size = sum(self._stamp(name)[0] for name in self._files(f"state/{step}"))
-        parts = max(2, int(self._budget / (size * 5 / 3)))  # A model is a third, and copied twice.
-        part, last_part = step * parts // total_steps, self._step * parts // total_steps
-        return step < total_steps and part > last_part
+        """Spreads the copies that the budget pays for evenly over the run."""
+        names = self._local_files(f"state/{step}")
+        checkpoint_bytes = sum(os.path.getsize(self.folder / name) for name in names)
+        # A model is a third of a checkpoint's size, and is written twice with it.
+        bytes_per_copy = checkpoint_bytes * 5 / 3
+        interval_count = max(2, int(self._budget_bytes / bytes_per_copy))
+
+        # The run is cut into so many intervals, and a copy is due on entering a new one.
+        interval = step * interval_count // total_steps
+        last_copied_interval = self._newest_step * interval_count // total_steps
+        return step < total_steps and interval > last_copied_interval
+
+    def _before_replacing(self, names: list[str]) -> None:
+        """Writes a new model beside the old one first, since Drive overwrites a file in place."""
+        if _WEIGHTS not in names or not (self.path / "model").exists():
+            return
+        for name in [*self._local_files("model"), _DEV_PREDICTIONS]:
+            if (self.folder / name).exists():
+                storage.copy(self.folder / name, self.path / _SPARE_MODEL / name)
+        (self.path / _SPARE_MODEL / _SPARE_IS_WHOLE).touch()

@@ -1,4 +1,4 @@
-"""What a place for a workdir has to supply, and the plain one: a local folder."""
+"""Defines what a place for a workdir has to supply, and the simplest place: a local folder."""
 
 import abc
 import contextlib
@@ -13,14 +13,20 @@ LOCK = ".lock"
 
 
 class Place(contextlib.ExitStack, abc.ABC):
+    """Stores a workdir. A run writes in the local `folder`, and its files last at `path`.
+
+    Closing the place releases all that it holds, such as its lock.
+    """
+
     def __init__(self, name: str) -> None:
         super().__init__()
         self.path = epath.Path(name)
-        self.folder = self.path  # the local one in which the run writes
+        self.folder = self.path
 
     @staticmethod
     @abc.abstractmethod
-    def accepts(name: str) -> bool: ...
+    def accepts(name: str) -> bool:
+        """Tells whether a workdir of this name lies in this kind of place."""
 
     @abc.abstractmethod
     def hold(self, config: TrainConfig) -> None:
@@ -30,28 +36,30 @@ class Place(contextlib.ExitStack, abc.ABC):
         """Brings into `folder` what a resumed run needs."""
 
     def copy_out(self, step: int | None = None) -> None:
-        """Takes all that has changed out to `path`, and the checkpoint of `step`."""
+        """Copies to `path` all files that have changed, and the checkpoint of `step`."""
 
     def kept_steps(self) -> list[int]:
-        """Of the checkpoints at `path`."""
-        names = (path.name for path in (self.path / "state").glob("*"))
+        """Returns the steps of the checkpoints at `path`, ascending."""
+        names = [path.name for path in (self.path / "state").glob("*")]
         return sorted(int(name) for name in names if name.isdecimal())
 
     def open_checkpoint(self, step: int) -> None:
-        """Makes it readable in `folder`, without disturbing a run that is under way."""
+        """Makes a checkpoint readable in `folder`, without disturbing a run that is under way."""
 
     def is_due(self, step: int, total_steps: int) -> bool:
-        """Whether the checkpoint of this step is to be copied out."""
+        """Tells whether the checkpoint of this step is to be copied out."""
         return True
 
 
 class Folder(Place):
+    """Stores a workdir on a local disk, where `folder` is `path` and nothing is copied."""
+
     @staticmethod
     def accepts(name: str) -> bool:
         return "://" not in name
 
     def hold(self, config: TrainConfig) -> None:
-        """The lock is the operating system's, so it dies with the process."""
+        """Makes the folder and locks it. The lock is the system's, so it dies with the process."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self.enter_context(filelock.FileLock(self.path / LOCK, timeout=0))

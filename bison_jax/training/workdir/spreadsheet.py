@@ -1,4 +1,4 @@
-"""A workbook of sources, references and outputs, for a person to judge the model by."""
+"""Writes a workbook of sources, references and outputs, for a person to judge the model by."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,17 +11,23 @@ from bison_jax.runtime import storage
 from bison_jax.runtime.imports import optional
 
 FILE = "outputs.xlsx"
+_COLUMNS = ("source", "references", "output")
 
 
 def is_possible() -> bool:
+    """Tells whether the library that writes workbooks is installed."""
     return bool(optional("openpyxl", FILE))
 
 
 def write(workdir: epath.Path, splits: Sequence[str]) -> None:
-    def rows(split: str) -> Iterator[dict[str, Any]]:
-        for _, record in json_files.read_lines(str(workdir / predictions_file(split))):
-            yield {name: record[name] for name in ("source", "references", "output")}
+    """Writes a sheet for each split from its predictions in the workdir, if that is possible."""
+    if not is_possible():
+        return
+    rows_by_split = {split: _read_rows(workdir, split) for split in splits}
+    with storage.replacing(workdir / FILE) as partial:
+        partial.write_bytes(sheets.workbook(rows_by_split))
 
-    if is_possible():
-        with storage.replacing(workdir / FILE) as partial:
-            partial.write_bytes(sheets.workbook({split: rows(split) for split in splits}))
+
+def _read_rows(workdir: epath.Path, split: str) -> Iterator[dict[str, Any]]:
+    for _, record in json_files.read_lines(str(workdir / predictions_file(split))):
+        yield {column: record[column] for column in _COLUMNS}
