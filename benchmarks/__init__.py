@@ -1,1 +1,4 @@
-"""bison_jax beside PyTorch. Run `python -m benchmarks`; docs/performance.md gives the method."""
+"""Times bison_jax beside PyTorch.
+
+Run `python -m benchmarks`. docs/performance.md gives the method.
+"""

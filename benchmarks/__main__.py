@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import parts
+from benchmarks.suite import Suite
 
 PARTS = {
     "peak": parts.peak,
@@ -23,10 +24,29 @@ PARTS = {
     "serving": parts.served,
     "alone": parts.alone,
 }
-_NEED_PYTORCH = ("peak", "exact", "bucket", "products", "block", "single", "training")
+_PARTS_WITH_PYTORCH = ("peak", "exact", "bucket", "products", "block", "single", "training")
 
 
 def main() -> None:
+    arguments = _parse_arguments()
+    installed = [name for name in ("jax", "torch", "transformers") if find_spec(name)]
+
+    names = arguments.parts or [name for name in PARTS if name != "alone"]
+    needs_pytorch = any(name in _PARTS_WITH_PYTORCH for name in names)
+    if needs_pytorch and "torch" not in installed:
+        print("Without torch there are no peers, so bison_jax is timed alone.")
+        others = [name for name in names if name not in _PARTS_WITH_PYTORCH and name != "alone"]
+        names = ["alone", *others]
+
+    libraries = ", ".join(f"{name} {version(name)}" for name in installed)
+    print(f"{arguments.backbone}; {os.cpu_count()} {platform.machine()} cores; {libraries}")
+    suite = Suite(arguments.backbone, arguments.scale, arguments.repeats, arguments.trained)
+    for name in names:
+        for line in PARTS[name](suite):
+            print(line, flush=True)
+
+
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("--parts", nargs="+", choices=PARTS, help="default: all")
@@ -37,20 +57,7 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.scale <= 0 or arguments.repeats < 1:
         parser.error("--scale must be above 0, and --repeats at least 1")
-
-    installed = [name for name in ("jax", "torch", "transformers") if find_spec(name)]
-    libraries = ", ".join(f"{name} {version(name)}" for name in installed)
-    names = arguments.parts or [name for name in PARTS if name != "alone"]
-    if "torch" not in installed and set(names) & set(_NEED_PYTORCH):
-        print("Without torch there are no peers, so bison_jax is timed alone.")
-        names = ["alone", *(name for name in names if name not in (*_NEED_PYTORCH, "alone"))]
-    print(f"{arguments.backbone}; {os.cpu_count()} {platform.machine()} cores; {libraries}")
-    session = parts.Session(
-        arguments.backbone, arguments.scale, arguments.repeats, arguments.trained
-    )
-    for name in names:
-        for line in PARTS[name](session):
-            print(line, flush=True)
+    return arguments
 
 
 if __name__ == "__main__":

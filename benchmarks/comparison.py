@@ -1,4 +1,4 @@
-"""`bison-jax train` with no settings, against T5 or GPT-2 fine-tuned for the same time."""
+"""Compares `bison-jax train` with no settings against T5 or GPT-2 fine-tuned for the same time."""
 
 import argparse
 import json
@@ -12,117 +12,51 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks import isolation
+from benchmarks import isolation, markdown
 from benchmarks.workload import Contest, Entry
-from bison_jax.data.examples import Group, Request, references
+from bison_jax.data.examples import Example, Group, Request, references
 from bison_jax.scoring import bleu, tally
 from bison_jax.tasks import TASKS
 
+DEV_FILE = "dev.json"  # in each data set's folder of the workdir: each source and its references
+_CONTENDERS = ("bison_jax", "t5-small", "gpt2")
+_DEFAULT_CONTENDERS = ("bison_jax", "t5-small")
+_PILOT_DEV_PAIRS = 128
+
 
 class DataSet(NamedTuple):
+    """Names a data set's files, its columns, and the score that it is judged by."""
+
     train: str
     dev: str
     score: str
     source: str = "source"
     target: str = "target"
-    suits_t5: bool = True  # Its vocabulary lacks braces, phonemes and Vietnamese letters.
+    suits_t5: bool = True  # T5's vocabulary lacks braces, phonemes and Vietnamese letters.
 
 
-def _of_the_suite(name: str, score: str, suits_t5: bool = True) -> DataSet:
-    files = (f"suite/{name}/{split}.jsonl.gz" for split in ("train", "dev"))
-    return DataSet(next(files), next(files), score, suits_t5=suits_t5)
+def _in_suite_folder(name: str, score: str, suits_t5: bool = True) -> DataSet:
+    return DataSet(
+        f"suite/{name}/train.jsonl.gz", f"suite/{name}/dev.jsonl.gz", score, suits_t5=suits_t5
+    )
 
 
 DATA_SETS = {
-    "snips_json": _of_the_suite("snips_json", "exact_match", suits_t5=False),
-    "g2p_fre": _of_the_suite("g2p_fre", "exact_match", suits_t5=False),
-    "webnlg": _of_the_suite("webnlg", "bleu_4"),
-    "canard": _of_the_suite("canard", "bleu_4"),
-    "squad_qg": _of_the_suite("squad_qg", "rouge_l"),
-    "e2e": DataSet("e2e/trainset.csv", "e2e/devset.csv", "bleu_4", "mr", "ref"),
+    "snips_json": _in_suite_folder("snips_json", "exact_match", suits_t5=False),
+    "g2p_fre": _in_suite_folder("g2p_fre", "exact_match", suits_t5=False),
+    "webnlg": _in_suite_folder("webnlg", "bleu_4"),
+    "canard": _in_suite_folder("canard", "bleu_4"),
+    "squad_qg": _in_suite_folder("squad_qg", "rouge_l"),
+    "e2e": DataSet("e2e/trainset.csv", "e2e/devset.csv", "bleu_4", source="mr", target="ref"),
     "vilexnorm": DataSet(
-        "vilexnorm/train.csv", "vilexnorm/dev.csv", "sacrebleu", "original", "normalized", False
+        "vilexnorm/train.csv",
+        "vilexnorm/dev.csv",
+        "sacrebleu",
+        source="original",
+        target="normalized",
+        suits_t5=False,
     ),
 }
-DEV_FILE = "dev.json"  # in the workdir: each source and its references
-_CONTENDERS = ("bison_jax", "t5-small", "gpt2")
-_PILOT_DEV_PAIRS = 128
-
-
-def ours(data_set: DataSet, data: Path, minutes: float, keep: Path) -> Entry:
-    """As a user runs it for the first time: reading, compiling and scoring are within the time."""
-    flags = {"dev": data / data_set.dev, "source": data_set.source, "target": data_set.target}
-    with tempfile.TemporaryDirectory() as folder:
-        flags |= {"minutes": str(minutes), "workdir": (run := Path(folder, "run"))}
-        command = [sys.executable, "-m", "bison_jax.train", str(data / data_set.train)]
-        command += [f"--{name}={value}" for name, value in flags.items()]
-        env, start = os.environ | {"JAX_COMPILATION_CACHE_DIR": folder}, time.perf_counter()
-        subprocess.run(command, env=env, stdout=subprocess.DEVNULL, check=True)
-        return entry_of(run, time.perf_counter() - start, keep)
-
-
-def entry_of(run: Path, seconds: float, keep: Path) -> Entry:
-    shutil.copytree(run / "model", keep, dirs_exist_ok=True)
-    train = json.loads((run / "config.json").read_bytes())["train"]
-    rows = map(json.loads, (run / "dev_predictions.jsonl").read_bytes().splitlines())
-    outputs = [row["output"] or "" for row in rows]
-    return Entry(outputs, train["steps"] * train["batch_size"], seconds, train["learning_rate"])
-
-
-def cell(entry: Entry, dev: Sequence[Group], score: str) -> str:
-    """The score of all that it wrote, with the interval where there is one."""
-    gold = list(map(references, dev[: len(entry.outputs)]))
-    found = f"{bleu.pairs_scores(entry.outputs, gold)[score]:.1f}"
-    if interval := tally.intervals(bleu.pairs_tally(entry.outputs, gold)).get(score):
-        found += " ({:.1f} to {:.1f})".format(*interval)
-    return f"{found} in {entry.training_seconds / 60:.1f} minutes"
-
-
-def _read(data_set: DataSet, folder: Path) -> tuple[Contest, list[Group]]:
-    task = TASKS["pairs"]
-    train, dev_rows = (
-        list(task.read(str(folder / name), Request(split, data_set.source, data_set.target)))
-        for split, name in (("train", data_set.train), ("dev", data_set.dev))
-    )
-    train_pairs, dev_pairs = (
-        list(zip([example.source for example in rows], references(rows), strict=True))
-        for rows in (train, dev_rows)
-    )
-    dev, few = task.group(dev_rows), dev_pairs[:: max(1, len(dev_pairs) // _PILOT_DEV_PAIRS)]
-    return Contest(train_pairs, few, [group[0].source for group in dev]), dev
-
-
-def _kept(path: Path, function: Callable[..., Any], *arguments: Any) -> Any:
-    """What the function gives, from the file if an earlier command measured it."""
-    if not path.exists():
-        path.write_text(json.dumps(function(*arguments)))
-    return json.loads(path.read_text())
-
-
-def _row(name: str, arguments: argparse.Namespace) -> list[str]:
-    data_set, minutes, folder = DATA_SETS[name], arguments.minutes, arguments.workdir / name
-    contest, dev = _read(data_set, arguments.data)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / DEV_FILE).write_text(json.dumps([(x[0].source, references(x)) for x in dev]))
-    cells = []
-    for contender in arguments.contenders:
-        model = folder / f"{contender}-{minutes:g}-minutes"
-        record = folder / f"{model.name}.json"
-        if contender == "bison_jax":
-            entry = Entry(*_kept(record, ours, data_set, arguments.data, minutes, model))
-            # Of a large dev set it scores only the start, and so do the peers.
-            contest = contest._replace(sources=contest.sources[: len(entry.outputs)])
-        elif contender == "t5-small" and not data_set.suits_t5:
-            cells.append("cannot spell it")
-            continue
-        else:
-            pilots = (isolation.run, "fine_tuning.best_rate", contender, contest)
-            rate = arguments.rate or _kept(folder / f"{contender}-rate.json", *pilots)
-            how = ("fine_tuning.compete", contender, contest, rate, 60 * minutes, model)
-            entry = Entry(*_kept(record, isolation.run, *how))
-        entry = entry._replace(outputs=entry.outputs[: len(contest.sources)])
-        cells.append(cell(entry, dev, data_set.score))
-    return [name, f"{len(contest.sources):,}", data_set.score, *cells]
 
 
 def main() -> None:
@@ -132,13 +66,143 @@ def main() -> None:
     add("workdir", type=Path, help="keeps results and models; what it has is not measured again")
     add("--minutes", type=float, default=5, help="for each; default: 5")
     add("--tasks", nargs="+", choices=DATA_SETS, default=list(DATA_SETS), help="default: all")
-    add("--contenders", nargs="+", choices=_CONTENDERS, default=_CONTENDERS[:2])
+    add("--contenders", nargs="+", choices=_CONTENDERS, default=_DEFAULT_CONTENDERS)
     add("--rate", type=float, help="the peers' learning rate; default: the best of three pilots")
     arguments = parser.parse_args()
-    titles = ["task", "dev sources", "score", *arguments.contenders]
-    print(f"| {' | '.join(titles)} |\n{len(titles) * '|---'}|")
+
+    print(markdown.header("task", "dev sources", "score", *arguments.contenders))
     for name in arguments.tasks:
-        print(f"| {' | '.join(_row(name, arguments))} |", flush=True)
+        print(markdown.row(*_compare_on(name, arguments)), flush=True)
+
+
+def cell(entry: Entry, dev: Sequence[Group], score: str) -> str:
+    """Returns the score of all that the entry wrote, with the interval where there is one."""
+    golds = [references(group) for group in dev[: len(entry.outputs)]]
+    text = f"{bleu.pairs_scores(entry.outputs, golds)[score]:.1f}"
+    interval = tally.intervals(bleu.pairs_tally(entry.outputs, golds)).get(score)
+    if interval:
+        low, high = interval
+        text += f" ({low:.1f} to {high:.1f})"
+    return f"{text} in {entry.training_seconds / 60:.1f} minutes"
+
+
+def _compare_on(name: str, arguments: argparse.Namespace) -> list[str]:
+    """Trains each contender on a data set, and returns the cells of its row in the table."""
+    data_set = DATA_SETS[name]
+    contest, dev = _read_data_set(data_set, arguments.data)
+    folder = arguments.workdir / name
+    folder.mkdir(parents=True, exist_ok=True)
+    dev_rows = [(group[0].source, references(group)) for group in dev]
+    (folder / DEV_FILE).write_text(json.dumps(dev_rows))
+
+    cells = []
+    for contender in arguments.contenders:
+        if contender == "t5-small" and not data_set.suits_t5:
+            cells.append("cannot spell it")
+            continue
+        model_folder = folder / f"{contender}-{arguments.minutes:g}-minutes"
+        if contender == "bison_jax":
+            entry = _our_entry(data_set, model_folder, arguments)
+            # Of a large dev set it scores only the start, and so do the peers.
+            contest = contest._replace(sources=contest.sources[: len(entry.outputs)])
+        else:
+            entry = _peer_entry(contender, contest, model_folder, arguments)
+        entry = entry._replace(outputs=entry.outputs[: len(contest.sources)])
+        cells.append(cell(entry, dev, data_set.score))
+    return [name, f"{len(contest.sources):,}", data_set.score, *cells]
+
+
+def _read_data_set(data_set: DataSet, data_folder: Path) -> tuple[Contest, list[Group]]:
+    """Returns what the peers are given, and the dev examples grouped by their source."""
+    task = TASKS["pairs"]
+
+    def read(split: str, file: str) -> list[Example]:
+        request = Request(split, data_set.source, data_set.target)
+        return list(task.read(str(data_folder / file), request))
+
+    train_rows = read("train", data_set.train)
+    dev_rows = read("dev", data_set.dev)
+    dev_groups = task.group(dev_rows)
+    stride = max(1, len(dev_rows) // _PILOT_DEV_PAIRS)
+    contest = Contest(
+        train=_as_pairs(train_rows),
+        dev=_as_pairs(dev_rows[::stride]),
+        sources=[group[0].source for group in dev_groups],
+    )
+    return contest, dev_groups
+
+
+def _as_pairs(rows: list[Example]) -> list[tuple[str, str]]:
+    return [(row.source, row.target or "") for row in rows]
+
+
+def _our_entry(data_set: DataSet, model_folder: Path, arguments: argparse.Namespace) -> Entry:
+    def train() -> Entry:
+        return _train_ours(data_set, arguments.data, arguments.minutes, model_folder)
+
+    return _cached_entry(model_folder, train)
+
+
+def _peer_entry(
+    peer: str, contest: Contest, model_folder: Path, arguments: argparse.Namespace
+) -> Entry:
+    def run_pilots() -> float:
+        return isolation.run("fine_tuning.best_rate", peer, contest)
+
+    rate = arguments.rate or _cached(model_folder.parent / f"{peer}-rate.json", run_pilots)
+    seconds = 60 * arguments.minutes
+
+    def train() -> Entry:
+        return isolation.run("fine_tuning.compete", peer, contest, rate, seconds, model_folder)
+
+    return _cached_entry(model_folder, train)
+
+
+def _train_ours(data_set: DataSet, data_folder: Path, minutes: float, model_folder: Path) -> Entry:
+    """Trains as a user does for the first time: reading, compiling and scoring are in the time."""
+    with tempfile.TemporaryDirectory() as folder:
+        workdir = Path(folder, "run")
+        command = [
+            sys.executable,
+            "-m",
+            "bison_jax.train",
+            str(data_folder / data_set.train),
+            f"--dev={data_folder / data_set.dev}",
+            f"--source={data_set.source}",
+            f"--target={data_set.target}",
+            f"--minutes={minutes}",
+            f"--workdir={workdir}",
+        ]
+        environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": folder}
+        start = time.perf_counter()
+        subprocess.run(command, env=environment, stdout=subprocess.DEVNULL, check=True)
+        seconds = time.perf_counter() - start
+        shutil.copytree(workdir / "model", model_folder, dirs_exist_ok=True)
+        return _read_entry(workdir, seconds)
+
+
+def _read_entry(workdir: Path, seconds: float) -> Entry:
+    train_config = json.loads((workdir / "config.json").read_bytes())["train"]
+    lines = (workdir / "dev_predictions.jsonl").read_bytes().splitlines()
+    return Entry(
+        outputs=[json.loads(line)["output"] or "" for line in lines],
+        examples_seen=train_config["steps"] * train_config["batch_size"],
+        training_seconds=seconds,
+        learning_rate=train_config["learning_rate"],
+    )
+
+
+def _cached_entry(model_folder: Path, train: Callable[[], Entry]) -> Entry:
+    """Returns the entry that is recorded beside the model, after training it if there is none."""
+    file = model_folder.parent / f"{model_folder.name}.json"
+    return Entry(*_cached(file, train))
+
+
+def _cached(file: Path, measure: Callable[[], Any]) -> Any:
+    """Returns what `measure` gives, from the file if an earlier command has measured it."""
+    if not file.exists():
+        file.write_text(json.dumps(measure()))
+    return json.loads(file.read_text())
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A fresh process for each contender, so that it has the device and its peak memory to itself."""
+"""Runs each contender in a fresh process, where it has the device and its peak memory to itself."""
 
 import importlib
 import multiprocessing
@@ -12,15 +12,19 @@ from benchmarks.workload import Measurement
 
 
 def run(function: str, *arguments: Any) -> Any:
-    """Calls `module.function` of this package."""
+    """Calls a function of this package, such as "peers.peak", in a new process.
+
+    The function is given by its name, so that this process need not import its libraries.
+    """
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(_call, function, arguments).result()
 
 
 def _call(function: str, arguments: tuple[Any, ...]) -> Any:
     os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
-    module, _, name = function.partition(".")
-    result = getattr(importlib.import_module(f"benchmarks.{module}"), name)(*arguments)
+    module_name, _, function_name = function.partition(".")
+    module = importlib.import_module(f"benchmarks.{module_name}")
+    result = getattr(module, function_name)(*arguments)
     if isinstance(result, Measurement) and result.peak_bytes is None:
         result.peak_bytes = _peak_resident_bytes()
     return result
@@ -28,7 +32,9 @@ def _call(function: str, arguments: tuple[Any, ...]) -> Any:
 
 def _peak_resident_bytes() -> int:
     if sys.platform == "linux":  # There, getrusage also counts what the parent once held.
-        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+        status = Path("/proc/self/status").read_text()
+        kilobytes = status.split("VmHWM:")[1].split()[0]
+        return 1024 * int(kilobytes)
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

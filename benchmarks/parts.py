@@ -1,10 +1,13 @@
-"""The comparisons. Each yields the lines of its table as they are measured."""
+"""Defines the parts of the benchmark. Each yields the lines of its table as they are measured.
+
+The plain peer is PyTorch's BERT padded to the limit, and the tuned peer has no padding. "Exact"
+means the paper's own algorithm, in the full layout.
+"""
 
 import dataclasses
 import functools
 import json
 import math
-import operator
 import os
 import subprocess
 import sys
@@ -15,13 +18,12 @@ from pathlib import Path
 
 import numpy as np
 
-import bison_jax
-from benchmarks import arithmetic, exported, isolation, serving, trained
+from benchmarks import arithmetic, exported, isolation, markdown, serving, trained
 from benchmarks.comparison import DEV_FILE
+from benchmarks.suite import Suite
 from benchmarks.workload import (
     Job,
     Measurement,
-    Pair,
     batch_size,
     epoch_of,
     fastest,
@@ -31,277 +33,292 @@ from benchmarks.workload import (
     read_pairs,
     typical_steps,
 )
-from bison_jax.models import backbone, hub
 from bison_jax.runtime.imports import optional
 
 _TITLES = {"sharc": "ShARC", "dd": "DailyDialog"}
-# Examples at scale 1, for a minute or two each on two cores.
-_SAMPLES = {
-    "sharc": {"plain": 12, "exact": 64, "single": 16, "batched": 64, "block": 512},
-    "dd": {"plain": 4, "exact": 16, "single": 16, "batched": 64, "block": 512},
-}
-_BUCKET_SAMPLES = {"sharc": 128, "dd": 64}
+# These two counts hold at scale 1.
+_BUCKET_SAMPLE_SIZES = {"sharc": 128, "dd": 64}
 _TRAINING_STEPS = {"sharc": 8, "dd": 4}
-_GPT2_BATCH = 16
+_GPT2_BATCH_SIZE = 16
+# ShARC's means are 5 steps over 93 + 50 tokens. The slots that T = 5 lacks go to the source.
+_START_UP_STEPS = 5
+_START_UP_SOURCE = "word " * 136
 
 
-class Session:
-    """The samples, and the measurements that several tables share."""
-
-    def __init__(
-        self, backbone_name: str, scale: float, repeats: int, workdir: Path | None
-    ) -> None:
-        self.backbone, self.scale, self.repeats = backbone_name, scale, repeats
-        self.workdir = workdir  # with trained models
-        description = backbone.read_description(hub.local_folder(backbone_name, False))
-        self.encoder = backbone.encoder_config(description)
-        self._samples: dict[str, dict[str, list[Pair]]] = {}
-        self._measured: dict[str, Measurement] = {}
-
-    @functools.cached_property
-    def peak(self) -> tuple[str, str, float, float]:
-        return *isolation.run("ours.peak"), isolation.run("peers.peak")
-
-    def config(self, name: str) -> bison_jax.Config:
-        config = bison_jax.get_config(name)
-        config.model.name = self.backbone
-        return config
-
-    def job(self, config: str, sample: str) -> Job:
-        data = config.removesuffix("_fast")
-        if data not in self._samples:
-            sizes = {name: math.ceil(size * self.scale) for name, size in _SAMPLES[data].items()}
-            samples = nested_samples(read_pairs(self.config(data)), list(sizes.values()))
-            self._samples[data] = {name: samples[size] for name, size in sizes.items()}
-        return Job(self.config(config), self._samples[data][sample], self.repeats)
-
-    def measure(self, function: str, job: Job) -> Measurement:
-        key = repr((function, job))
-        if key not in self._measured:
-            self._measured[key] = isolation.run(function, job)
-        return self._measured[key]
-
-
-def peak(session: Session) -> Iterator[str]:
-    device, dtype, in_jax, in_torch = session.peak
+def peak(suite: Suite) -> Iterator[str]:
+    """Measures the speed of large matrix products, which the other parts give shares of."""
+    device, dtype, in_jax, in_pytorch = suite.peak
     yield (
         f"\nLarge {dtype} matrix products on {device}: {in_jax / 1e9:.0f} GFLOP/s in JAX, "
-        f"{in_torch / 1e9:.0f} in PyTorch. The peak is the higher."
+        f"{in_pytorch / 1e9:.0f} in PyTorch. The peak is the higher."
     )
 
 
-def exact(session: Session) -> Iterator[str]:
-    for data, title in _TITLES.items():
-        yield from _header(f"{title}, left to right", "× plain", "of peak", "same tokens")
-        job = session.job(data, "exact")
-        ours = session.measure("ours.generate", job)
-        expected = {pair.text: tokens for pair, tokens in zip(job.pairs, ours.outputs, strict=True)}
-        for name, function, its_job in (
-            ("plain", "peers.generate_plain", session.job(data, "plain")),
-            ("tuned", "peers.generate_tuned", job),
-            ("bison_jax", "ours.generate", job),
+def exact(suite: Suite) -> Iterator[str]:
+    """Times the paper's algorithm against both peers, and checks that all write the same."""
+    for data_set, title in _TITLES.items():
+        yield _header(f"{title}, left to right", "× plain", "of peak", "same tokens")
+        exact_job = suite.job(data_set, "exact")
+        ours = suite.measure("ours.generate", exact_job)
+        texts = [pair.text for pair in exact_job.pairs]
+        our_output_by_text = dict(zip(texts, ours.outputs, strict=True))
+
+        for name, function, job in (
+            ("plain", "peers.generate_plain", suite.job(data_set, "plain")),
+            ("tuned", "peers.generate_tuned", exact_job),
+            ("bison_jax", "ours.generate", exact_job),
         ):
-            result = session.measure(function, its_job)
-            outputs = zip(its_job.pairs, result.outputs, strict=True)
-            same = sum(tokens == expected[pair.text] for pair, tokens in outputs)
-            yield _row(
-                *(name, its_job, result),
-                f"{_plain(session, data) / result.seconds:.2f}",
-                _share_of_peak(session, its_job, result),
-                "" if result is ours else f"{same} of {len(its_job.pairs)}",
-            )
+            result = suite.measure(function, job)
+            speed_up = f"{_plain_seconds(suite, data_set) / result.seconds:.2f}"
+            agreement = ""
+            if result is not ours:
+                our_outputs = [our_output_by_text[pair.text] for pair in job.pairs]
+                agreement = _agreement(result.outputs, our_outputs)
+            yield _row(name, job, result, speed_up, _share_of_peak(suite, job, result), agreement)
 
 
-def bucket(session: Session) -> Iterator[str]:
-    """A small sample leaves each bucket one row. Sources of one bucket run as a large file does."""
-    for data, title in _TITLES.items():
-        config, count = session.config(data), math.ceil(_BUCKET_SAMPLES[data] * session.scale)
-        pairs = nested_samples(middle_bucket(read_pairs(config)), [count])[count]
-        job, title = Job(config, pairs, session.repeats), f"{title}, left to right, one bucket"
-        yield from _header(title, "× tuned", "of peak", "same tokens")
-        tuned, ours = (session.measure(x, job) for x in ("peers.generate_tuned", "ours.generate"))
-        same = sum(map(operator.eq, tuned.outputs, ours.outputs))
-        for name, result in (("tuned", tuned), ("bison_jax", ours)):
-            yield _row(
-                *(name, job, result),
-                f"{tuned.seconds / result.seconds:.2f}",
-                _share_of_peak(session, job, result),
-                "" if result is ours else f"{same} of {len(pairs)}",
-            )
+def bucket(suite: Suite) -> Iterator[str]:
+    """Times sources of one bucket, which run as a large file does.
+
+    A small sample of all lengths leaves each bucket only one row.
+    """
+    for data_set, title in _TITLES.items():
+        config = suite.config(data_set)
+        count = suite.scaled(_BUCKET_SAMPLE_SIZES[data_set])
+        samples = nested_samples(middle_bucket(read_pairs(config)), [count])
+        job = Job(config, samples[count], suite.repeats)
+
+        yield _header(f"{title}, left to right, one bucket", "× tuned", "of peak", "same tokens")
+        tuned = suite.measure("peers.generate_tuned", job)
+        ours = suite.measure("ours.generate", job)
+        agreement = _agreement(tuned.outputs, ours.outputs)
+        yield _row("tuned", job, tuned, "1.00", _share_of_peak(suite, job, tuned), agreement)
+        speed_up = f"{tuned.seconds / ours.seconds:.2f}"
+        yield _row("bison_jax", job, ours, speed_up, _share_of_peak(suite, job, ours), "")
 
 
-def products(session: Session) -> Iterator[str]:
-    """What stands between the exact path and the peak, whatever the loop around the encoder."""
-    yield "\n| the encoder's dense products and nothing else | tokens | of peak |\n|---|---|---|"
-    job = session.job("dd", "exact")
-    tokens = round(np.mean([len(p.source) for p in job.pairs])) + limits(job.config)[1]
-    shapes = arithmetic.dense_shapes(session.encoder)
-    operations = 2 * tokens * sum(map(math.prod, shapes))
+def products(suite: Suite) -> Iterator[str]:
+    """Times the encoder's matrix products alone.
+
+    They show what stands between the exact path and the peak, whatever the loop around the encoder.
+    """
+    title = "the encoder's dense products and nothing else"
+    yield "\n" + markdown.header(title, "tokens", "of peak")
+    job = suite.job("dd", "exact")
+    _, slot_count = limits(job.config)
+    tokens = round(np.mean([len(pair.source) for pair in job.pairs])) + slot_count
+    shapes = arithmetic.dense_shapes(suite.encoder)
+    operations = 2 * tokens * sum(math.prod(shape) for shape in shapes)
     for name, function in (("JAX", "ours.products"), ("PyTorch", "peers.products")):
-        share = operations / isolation.run(function, shapes, tokens) / max(session.peak[2:])
-        yield f"| {name} | {tokens} | {share:.0%} |"
+        seconds = isolation.run(function, shapes, tokens)
+        share = operations / seconds / suite.peak.highest
+        yield markdown.row(name, str(tokens), f"{share:.0%}")
 
 
-def block(session: Session) -> Iterator[str]:
-    yield from _header("DailyDialog, batched", "× plain", "× exact", "of peak")
-    exact_seconds = session.measure("ours.generate", session.job("dd", "exact")).seconds
-    batched = dataclasses.replace(session.job("dd", "batched"), batch_size=_GPT2_BATCH)
-    for name, function, job in (
-        ("bison_jax, block", "ours.generate", session.job("dd_fast", "block")),
-        (f"GPT-2, batch {_GPT2_BATCH}", "peers.generate_gpt2", batched),
-    ):
-        result = session.measure(function, job)
-        yield _row(
-            *(name, job, result),
-            f"{_plain(session, 'dd') / result.seconds:.1f}",
-            f"{exact_seconds / result.seconds:.1f}",
-            "" if job is batched else _share_of_peak(session, job, result),
-        )
+def block(suite: Suite) -> Iterator[str]:
+    """Times the block layout against GPT-2, both in batches."""
+    yield _header("DailyDialog, batched", "× plain", "× exact", "of peak")
+    exact_seconds = suite.measure("ours.generate", suite.job("dd", "exact")).seconds
+
+    def speed_ups(result: Measurement) -> tuple[str, str]:
+        over_plain = _plain_seconds(suite, "dd") / result.seconds
+        over_exact = exact_seconds / result.seconds
+        return f"{over_plain:.1f}", f"{over_exact:.1f}"
+
+    job = suite.job("dd_fast", "block")
+    ours = suite.measure("ours.generate", job)
+    yield _row("bison_jax, block", job, ours, *speed_ups(ours), _share_of_peak(suite, job, ours))
+
+    job = dataclasses.replace(suite.job("dd", "batched"), batch_size=_GPT2_BATCH_SIZE)
+    gpt2 = suite.measure("peers.generate_gpt2", job)
+    yield _row(f"GPT-2, batch {_GPT2_BATCH_SIZE}", job, gpt2, *speed_ups(gpt2), "")
 
 
-def single(session: Session) -> Iterator[str]:
-    yield from _header("DailyDialog, batch 1", "× GPT-2", "steps")
-    job = dataclasses.replace(session.job("dd_fast", "single"), batch_size=1)
-    gpt2 = session.measure("peers.generate_gpt2", job)
-    yield _row("GPT-2", job, gpt2, "1.00", f"{np.mean([len(p.target) for p in job.pairs]):.1f}")
+def single(suite: Suite) -> Iterator[str]:
+    """Times the block layout against GPT-2, one source at a time."""
+    yield _header("DailyDialog, batch 1", "× GPT-2", "steps")
+    job = _single_job(suite)
+    gpt2 = suite.measure("peers.generate_gpt2", job)
+    mean_steps = np.mean([len(pair.target) for pair in job.pairs])
+    yield _row("GPT-2", job, gpt2, "1.00", f"{mean_steps:.1f}")
+
     # However sure a model is, the steps of `confidence` lie between those of the other two.
     for strategy in ("left_to_right", "confidence", "one_step_greedy"):
-        result = session.measure("ours.generate", dataclasses.replace(job, strategy=strategy))
-        speed = f"{gpt2.seconds / result.seconds:.2f}"
-        yield _row(f"block, `{strategy}`", job, result, speed, f"{result.steps:.1f}")
+        result = suite.measure("ours.generate", dataclasses.replace(job, strategy=strategy))
+        speed_up = f"{gpt2.seconds / result.seconds:.2f}"
+        yield _row(f"block, `{strategy}`", job, result, speed_up, f"{result.steps:.1f}")
 
 
-def training(session: Session) -> Iterator[str]:
-    """The paper's batches of 15, with dropout."""
-    for data in _TITLES:
-        yield from _training_on(session, data)
+def training(suite: Suite) -> Iterator[str]:
+    """Times training on the paper's batches of 15, with dropout."""
+    for data_set in _TITLES:
+        yield from _training_table(suite, data_set)
 
 
-def _training_on(session: Session, data: str) -> Iterator[str]:
-    yield from _header(f"{_TITLES[data]}, training", "× plain")
-    job, ours = _training_jobs(session, data)
-    config, steps = job.config, ours.train_steps
-    batches, size = epoch_of(config, ours.pairs), batch_size(config)
-    # Padded to one length, every batch costs the same.
-    plain_job = dataclasses.replace(job, pairs=job.pairs[: size * math.ceil(session.scale)])
-    plain = session.measure("peers.train_plain", plain_job)
-    yield _row("plain", plain_job, plain, "1.00")
-    for name, function, its_job in (
-        ("tuned", "peers.train_tuned", job),
-        ("bison_jax", "ours.train", ours),
-    ):
-        result = session.measure(function, its_job)
-        yield _row(name, job, result, f"{plain.seconds / result.seconds:.2f}")
-    slots = limits(config)[1]
-    padded = np.mean([batches.width_at(step) for step in steps]) + slots
-    needed = np.mean([len(pair.source) for pair in job.pairs]) + slots
-    yield f"\nTokens per example: {padded:.0f} in bison_jax's buckets, {needed:.0f} in tuned."
-
-
-def scaling(session: Session) -> Iterator[str]:
-    yield from _header("ShARC, block, scaling", "× time")
-    job = session.job("sharc_fast", "batched")
-    once = session.measure("ours.generate", job)
+def scaling(suite: Suite) -> Iterator[str]:
+    """Times the same sources once, and ten times over."""
+    yield _header("ShARC, block, scaling", "× time")
+    job = suite.job("sharc_fast", "batched")
+    once = suite.measure("ours.generate", job)
     yield _row("once", job, once, "1.0")
+
     job = dataclasses.replace(job, pairs=10 * job.pairs)
-    result = session.measure("ours.generate", job)
-    yield _row("ten times over", job, result, f"{10 * result.seconds / once.seconds:.1f}")
+    tenfold = suite.measure("ours.generate", job)
+    yield _row("ten times over", job, tenfold, f"{10 * tenfold.seconds / once.seconds:.1f}")
 
 
-def start(session: Session) -> Iterator[str]:
-    job = session.job("sharc", "plain")
-    # ShARC's means: 5 steps over 93 + 50 tokens. The slots that T = 5 lacks go to the source.
-    steps, text = 5, "word " * 136
+def start(suite: Suite) -> Iterator[str]:
+    """Times `generate` and `train` from the command, without and with the compilation cache."""
+    job = suite.job("sharc", "plain")
     with tempfile.TemporaryDirectory() as folder:
-        isolation.run("ours.save_timing_model", job, folder, steps)
-        command = [sys.executable, "-m", "bison_jax.generate", "--model", folder, "--text", text]
+        isolation.run("ours.save_timing_model", job, folder, _START_UP_STEPS)
         environment = os.environ | {"JAX_COMPILATION_CACHE_DIR": f"{folder}/compiled"}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
-        yield "\n| from the command | first time, s | again, s |\n|---|---|---|"
-        run = functools.partial(subprocess.run, env=environment, check=True, capture_output=True)
-        cold, warm = (fastest(lambda: run(command), count)[0] for count in (1, session.repeats))
-        yield f"| to the end of `generate --text`, {steps} steps | {cold:.1f} | {warm:.1f} |"
+        yield "\n" + markdown.header("from the command", "first time, s", "again, s")
 
-        def to_first_step(workdir: str) -> float:
-            flags = ["--config.data.task=demo", "--config.data.eval_limit=0"]
-            flags += [f"--config.model.name={session.backbone}", "--config.train.steps=1"]
-            command, start = [sys.executable, "-m", "bison_jax.train"], time.time()
-            run([*command, "--config", "sharc", "--workdir", workdir, *flags])
-            return float(json.loads(Path(workdir, "metrics.jsonl").read_text())["time"]) - start
+        flags = ["--model", folder, "--text", _START_UP_SOURCE]
+        generate = functools.partial(_run_command, "generate", flags, environment)
+        cold, _ = fastest(generate, repeats=1)
+        warm, _ = fastest(generate, suite.repeats)
+        title = f"to the end of `generate --text`, {_START_UP_STEPS} steps"
+        yield markdown.row(title, f"{cold:.1f}", f"{warm:.1f}")
 
-        cold, warm = (to_first_step(f"{folder}/{name}") for name in ("cold", "warm"))
-        yield f"| to the end of the first step of `train` | {cold:.1f} | {warm:.1f} |"
+        cold = _seconds_to_first_step(suite, f"{folder}/cold", environment)
+        warm = _seconds_to_first_step(suite, f"{folder}/warm", environment)
+        title = "to the end of the first step of `train`"
+        yield markdown.row(title, f"{cold:.1f}", f"{warm:.1f}")
 
 
-def trained_models(session: Session) -> Iterator[str]:
-    if session.workdir is None:
+def trained_models(suite: Suite) -> Iterator[str]:
+    """Times and scores the models that `benchmarks.comparison` has trained."""
+    if suite.workdir is None:
         yield "\nTo time trained models, run benchmarks.comparison, and pass --trained WORKDIR."
     else:
-        yield from trained.table(session.workdir, session.scale, session.repeats)
+        yield from trained.table(suite.workdir, suite.scale, suite.repeats)
 
 
-def served(session: Session) -> Iterator[str]:
-    """And exported."""
-    folder = (session.workdir or Path()) / "e2e"
-    models = [x for x in trained.longest_trained(folder).values() if (x / "bison.json").exists()]
+def served(suite: Suite) -> Iterator[str]:
+    """Times the export and the server, with the model that `benchmarks.comparison` made for E2E."""
+    folder = (suite.workdir or Path()) / "e2e"
+    models = [model for model in trained.longest_trained(folder).values() if trained.is_ours(model)]
     if not models:
         yield "\nTo time the server, run benchmarks.comparison on e2e, and pass --trained WORKDIR."
         return
     sources = [source for source, _ in json.loads((folder / DEV_FILE).read_text())]
     if optional("onnx", "Timing the export"):
         yield from exported.table(models[0], sources[0])
-    yield from serving.table(models[0], sources, session.scale)
+    yield from serving.table(models[0], sources, suite.scale)
 
 
-def alone(session: Session) -> Iterator[str]:
-    """Our rows of the tables that need PyTorch."""
-    yield from _header("bison_jax alone")
+def alone(suite: Suite) -> Iterator[str]:
+    """Times only bison_jax, on the jobs of the tables that need PyTorch."""
+    yield _header("bison_jax alone")
     for title, job in (
-        ("ShARC, left to right", session.job("sharc", "exact")),
-        ("DailyDialog, left to right", session.job("dd", "exact")),
-        ("DailyDialog, block", session.job("dd_fast", "block")),
-        ("the same, batch 1", dataclasses.replace(session.job("dd_fast", "single"), batch_size=1)),
+        ("ShARC, left to right", suite.job("sharc", "exact")),
+        ("DailyDialog, left to right", suite.job("dd", "exact")),
+        ("DailyDialog, block", suite.job("dd_fast", "block")),
+        ("the same, batch 1", _single_job(suite)),
     ):
-        yield _row(title, job, session.measure("ours.generate", job))
-    job, ours = _training_jobs(session, "sharc")
-    yield _row("ShARC, training", job, session.measure("ours.train", ours))
+        yield _row(title, job, suite.measure("ours.generate", job))
+    peer_job, our_job = _training_jobs(suite, "sharc")
+    yield _row("ShARC, training", peer_job, suite.measure("ours.train", our_job))
 
 
-def _training_jobs(session: Session, data: str) -> tuple[Job, Job]:
-    """The peers' and ours, which is given the whole epoch and the steps of it to run."""
-    config = session.config(data)
+def _single_job(suite: Suite) -> Job:
+    return dataclasses.replace(suite.job("dd_fast", "single"), batch_size=1)
+
+
+def _training_table(suite: Suite, data_set: str) -> Iterator[str]:
+    yield _header(f"{_TITLES[data_set]}, training", "× plain")
+    peer_job, our_job = _training_jobs(suite, data_set)
+    config = peer_job.config
+
+    # Padded to one length, every batch costs the same, so the plain peer needs few.
+    plain_examples = batch_size(config) * suite.scaled(1)
+    plain_job = dataclasses.replace(peer_job, pairs=peer_job.pairs[:plain_examples])
+    plain = suite.measure("peers.train_plain", plain_job)
+    yield _row("plain", plain_job, plain, "1.00")
+    for name, function, job in (
+        ("tuned", "peers.train_tuned", peer_job),
+        ("bison_jax", "ours.train", our_job),
+    ):
+        result = suite.measure(function, job)
+        yield _row(name, peer_job, result, f"{plain.seconds / result.seconds:.2f}")
+
+    batches = epoch_of(config, our_job.pairs)
+    _, slot_count = limits(config)
+    padded = np.mean([batches.width_at(step) for step in our_job.train_steps]) + slot_count
+    unpadded = np.mean([len(pair.source) for pair in peer_job.pairs]) + slot_count
+    yield f"\nTokens per example: {padded:.0f} in bison_jax's buckets, {unpadded:.0f} in tuned."
+
+
+def _training_jobs(suite: Suite, data_set: str) -> tuple[Job, Job]:
+    """Returns the peers' job and ours, which train on the same examples.
+
+    Ours has the whole epoch and the steps of it to run. The peers' has only those steps' examples.
+    """
+    config = suite.config(data_set)
     pairs = read_pairs(config)
     batches = epoch_of(config, pairs)
-    steps = typical_steps(batches, math.ceil(_TRAINING_STEPS[data] * session.scale))
-    some = [pairs[i] for step in steps for i in batches.examples_at(step)]
-    return Job(config, some, session.repeats), Job(
-        config, pairs, session.repeats, train_steps=steps
-    )
+    steps = typical_steps(batches, suite.scaled(_TRAINING_STEPS[data_set]))
+    timed_pairs = []
+    for step in steps:
+        timed_pairs += [pairs[index] for index in batches.examples_at(step)]
+    peer_job = Job(config, timed_pairs, suite.repeats)
+    our_job = Job(config, pairs, suite.repeats, train_steps=steps)
+    return peer_job, our_job
 
 
-def _plain(session: Session, data: str) -> float:
-    return session.measure("peers.generate_plain", session.job(data, "plain")).seconds
+def _seconds_to_first_step(suite: Suite, workdir: str, environment: dict[str, str]) -> float:
+    overrides = [
+        "--config.data.task=demo",
+        "--config.data.eval_limit=0",
+        f"--config.model.name={suite.backbone}",
+        "--config.train.steps=1",
+    ]
+    started = time.time()
+    _run_command("train", ["--config", "sharc", "--workdir", workdir, *overrides], environment)
+    only_record = json.loads(Path(workdir, "metrics.jsonl").read_text())
+    return float(only_record["time"]) - started
 
 
-def _share_of_peak(session: Session, job: Job, result: Measurement) -> str:
-    model, slots = job.config.model, limits(job.config)[1]
-    count, size = (
-        (arithmetic.full_layout, slots)
-        if model.layout == "full"
-        else (arithmetic.block_layout, model.block_size)
-    )
-    useful = np.mean([count(session.encoder, pair, size) for pair in job.pairs])
-    return f"{useful / result.seconds / max(session.peak[2:]):.0%}"
+def _run_command(name: str, flags: list[str], environment: dict[str, str]) -> None:
+    command = [sys.executable, "-m", f"bison_jax.{name}", *flags]
+    subprocess.run(command, env=environment, check=True, capture_output=True)
 
 
-def _header(title: str, *columns: str) -> Iterator[str]:
-    names = (title, "examples", "s/example", *columns, "compile, s", "memory, GB")
-    yield f"\n| {' | '.join(names)} |"
-    yield "|" + "---|" * len(names)
+def _plain_seconds(suite: Suite, data_set: str) -> float:
+    """Returns the plain peer's seconds for generating an example."""
+    return suite.measure("peers.generate_plain", suite.job(data_set, "plain")).seconds
+
+
+def _agreement(outputs: list[list[int]], our_outputs: list[list[int]]) -> str:
+    same = sum(output == ours for output, ours in zip(outputs, our_outputs, strict=True))
+    return f"{same} of {len(outputs)}"
+
+
+def _share_of_peak(suite: Suite, job: Job, result: Measurement) -> str:
+    """Returns the share of the peak speed that went into operations which generating needs."""
+    model = job.config.model
+    if model.layout == "full":
+        _, slot_count = limits(job.config)
+        counts = [arithmetic.full_layout(suite.encoder, pair, slot_count) for pair in job.pairs]
+    else:
+        size = model.block_size
+        counts = [arithmetic.block_layout(suite.encoder, pair, size) for pair in job.pairs]
+    return f"{np.mean(counts) / result.seconds / suite.peak.highest:.0%}"
+
+
+def _header(title: str, *columns: str) -> str:
+    """Returns the header of a table of measurements, which has these columns beside the usual."""
+    titles = (title, "examples", "s/example", *columns, "compile, s", "memory, GB")
+    return "\n" + markdown.header(*titles)
 
 
 def _row(name: str, job: Job, result: Measurement, *cells: str) -> str:
-    compiling = f"{result.compile_seconds:.0f}" if result.compile_seconds else ""
-    memory = f"{(result.peak_bytes or 0) / 1e9:.1f}"
-    row = (name, str(len(job.pairs)), f"{result.seconds:.3g}", *cells, compiling, memory)
-    return f"| {' | '.join(row)} |"
+    """Returns a line under `_header`, with a cell for each of its further columns."""
+    examples = str(len(job.pairs))
+    seconds = f"{result.seconds:.3g}"
+    compile_seconds = f"{result.compile_seconds:.0f}" if result.compile_seconds else ""
+    gigabytes = f"{(result.peak_bytes or 0) / 1e9:.1f}"
+    return markdown.row(name, examples, seconds, *cells, compile_seconds, gigabytes)
