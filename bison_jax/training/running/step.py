@@ -84,7 +84,7 @@ def choose_passes(
     length: int,
     encoder: TransformerConfig,
     platform: str,
-    is_cut: bool = False,  # whether the vocabulary is cut to the tokens that the data uses
+    is_cut: bool = False,  # true if only the tokens that the data uses train
 ) -> int:
     """Returns how many passes a device needs for `rows` sequences of `length` tokens."""
     if platform == "cpu":

@@ -39,7 +39,7 @@ def of_head(codec: Codec, corpora: dict[str, Corpus], is_rare: np.ndarray | None
     ones are left out, and the head grows until it lacks only a few. It grows by the tokeniser's
     first tokens, which are its most frequent and tell nothing about the data.
     """
-    uncopied = {}
+    uncopied: dict[str, collections.Counter[int]] = {}
     for split in ("train", "dev"):
         if split in corpora:
             uncopied[split] = _count_uncopied_tokens(codec, corpora[split])
