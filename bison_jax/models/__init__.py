@@ -1,1 +1,1 @@
-"""Encoders and their weights. Nothing here knows of placeholders or files of text."""
+"""This package holds the encoders and their weights. It knows nothing of placeholders or texts."""

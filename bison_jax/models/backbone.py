@@ -1,4 +1,4 @@
-"""An encoder's architecture, read from its Hugging Face config.json."""
+"""Reads a pretrained encoder from a Hugging Face folder: its config.json and its weights."""
 
 import dataclasses
 import logging
@@ -17,25 +17,31 @@ from bison_jax.runtime.storage import read_json
 _log = logging.getLogger(__name__)
 
 
-def read_config(folder: epath.Path) -> Description:
-    if not (folder / "config.json").exists():
+def read_config_json(folder: epath.Path) -> Description:
+    """Returns the folder's config.json as it is, whatever model it describes."""
+    file = folder / "config.json"
+    if not file.exists():
         raise UserError(f"{folder} has no config.json. Give a Hugging Face model folder or name.")
-    return read_json(folder / "config.json")
+    return read_json(file)
 
 
 def read_description(folder: epath.Path) -> Description:
-    """The config.json of a supported encoder. A saved baseline has it inside its own."""
-    config = read_config(folder)
-    description: Description = config.get("backbone", config)
+    """Returns the encoder's config.json, and refuses an encoder that is not supported."""
+    config_json = read_config_json(folder)
+    # A saved baseline has the encoder's config.json inside its own.
+    description: Description = config_json.get("backbone", config_json)
     family = FAMILIES.get(str(description.get("model_type", "bert")))
-    require(folder, description, family.required if family else {"model_type": ""}, _what_works())
+    # An unknown family is refused for its model_type, by requiring one that no model has.
+    required = {"model_type": ""} if family is None else family.required
+    require_values(folder, description, required, advice=_list_supported_families())
     return description
 
 
-def require(
-    folder: epath.Path, description: Description, values: Mapping[str, object], advice: str
+def require_values(
+    folder: epath.Path, description: Description, required: Mapping[str, object], advice: str
 ) -> None:
-    for key, value in values.items():
+    """Refuses a description that has another value for a required key. A key may be absent."""
+    for key, value in required.items():
         if description.get(key, value) != value:
             raise UserError(
                 f"{folder / 'config.json'} has {key} = {description[key]!r}, which is not "
@@ -44,33 +50,38 @@ def require(
 
 
 def encoder_config(description: Description) -> TransformerConfig:
-    family = description.get("model_type", "bert")
-    return dataclasses.replace(FAMILIES[family].read_config(description), family=family)
+    model_type = description.get("model_type", "bert")
+    config = FAMILIES[model_type].read_config(description)
+    return dataclasses.replace(config, family=model_type)
 
 
 def with_first_layers(description: Description, count: int) -> Description:
+    """Returns the description of the encoder cut down to its first `count` layers."""
     config = encoder_config(description)
     if count > config.layers:
         raise UserError(f"model.layers is {count}, but the encoder has {config.layers}. Lower it.")
-    types = {key: x[:count] for key, x in description.items() if key == "layer_types" and x}
-    return description | types | {FAMILIES[config.family].layers_key: count}
+    shortened = dict(description)
+    if description.get("layer_types"):
+        shortened["layer_types"] = description["layer_types"][:count]
+    shortened[FAMILIES[config.family].layers_key] = count
+    return shortened
 
 
 def load_params(config: TransformerConfig, folder: epath.Path) -> Params:
-    """Without the "head", if the checkpoint has none for masked tokens."""
+    """Returns the encoder's parameters. They lack "head" if the checkpoint has no masked-LM one."""
     shapes = jax.eval_shape(lambda: masked_lm.init_params(config, jax.random.key(0)))
     naming = FAMILIES[config.family].naming
     tensors = weights.read(naming, folder)
-    if naming.of("head.bias") not in tensors:
+    if naming.tensor_name("head.bias") not in tensors:
         _log.info("The encoder has no masked-LM head, so a new one is trained.")
-        tensors = {name: x for name, x in tensors.items() if name.startswith(f"{naming.body}.")}
+        # The head of another task, such as a classifier, is dropped.
+        body_prefix = f"{naming.body}."
+        tensors = {name: x for name, x in tensors.items() if name.startswith(body_prefix)}
         del shapes["head"]
     return weights.as_params(tensors, shapes, naming, folder)
 
 
-def _what_works() -> str:
-    *titles, last = (family.title for family in FAMILIES.values())
-    return (
-        f"What works is {', '.join(titles)} and {last}, as in "
-        f"{', '.join(family.example for family in FAMILIES.values())}."
-    )
+def _list_supported_families() -> str:
+    titles = [family.title for family in FAMILIES.values()]
+    examples = [family.example for family in FAMILIES.values()]
+    return f"What works is {', '.join(titles[:-1])} and {titles[-1]}, as in {', '.join(examples)}."

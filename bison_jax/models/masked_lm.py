@@ -1,4 +1,4 @@
-"""Any of the encoders, with its masked-LM head, as functions of the parameters."""
+"""These functions run an encoder of any family, and its masked-LM head, on given parameters."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -15,6 +15,8 @@ from bison_jax.models.layers import NO_PAST, Cache, Params, Past, Tokens, Transf
 
 # Where the tables hold only some of the tokens, as in training, this parameter has each one's row.
 TOKEN_ROWS = "token_rows"
+# A table's mean and deviation are estimated from at most so many evenly spaced rows.
+_MAX_SAMPLE_ROWS = 2000
 
 
 def encode(
@@ -26,13 +28,12 @@ def encode(
     past: Past = NO_PAST,
     dropout_key: Array | None = None,  # Dropout is on when it has a key.
 ) -> tuple[Float[Array, "B K H"], Cache]:
-    """The last layer's states, and the keys and values that the tokens attended to."""
+    """Returns the last layer's states, and the keys and values that the tokens attended to."""
     rngs = {} if dropout_key is None else {"dropout": dropout_key}
     tokens = tokens._replace(ids=token_rows(params, tokens.ids))
-    result: Any = _module_for(config, params).apply(
-        {"params": params}, tokens, read, past, rngs=rngs
-    )
-    return result
+    module = _module_for_params(config, params)
+    states_and_cache: Any = module.apply({"params": params}, tokens, read, past, rngs=rngs)
+    return states_and_cache
 
 
 def attention_weights(
@@ -44,81 +45,103 @@ def attention_weights(
     layer: int,
     past: Past = NO_PAST,
 ) -> Float[Array, "B heads K L"]:
-    """How the tokens that are read share their attention out, in a layer counted from 0."""
+    """Returns the attention weights of the tokens in `read`, in a layer counted from 0."""
     module = _module(config)
-    _, kept = module.apply({"params": params}, tokens, read, past, mutable="intermediates")
-    (weights,) = kept["intermediates"][f"layer_{layer}"]["attention"]["weights"]
+    _, variables = module.apply({"params": params}, tokens, read, past, mutable="intermediates")
+    (weights,) = variables["intermediates"][f"layer_{layer}"]["attention"]["weights"]
     if layer == config.layers - 1:
-        return weights
+        return weights  # The last layer has queries only for the tokens that are read.
     return jnp.take_along_axis(weights, read[:, None, :, None], axis=2)
 
 
 def logits(config: TransformerConfig, params: Params, states: Array) -> Float[Array, "... V"]:
-    """In float32. It needs only `head_params(params)`."""
-    return jnp.asarray(
-        _module_for(config, params).apply({"params": params}, states, method="project")
-    )
+    """Returns the masked-LM head's logits, in float32. It needs only `head_params(params)`."""
+    module = _module_for_params(config, params)
+    return jnp.asarray(module.apply({"params": params}, states, method="project"))
 
 
 def head_params(params: Params) -> Params:
+    """Returns the head's parameters, with the word embeddings that it is tied to."""
     return {"head": params["head"], "words": params["words"]}
 
 
 def token_rows(params: Params, ids: Array | np.ndarray) -> Array:
-    """The tokens' rows in the embedding table."""
-    return jnp.asarray(params[TOKEN_ROWS])[ids] if TOKEN_ROWS in params else jnp.asarray(ids)
+    """Returns the tokens' rows in the embedding table."""
+    if TOKEN_ROWS in params:
+        return jnp.asarray(params[TOKEN_ROWS])[ids]
+    return jnp.asarray(ids)
 
 
-def with_token_rows(params: Params, change: Callable[..., Any], *others: Params) -> Params:
-    """With `change` applied to the two arrays that have a row for each token, and the others'."""
-    embedding = change(*(each["words"]["embedding"] for each in (params, *others)))
-    bias = change(*(each["head"]["bias"] for each in (params, *others)))
-    return params | {"words": {"embedding": embedding}, "head": params["head"] | {"bias": bias}}
+def with_token_rows(params: Params, function: Callable[..., Any], *other_params: Params) -> Params:
+    """Applies a function to the word embeddings and the head's bias, which have a row per token.
+
+    As in `jax.tree.map`, the function also gets the same array of each tree in `other_params`.
+    """
+    trees = (params, *other_params)
+    embeddings = [tree["words"]["embedding"] for tree in trees]
+    biases = [tree["head"]["bias"] for tree in trees]
+    words = {"embedding": function(*embeddings)}
+    head = params["head"] | {"bias": function(*biases)}
+    return params | {"words": words, "head": head}
 
 
-def grown(params: Params, vocab_size: int, seed: int, parts: Sequence[list[int]] = ()) -> Params:
-    """Tokens that the tables lack get rows like those that they have.
+def grown(
+    params: Params, vocab_size: int, seed: int, phrase_tokens: Sequence[list[int]] = ()
+) -> Params:
+    """Extends the tokens' tables to `vocab_size`, with random rows that resemble the others.
 
-    The last ones may be made of `parts`, and then start as the scaled sum of those.
+    The last tokens may be phrases, and `phrase_tokens` then lists the tokens that each is made of.
+    A phrase's embedding starts as the scaled sum of theirs.
     """
     random = np.random.default_rng(seed)
+    first_phrase = vocab_size - len(phrase_tokens)
 
-    def grow(rows: np.ndarray) -> np.ndarray:
-        if len(rows) == vocab_size:
-            return rows
-        some, shape = rows[:: 1 + len(rows) // 2000], (vocab_size - len(rows), *rows.shape[1:])
-        added = random.normal(some.mean(axis=0), some.std(axis=0), shape)
-        whole = np.concatenate([rows, added], dtype=rows.dtype)
-        for token, own in enumerate(parts if rows.ndim > 1 else (), vocab_size - len(parts)):
-            whole[token] = whole[own].sum(axis=0) / len(own) ** 0.5
-        return whole
+    def extend(table: np.ndarray) -> np.ndarray:
+        if len(table) == vocab_size:
+            return table
+        stride = 1 + len(table) // _MAX_SAMPLE_ROWS
+        sample = table[::stride]
+        new_shape = (vocab_size - len(table), *table.shape[1:])
+        new_rows = random.normal(sample.mean(axis=0), sample.std(axis=0), new_shape)
+        extended = np.concatenate([table, new_rows], dtype=table.dtype)
+        is_embedding = table.ndim > 1
+        if is_embedding:
+            for phrase, ids in enumerate(phrase_tokens, first_phrase):
+                extended[phrase] = extended[ids].sum(axis=0) / len(ids) ** 0.5
+        return extended
 
-    return with_token_rows(params, grow)
+    return with_token_rows(params, extend)
 
 
 def embedded(
     config: TransformerConfig, params: Params, ids: Array, positions: Array | None = None
 ) -> Array:
-    """The words' embeddings, and the positions' if the family has a table of them."""
-    words = jnp.asarray(params["words"]["embedding"])[token_rows(params, ids)]
+    """Returns the words' embeddings, plus the positions' if the family has a table of them."""
+    word_table = jnp.asarray(params["words"]["embedding"])
+    words = word_table[token_rows(params, ids)]
     if positions is None or "positions" not in params:
         return words
-    return words + jnp.asarray(params["positions"]["embedding"])[config.first_position + positions]
+    position_table = jnp.asarray(params["positions"]["embedding"])
+    return words + position_table[config.first_position + positions]
 
 
 def init_params(config: TransformerConfig, key: Array) -> Params:
-    """Random weights: N(0, 0.02²), with zero biases and unit LayerNorm scales."""
+    """Returns random weights from N(0, 0.02²), with zero biases and unit LayerNorm scales."""
     zeros = jnp.zeros((1, 1), jnp.int32)
     tokens = Tokens(ids=zeros, positions=zeros, segments=zeros, mask=jnp.ones((1, 1, 1), bool))
 
-    def run(module: nn.Module) -> Array:
-        return module.project(module(tokens, None, NO_PAST)[0])
+    def use_all_params(module: nn.Module) -> Array:
+        states, _ = module(tokens, None, NO_PAST)
+        return module.project(states)
 
-    return dict(_module(config).init(key, method=run)["params"])
+    variables = _module(config).init(key, method=use_all_params)
+    return dict(variables["params"])
 
 
-def _module_for(config: TransformerConfig, params: Params) -> nn.Module:
-    return _module(replace(config, vocab_size=len(params["words"]["embedding"])))
+def _module_for_params(config: TransformerConfig, params: Params) -> nn.Module:
+    """Sizes the module by the table in `params`, which may hold only some of the tokens."""
+    table_rows = len(params["words"]["embedding"])
+    return _module(replace(config, vocab_size=table_rows))
 
 
 def _module(config: TransformerConfig) -> nn.Module:

@@ -1,5 +1,5 @@
-"""Devices, hosts, storage and the log."""
+"""This package deals with devices, hosts, storage and the log."""
 
 VERSION = "0.1.0"
-# Those whose versions a run or a report records.
+# A run or a report records the versions of these libraries.
 LIBRARIES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "transformers", "numpy")

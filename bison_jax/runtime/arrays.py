@@ -1,4 +1,4 @@
-"""Trees of arrays, and an operation in the form that XLA runs fastest."""
+"""Defines the type of a tree of arrays, and an operation in the form that XLA runs fastest."""
 
 from typing import TypeVar
 
@@ -9,7 +9,10 @@ from jaxtyping import Bool, Int
 Tree = TypeVar("Tree")  # any nest of arrays
 
 
-def first_true(marks: Bool[Array, "... N"]) -> Int[Array, "..."]:
-    """Or the last place, if none is. A CPU's `argmax` looks at one number at a time."""
-    count = marks.shape[-1]
-    return jnp.where(marks, jnp.arange(count), count - 1).min(axis=-1)
+def first_true(mask: Bool[Array, "... N"]) -> Int[Array, "..."]:
+    """Returns the index of the first true element, or the last index if none is true.
+
+    This is faster than `argmax`, which on a CPU looks at one number at a time.
+    """
+    size = mask.shape[-1]
+    return jnp.where(mask, jnp.arange(size), size - 1).min(axis=-1)

@@ -1,4 +1,4 @@
-"""Work in a second process, which knows of no other host and no accelerator.
+"""Calls functions in a second process, which knows of no other host and no accelerator.
 
 It is for Orbax, parts of which number the hosts as JAX does, and parts by the ids that they joined
 with. On a pod those differ, and then no setting lets a single host save by itself.
@@ -16,20 +16,26 @@ from typing import Any, TypeVar
 from bison_jax.errors import RunError, UserError
 
 T = TypeVar("T")
-_STOPS = {signal.SIGINT, signal.SIGTERM}
+
+_STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+_STDOUT_DESCRIPTOR = 1
+_STDERR_DESCRIPTOR = 2
 
 
 def call(function: Callable[..., T], *arguments: Any) -> T:
-    """The function must stand at the top of a module, and all else must pickle."""
-    helper = _helper()
+    """Returns `function(*arguments)`, as the second process computes it.
+
+    The function must stand at the top level of a module. Its arguments and result must pickle.
+    """
+    worker = _worker()
     try:
-        pickle.dump((function, arguments), helper.stdin, pickle.HIGHEST_PROTOCOL)
-        helper.stdin.flush()
-        outcome = pickle.load(helper.stdout)
+        pickle.dump((function, arguments), worker.stdin, pickle.HIGHEST_PROTOCOL)
+        worker.stdin.flush()
+        outcome = pickle.load(worker.stdout)
     except (OSError, EOFError, pickle.UnpicklingError) as error:
-        _helper.cache_clear()
+        _worker.cache_clear()  # The next call starts a new one.
         raise RunError(
-            f"The process that handles checkpoints ended with the status {helper.wait()}. "
+            f"The process that handles checkpoints ended with the status {worker.wait()}. "
             "Earlier checkpoints are whole. Run the same command again."
         ) from error
     if isinstance(outcome, Exception):
@@ -38,29 +44,34 @@ def call(function: Callable[..., T], *arguments: Any) -> T:
 
 
 @functools.cache
-def _helper() -> Any:
-    """It ends when its input does, and so with this process.
-
-    A signal to stop often goes to both. It must still save then, so it inherits them as blocked.
-    """
+def _worker() -> Any:
+    """Starts the second process. It ends when its input does, and so with this process."""
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command, pipe = [sys.executable, "-m", __name__], subprocess.PIPE
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+    command = [sys.executable, "-m", __name__]
+    # A signal to stop often goes to both processes. The worker must still save then, so it
+    # inherits these signals as blocked.
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
-        return subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment)
+        return subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment
+        )
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
 def _serve() -> None:
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # What a library prints must not pass for an answer.
+    """Runs in the second process, and answers calls until its input ends."""
+    # Only the answers go to standard output. What a library prints goes to standard error.
+    answers = os.fdopen(os.dup(_STDOUT_DESCRIPTOR), "wb")
+    os.dup2(_STDERR_DESCRIPTOR, _STDOUT_DESCRIPTOR)
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
         function, arguments = pickle.load(sys.stdin.buffer)
         try:
             outcome = function(*arguments)
-        except Exception as error:  # It may not pickle, so only its words go back.
-            outcome = error if type(error) in (UserError, RunError) else RunError(repr(error))
+        except Exception as error:
+            # A library's error may not pickle, so only its text goes back.
+            is_ours = type(error) in (UserError, RunError)
+            outcome = error if is_ours else RunError(repr(error))
         pickle.dump(outcome, answers, pickle.HIGHEST_PROTOCOL)
         answers.flush()
 

@@ -1,4 +1,4 @@
-"""What the devices are like, and how the train step is mapped over them.
+"""Describes the devices, and maps the train step over them.
 
 Unless a name says "all", it means this host's devices. All other programs go through runner.py.
 """
@@ -19,8 +19,49 @@ from bison_jax.runtime.arrays import Tree
 from bison_jax.runtime.storage import cache_folder
 
 AXIS = "devices"
-_MOST_LANES = 8
-_USABLE_OF_16_GB = 12 * 10**9  # JAX takes three quarters of a GPU's memory.
+
+_MAX_LANES = 8
+_USABLE_BYTES_OF_16_GB = 12 * 10**9  # JAX takes three quarters of a GPU's memory.
+_TPU_LENGTH_STEP = 128  # A TPU's tiles are this wide, whether they are filled or not.
+_GPU_LENGTH_STEP = 64
+_STEPS_AHEAD_ON_ACCELERATORS = 4
+_MIN_CAPABILITY_FOR_BFLOAT16 = 8  # NVIDIA's compute capability
+_MIN_COMPILE_SECONDS_TO_CACHE = 0.2
+
+# `peak_operations` takes the fastest of a few products of square matrices.
+_TIMED_SIZE_ON_CPUS = 768
+_TIMED_SIZE_ON_ACCELERATORS = 8192
+_TIMED_PRODUCTS = 8
+
+
+# Starting.
+
+
+def start() -> None:
+    """Readies this process for training. It must precede all use of devices."""
+    # The CPU's back end stays available beside those that JAX_PLATFORMS names.
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    if platforms and "cpu" not in platforms.split(","):
+        jax.config.update("jax_platforms", f"{platforms},cpu")
+    allocator.keep_freed_memory()
+    hosts.start()
+
+
+def enable_compilation_cache() -> None:
+    """Keeps compiled programs between runs, unless the user has chosen a place already."""
+    mappings.watch()
+    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
+        return
+    folder = cache_folder() / "compiled"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError:
+        return  # A read-only home only costs compile time.
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", _MIN_COMPILE_SECONDS_TO_CACHE)
+
+
+# What the devices are like.
 
 
 def device_count() -> int:
@@ -35,89 +76,120 @@ def platform() -> str:
     return jax.default_backend()
 
 
-def start() -> None:
-    """Readies this process for training. It must precede all use of devices."""
-    # The CPU's back end stays beside those that JAX_PLATFORMS names.
-    if (named := jax.config.jax_platforms) and "cpu" not in named.split(","):  # type: ignore[attr-defined]
-        jax.config.update("jax_platforms", f"{named},cpu")
-    allocator.keep_freed_memory()
-    hosts.start()
-
-
-def length_step(platform: str) -> int:
-    """What sequences are padded to a multiple of. A TPU's tiles are 128 wide, used or not."""
-    return {"cpu": 1, "tpu": 128}.get(platform, 64)
-
-
-def memory_scale(limit: int | None = None) -> int:
-    """How many times a device, or so many bytes, have the 16 GB that sizes are chosen for.
-
-    It is a power of two.
-    """
-    limit = limit or (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
-    return 1 << max((limit // _USABLE_OF_16_GB).bit_length() - 1, 0)
-
-
-def steps_ahead() -> int:
-    """How many steps the host queues before it waits for one. On a CPU they only delay Ctrl-C."""
-    return 1 if platform() == "cpu" else 4
-
-
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return cores or 1
-
-
-def most_lanes() -> int:
-    """How many programs can run at once. XLA spreads only a large product over a CPU's cores."""
-    if platform() != "cpu":
-        return 1
-    return min(max(_usable_cores() // device_count(), 1), _MOST_LANES)
-
-
-def compiles_ahead() -> bool:
-    """An accelerator's host has cores to spare. On a CPU that would only delay the first step."""
-    return platform() != "cpu"
-
-
-def loops_wait_for_the_host() -> bool:
-    """On a GPU the host launches each kernel, and makes each test of a loop of unknown length."""
-    return platform() == "gpu"
-
-
 def host_cpu() -> jax.Device | None:
-    """None where JAX was started without that back end."""
+    """Returns the host's CPU device, or None if JAX was started without that back end."""
     try:
         return jax.local_devices(backend="cpu")[0]
     except RuntimeError:
         return None
 
 
+def length_step(platform: str) -> int:
+    """Returns the number that sequences are padded to a multiple of."""
+    if platform == "cpu":
+        return 1
+    if platform == "tpu":
+        return _TPU_LENGTH_STEP
+    return _GPU_LENGTH_STEP
+
+
+def memory_scale(usable_bytes: int | None = None) -> int:
+    """Returns how many times a device has the 16 GB that batch sizes are chosen for.
+
+    The result is rounded down to a power of two, and is at least 1. Unless `usable_bytes` is given,
+    the first device is asked for its memory.
+    """
+    if not usable_bytes:
+        memory_stats = jax.local_devices()[0].memory_stats() or {}
+        usable_bytes = memory_stats.get("bytes_limit", 0)
+    scale = 1
+    while 2 * scale * _USABLE_BYTES_OF_16_GB <= usable_bytes:
+        scale *= 2
+    return scale
+
+
+def steps_ahead() -> int:
+    """Returns how many steps the host queues before it waits for one."""
+    if platform() == "cpu":
+        return 1  # More would only delay Ctrl-C.
+    return _STEPS_AHEAD_ON_ACCELERATORS
+
+
+def most_lanes() -> int:
+    """Returns how many programs can run at once. Each is said to take a lane.
+
+    A CPU has several, since XLA spreads only a large product over its cores.
+    """
+    if platform() != "cpu":
+        return 1
+    cores_per_device = max(_usable_cores() // device_count(), 1)
+    return min(cores_per_device, _MAX_LANES)
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0)) or 1
+    return os.cpu_count() or 1
+
+
+def compiles_ahead() -> bool:
+    """Returns whether programs should be compiled before they are needed.
+
+    An accelerator's host has cores to spare for that. On a CPU it would only delay the first step.
+    """
+    return platform() != "cpu"
+
+
+def loops_wait_for_the_host() -> bool:
+    """Returns whether each turn of a loop of unknown length waits for the host.
+
+    On a GPU the host launches each kernel, and tests the condition of such a loop.
+    """
+    return platform() == "gpu"
+
+
 def fused_attention(dtype: str) -> str | None:
-    """The implementation to try. On a TPU, XLA does the fusing."""
-    return "cudnn" if platform() == "gpu" and dtype == "bfloat16" else None
+    """Returns the implementation of fused attention to try. On a TPU, XLA does the fusing."""
+    if platform() == "gpu" and dtype == "bfloat16":
+        return "cudnn"
+    return None
 
 
 @functools.cache
 def peak_operations(dtype: str) -> float:
-    """FLOP/s of all devices on a large matrix product, as measured on one."""
-    size = 768 if platform() == "cpu" else 8192
-    a = jnp.ones((size, size), dtype)
+    """Returns the FLOP/s of all devices on a large matrix product, as measured on one."""
+    is_cpu = platform() == "cpu"
+    size = _TIMED_SIZE_ON_CPUS if is_cpu else _TIMED_SIZE_ON_ACCELERATORS
+    matrix = jnp.ones((size, size), dtype)
     precision = "highest" if dtype == "float32" else None
-    product = jax.jit(functools.partial(jnp.matmul, precision=precision))
-    seconds = timeit.repeat(lambda: product(a, a).block_until_ready(), number=1, repeat=8)
-    count = hosts.count() if platform() == "cpu" else all_device_count()
-    return count * 2 * size**3 / min(seconds)
+    multiply = jax.jit(functools.partial(jnp.matmul, precision=precision))
+
+    def run_once() -> None:
+        multiply(matrix, matrix).block_until_ready()
+
+    seconds = min(timeit.repeat(run_once, number=1, repeat=_TIMED_PRODUCTS))
+    operations = 2 * size**3
+    # A host's CPU devices share its cores, so they count as one.
+    processor_count = hosts.count() if is_cpu else all_device_count()
+    return processor_count * operations / seconds
 
 
 def compute_dtype(setting: str) -> str:
-    """Resolves "auto": bfloat16 where the hardware multiplies in it, else float32."""
+    """Resolves "auto" to bfloat16 where the hardware multiplies in it, and else to float32."""
     if setting != "auto":
         return setting
-    # NVIDIA's GPUs have bfloat16 from compute capability 8.0 on.
-    major = str(getattr(jax.local_devices()[0], "compute_capability", "")).partition(".")[0]
-    has_bfloat16 = platform() == "tpu" or (major.isdigit() and int(major) >= 8)
-    return "bfloat16" if has_bfloat16 else "float32"
+    if platform() == "tpu" or _gpu_has_bfloat16():
+        return "bfloat16"
+    return "float32"
+
+
+def _gpu_has_bfloat16() -> bool:
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", ""))  # such as "8.6"
+    major_version = capability.partition(".")[0]
+    return major_version.isdigit() and int(major_version) >= _MIN_CAPABILITY_FOR_BFLOAT16
+
+
+# Running the train step.
 
 
 def map_all_devices(
@@ -125,50 +197,48 @@ def map_all_devices(
     donate: tuple[int, ...] = (),
     devices: Sequence[jax.Device] | None = None,
 ) -> Any:
-    """For the train step. All arrays gain a leading device axis, and sums go over all hosts."""
+    """Maps the train step. All arrays gain a leading device axis, and sums go over all hosts."""
     return jax.pmap(function, axis_name=AXIS, donate_argnums=donate, devices=devices)
 
 
 def compile_side_by_side(lowered: Iterable[jax.stages.Lowered]) -> None:
-    """Calls of these programs then wait for no compiler."""
+    """Compiles the programs in parallel, so that calls of them need not wait for the compiler."""
     with ThreadPoolExecutor(_usable_cores()) as pool:
-        for job in [pool.submit(program.compile) for program in lowered]:
-            job.result()
-
-
-@functools.cache
-def _highest() -> Any:
-    return map_all_devices(functools.partial(jax.lax.pmax, axis_name=AXIS))
+        futures = [pool.submit(program.compile) for program in lowered]
+        for future in futures:
+            future.result()
 
 
 def highest_of_hosts(number: int) -> jax.Array:
-    """Replicated. It is queued behind the steps under way, so nobody waits until it is read."""
-    return _highest()(np.full(device_count(), number, np.int32))
+    """Returns the highest number that any host has given, replicated on the devices.
+
+    It is queued behind the steps under way, so nobody waits until it is read.
+    """
+    return _max_program()(np.full(device_count(), number, np.int32))
+
+
+@functools.cache
+def _max_program() -> Any:
+    return map_all_devices(functools.partial(jax.lax.pmax, axis_name=AXIS))
 
 
 def replicate(tree: Tree) -> Tree:
-    """A copy of the host's arrays on every device, with the train step's device axis."""
-    stacked = jax.tree.map(lambda x: np.broadcast_to(x, (device_count(), *np.shape(x))), tree)
+    """Copies the host's arrays to every device, with the train step's device axis."""
+
+    def add_device_axis(x: Any) -> np.ndarray:
+        return np.broadcast_to(x, (device_count(), *np.shape(x)))
+
     # Placed by a mapped function, the arrays are sharded just as a step's results are.
     # Any other spelling of the same placement makes the second step compile again.
-    return map_all_devices(lambda tree: tree)(stacked)
+    place_on_devices = map_all_devices(lambda tree: tree)
+    return place_on_devices(jax.tree.map(add_device_axis, tree))
 
 
 def first_copy(tree: Tree) -> Tree:
-    """One device's copy of a replicated tree, on the host."""
-    # Copied, because on a CPU a view would keep the buffer from being donated.
-    return jax.tree.map(lambda x: np.array(x.addressable_data(0)).reshape(x.shape[1:]), tree)
+    """Returns the first device's copy of a replicated tree, on the host."""
 
+    def copy_first_shard(x: jax.Array) -> np.ndarray:
+        # It is copied, because on a CPU a view would keep the buffer from being donated.
+        return np.array(x.addressable_data(0)).reshape(x.shape[1:])
 
-def enable_compilation_cache() -> None:
-    """Keeps compiled programs between runs, unless the user has chosen a place already."""
-    mappings.watch()
-    if jax.config.jax_compilation_cache_dir is not None:  # type: ignore[attr-defined]
-        return
-    folder = cache_folder() / "compiled"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError:
-        return  # A read-only home only costs compile time.
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    return jax.tree.map(copy_first_shard, tree)

@@ -1,4 +1,4 @@
-"""The package's log messages, on standard error and above any progress bar."""
+"""Shows the package's log messages on standard error, above any progress bar."""
 
 import contextlib
 import logging
@@ -11,81 +11,92 @@ from typing import Any, TextIO, cast
 
 from tqdm import auto, tqdm
 
-_SECONDS_A_LINE = 30  # of progress, in a file
+_SECONDS_BETWEEN_PROGRESS_LINES = 30
+_UNPRINTABLE_CATEGORIES = ("Cc", "Cs")  # Unicode's control characters and surrogates
 
 
 def progress(*arguments: Any, **options: Any) -> tqdm:
-    """A bar for a terminal or a notebook, and else a line now and then."""
-    is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-    return (auto.tqdm if is_watched else _Lines)(*arguments, **options)
+    """Returns a progress bar in a terminal or a notebook, and else prints a line now and then."""
+    is_interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+    if is_interactive:
+        return auto.tqdm(*arguments, **options)
+    return _ProgressLines(*arguments, **options)
 
 
 def printable(text: str, keep: str = "") -> str:
-    """With control characters spelled out, so that a terminal does not obey them."""
-    return "".join(
-        ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") and c not in keep else c
-        for c in text
-    )
+    """Escapes the control characters that are not in `keep`, so that no terminal obeys them."""
+    characters = []
+    for character in text:
+        if unicodedata.category(character) in _UNPRINTABLE_CATEGORIES and character not in keep:
+            characters.append(ascii(character).strip("'"))
+        else:
+            characters.append(character)
+    return "".join(characters)
 
 
 @contextlib.contextmanager
 def to_standard_error() -> Iterator[None]:
     """Shows the messages, unless the caller has set up the "bison_jax" logger already."""
-    log, handler = logging.getLogger("bison_jax"), _AboveProgressBars()
-    if log.handlers or log.level != logging.NOTSET:
+    logger = logging.getLogger("bison_jax")
+    if logger.handlers or logger.level != logging.NOTSET:
         yield
         return
-    log.setLevel(logging.INFO)
-    log.addHandler(handler)
+
+    handler = _AboveProgressBars()
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
     # Libraries put handlers of their own on the root logger, which would repeat each line.
-    propagated, log.propagate = log.propagate, False
+    previous_propagate = logger.propagate
+    logger.propagate = False
     try:
-        with contextlib.redirect_stderr(cast(TextIO, _Expendable(sys.stderr))):
+        with contextlib.redirect_stderr(cast(TextIO, _ErrorTolerantStream(sys.stderr))):
             yield
     finally:
-        log.setLevel(logging.NOTSET)
-        log.removeHandler(handler)
-        log.propagate = propagated
+        logger.setLevel(logging.NOTSET)
+        logger.removeHandler(handler)
+        logger.propagate = previous_propagate
 
 
 @contextlib.contextmanager
 def silenced(is_silent: bool) -> Iterator[None]:
-    """No log and no progress bars, for the hosts after the first. Errors are raised past this."""
+    """Hides the log and the progress bars, as all hosts but the first do. Errors still pass."""
     if not is_silent:
         yield
         return
-    log = logging.getLogger("bison_jax")
-    level = log.level
-    log.setLevel(logging.ERROR)
+
+    logger = logging.getLogger("bison_jax")
+    previous_level = logger.level
+    logger.setLevel(logging.ERROR)
     try:
-        with open(os.devnull, "w") as nowhere, contextlib.redirect_stderr(nowhere):
+        with open(os.devnull, "w") as devnull, contextlib.redirect_stderr(devnull):
             yield
     finally:
-        log.setLevel(level)
+        logger.setLevel(previous_level)
 
 
 def discard(stream: TextIO) -> None:
-    """Sends a stream that has lost its reader to nowhere, or Python would complain on exit."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    """Points a stream that has lost its reader at the null device, or Python complains on exit."""
+    devnull = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(devnull, stream.fileno())
 
 
-class _Expendable:
-    """A stream whose loss must not stop a run: Ctrl-C ends `tee` before the run has saved."""
+class _ErrorTolerantStream:
+    """Wraps a stream whose loss must not stop a run: Ctrl-C ends `tee` before the run has saved."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        with self._giving_up():
+        with self._ignoring_errors():
             self._stream.write(text)
         return len(text)
 
     def flush(self) -> None:
-        with self._giving_up():
+        with self._ignoring_errors():
             self._stream.flush()
 
     @contextlib.contextmanager
-    def _giving_up(self) -> Iterator[None]:
+    def _ignoring_errors(self) -> Iterator[None]:
         try:
             yield
         except BrokenPipeError:
@@ -98,20 +109,28 @@ class _Expendable:
 
 
 class _AboveProgressBars(logging.Handler):
+    """Writes messages through tqdm, which draws its bars again below them."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
-        tqdm.write(level + printable(record.getMessage(), keep="\n"), file=sys.stderr)
+        message = printable(record.getMessage(), keep="\n")
+        if record.levelno > logging.INFO:
+            message = f"{record.levelname.lower()}: {message}"
+        tqdm.write(message, file=sys.stderr)
 
 
-class _Lines(tqdm):
+class _ProgressLines(tqdm):
+    """Prints the progress as a whole line now and then, since a file cannot redraw a bar."""
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        self._last_line = time.monotonic()
+        self._last_line_time = time.monotonic()
         options.update(ncols=0, leave=False)
         super().__init__(*arguments, **options)
 
     def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        if msg is None and time.monotonic() - self._last_line >= _SECONDS_A_LINE:
-            self._last_line = time.monotonic()
+        if msg is not None:  # tqdm passes a message only to wipe the bar.
+            return
+        if time.monotonic() - self._last_line_time >= _SECONDS_BETWEEN_PROGRESS_LINES:
+            self._last_line_time = time.monotonic()
             print(self, file=sys.stderr, flush=True)
 
     def clear(self, nolock: bool = False) -> None:

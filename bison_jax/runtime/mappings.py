@@ -1,7 +1,7 @@
 """Keeps a process that compiles many programs for the CPU from crashing.
 
-Each takes a thousand memory mappings or more. Linux allows 65,530 by default, and XLA does not
-survive running out. Programs that are dropped here come back from the compilation cache.
+Each program takes a thousand memory mappings or more. Linux allows 65,530 by default, and XLA does
+not survive running out. Programs that are dropped here come back from the compilation cache.
 """
 
 import functools
@@ -10,22 +10,29 @@ from typing import Any
 
 import jax
 
-_LIMIT, _OWN = Path("/proc/sys/vm/max_map_count"), Path("/proc/self/maps")
-_USABLE_SHARE = 0.75
-_SMALL_SECONDS = 0.1  # Counting takes milliseconds, which is too much after each tiny program.
+_LIMIT_FILE = Path("/proc/sys/vm/max_map_count")
+_MAPPINGS_FILE = Path("/proc/self/maps")  # It has a line for each mapping.
+_USABLE_SHARE = 0.75  # of the limit
+# Counting takes milliseconds, which is too much after each program that compiles faster than this.
+_SMALL_SECONDS = 0.1
 
 
 @functools.cache
 def watch() -> None:
-    if _LIMIT.exists():
-        jax.monitoring.register_event_duration_secs_listener(_after)
+    """Checks the mappings after each compilation from here on. A second call does nothing."""
+    if _LIMIT_FILE.exists():
+        jax.monitoring.register_event_duration_secs_listener(_drop_programs_if_near_limit)
 
 
 def count() -> int:
-    return _OWN.read_bytes().count(b"\n")
+    """Returns how many memory mappings this process has."""
+    return _MAPPINGS_FILE.read_bytes().count(b"\n")
 
 
-def _after(event: str, duration_secs: float, **kwargs: Any) -> None:
-    is_program = event.endswith("/backend_compile_duration") and duration_secs > _SMALL_SECONDS
-    if is_program and count() > _USABLE_SHARE * int(_LIMIT.read_text()):
+def _drop_programs_if_near_limit(event: str, duration_secs: float, **kwargs: Any) -> None:
+    is_compilation = event.endswith("/backend_compile_duration")
+    if not is_compilation or duration_secs <= _SMALL_SECONDS:
+        return
+    limit = int(_LIMIT_FILE.read_text())
+    if count() > _USABLE_SHARE * limit:
         jax.clear_caches()

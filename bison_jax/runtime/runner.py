@@ -1,4 +1,4 @@
-"""The one way onto the devices for all but the train step: a function of one device's examples."""
+"""Runs every program but the train step. A program is a function of one device's examples."""
 
 import contextlib
 import functools
@@ -14,12 +14,15 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from bison_jax.runtime import devices
 from bison_jax.runtime.arrays import Tree
 
-_TAKING = threading.Lock()
-WHOLE, SPLIT = PartitionSpec(), PartitionSpec(devices.AXIS)
+_REPLICATED = PartitionSpec()
+_SPLIT_BY_ROWS = PartitionSpec(devices.AXIS)
+_MAX_CACHED_PROGRAMS = 64
+# Only one thread takes lanes at a time, or two could each hold some and wait for the rest.
+_TAKING_LANES = threading.Lock()
 
 
 class Call(NamedTuple):
-    """`function(*static, *shared, examples)`, on each of this host's devices."""
+    """Stands for `function(*static, *shared, examples)` on each of this host's devices."""
 
     function: Callable[..., Any]
     static: tuple[Hashable, ...]  # Another value is another program.
@@ -27,89 +30,120 @@ class Call(NamedTuple):
     examples: Any  # a tree that is split over the devices by its first axis, as the result is
 
     def program(self, mesh: Mesh | None = None) -> Any:
-        structure = jax.tree.structure(self.shared)
-        return _program(self.function, self.static, structure, mesh or _own_mesh())
+        """Returns the jitted function of `shared` and `examples`, by default for this host."""
+        shared_structure = jax.tree.structure(self.shared)
+        return _program(self.function, self.static, shared_structure, mesh or _local_mesh())
 
 
 def place(tree: Tree) -> Tree:
-    """On every device, so that calls that share it need not send it there."""
-    return jax.device_put(tree, NamedSharding(_own_mesh(), WHOLE))
+    """Copies a tree to every device, so that the calls that share it need not send it there."""
+    return jax.device_put(tree, NamedSharding(_local_mesh(), _REPLICATED))
 
 
 def run(calls: Sequence[Call], lanes: int = 1) -> list[Any]:
-    """Their results, on the host. So many run at once, with those of other threads."""
+    """Returns the calls' results, on the host.
 
-    def result(call: Call) -> Any:
-        with _share_of_the_devices(lanes):
-            return jax.device_get(call.program()(call.shared, _dealt(call.examples)))
+    At most `lanes` calls run at once, counting those of other threads.
+    """
 
-    if min(lanes, len(calls)) <= 1:
-        return list(map(result, calls))
+    def run_one(call: Call) -> Any:
+        with _holding_share_of_lanes(lanes):
+            result = call.program()(call.shared, _shard_examples(call.examples))
+            return jax.device_get(result)
+
+    if lanes <= 1 or len(calls) <= 1:
+        return [run_one(call) for call in calls]
     with ThreadPoolExecutor(lanes) as pool:
-        return list(pool.map(result, calls))
+        return list(pool.map(run_one, calls))
 
 
 def compile_ahead(calls: Iterable[Call]) -> None:
-    devices.compile_side_by_side(x.program().lower(x.shared, _dealt(x.examples)) for x in calls)
+    """Compiles the calls' programs without running them."""
+    # This is lazy, so that one program is compiled while the next is lowered.
+    lowered = (call.program().lower(call.shared, _shard_examples(call.examples)) for call in calls)
+    devices.compile_side_by_side(lowered)
 
 
-def run_in_batches(call: Call, rows: int) -> Any:
-    """For any number of examples, of which a device takes so many at a time.
+def run_in_batches(call: Call, rows_per_device: int) -> Any:
+    """Runs a call on any number of examples, and returns the batches' results joined together.
 
-    The last batch is filled up with zeros, so the result may be longer than the examples.
+    The last batch is padded with zeros, so the result may be longer than the examples.
     """
-    size = rows * devices.device_count()
-    results = run([call._replace(examples=batch) for batch in _batches(call.examples, size)])
+    batch_size = rows_per_device * devices.device_count()
+    example_count = len(jax.tree.leaves(call.examples)[0])
+    calls = []
+    for start in range(0, example_count, batch_size):
+        batch = _padded_batch(call.examples, start, batch_size)
+        calls.append(call._replace(examples=batch))
+    results = run(calls)
     return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
 
 
+def _padded_batch(examples: Tree, start: int, batch_size: int) -> Tree:
+    def cut_and_pad(array: np.ndarray) -> np.ndarray:
+        rows = array[start : start + batch_size]
+        padding = np.zeros((batch_size - len(rows), *rows.shape[1:]), rows.dtype)
+        return np.concatenate([rows, padding])
+
+    return jax.tree.map(cut_and_pad, examples)
+
+
 @contextlib.contextmanager
-def _share_of_the_devices(parts: int) -> Iterator[None]:
-    """Threads take turns at them, so that memory does not grow with their number."""
-    with contextlib.ExitStack() as held:
-        with _TAKING:
-            for _ in range(max((most := devices.most_lanes()) // parts, 1)):
-                held.enter_context(free_lanes(most))
+def _holding_share_of_lanes(parallel_calls: int) -> Iterator[None]:
+    """Holds the share of the host's lanes that falls to one of `parallel_calls` calls.
+
+    With 8 lanes, each of 2 parallel calls holds 4, and a single call holds all. So threads take
+    turns at the devices, and memory does not grow with their number.
+    """
+    with contextlib.ExitStack() as held_lanes:
+        with _TAKING_LANES:
+            lane_count = devices.most_lanes()
+            share = max(lane_count // parallel_calls, 1)
+            for _ in range(share):
+                held_lanes.enter_context(free_lanes(lane_count))
         yield
 
 
 @functools.cache
-def free_lanes(count: int) -> threading.Semaphore:
-    return threading.Semaphore(count)
+def free_lanes(lane_count: int) -> threading.Semaphore:
+    """Returns the one semaphore from which all threads take their lanes."""
+    return threading.Semaphore(lane_count)
 
 
-def _dealt(examples: Tree) -> Tree:
-    """Among several hosts, `jit` refuses to split NumPy's arrays over the devices itself."""
+def _shard_examples(examples: Tree) -> Tree:
+    """Splits NumPy's arrays over the devices, which `jit` refuses to do among several hosts."""
     if jax.process_count() == 1:
         return examples
-    return jax.device_put(examples, NamedSharding(_own_mesh(), SPLIT))
-
-
-def _batches(examples: Tree, size: int) -> Iterator[Tree]:
-    def part(start: int, whole: np.ndarray) -> np.ndarray:
-        some = whole[start : start + size]
-        return np.concatenate([some, np.zeros((size - len(some), *some.shape[1:]), some.dtype)])
-
-    for start in range(0, len(jax.tree.leaves(examples)[0]), size):
-        yield jax.tree.map(functools.partial(part, start), examples)
+    return jax.device_put(examples, NamedSharding(_local_mesh(), _SPLIT_BY_ROWS))
 
 
 @functools.cache
-def _own_mesh() -> Mesh:
+def _local_mesh() -> Mesh:
     return Mesh(np.array(jax.local_devices()), (devices.AXIS,))
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=_MAX_CACHED_PROGRAMS)
 def _program(
-    function: Callable[..., Any], static: tuple[Hashable, ...], structure: Hashable, mesh: Mesh
+    function: Callable[..., Any],
+    static: tuple[Hashable, ...],
+    shared_structure: Hashable,
+    mesh: Mesh,
 ) -> Any:
-    """`structure` is only part of the key, so that programs that are no longer used are freed."""
+    """Maps a function over the mesh, and jits it.
+
+    `shared_structure` is only part of the cache's key, so that programs out of use are freed.
+    """
 
     def on_one_device(shared: tuple[Any, ...], examples: Any) -> Any:
         return function(*static, *shared, examples)
 
-    # Each device goes through a loop at its own pace, so nothing in it is the same on all.
     mapped = jax.shard_map(
-        on_one_device, mesh=mesh, in_specs=(WHOLE, SPLIT), out_specs=SPLIT, check_vma=False
+        on_one_device,
+        mesh=mesh,
+        in_specs=(_REPLICATED, _SPLIT_BY_ROWS),
+        out_specs=_SPLIT_BY_ROWS,
+        # Each device goes through a loop at its own pace, so nothing in it is the same on all.
+        check_vma=False,
     )
-    return jax.jit(mapped, in_shardings=(NamedSharding(mesh, WHOLE), NamedSharding(mesh, SPLIT)))
+    in_shardings = (NamedSharding(mesh, _REPLICATED), NamedSharding(mesh, _SPLIT_BY_ROWS))
+    return jax.jit(mapped, in_shardings=in_shardings)

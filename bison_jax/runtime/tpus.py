@@ -1,9 +1,11 @@
-"""The TPUs that `plan` knows."""
+"""Lists the TPUs that the `plan` command can compile for without having one."""
 
 from typing import NamedTuple
 
 
 class Tpu(NamedTuple):
+    """Describes a slice of TPUs as the compiler needs it."""
+
     topology: str
     gibibytes: int  # of memory on each device
     chip_config: str = "default"
@@ -16,7 +18,8 @@ TPUS = {
     "v6e-8": Tpu("v6e:2x4", 32),
 }
 
-# The compiler is to ask nobody what machine it is on. The topology overrides the type given here.
+# With these environment variables, the compiler asks no server what machine it is on.
+# The topology overrides the accelerator's type that is given here.
 OFFLINE = {
     "JAX_PLATFORMS": "cpu",
     "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # Compiling takes no device from another process.

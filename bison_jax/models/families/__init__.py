@@ -1,4 +1,4 @@
-"""A module for each family of encoders: its config, its layers and its names for the tensors."""
+"""Each family of encoders has a module here, with its config, its layers and its tensor names."""
 
 from bison_jax.models.families import bert, distilbert, electra, modernbert, roberta
 

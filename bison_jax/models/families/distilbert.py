@@ -1,14 +1,16 @@
-"""DistilBERT (Sanh et al., 2019): BERT without segments, under other names."""
+"""DistilBERT (Sanh et al., 2019) is BERT without segments, under other names."""
 
 from dataclasses import replace
 
 from bison_jax.models.families import bert
 from bison_jax.models.families.base import Description
 from bison_jax.models.layers import TransformerConfig
-from bison_jax.models.weights import PROJECTIONS, Naming
+from bison_jax.models.weights import Naming
 
 _LAYER = "distilbert.transformer.layer.{}"
-_BERTS_KEYS = {
+_DEFAULTS = {"n_layers": 6}  # where they differ from BERT's
+# This maps the keys of DistilBERT's config.json to BERT's.
+_BERT_KEYS = {
     "dim": "hidden_size",
     "n_layers": "num_hidden_layers",
     "n_heads": "num_attention_heads",
@@ -19,8 +21,10 @@ _BERTS_KEYS = {
 
 
 def _read_config(description: Description) -> TransformerConfig:
-    renamed = {_BERTS_KEYS.get(key, key): x for key, x in ({"n_layers": 6} | description).items()}
-    return replace(bert.BERT.read_config(renamed), segments=0, norm_epsilon=1e-12)
+    description = _DEFAULTS | description
+    bert_description = {_BERT_KEYS.get(key, key): value for key, value in description.items()}
+    config = bert.BERT.read_config(bert_description)
+    return replace(config, segments=0, norm_epsilon=1e-12)
 
 
 DISTILBERT = replace(
@@ -34,7 +38,9 @@ DISTILBERT = replace(
             "words": "distilbert.embeddings.word_embeddings",
             "positions": "distilbert.embeddings.position_embeddings",
             "norm": "distilbert.embeddings.LayerNorm",
-            **{f"layer_{{}}.attention.{p}": f"{_LAYER}.attention.{p[0]}_lin" for p in PROJECTIONS},
+            "layer_{}.attention.query": f"{_LAYER}.attention.q_lin",
+            "layer_{}.attention.key": f"{_LAYER}.attention.k_lin",
+            "layer_{}.attention.value": f"{_LAYER}.attention.v_lin",
             "layer_{}.attention.output": f"{_LAYER}.attention.out_lin",
             "layer_{}.attention_norm": f"{_LAYER}.sa_layer_norm",
             "layer_{}.expand": f"{_LAYER}.ffn.lin1",

@@ -1,4 +1,4 @@
-"""ELECTRA (Clark et al., 2020): BERT, with embeddings that may be narrower than its layers.
+"""ELECTRA (Clark et al., 2020) is BERT, with embeddings that may be narrower than its layers.
 
 Only its generator has a masked-LM head. The discriminator, which is the usual one, gets a new head.
 """
@@ -9,6 +9,7 @@ from bison_jax.models.families import bert
 from bison_jax.models.families.base import Description
 from bison_jax.models.layers import TransformerConfig
 
+# These are the defaults that differ from BERT's.
 _DEFAULTS = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 1024}
 
 

@@ -1,4 +1,4 @@
-"""RoBERTa, XLM-R and CamemBERT: BERT, with positions that begin after the padding token's id."""
+"""RoBERTa, XLM-R and CamemBERT are BERT, with positions that begin after the padding's id."""
 
 from dataclasses import replace
 
@@ -8,8 +8,10 @@ from bison_jax.models.layers import TransformerConfig
 
 
 def _read_config(description: Description) -> TransformerConfig:
-    config, first = bert.BERT.read_config(description), description.get("pad_token_id", 1) + 1
-    return replace(config, first_position=first, positions=config.positions - first)
+    config = bert.BERT.read_config(description)
+    first_position = description.get("pad_token_id", 1) + 1
+    usable_positions = config.positions - first_position
+    return replace(config, first_position=first_position, positions=usable_positions)
 
 
 ROBERTA = replace(

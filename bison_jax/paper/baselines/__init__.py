@@ -1,1 +1,1 @@
-"""The models that the paper compares BiSon with (its section 4.3), each a `Network`."""
+"""These are the models that the paper compares BiSon with (section 4.3). Each is a `Network`."""

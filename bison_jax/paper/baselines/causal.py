@@ -1,4 +1,4 @@
-"""What the baselines share: each token is predicted from those before it.
+"""The baselines share these base classes, since each predicts a token from those before it.
 
 Training and generation run the same function on a cache of the source, so they cannot drift apart.
 """
@@ -20,18 +20,31 @@ from bison_jax.models.layers import Cache, Params, Past, Tokens, TransformerConf
 from bison_jax.paper.baselines.transformer import Stack
 from bison_jax.settings import Settings
 
+# A baseline that transformers cannot open is saved with this model_type. Under the backbone's own,
+# transformers would open it as a BERT with random weights.
+BASELINE_MODEL_TYPE = "bison_jax_baseline"
+
 
 @dataclass(frozen=True)
 class Causal(Network):
-    """The parameters of the decoder stand under "decoder"."""
+    """Writes from left to right, without placeholders. Its decoder's parameters are "decoder"."""
 
     @classmethod
     def effective_settings(cls, settings: Settings) -> Settings:
-        plain = replace(settings, layout="full", exact_text=False)
-        return replace(plain, pointer=False, vocabulary="all", decisions=None)
+        return replace(
+            settings,
+            layout="full",
+            exact_text=False,
+            pointer=False,
+            vocabulary="all",
+            decisions=None,
+        )
 
     @abc.abstractmethod
-    def source_cache(self, params: Params, sources: Padded, key: Array | None = None) -> Cache: ...
+    def source_cache(
+        self, params: Params, sources: Padded, dropout_key: Array | None = None
+    ) -> Cache:
+        """Reads the sources, and returns what the decoder needs of them."""
 
     @abc.abstractmethod
     def states(
@@ -44,27 +57,40 @@ class Causal(Network):
         slot: Int[Array, "B"] | None = None,  # the one to predict; None is all of them
         dropout_key: Array | None = None,
     ) -> tuple[Array, Cache]:
-        """A slot is fed the token before it, and the first the one that closes the source."""
+        """Returns the decoder's states at the slots to predict, and the updated cache.
 
-    def logits(self, head: Params, states: Array) -> Array:
-        return linear(self.config, states, head["words"]["embedding"])
+        Each slot's input is the token before it, as `previous_tokens` gives it.
+        """
+
+    def logits(self, decoder_params: Params, states: Array) -> Array:
+        """Returns the logits of an output layer that is tied to the decoder's word embeddings."""
+        return linear(self.config, states, decoder_params["words"]["embedding"])
 
     def slot_tokens(self, slot_count: float, target_length: float) -> float:
         return target_length
 
     def parts_met(self) -> tuple[list[str], list[str]]:
-        return [part for part in self.shapes if part != "decoder"] or ["decoder"], ["decoder"]
+        source_parts = [part for part in self.shapes if part != "decoder"]
+        if not source_parts:  # Without an encoder, the decoder reads the source too.
+            source_parts = ["decoder"]
+        return source_parts, ["decoder"]
 
     def loss(
         self, params: Params, batch: Batch[Array], keys: Keys, placeholders: PlaceholdersConfig
     ) -> Loss:
-        sources, (target_ids, lengths) = batch.sources, batch.targets
-        source_key, key = (None, None) if keys.dropout is None else jax.random.split(keys.dropout)
+        sources = batch.sources
+        targets = batch.targets
+        source_key = None
+        target_key = None
+        if keys.dropout is not None:
+            source_key, target_key = jax.random.split(keys.dropout)
+
         cache = self.source_cache(params, sources, source_key)
-        states, _ = self.states(params, sources, target_ids, cache=cache, dropout_key=key)
-        in_target = jnp.arange(target_ids.shape[1]) < lengths[:, None]
-        head = {"words": params["decoder"]["words"]}
-        total = cross_entropy(self.logits, head, states, target_ids, in_target)
+        states, _ = self.states(params, sources, targets.ids, cache=cache, dropout_key=target_key)
+
+        in_target = jnp.arange(targets.ids.shape[1]) < targets.lengths[:, None]
+        head_params = {"words": params["decoder"]["words"]}
+        total = cross_entropy(self.logits, head_params, states, targets.ids, in_target)
         return Loss(total, in_target.sum())
 
     def slot_entries(self, slot_count: int, read_count: int) -> int:
@@ -76,21 +102,37 @@ class Causal(Network):
     def run_pass(
         self, params: Params, sources: Padded[Array], query: Query, memory: Memory | None
     ) -> Pass:
-        """A template's tokens go through the cache one by one, each in a pass that is not ready."""
-        assert memory
-        layers, slot = memory.layers, memory.filled
-        states, layers = self.states(params, sources, query.slot_ids, cache=layers, slot=slot)
+        """Predicts the first slot that is not in the cache yet.
+
+        A template's tokens go through the cache one by one, each in a pass that is not ready.
+        """
+        assert memory is not None
+        slot = memory.filled
+        states, cache = self.states(params, sources, query.slot_ids, cache=memory.layers, slot=slot)
         prediction = Prediction.of_all_tokens(self.logits(params["decoder"], states))
-        return Pass(prediction, query.read[:, 0] <= slot, Memory(layers, slot + 1))
+        is_ready = query.read[:, 0] <= slot
+        return Pass(prediction, is_ready, Memory(cache, slot + 1))
 
 
-def fed_tokens(sources: Padded[Array], slot_ids: Array, slots: Int[Array, "B K"]) -> Array:
-    closing = jnp.take_along_axis(sources.ids, sources.lengths[:, None] - 1, axis=1)
-    return jnp.take_along_axis(jnp.hstack([closing, slot_ids]), slots, axis=1, mode="clip")
+def previous_tokens(sources: Padded[Array], slot_ids: Array, slots: Int[Array, "B K"]) -> Array:
+    """Returns the token before each of the slots. Before slot 0 stands the source's last token.
+
+    With the source `[CLS] a [SEP]` and the output `x y z`, the slots 0, 1 and 2 get `[SEP] x y`.
+    """
+    last_source_token = jnp.take_along_axis(sources.ids, sources.lengths[:, None] - 1, axis=1)
+    shifted = jnp.hstack([last_source_token, slot_ids])
+    return jnp.take_along_axis(shifted, slots, axis=1, mode="clip")
+
+
+def all_slots(slot_ids: Int[Array, "B T"]) -> Int[Array, "B T"]:
+    """Returns the indices from 0 to T - 1 in each row."""
+    return jnp.indices(slot_ids.shape)[1]
 
 
 @dataclass(frozen=True)
 class CausalTransformer(Causal):
+    """Has a Transformer as its decoder, with or without an encoder before it."""
+
     @property
     @abc.abstractmethod
     def decoder(self) -> Stack: ...
@@ -109,19 +151,30 @@ class CausalTransformer(Causal):
         slot: Int[Array, "B"] | None = None,
         dropout_key: Array | None = None,
     ) -> tuple[Array, Cache]:
-        width, closing = sources.ids.shape[1], sources.lengths[:, None] - 1
-        slots = jnp.indices(slot_ids.shape)[1] if slot is None else slot[:, None]
-        entries = jnp.arange(width + slot_ids.shape[1])
-        positions, mask = slots, (entries >= width) & (entries <= width + slots[:, :, None])
-        if not self.decoder.has_encoder:  # Then the source stands before the slots.
-            positions, mask = closing + slots, mask | (entries < closing[:, None])
+        source_width = sources.ids.shape[1]
+        last_source_index = sources.lengths[:, None] - 1  # [B, 1]
+        slots = all_slots(slot_ids) if slot is None else slot[:, None]  # [B, K]
+
+        # The cache has the padded source's entries, and then those of the slots. A slot sees the
+        # slots up to itself.
+        entries = jnp.arange(source_width + slot_ids.shape[1])
+        mask = (entries >= source_width) & (entries <= source_width + slots[:, :, None])
+        positions = slots
+        if not self.decoder.has_encoder:
+            # The source and the slots are one sequence. The source's last token is the input of
+            # slot 0, so its entry among the source's stays hidden.
+            positions = last_source_index + slots
+            mask = mask | (entries < last_source_index[:, None])
+
         tokens = Tokens(
-            # The clip is for filler and idle rows.
-            ids=fed_tokens(sources, slot_ids, slots),
+            ids=previous_tokens(sources, slot_ids, slots),
+            # Filler rows and idle rows may be out of range.
             positions=jnp.clip(positions, 0, self.config.positions - 1),
             segments=jnp.zeros_like(slots),
             mask=mask,
         )
-        past = Past(cache, offsets=None if slot is None else width + slot)
-        source_mask = entries <= closing[:, None]
-        return self.decoder.run(params["decoder"], tokens, past, source_mask, key=dropout_key)
+        offsets = None if slot is None else source_width + slot
+        source_mask = entries <= last_source_index[:, None]
+        return self.decoder.run(
+            params["decoder"], tokens, Past(cache, offsets), source_mask, dropout_key
+        )

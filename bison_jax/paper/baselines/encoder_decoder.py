@@ -1,7 +1,4 @@
-"""The encoder-decoder Transformer (the paper's E&D), from random weights.
-
-Width, heads and vocabulary are the backbone's. The output layer is tied to the decoder's words.
-"""
+"""The paper's E&D is an encoder-decoder Transformer that is trained from random weights."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -16,19 +13,25 @@ from bison_jax.method.sequence import source_tokens
 from bison_jax.models import backbone
 from bison_jax.models.families.base import Description
 from bison_jax.models.layers import Cache, Params, Tokens
-from bison_jax.paper.baselines.causal import CausalTransformer
+from bison_jax.paper.baselines.causal import BASELINE_MODEL_TYPE, CausalTransformer
 from bison_jax.paper.baselines.transformer import Stack
+
+_DEFAULT_LAYERS = 6
 
 
 @dataclass(frozen=True)
 class EncoderDecoder(CausalTransformer):
-    layers: int
+    """Takes its width, its heads and its vocabulary from the backbone, but no weights."""
+
+    layers: int  # of the decoder, and of an encoder that is not pretrained
     is_pretrained = False
 
     @classmethod
     def read(cls, folder: epath.Path, model: ModelConfig) -> Self:
         description = backbone.read_description(folder)
-        layers = backbone.read_config(folder).get("layers", model.layers or 6)
+        # A saved baseline records its layers. A backbone's folder leaves them to the config.
+        config_json = backbone.read_config_json(folder)
+        layers = config_json.get("layers", model.layers or _DEFAULT_LAYERS)
         return cls(backbone.encoder_config(description), layers, description=description)
 
     @property
@@ -37,24 +40,29 @@ class EncoderDecoder(CausalTransformer):
 
     def init_params(self, key: Array) -> Params:
         encoder_key, decoder_key = jax.random.split(key)
-        decoder = self.decoder.random_params(decoder_key)
-        return self._encoder_params(encoder_key) | {"decoder": decoder}
+        decoder_params = self.decoder.random_params(decoder_key)
+        return self._init_encoder_params(encoder_key) | {"decoder": decoder_params}
 
     def saved_description(self) -> Description:
-        # Under a type of its own, or transformers would open it as a BERT with random weights.
         return {
-            "model_type": "bison_jax_baseline",
+            "model_type": BASELINE_MODEL_TYPE,
             "layers": self.layers,
             "backbone": self.description,
         }
 
-    def source_cache(self, params: Params, sources: Padded, key: Array | None = None) -> Cache:
-        encoded = self._encode(params, source_tokens(sources), key)
-        cache: Any = self.decoder.apply({"params": params["decoder"]}, encoded, method="remember")
+    def source_cache(
+        self, params: Params, sources: Padded, dropout_key: Array | None = None
+    ) -> Cache:
+        encoder_states = self._encode(params, source_tokens(sources), dropout_key)
+        variables = {"params": params["decoder"]}
+        cache: Any = self.decoder.apply(variables, encoder_states, method="source_entries")
         return cache
 
-    def _encoder_params(self, key: Array) -> Params:
-        return {"encoder": Stack(self.decoder.config).random_params(key)}
+    def _init_encoder_params(self, key: Array) -> Params:
+        encoder = Stack(self.decoder.config)
+        return {"encoder": encoder.random_params(key)}
 
-    def _encode(self, params: Params, tokens: Tokens, key: Array | None) -> Array:
-        return Stack(self.decoder.config).run(params["encoder"], tokens, key=key)[0]
+    def _encode(self, params: Params, tokens: Tokens, dropout_key: Array | None) -> Array:
+        encoder = Stack(self.decoder.config)
+        states, _ = encoder.run(params["encoder"], tokens, dropout_key=dropout_key)
+        return states

@@ -1,4 +1,4 @@
-"""GPT-2, fine-tuned on `<|endoftext|> source <|endoftext|> target <|endoftext|>`."""
+"""This baseline fine-tunes GPT-2 on `<|endoftext|> source <|endoftext|> target <|endoftext|>`."""
 
 import re
 from typing import Self
@@ -13,13 +13,14 @@ from bison_jax.method.sequence import source_tokens
 from bison_jax.models import backbone, weights
 from bison_jax.models.families.base import Description
 from bison_jax.models.layers import Cache, Params, TransformerConfig
-from bison_jax.models.weights import PROJECTIONS, Naming, Tensors
+from bison_jax.models.tensor_files import Tensors
+from bison_jax.models.weights import Naming
 from bison_jax.paper.baselines.causal import CausalTransformer
 from bison_jax.paper.baselines.transformer import Stack
 from bison_jax.text.tokenizer import Tokenizer
 
-# What `Stack` computes. A config that leaves one of these out means the value given here.
-_REQUIRED = {
+# `Stack` supports only these values. A config.json that leaves a key out means the value here.
+_REQUIRED_VALUES = {
     "model_type": "gpt2",
     "activation_function": "gelu_new",
     "scale_attn_weights": True,
@@ -30,38 +31,42 @@ _REQUIRED = {
 
 
 def _read_config(description: Description) -> TransformerConfig:
-    get = description.get
+    width = description.get("n_embd", 768)
     return TransformerConfig(
-        vocab_size=get("vocab_size", 50257),
-        width=get("n_embd", 768),
-        layers=get("n_layer", 12),
-        heads=get("n_head", 12),
-        mlp_width=get("n_inner") or 4 * get("n_embd", 768),
-        positions=get("n_positions", 1024),
+        vocab_size=description.get("vocab_size", 50257),
+        width=width,
+        layers=description.get("n_layer", 12),
+        heads=description.get("n_head", 12),
+        mlp_width=description.get("n_inner") or 4 * width,
+        positions=description.get("n_positions", 1024),
         segments=0,
-        norm_epsilon=get("layer_norm_epsilon", 1e-5),
-        dropout=get("resid_pdrop", 0.1),
-        attention_dropout=get("attn_pdrop", 0.1),
+        norm_epsilon=description.get("layer_norm_epsilon", 1e-5),
+        dropout=description.get("resid_pdrop", 0.1),
+        attention_dropout=description.get("attn_pdrop", 0.1),
         family="gpt2",
     )
 
 
-def _transposed(tensors: Tensors) -> Tensors:
-    """GPT-2's dense layers are [in, out]."""
+def _transpose_dense_layers(tensors: Tensors) -> Tensors:
+    """Converts between GPT-2's [in, out] and our [out, in]. Its dense layers are named c_*."""
     return {name: x.T if re.search(r"\.c_\w+\.", name) else x for name, x in tensors.items()}
 
 
 def _unpack(tensors: Tensors) -> Tensors:
-    tensors = _transposed({name.removeprefix("transformer."): x for name, x in tensors.items()})
+    tensors = {name.removeprefix("transformer."): x for name, x in tensors.items()}
+    tensors = _transpose_dense_layers(tensors)
     return weights.split_projections("c_attn", tensors)
 
 
 def _pack(tensors: Tensors) -> Tensors:
     tensors = weights.join_projections("c_attn", tensors)
-    return {f"transformer.{name}": x for name, x in _transposed(tensors).items()}
+    tensors = _transpose_dense_layers(tensors)
+    return {f"transformer.{name}": x for name, x in tensors.items()}
 
 
 class Gpt2(CausalTransformer):
+    """Reads the source and writes the target with one decoder. It is saved as a GPT-2."""
+
     usual_backbone = "openai-community/gpt2"
     has_own_layers = False
     naming = Naming(
@@ -69,7 +74,10 @@ class Gpt2(CausalTransformer):
             "decoder.words": "wte",
             "decoder.positions": "wpe",
             "decoder.layer_{}.attention_norm": "h.{}.ln_1",
-            **{f"decoder.layer_{{}}.attention.{p}": f"h.{{}}.attn.{p}" for p in PROJECTIONS},
+            # The checkpoint has these three in one module, c_attn, which `_unpack` splits.
+            "decoder.layer_{}.attention.query": "h.{}.attn.query",
+            "decoder.layer_{}.attention.key": "h.{}.attn.key",
+            "decoder.layer_{}.attention.value": "h.{}.attn.value",
             "decoder.layer_{}.attention.output": "h.{}.attn.c_proj",
             "decoder.layer_{}.mlp_norm": "h.{}.ln_2",
             "decoder.layer_{}.expand": "h.{}.mlp.c_fc",
@@ -84,8 +92,9 @@ class Gpt2(CausalTransformer):
 
     @classmethod
     def read(cls, folder: epath.Path, model: ModelConfig) -> Self:
-        description = backbone.read_config(folder)
-        backbone.require(folder, description, _REQUIRED, f"Use a model like {cls.usual_backbone}.")
+        description = backbone.read_config_json(folder)
+        advice = f"Use a model like {cls.usual_backbone}."
+        backbone.require_values(folder, description, _REQUIRED_VALUES, advice)
         return cls(_read_config(description), description=description)
 
     def tokenizer(self, folder: epath.Path) -> Tokenizer:
@@ -101,7 +110,11 @@ class Gpt2(CausalTransformer):
     def saved_description(self) -> Description:
         return self.description | {"architectures": ["GPT2LMHeadModel"]}
 
-    def source_cache(self, params: Params, sources: Padded, key: Array | None = None) -> Cache:
-        is_earlier = jnp.tri(sources.ids.shape[1], dtype=bool)[None]  # which also hides the padding
-        tokens = source_tokens(sources)._replace(mask=is_earlier)
-        return self.decoder.run(params["decoder"], tokens, key=key)[1]
+    def source_cache(
+        self, params: Params, sources: Padded, dropout_key: Array | None = None
+    ) -> Cache:
+        # The padding comes last, so the causal mask hides it too.
+        causal_mask = jnp.tri(sources.ids.shape[1], dtype=bool)[None]
+        tokens = source_tokens(sources)._replace(mask=causal_mask)
+        _, cache = self.decoder.run(params["decoder"], tokens, dropout_key=dropout_key)
+        return cache

@@ -1,4 +1,4 @@
-"""The baselines' Transformer, with LayerNorm before each sublayer as in GPT-2 and OpenNMT.
+"""The baselines' Transformer has a LayerNorm before each sublayer, as in GPT-2 and OpenNMT.
 
 A cache has S entries for the source, and then one for each target token. In GPT-2 one attention
 sees both parts. After an encoder, a second attention sees the source's part.
@@ -14,44 +14,54 @@ import numpy as np
 from jax import Array
 
 from bison_jax.models import layers
+from bison_jax.models.attention import Attention
 from bison_jax.models.dropout import Dropout
-from bison_jax.models.layers import Attention, Cache, Dense, Norm, Params, Past, Tokens
+from bison_jax.models.layers import Cache, Dense, Norm, Params, Past, Tokens
+
+_SINUSOID_BASE = 10_000
 
 
 class Stack(nn.Module):
-    """Embeddings, layers and a last norm. The masks make it an encoder or a decoder."""
+    """Applies embeddings, layers and a last norm. The masks make it an encoder or a decoder."""
 
     config: layers.TransformerConfig
     is_gpt2: bool = False  # learnt positions and tanh GELU, in place of sinusoids and ReLU
-    has_encoder: bool = False
+    has_encoder: bool = False  # whether each layer also attends to an encoder's states
 
     def setup(self) -> None:
         config = self.config
         self.words = layers.embedding(config.vocab_size, config.width)
         if self.is_gpt2:
             self.positions = layers.embedding(config.positions, config.width)
-        layer = layers.checkpointed(_Layer, config)
-        self.layer = [layer(config, self.is_gpt2, self.has_encoder) for _ in range(config.layers)]
+        layer_class = layers.maybe_rematerialized(_PreNormLayer, config)
+        # Flax names the layers after this attribute: layer_0, layer_1 and so on.
+        self.layer = [
+            layer_class(config, self.is_gpt2, self.has_encoder) for _ in range(config.layers)
+        ]
         self.norm = Norm(config)
         self.dropout = Dropout(config.dropout)
 
     def __call__(
         self, tokens: Tokens, source_mask: Array | None, past: Past
     ) -> tuple[Array, Cache]:
-        x, positions, width = self.words(tokens.ids), tokens.positions, self.config.width
+        config = self.config
+        x = self.words(tokens.ids)
         if self.is_gpt2:
-            x += self.positions(positions)
+            x += self.positions(tokens.positions)
         else:
-            x = x * math.sqrt(width) + _sinusoids(positions, width)
-        x, attended = self.dropout(x), []
-        for number, own in past.by_layer(self.config.layers):
-            x, entries = layers.through(self.layer[number], x, tokens.mask, source_mask, own)
-            attended.append(entries)
-        return self.norm(x), tuple(attended)
+            x = x * math.sqrt(config.width) + _sinusoids(tokens.positions, config.width)
+        x = self.dropout(x)
 
-    def remember(self, encoded: Array) -> Cache:
-        """The source's part of the cache, from an encoder's states [B, S, H]."""
-        return tuple(layer.source_attention.entries(encoded) for layer in self.layer)
+        cache = []
+        for index, layer_past in past.by_layer(config.layers):
+            layer = self.layer[index]
+            x, entries = layers.call_layer(layer, x, tokens.mask, source_mask, layer_past)
+            cache.append(entries)
+        return self.norm(x), tuple(cache)
+
+    def source_entries(self, encoder_states: Array) -> Cache:
+        """Returns the source's part of the cache, from an encoder's states [B, S, H]."""
+        return tuple(layer.source_attention.entries(encoder_states) for layer in self.layer)
 
     @nn.nowrap
     def run(
@@ -59,35 +69,44 @@ class Stack(nn.Module):
         params: Params,
         tokens: Tokens,
         past: Past = layers.NO_PAST,
-        source_mask: Array | None = None,  # as the tokens' own, for the attention to an encoder
-        key: Array | None = None,  # for dropout
+        source_mask: Array | None = None,  # like `tokens.mask`, for the attention to an encoder
+        dropout_key: Array | None = None,
     ) -> tuple[Array, Cache]:
-        rngs = {} if key is None else {"dropout": key}
-        result: Any = self.apply({"params": params}, tokens, source_mask, past, rngs=rngs)
-        return result
+        """Returns the last states, and the keys and values that the tokens attended to."""
+        rngs = {} if dropout_key is None else {"dropout": dropout_key}
+        states_and_cache: Any = self.apply({"params": params}, tokens, source_mask, past, rngs=rngs)
+        return states_and_cache
 
     def random_params(self, key: Array) -> Params:
-        zeros, mask = jnp.zeros((1, 1), jnp.int32), jnp.ones((1, 1, 1), bool)
+        zeros = jnp.zeros((1, 1), jnp.int32)
+        mask = jnp.ones((1, 1, 1), bool)
+        tokens = Tokens(ids=zeros, positions=zeros, segments=zeros, mask=mask)
 
-        def run(stack: Stack) -> None:
-            states, _ = stack(Tokens(zeros, zeros, zeros, mask), mask, layers.NO_PAST)
+        def use_all_params(stack: Stack) -> None:
+            states, _ = stack(tokens, mask, layers.NO_PAST)
             if stack.has_encoder:
-                stack.remember(states)
+                stack.source_entries(states)
 
-        return dict(self.init(key, method=run)["params"])
+        variables = self.init(key, method=use_all_params)
+        return dict(variables["params"])
 
 
-class _Layer(nn.Module):
+class _PreNormLayer(nn.Module):
+    """Applies self-attention, then attention to the encoder if there is one, and then an MLP."""
+
     config: layers.TransformerConfig
     is_gpt2: bool
     has_encoder: bool
 
     def setup(self) -> None:
         config = self.config
-        self.attention, self.attention_norm = Attention(config), Norm(config)
+        self.attention = Attention(config)
+        self.attention_norm = Norm(config)
         if self.has_encoder:
-            self.source_attention, self.source_norm = Attention(config), Norm(config)
-        self.expand, self.contract = Dense(config, config.mlp_width), Dense(config, config.width)
+            self.source_attention = Attention(config)
+            self.source_norm = Norm(config)
+        self.expand = Dense(config, config.mlp_width)
+        self.contract = Dense(config, config.width)
         self.mlp_norm = Norm(config)
         self.dropout = Dropout(config.dropout)
 
@@ -95,15 +114,23 @@ class _Layer(nn.Module):
         self, x: Array, mask: Array, source_mask: Array | None, past: Past
     ) -> tuple[Array, layers.LayerCache]:
         normed = self.attention_norm(x)
-        cache = self.attention.entries(normed, past)
-        x += self.dropout(self.attention(normed, cache, mask))
+        entries = self.attention.entries(normed, past)
+        x += self.dropout(self.attention(normed, entries, mask))
+
         if self.has_encoder and source_mask is not None:
-            x += self.dropout(self.source_attention(self.source_norm(x), cache, source_mask))
-        expanded = self.expand(self.mlp_norm(x))
-        expanded = jax.nn.gelu(expanded) if self.is_gpt2 else jax.nn.relu(expanded)
-        return x + self.dropout(self.contract(expanded)), cache
+            normed = self.source_norm(x)
+            x += self.dropout(self.source_attention(normed, entries, source_mask))
+
+        activation = jax.nn.gelu if self.is_gpt2 else jax.nn.relu
+        expanded = activation(self.expand(self.mlp_norm(x)))
+        x += self.dropout(self.contract(expanded))
+        return x, entries
 
 
 def _sinusoids(positions: Array, width: int) -> Array:
-    angles = positions[..., None] * 10_000 ** (-np.arange(0, width, 2, dtype=np.float32) / width)
-    return jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1).reshape(*positions.shape, width)
+    """Returns the position encodings of Vaswani et al. (2017), with sines and cosines in turn."""
+    exponents = np.arange(0, width, 2, dtype=np.float32) / width
+    frequencies = _SINUSOID_BASE**-exponents
+    angles = positions[..., None] * frequencies
+    pairs = jnp.stack([jnp.sin(angles), jnp.cos(angles)], axis=-1)
+    return pairs.reshape(*positions.shape, width)
