@@ -21,17 +21,18 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Item = TypeVar("Item")
 
-_CLUSTER_VARIABLES = ("JAX_COORDINATOR_ADDRESS", "JAX_NUM_PROCESSES", "JAX_PROCESS_ID")
 _MEBIBYTE = 2**20
 _MIN_MESSAGE_BYTES = 2**12
 _MAX_MESSAGE_BYTES = 2**26
-# This is true while a host does work that the others wait for, and so cannot take part in.
+# This is true while a host works and the others wait for it, so that it must send them nothing.
 _IS_WORKING_ALONE = contextvars.ContextVar("is_working_alone", default=False)
 
 
 def start() -> None:
     """Joins the other hosts, if the environment names any. It must precede all use of devices."""
-    address, host_count, host_id = (os.environ.get(name) for name in _CLUSTER_VARIABLES)
+    address = os.environ.get("JAX_COORDINATOR_ADDRESS")
+    host_count = os.environ.get("JAX_NUM_PROCESSES")
+    host_id = os.environ.get("JAX_PROCESS_ID")
     detects_cluster = os.environ.get("BISON_HOSTS") == "auto"
     has_other_hosts = detects_cluster or host_count or host_id
     if has_other_hosts and not jax.distributed.is_initialized():
@@ -65,8 +66,9 @@ def _cluster_options(
     host_id = _parse_whole_number(host_id_text)
     if not address or host_count is None or host_id is None or host_id >= host_count:
         raise UserError(
-            f"Several hosts need all of {', '.join(_CLUSTER_VARIABLES)}: the first host's "
-            "HOST:PORT, the number of hosts, and this one's from 0. Set them, or unset them all."
+            "Several hosts need all of JAX_COORDINATOR_ADDRESS, JAX_NUM_PROCESSES, JAX_PROCESS_ID: "
+            "the first host's HOST:PORT, the number of hosts, and this one's from 0. "
+            "Set them, or unset them all."
         )
     return {
         "coordinator_address": address,

@@ -179,7 +179,8 @@ class Recurrent(Causal):
         # `scan` goes over the first axis, so the slots' axis is put first.
         inputs = inputs.swapaxes(0, 1)
         initial = self._initial_carry(params, sources, cache)
-        _, (outputs, weights) = jax.lax.scan(step, initial, inputs)
+        _, by_slot = jax.lax.scan(step, initial, inputs)
+        outputs, weights = by_slot
         return outputs.swapaxes(0, 1), weights.swapaxes(0, 1)
 
     def _initial_carry(self, params: Params, sources: Padded[Array], cache: Cache) -> _DecoderCarry:
