@@ -1,6 +1,6 @@
 """DailyDialog beyond the paper: the 2-layer BERT in one stream, for many epochs.
 
-Expect about 26 for `precision_4` on test, within an hour on a CPU. That score is mostly recall of
+Expect about 26 for `precision_4` on test. It needs no accelerator. That score is mostly recall of
 training dialogues that recur there, often with small changes, which `source_dropout` prepares for.
 """
 
