@@ -5,7 +5,7 @@ import io
 import pytest
 
 from bison_jax import Generation, Model
-from bison_jax.commands.chat import _hold
+from bison_jax.commands.chat import _hold_conversation
 from bison_jax.inference.generation import Generations, uncovering
 from bison_jax.tasks import TASKS
 
@@ -15,7 +15,7 @@ def sources_of(task, typed, answers, monkeypatch, columns=("source",)):
     sources, answers = [], iter(answers)
     with pytest.raises(EOFError):
         while True:
-            _hold(
+            _hold_conversation(
                 TASKS[task].conversation(list(columns)),
                 lambda source: sources.append(source) or next(answers),
             )

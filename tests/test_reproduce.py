@@ -11,7 +11,7 @@ from bison_jax.paper.runs import SCALES, Run
 
 
 def test_the_papers_scale_has_its_runs_seeds_and_settings():
-    needs = study._needs(tables.all_tables(SCALES["paper"]))
+    needs = study._measures_by_run(tables.all_tables(SCALES["paper"]))
     # For each data set: three seeds of BiSon, of GPT-2 and from random weights, and three others.
     assert len({run.name for run in needs}) == 2 * 12 + (7 + 9 - 1)
     assert runs.config_of(Run("dd"), SCALES["paper"], []) == bison_jax.get_config("dd")

@@ -25,7 +25,7 @@ import bison_jax
 from bison_jax.serving import batcher, limits
 from bison_jax.serving.access import Access, origin_of
 from bison_jax.serving.app import make_app
-from bison_jax.serving.connection import Impatient
+from bison_jax.serving.connection import StallTimeoutProtocol
 from bison_jax.serving.engine import Engine
 
 KEY = "open sesame"
@@ -134,8 +134,8 @@ def test_openais_client_works(server, model):
     [
         (b"{" * 2**19, 422, "JSON object"),
         (b"[" * 2**19, 422, "JSON object"),
-        (b" " * (limits.BODY_BYTES + 1), 413, "larger than"),
-        (iter([b" " * limits.BODY_BYTES, b" "]), 413, "larger than"),
+        (b" " * (limits.MAX_BODY_BYTES + 1), 413, "larger than"),
+        (iter([b" " * limits.MAX_BODY_BYTES, b" "]), 413, "larger than"),
         ({"sources": "a"}, 422, "sources: Input should be a valid list"),
         ({"sources": ["a"] * 65}, 422, "at most 64 items"),
         ({"sources": ["a" * 20_001]}, 422, "at most 20000 characters"),
@@ -166,7 +166,9 @@ def test_every_route_that_runs_the_model_wants_the_key(server, path):
 def in_a_thread(model, access):
     """With a stand-in for generation, which lists its sources and takes a while over "slow"."""
     engine = Engine(model, {"strategy": None, "batch_size": 8})  # in one lane
-    server = uvicorn.Server(uvicorn.Config(make_app(engine, "m", access), http=Impatient))
+    server = uvicorn.Server(
+        uvicorn.Config(make_app(engine, "m", access), http=StallTimeoutProtocol)
+    )
     server.sources, server.may_end = [], threading.Event()
 
     def generate(sources, controls):
@@ -269,12 +271,12 @@ def test_what_waits_together_runs_together_and_a_full_queue_refuses():
     found = asyncio.run(run(batcher.Batcher()))
     assert batches == [[1, 4], [2, 0], [2], [0], [1], [1], [1]]
     assert found[:3] == [[1], [0.5], [0.25]]
-    assert (type(found[3]), type(found[-1])) == (ZeroDivisionError, batcher.Busy)
+    assert (type(found[3]), type(found[-1])) == (ZeroDivisionError, batcher.ServerBusy)
 
 
 def test_a_lane_waits_for_the_clients_that_it_has_just_answered(monkeypatch):
-    monkeypatch.setattr(batcher, "_LONGEST_WAIT", 60)
-    monkeypatch.setattr(batcher, "_PATIENCE", 1e9)
+    monkeypatch.setattr(batcher, "_MAX_FILL_SECONDS", 60)
+    monkeypatch.setattr(batcher, "_MAX_FILL_SHARE", 1e9)
     batches = []
 
     def echo(items):

@@ -1,9 +1,9 @@
-"""Whether this host's devices compute what its CPU does in float32."""
+"""Checks that this host's devices compute what its CPU does in float32, and times generation."""
 
 import functools
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,83 +24,95 @@ from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, hosts, runner
 from bison_jax.training.running import arithmetic
 
-# The relative errors of logits and of gradients, and the error of a log-probability.
-_LIMITS = {"float32": (1e-4, 1e-3, 2e-3), "bfloat16": (0.04, 0.12, 0.2)}
-_ROWS = 2
-_RELATIVE = "relative error"
+
+class _Tolerances(NamedTuple):
+    logits: float  # a relative error
+    gradients: float  # a relative error
+    log_prob: float  # an absolute error
+
+
+_TOLERANCES_BY_DTYPE = {
+    "float32": _Tolerances(logits=1e-4, gradients=1e-3, log_prob=2e-3),
+    "bfloat16": _Tolerances(logits=0.04, gradients=0.12, log_prob=0.2),
+}
+# Generation is checked with the paper's model, and with one that has a cache.
+_TITLE_BY_IS_CACHED = {False: "full layout", True: "cache and pointer"}
+_BATCH_ROWS = 2
+_MIN_COMPARED_OUTPUTS = 2
+_SOURCES_PER_CPU_DEVICE = 4
+_SOURCES_PER_ACCELERATOR = 512
+_TRAINING_COST_IN_PASSES = 3  # A backward pass costs twice as much as a forward pass.
 
 
 def findings(backbone: epath.Path, params: Params) -> Iterator[Finding]:
-    cpu = functools.partial(jax.device_put, device=jax.local_devices(backend="cpu")[0])
-    reference = {x: subject.model(backbone, "float32", is_cached=x) for x in (False, True)}
-    paper, rows, on_cpu = reference[False], subject.examples(_ROWS), cpu(params)
-    texts, special = paper.codec.tokenizer.encode(references(rows)), paper.codec.special
-    targets = pad([[*ids, special.sep] for ids in texts], _ROWS, subject.SLOTS)
-    batch = Batch(_sources(paper, [row.source for row in rows]), targets, np.arange(_ROWS))
-    one_pass = functools.partial(_pass, paper.network, special.mask)
-    expected = jax.device_get(jax.jit(one_pass)(on_cpu, cpu(batch)))
-    placed = runner.place(params)
-    for_each_device = jax.tree.map(lambda x: np.concatenate([x] * devices.device_count()), batch)
-    for dtype, (*limits, token_limit) in _LIMITS.items():
+    # 1. Compute the expected logits and gradients, on the CPU and in float32.
+    reference_models = {
+        is_cached: subject.model(backbone, "float32", is_cached=is_cached)
+        for is_cached in _TITLE_BY_IS_CACHED
+    }
+    paper_model = reference_models[False]
+    placeholder_id = paper_model.codec.special.mask
+    cpu_params = _on_cpu(params)
+    batch = _example_batch(paper_model)
+    reference_pass = functools.partial(_logits_and_gradients, paper_model.network, placeholder_id)
+    expected = jax.device_get(jax.jit(reference_pass)(cpu_params, _on_cpu(batch)))
+
+    device_params = runner.place(params)
+    for dtype, tolerances in _TOLERANCES_BY_DTYPE.items():
+        # 2. Compare those of each device with them.
         network = subject.model(backbone, dtype, is_cached=False).network
-        (found,) = runner.run(
-            [runner.Call(_pass, (network, special.mask), (placed,), for_each_device)]
+        logits_error, gradients_error = _pass_errors(
+            network, placeholder_id, device_params, batch, expected
         )
-        for name, *pair, limit in zip(
-            ("logits", "gradients"), found, expected, limits, strict=True
-        ):
-            yield Finding(f"{dtype} {name}", _relative_error(*pair), limit, _RELATIVE)
-        del found
-        for is_cached, title in ((False, "full layout"), (True, "cache and pointer")):
-            model = subject.model(backbone, dtype, is_cached).with_params(placed)
-            sources = [row.source for row in subject.examples(_examples_to_write())]
-            write = functools.partial(model.generate, sources, min_length=subject.SLOTS)
-            # One from each device, as they take the sources in turn.
-            some = write()[: max(devices.device_count(), _ROWS)]
-            error = max(_token_error(reference[is_cached], on_cpu, cpu, each) for each in some)
-            yield Finding(f"{dtype} tokens, {title}", error, token_limit, "log-probability")
+        yield Finding(f"{dtype} logits", logits_error, tolerances.logits, "relative error")
+        yield Finding(f"{dtype} gradients", gradients_error, tolerances.gradients, "relative error")
+
+        # 3. Compare the tokens that the devices generate, and time them in their usual dtype.
+        for is_cached, title in _TITLE_BY_IS_CACHED.items():
+            model = subject.model(backbone, dtype, is_cached).with_params(device_params)
+            sources = _generation_sources()
+            error = _generation_error(model, sources, reference_models[is_cached], cpu_params)
+            yield Finding(f"{dtype} tokens, {title}", error, tolerances.log_prob, "log-probability")
             if dtype == devices.compute_dtype("auto"):
-                start = time.perf_counter()
-                examples = len(write()) / (time.perf_counter() - start)
-                share = (
-                    examples
-                    * _operations(model, is_cached)
-                    * hosts.count()
-                    / devices.peak_operations(dtype)
-                )
-                note = f"tokens/s in {dtype}: {share:.0%} of the peak"
-                yield Finding(f"generation, {title}", subject.SLOTS * examples, note=note)
+                yield _generation_speed(model, sources, dtype, is_cached)
 
 
-def _operations(model: Model, is_cached: bool) -> float:
-    """To write one output: a third of those to train on it, once or in every step."""
-    sizes = {"sources": subject.SOURCE_LIMIT, "targets": subject.SLOTS, "slots": subject.SLOTS}
-    one_pass = arithmetic.work(model.network, examples=1, **sizes).operations / 3
-    return one_pass if is_cached else subject.SLOTS * one_pass
+def _on_cpu(tree: Any) -> Any:
+    return jax.device_put(tree, device=jax.local_devices(backend="cpu")[0])
 
 
-def _examples_to_write() -> int:
-    return devices.device_count() * (4 if devices.platform() == "cpu" else 512)
+def _example_batch(model: Model) -> Batch[np.ndarray]:
+    rows = subject.examples(_BATCH_ROWS)
+    encoded_targets = model.codec.tokenizer.encode(references(rows))
+    closed_targets = [[*ids, model.codec.special.sep] for ids in encoded_targets]
+    targets = pad(closed_targets, _BATCH_ROWS, subject.SLOTS)
+    sources = _padded_sources(model, [row.source for row in rows])
+    return Batch(sources, targets, np.arange(_BATCH_ROWS))
 
 
-def _sources(model: Model, texts: list[str]) -> Padded[np.ndarray]:
-    return pad(
-        [each.ids for each in model.codec.encode_sources(texts)], len(texts), subject.SOURCE_LIMIT
-    )
+def _padded_sources(model: Model, texts: list[str]) -> Padded[np.ndarray]:
+    token_ids = [encoded.ids for encoded in model.codec.encode_sources(texts)]
+    return pad(token_ids, len(texts), subject.SOURCE_LIMIT)
 
 
-def _pass(network: Network, placeholder: int, params: Params, batch: Batch[Array]) -> Any:
-    """The logits with every other slot covered, and the loss's gradient, under a device axis."""
-    slots = jnp.indices(batch.targets.ids.shape)[1]
-    slot_ids = jnp.where(slots % 2 == 1, placeholder, batch.targets.ids)
-    logits = _logits(network, params, batch.sources, Query(slot_ids, slots >= 0, slots))
-    # With dropout's key, so that it takes the attention that training takes.
-    keys, hiding = (
-        Keys(*jax.random.split(jax.random.key(0))),
-        PlaceholdersConfig("bernoulli", 0.5, 0, "all", 0),
-    )
-    gradient = jax.grad(lambda params: network.loss(params, batch, keys, hiding).total)(params)
-    return jax.tree.map(lambda x: x[None], (logits, gradient))
+def _logits_and_gradients(
+    network: Network, placeholder_id: int, params: Params, batch: Batch[Array]
+) -> Any:
+    """Returns the logits with every other slot covered, and the gradients of the loss.
+
+    Each array gets a first axis of size 1, along which the devices' results are joined.
+    """
+    slots = jnp.indices(batch.targets.ids.shape)[1]  # [B, T], each row counting from 0
+    slot_ids = jnp.where(slots % 2 == 1, placeholder_id, batch.targets.ids)
+    all_visible = slots >= 0
+    logits = _logits(network, params, batch.sources, Query(slot_ids, all_visible, slots))
+
+    # Given a key for dropout, the network computes attention in the way that training does.
+    placeholders_key, dropout_key = jax.random.split(jax.random.key(0))
+    keys = Keys(placeholders_key, dropout_key)
+    hiding = PlaceholdersConfig(strategy="bernoulli", mean=0.5, std=0, loss_on="all", suffix=0)
+    gradients = jax.grad(lambda params: network.loss(params, batch, keys, hiding).total)(params)
+    return jax.tree.map(lambda array: array[None], (logits, gradients))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -108,35 +120,108 @@ def _logits(network: Network, params: Params, sources: Padded[Array], query: Que
     return network.run_pass(params, sources, query, None).prediction.logits
 
 
-def _relative_error(found: Any, expected: Any) -> float:
-    """Of the device that is furthest off."""
+def _pass_errors(
+    network: Network, placeholder_id: int, params: Params, batch: Batch[np.ndarray], expected: Any
+) -> tuple[float, float]:
+    """Runs the same batch on every device, and returns the errors of the logits and gradients."""
+    device_count = devices.device_count()
+    repeated_batch = jax.tree.map(lambda array: np.concatenate([array] * device_count), batch)
+    call = runner.Call(_logits_and_gradients, (network, placeholder_id), (params,), repeated_batch)
+    logits, gradients = runner.run([call])[0]
+    expected_logits, expected_gradients = expected
+    return _relative_error(logits, expected_logits), _relative_error(gradients, expected_gradients)
 
-    def of_device(number: int) -> float:
-        own = jax.tree.map(lambda x, y: x[number] - y[0], found, expected)
-        return _norm(own) / _norm(expected)
 
-    return float(np.max(list(map(of_device, range(devices.device_count())))))
+def _relative_error(actual: Any, expected: Any) -> float:
+    """Returns the error of the device that is furthest off.
+
+    The arrays of `actual` have a first axis for the devices, and those of `expected` one of size 1.
+    """
+
+    def error_of_device(device: int) -> float:
+        difference = jax.tree.map(lambda ours, cpus: ours[device] - cpus[0], actual, expected)
+        return _norm(difference) / _norm(expected)
+
+    errors = [error_of_device(device) for device in range(devices.device_count())]
+    return float(np.max(errors))
 
 
 def _norm(tree: Any) -> float:
-    return float(np.linalg.norm([np.linalg.norm(x) for x in jax.tree.leaves(tree)]))
+    return float(np.linalg.norm([np.linalg.norm(array) for array in jax.tree.leaves(tree)]))
 
 
-def _token_error(
-    model: Model, params: Params, cpu: Callable[[Any], Any], generation: Generation
+def _generation_sources() -> list[str]:
+    is_cpu = devices.platform() == "cpu"
+    per_device = _SOURCES_PER_CPU_DEVICE if is_cpu else _SOURCES_PER_ACCELERATOR
+    return [row.source for row in subject.examples(devices.device_count() * per_device)]
+
+
+def _generation_error(
+    model: Model, sources: list[str], reference_model: Model, cpu_params: Params
 ) -> float:
-    """The CPU is shown the tokens before each slot, so that a near tie cannot set the two apart.
+    """Generates on the devices, and returns the largest error of a token's log-probability."""
+    generations = model.generate(sources, min_length=subject.SLOTS)
+    # The devices take the sources in turn, so the first outputs hold one from each.
+    compared = generations[: max(devices.device_count(), _MIN_COMPARED_OUTPUTS)]
+    return max(_token_error(reference_model, cpu_params, generation) for generation in compared)
 
-    The error is how far a token lies below its best one, or from the device's own figure for it.
+
+def _token_error(reference_model: Model, cpu_params: Params, generation: Generation) -> float:
+    """Returns how far the CPU disagrees with an output, in log-probability.
+
+    That is how far a token lies below the CPU's best one, or how far the CPU's figure for it lies
+    from the device's. The CPU is shown the device's tokens before each slot, so that a near tie
+    cannot set the two on different paths.
     """
-    special, slots = model.codec.special, np.arange(subject.SLOTS)
+    special = reference_model.codec.special
+    slots = np.arange(subject.SLOTS)
     if len(generation.token_ids) != len(slots):
         return np.inf
+
+    # Row i has the tokens before slot i, and reads slot i. For the tokens a, b and c, that is:
+    #   _ _ _
+    #   a _ _
+    #   a b _
     slot_ids = np.where(slots < slots[:, None], generation.token_ids, special.mask)
-    sources = _sources(model, [generation.source] * len(slots))
+    sources = _padded_sources(reference_model, [generation.source] * len(slots))
+    # Unlike the constructor, `_make` is not annotated to take only JAX's arrays.
     query = Query._make([slot_ids, np.ones_like(slot_ids, bool), slots[:, None]])
-    logits = np.array(_logits(model.network, params, *cpu((sources, query))))[:, 0]
-    logits[:, list(model.codec.banned)] = -np.inf
+    logits_of_rows = _logits(reference_model.network, cpu_params, _on_cpu(sources), _on_cpu(query))
+    logits = np.array(logits_of_rows)[:, 0]  # [T, V]
+    logits[:, list(reference_model.codec.banned)] = -np.inf
     log_probs = logits - np.logaddexp.reduce(np.float64(logits), axis=1, keepdims=True)
-    own, best = log_probs[slots, generation.token_ids], np.delete(log_probs, special.sep, 1).max(1)
-    return float(np.max([best - own, np.abs(own - generation.log_probs)]))
+
+    chosen_log_probs = log_probs[slots, generation.token_ids]
+    # The minimum length kept the device from choosing [SEP].
+    best_log_probs = np.delete(log_probs, special.sep, axis=1).max(axis=1)
+    shortfalls = best_log_probs - chosen_log_probs
+    differences = np.abs(chosen_log_probs - generation.log_probs)
+    return float(np.max([shortfalls, differences]))
+
+
+def _generation_speed(model: Model, sources: list[str], dtype: str, is_cached: bool) -> Finding:
+    """Times generation. The model must have generated these sources before, to be compiled."""
+    start = time.perf_counter()
+    generations = model.generate(sources, min_length=subject.SLOTS)
+    outputs_per_second = len(generations) / (time.perf_counter() - start)
+    operations_per_second = outputs_per_second * _operations_per_output(model, is_cached)
+    # Only this host was timed, but the peak is that of all hosts.
+    share_of_peak = operations_per_second * hosts.count() / devices.peak_operations(dtype)
+    return Finding(
+        f"generation, {_TITLE_BY_IS_CACHED[is_cached]}",
+        subject.SLOTS * outputs_per_second,
+        note=f"tokens/s in {dtype}: {share_of_peak:.0%} of the peak",
+    )
+
+
+def _operations_per_output(model: Model, is_cached: bool) -> float:
+    """Counts one forward pass with a cache, and one for each slot without."""
+    training_work = arithmetic.work(
+        model.network,
+        examples=1,
+        sources=subject.SOURCE_LIMIT,
+        targets=subject.SLOTS,
+        slots=subject.SLOTS,
+    )
+    one_pass = training_work.operations / _TRAINING_COST_IN_PASSES
+    return one_pass if is_cached else subject.SLOTS * one_pass

@@ -1,9 +1,11 @@
-"""One line of the report."""
+"""Defines the result of one check."""
 
 from typing import NamedTuple
 
 
 class Finding(NamedTuple):
+    """Holds one line of the report: a value, and the most that it may be."""
+
     name: str
     value: float | None  # None if the work broke off
     limit: float | None = None  # A finding without one is a measurement, and cannot fail.
@@ -11,4 +13,8 @@ class Finding(NamedTuple):
 
     @property
     def has_failed(self) -> bool:
-        return self.value is None or (self.limit is not None and not self.value <= self.limit)
+        if self.value is None:
+            return True
+        if self.limit is None:
+            return False
+        return not self.value <= self.limit  # Unlike `>`, this also fails a NaN.

@@ -1,4 +1,4 @@
-"""Runs the checks on every host, and lays out what they found."""
+"""Runs the checks on every host, and lays out their findings."""
 
 import importlib.metadata
 import logging
@@ -15,10 +15,12 @@ from etils import epath
 from bison_jax.checking import agreement, subject, training
 from bison_jax.checking.finding import Finding
 from bison_jax.errors import first_line
+from bison_jax.models.layers import Params
 from bison_jax.runtime import LIBRARIES, VERSION, allocator, devices, hosts, log
 
 _log = logging.getLogger(__name__)
-_SETTINGS = (
+
+_REPORTED_ENVIRONMENT_VARIABLES = (
     "JAX_PLATFORMS",
     "XLA_FLAGS",
     "LIBTPU_INIT_ARGS",
@@ -27,66 +29,100 @@ _SETTINGS = (
 )
 
 
-def run(size: str) -> dict[str, Any]:
+def run_checks(size: str) -> dict[str, Any]:
+    """Checks an encoder of this size, and returns the report as `check --json` prints it."""
     devices.start()
-    with tempfile.TemporaryDirectory(prefix="bison-") as name, log.silenced(hosts.index() > 0):
-        subject.write_backbone(folder := epath.Path(name), size)
-        params = subject.params(folder)
-
-        def agree(_: Sequence[int]) -> list[list[Finding]]:
-            return [_found("agreement", lambda: agreement.findings(folder, params))]
-
-        by_host = hosts.shared_out(agree, range(hosts.count()))
-        findings = [
-            each._replace(name=f"host {host}: {each.name}") if host else each
-            for host, own in enumerate(by_host)
-            for each in own
-            if host == 0 or each.has_failed
-        ]
-        findings += _found("training", lambda: training.findings(folder, params))
+    with (
+        tempfile.TemporaryDirectory(prefix="bison-") as folder_name,
+        log.silenced(hosts.index() > 0),
+    ):
+        backbone = epath.Path(folder_name)
+        subject.write_backbone(backbone, size)
+        params = subject.params(backbone)
+        findings = _agreement_of_all_hosts(backbone, params)
+        findings += _collect_findings("training", lambda: training.findings(backbone, params))
     return {
-        "ok": not any(each.has_failed for each in findings),
-        "machine": _machine() | {"size": size},
-        "findings": [_as_json(each) for each in findings],
+        "ok": not any(finding.has_failed for finding in findings),
+        "machine": _describe_machine() | {"size": size},
+        "findings": [_as_json(finding) for finding in findings],
     }
 
 
-def as_text(report: dict[str, Any]) -> str:
-    lines = [f"{key:<18}{value}" for key, value in report["machine"].items()] + [""]
-    for each in sorted(
-        report["findings"], key=lambda x: x["ok"] and x["limit"] is None
-    ):  # speeds last
-        verdict = "FAILED" if not each["ok"] else "" if each["limit"] is None else "ok"
-        value = "" if each["value"] is None else format(float(f"{each['value']:.3g}"), ",.7g")
-        limit = "" if each["limit"] is None else f", at most {each['limit']:g}"
-        lines.append(f"{verdict:<7}{each['name']:<40}{value:>9}  {each['note']}{limit}")
+def format_report(report: dict[str, Any]) -> str:
+    """Lays the report out as text: the machine, then the checks, and then the speeds."""
+    lines = [f"{key:<18}{value}" for key, value in report["machine"].items()]
+    lines.append("")
+    checks = [finding for finding in report["findings"] if not _is_measurement(finding)]
+    measurements = [finding for finding in report["findings"] if _is_measurement(finding)]
+    lines += [_format_finding(finding) for finding in checks + measurements]
     if report["machine"]["platform"] == "cpu":
         lines += ["", "JAX found no accelerator, so the CPU was compared with itself."]
     return "\n".join(lines)
 
 
-def _found(name: str, work: Callable[[], Iterator[Finding]]) -> list[Finding]:
-    """An error is a finding too, so that the report is printed all the same."""
+def _is_measurement(finding: dict[str, Any]) -> bool:
+    return finding["ok"] and finding["limit"] is None
+
+
+def _format_finding(finding: dict[str, Any]) -> str:
+    if _is_measurement(finding):
+        verdict = ""
+    elif finding["ok"]:
+        verdict = "ok"
+    else:
+        verdict = "FAILED"
+    value = ""
+    if finding["value"] is not None:
+        # It has three significant digits, but 12345 is written 12,300 and not 1.23e+04.
+        rounded = float(f"{finding['value']:.3g}")
+        value = f"{rounded:,.7g}"
+    line = f"{verdict:<7}{finding['name']:<40}{value:>9}  {finding['note']}"
+    if finding["limit"] is not None:
+        line += f", at most {finding['limit']:g}"
+    return line
+
+
+def _agreement_of_all_hosts(backbone: epath.Path, params: Params) -> list[Finding]:
+    """Returns all findings of the first host, and the failures of the others."""
+
+    def check_this_host(_: Sequence[int]) -> list[list[Finding]]:
+        return [_collect_findings("agreement", lambda: agreement.findings(backbone, params))]
+
+    # With as many items as hosts, each host gets exactly one.
+    findings_by_host = hosts.shared_out(check_this_host, range(hosts.count()))
+    findings = list(findings_by_host[0])
+    for host in range(1, len(findings_by_host)):
+        for finding in findings_by_host[host]:
+            if finding.has_failed:
+                findings.append(finding._replace(name=f"host {host}: {finding.name}"))
+    return findings
+
+
+def _collect_findings(name: str, checks: Callable[[], Iterator[Finding]]) -> list[Finding]:
+    """Runs the checks. An error becomes a finding too, so that the report is printed anyway."""
     findings = []
     try:
-        for finding in work():
+        for finding in checks():
             _log.info("Checked %s.", finding.name)
             findings.append(finding)
             allocator.give_back_free_memory()
     except Exception as error:
         findings.append(Finding(name, None, note=f"{type(error).__name__}: {first_line(error)}"))
-    jax.clear_caches()  # A free Colab has 12 GB.
+    jax.clear_caches()  # This frees memory, of which a free Colab has only 12 GB.
     return findings
 
 
 def _as_json(finding: Finding) -> dict[str, Any]:
-    value = finding.value if math.isfinite(finding.value or 0) else None
-    return finding._asdict() | {"value": value, "ok": not finding.has_failed}
+    fields = finding._asdict()
+    if finding.value is not None and not math.isfinite(finding.value):
+        fields["value"] = None  # JSON has no infinity and no NaN.
+    fields["ok"] = not finding.has_failed
+    return fields
 
 
-def _machine() -> dict[str, Any]:
+def _describe_machine() -> dict[str, Any]:
     device = jax.local_devices()[0]
-    return {
+    machine = {
         "platform": devices.platform(),
         "devices": f"{devices.all_device_count()} x {device.device_kind}",
         "hosts": hosts.count(),
@@ -94,6 +130,10 @@ def _machine() -> dict[str, Any]:
         "system": f"{platform.platform()}, {os.cpu_count()} cores",
         "python": platform.python_version(),
         "bison_jax": VERSION,
-        **{name: importlib.metadata.version(name) for name in LIBRARIES},
-        **{name: os.environ[name] for name in _SETTINGS if name in os.environ},
     }
+    for library in LIBRARIES:
+        machine[library] = importlib.metadata.version(library)
+    for variable in _REPORTED_ENVIRONMENT_VARIABLES:
+        if variable in os.environ:
+            machine[variable] = os.environ[variable]
+    return machine

@@ -1,20 +1,20 @@
-"""The `chat` command."""
+"""The `chat` command holds conversations with a model in the terminal."""
 
 import argparse
 import contextlib
-import itertools
 import logging
 import sys
 import time
 from collections.abc import Callable
 
 from bison_jax.commands import flags
-from bison_jax.inference.generation import Generation, uncovering
+from bison_jax.inference.generation import PLACEHOLDER_SIGN, Generation, uncovering
 from bison_jax.runtime.log import printable
 from bison_jax.tasks.conversation import Conversation, Source
 
 _log = logging.getLogger(__name__)
-_SECONDS_A_STEP = 0.15  # of --show, in a terminal
+
+_SECONDS_PER_SHOWN_STEP = 0.15  # the pace of --show in a terminal
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,11 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from bison_jax.inference.saved_model import find_model
 
-    saved = find_model(arguments.model)
-    model = saved.load()
-    decoder = model.decoder(arguments.strategy, **flags.controls(arguments))
+    model = find_model(arguments.model).load()
+    decoder = model.decoder(arguments.strategy, **flags.given_controls(arguments))
 
     def answer(source: str) -> str:
+        """Prints the model's answer, and returns it."""
         (generation,) = model.attempts([source], decoder)
         if generation.error:
             _log.error("%s", generation.error)
@@ -40,33 +40,36 @@ def run(arguments: argparse.Namespace) -> None:
         if not generation.finished:
             _log.warning("The output reached a limit before the model ended it.")
         if generation.truncated:
-            lost = "start" if model.codec.keeps_source_end else "end"
-            _log.warning("This is more than the model can read, so its %s was cut.", lost)
+            lost_side = "start" if model.codec.keeps_source_end else "end"
+            _log.warning("This is more than the model can read, so its %s was cut.", lost_side)
         if arguments.show:
-            _show(generation)
+            _show_uncovering(generation)
         print("model:", printable(generation.text, keep="\n\t"), flush=True)
         return generation.text
 
     _log.info("Type /reset to start again, and /quit or Ctrl-D to leave.")
     with contextlib.suppress(EOFError):
         while True:
-            _hold(model.codec.task.conversation(model.settings.source_columns), answer)
+            conversation = model.codec.task.conversation(model.settings.source_columns)
+            _hold_conversation(conversation, answer)
 
 
-def _hold(conversation: Conversation, answer: Callable[[str], str]) -> None:
-    """Until the conversation ends, or is reset."""
+def _hold_conversation(conversation: Conversation, answer: Callable[[str], str]) -> None:
+    """Gives each turn to the user or the model, until the conversation ends or is reset."""
     with contextlib.suppress(StopIteration):
         turn = next(conversation)
         while True:
             if isinstance(turn, Source):
-                turn = conversation.send(answer(str(turn)))
-            elif (line := _ask(turn)) == "/reset":
-                return
+                reply = answer(str(turn))
             else:
-                turn = conversation.send(line)
+                reply = _ask_user(turn)
+                if reply == "/reset":
+                    return
+            turn = conversation.send(reply)
 
 
-def _ask(prompt: str) -> str:
+def _ask_user(prompt: str) -> str:
+    """Returns the line that the user types. Both /quit and Ctrl-D raise EOFError."""
     prompt = f"{printable(prompt)}: "
     if sys.stdin.isatty() and sys.stdout.isatty():
         with contextlib.suppress(ImportError):
@@ -75,15 +78,18 @@ def _ask(prompt: str) -> str:
     else:
         print(prompt, end="", file=sys.stderr, flush=True)
         line = input()
-    if line.strip() == "/quit":
+    line = line.strip()
+    if line == "/quit":
         raise EOFError
     # Bytes that are not UTF-8 must not end the conversation.
-    return line.strip().encode(errors="replace").decode()
+    return line.encode(errors="replace").decode()
 
 
-def _show(generation: Generation) -> None:
-    blank = " ".join(itertools.repeat("_", len(generation.tokens)))
-    for slots in (blank, *uncovering(generation.tokens, generation.order).values()):
+def _show_uncovering(generation: Generation) -> None:
+    """Prints the slots as they are before the first step, and after each step."""
+    all_covered = " ".join(PLACEHOLDER_SIGN for _ in generation.tokens)
+    slots_by_step = uncovering(generation.tokens, generation.order)
+    for slots in (all_covered, *slots_by_step.values()):
         print(f"       {printable(slots)}", flush=True)
         if sys.stdout.isatty():
-            time.sleep(_SECONDS_A_STEP)
+            time.sleep(_SECONDS_PER_SHOWN_STEP)

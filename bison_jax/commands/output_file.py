@@ -1,9 +1,14 @@
-"""Where `generate` writes: an earlier file is replaced only by a whole one."""
+"""Opens a command's output, so that an earlier file is replaced only by a complete one.
+
+The rows go to FILE.partial, which becomes FILE at the end. FILE.resume is the journal from which
+the same command goes on if it was stopped, and FILE.partial.lock keeps other processes out.
+"""
 
 import contextlib
 import logging
 import os
 import shutil
+import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,68 +18,89 @@ from bison_jax.errors import RunError, UserError
 
 _log = logging.getLogger(__name__)
 
+_STANDARD_OUTPUT_NAMES = ("-", "/dev/stdout", "/dev/fd/1")
+_OWNER_READS_AND_WRITES = stat.S_IRUSR | stat.S_IWUSR
+
 
 class Destination(NamedTuple):
+    """Holds the open files of an output."""
+
     rows: TextIO
-    journal: IO[bytes] | None  # for a real file, which a second command can finish
+    journal: IO[bytes] | None  # Only a regular file has one, as only that can be resumed.
+
+    def discard_old_rows(self) -> None:
+        """Removes what a stopped command left in a regular file. Call it before the first row."""
+        if self.journal is not None:
+            self.rows.truncate()
 
 
 @contextlib.contextmanager
 def opened(output: str) -> Iterator[Destination]:
-    if output in ("-", "/dev/stdout", "/dev/fd/1"):
+    """Opens a file, a device, or the standard output for "-".
+
+    A path that cannot be opened raises UserError, and a write that fails later raises RunError.
+    """
+    if output in _STANDARD_OUTPUT_NAMES:
         yield Destination(sys.stdout, None)
         return
     path = Path(os.path.expanduser(output))
-    is_device = path.exists() and not path.is_file()  # such as a pipe; a folder fails below
-    is_open = False
+    is_device = path.exists() and not path.is_file()  # such as a pipe; a folder fails to open
+    was_opened = False
     try:
-        with _device(path) if is_device else _beside(path.resolve()) as destination:
-            is_open = True
+        opening = _open_device(path) if is_device else _open_partial_file(path.resolve())
+        with opening as destination:
+            was_opened = True
             yield destination
     except OSError as error:
-        if is_open:
+        if was_opened:
             raise RunError(f"Cannot write {output}: {error.strerror}.") from error
         raise UserError(f"Cannot write {output}: {error.strerror}. Choose another path.") from error
 
 
 @contextlib.contextmanager
-def _device(path: Path) -> Iterator[Destination]:
+def _open_device(path: Path) -> Iterator[Destination]:
     with path.open("w", encoding="utf-8") as rows:
         yield Destination(rows, None)
 
 
 @contextlib.contextmanager
-def _beside(path: Path) -> Iterator[Destination]:
-    partial, record = Path(f"{path}.partial"), Path(f"{path}.resume")
+def _open_partial_file(path: Path) -> Iterator[Destination]:
+    """Opens the partial file and the journal, and moves the former to `path` on success."""
+    partial_path = Path(f"{path}.partial")
+    journal_path = Path(f"{path}.resume")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _locked(path):
-        for file in (partial, record):
-            file.touch()
-            if path.exists():  # Before there is anything in them to read.
-                file.chmod(path.stat().st_mode | 0o600)
+    with _lock(path):
+        for work_path in (partial_path, journal_path):
+            work_path.touch()
+            if path.exists():
+                # They become as private as the output, before there is anything in them to read.
+                work_path.chmod(path.stat().st_mode | _OWNER_READS_AND_WRITES)
         try:
-            # Not emptied yet, so that a command with a mistake in it wipes nothing.
-            with partial.open("r+", encoding="utf-8") as rows, record.open("rb+") as journal:
+            # Opening does not empty them, so that a command with a mistake in it wipes nothing.
+            with (
+                partial_path.open("r+", encoding="utf-8") as rows,
+                journal_path.open("rb+") as journal,
+            ):
                 yield Destination(rows, journal)
                 rows.truncate()
             if path.exists():
-                shutil.copymode(path, partial)
-            partial.replace(path)
-            record.unlink()
+                shutil.copymode(path, partial_path)
+            partial_path.replace(path)
+            journal_path.unlink()
         except BaseException:
-            if record.stat().st_size:
+            if journal_path.stat().st_size > 0:
                 _log.info(
-                    "The rows so far are in %s. The same command goes on from there.", partial
+                    "The rows so far are in %s. The same command goes on from there.", partial_path
                 )
-            for file in (partial, record):
-                if not file.stat().st_size:
-                    file.unlink()
+            for work_path in (partial_path, journal_path):
+                if work_path.stat().st_size == 0:
+                    work_path.unlink()
             raise
 
 
 @contextlib.contextmanager
-def _locked(path: Path) -> Iterator[None]:
-    """The lock is the operating system's, so it dies with the process."""
+def _lock(path: Path) -> Iterator[None]:
+    """Keeps other writers out. The lock is the operating system's, so it dies with the process."""
     import filelock
 
     lock = filelock.FileLock(f"{path}.partial.lock", timeout=0)

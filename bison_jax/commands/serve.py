@@ -1,4 +1,4 @@
-"""The `serve` command."""
+"""The `serve` command answers HTTP requests with a model."""
 
 import argparse
 import logging
@@ -19,66 +19,88 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --model DIR [--host ADDRESS] [--port N] [options]"
     parser.epilog = "With BISON_API_KEY set, requests must send it as a bearer token."
     flags.add_model(parser, required=True)
-    add = parser.add_argument
-    add("--host", default="127.0.0.1", metavar="ADDRESS", help="default: 127.0.0.1")
-    add("--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one")
-    add(
+    parser.add_argument("--host", default="127.0.0.1", metavar="ADDRESS", help="default: 127.0.0.1")
+    parser.add_argument(
+        "--port", type=int, default=8000, metavar="N", help="default: 8000; 0 takes a free one"
+    )
+    parser.add_argument(
         "--allow_origin",
         default="",
         metavar="URL",
         help="sites whose pages may call it, with commas",
     )
-    add("--allow_anyone", action="store_true", help="serve other machines without a key")
+    parser.add_argument(
+        "--allow_anyone", action="store_true", help="serve other machines without a key"
+    )
     flags.add_strategy(parser)
     flags.add_batch_size(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    uvicorn, _ = (needed(name, "serve", extra="serve") for name in ("uvicorn", "fastapi"))
+    uvicorn = needed("uvicorn", "serve", extra="serve")
+    needed("fastapi", "serve", extra="serve")
+
     from bison_jax.inference.saved_model import find_model
-    from bison_jax.serving.access import Access, is_this_machine, origin_of
+    from bison_jax.serving.access import Access, is_loopback_host, origin_of
     from bison_jax.serving.app import make_app
-    from bison_jax.serving.connection import Impatient
+    from bison_jax.serving.connection import StallTimeoutProtocol
     from bison_jax.serving.engine import Engine
 
-    saved, key = find_model(arguments.model), os.environ.get("BISON_API_KEY", "").strip()
-    is_public = not is_this_machine(
-        f"[{arguments.host}]" if ":" in arguments.host else arguments.host
-    )
+    saved = find_model(arguments.model)
+    key = os.environ.get("BISON_API_KEY", "").strip()
+    is_public = not is_loopback_host(_host_in_url(arguments.host))
     if is_public and not (key or arguments.allow_anyone):
         raise UserError(
             f"Anyone who can reach {arguments.host} could use the model. Set BISON_API_KEY, or if "
             "that is what you want, add --allow_anyone."
         )
-    with _bound(arguments.host, arguments.port) as listener:
-        host, port = listener.getsockname()[:2]
-        origins = tuple(map(origin_of, filter(None, arguments.allow_origin.split(","))))
+
+    # The port is bound first, so that one in use shows before the wait for the model.
+    with _bind(arguments.host, arguments.port) as listener:
+        # 1. Load the model, and build the server.
+        origins = tuple(origin_of(url) for url in arguments.allow_origin.split(",") if url)
         defaults = {"strategy": arguments.strategy, "batch_size": arguments.batch_size}
         engine = Engine(saved.load(), defaults)
-        name = PurePath(arguments.model.removesuffix("/model")).name or "model"
-        app = make_app(engine, name, Access(key, origins, is_public))
+        app = make_app(engine, _model_name(arguments.model), Access(key, origins, is_public))
         config = uvicorn.Config(
             app,
-            http=Impatient,
+            http=StallTimeoutProtocol,
             log_level="warning",
             timeout_graceful_shutdown=limits.DRAINING_SECONDS,
         )
         server = uvicorn.Server(config)
-        config.load()  # Once the compiling goes on in the background, all else is slower.
+        config.load()  # This would be slower later, while programs compile in the background.
+
+        # 2. Compile.
         _log.info("Compiling. That takes a while, the first time.")
         engine.warm_up()
-        # uvicorn finishes what it has accepted, and then hands the signal on to this handler.
+
+        # 3. Accept connections. On SIGTERM, uvicorn finishes the requests that it has accepted,
+        # and then hands the signal on to the handler that is set here.
         signal.signal(signal.SIGTERM, server.handle_exit)
         listener.listen()
-        _log.info("Ready at http://%s:%d/", f"[{host}]" if ":" in host else host, port)
+        host, port = listener.getsockname()[:2]
+        _log.info("Ready at http://%s:%d/", _host_in_url(host), port)
         server.run([listener])
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    """Taken at once, so that a port in use shows before the wait. It listens only when ready."""
-    listener = socket.socket(
-        socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP
-    )
+def _model_name(model_path: str) -> str:
+    """Returns the name that clients see: "pairs" for both runs/pairs and runs/pairs/model."""
+    return PurePath(model_path.removesuffix("/model")).name or "model"
+
+
+def _is_ipv6(host: str) -> bool:
+    return ":" in host
+
+
+def _host_in_url(host: str) -> str:
+    return f"[{host}]" if _is_ipv6(host) else host
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Returns a socket that holds the port, but does not listen yet."""
+    address_family = socket.AF_INET6 if _is_ipv6(host) else socket.AF_INET
+    listener = socket.socket(address_family, proto=socket.IPPROTO_TCP)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind((host, port))

@@ -1,9 +1,11 @@
-"""What `train` tells a person at the end: some answers as they were uncovered, and the scores."""
+"""Writes what `train` tells a person at the end: some answers step by step, and the scores."""
 
 import shlex
 import sys
 import textwrap
 from typing import Any
+
+from etils import epath
 
 from bison_jax.config import Config
 from bison_jax.data import json_files
@@ -16,24 +18,20 @@ from bison_jax.tasks import TASKS
 from bison_jax.training.judging import selection
 from bison_jax.training.workdir import place_of
 
+_SPLITS_BY_PREFERENCE = ("test", "dev")
+_LINE_WIDTH = 79
+_SOURCE_INDENT = " " * 11  # to where the text starts after the label "source"
+_BASELINE_INDENT = " " * 26  # to where the first baseline starts after a score
+
 
 def closing_lines(config: Config, workdir: str, results: dict[str, Scores]) -> str:
-    program, lines = sys.argv[0] if sys.argv[0].endswith("bison-jax") else "bison-jax", [""]
-    if split := next((split for split in ("test", "dev") if split in results), None):
-        scores = results[split]
-        lines += [f"Scores on the {scores['examples']} {split} examples, from 0 to 100:"]
-        usual = TASKS[config.data.task].selection
-        shown = ("micro_accuracy", selection.name_of(config), usual, "bleu_4")
-        for name in dict.fromkeys(shown):
-            if name in scores:
-                lines += [f"  {name:<15}{scores[name]:6.1f}"]
-            baselines = [
-                f"{baseline} gets {scores[key][name]:.1f}"
-                for key, baseline in selection.BASELINES.items()
-                if name in scores.get(key, {})
-            ]
-            if baselines:
-                lines[-1] += "  ({})".format(f";\n{26 * ' '}".join(baselines))
+    """Returns the main scores, and the commands to try next."""
+    lines = [""]
+    for split in _SPLITS_BY_PREFERENCE:
+        if split in results:
+            lines += _score_lines(config, split, results[split])
+            break
+    program = sys.argv[0] if sys.argv[0].endswith("bison-jax") else "bison-jax"
     lines += [
         f"All scores are in {workdir}/results.json. Next, talk to the model, or try your data:",
         f"  {shlex.join([program, 'chat', '--model', workdir, '--show'])}",
@@ -42,21 +40,59 @@ def closing_lines(config: Config, workdir: str, results: dict[str, Scores]) -> s
     return "\n".join(lines)
 
 
-def examples(config: Config, workdir: str) -> str:
-    """The first `decode.show` examples with distinct references, right or wrong."""
+def _score_lines(config: Config, split: str, scores: Scores) -> list[str]:
+    """Returns a heading, and a line for each main metric with the baselines' scores beside it."""
+    lines = [f"Scores on the {scores['examples']} {split} examples, from 0 to 100:"]
+    task_metric = TASKS[config.data.task].selection
+    metrics = ("micro_accuracy", selection.name_of(config), task_metric, "bleu_4")
+    for metric in dict.fromkeys(metrics):  # without repeats
+        if metric in scores:
+            lines.append(f"  {metric:<15}{scores[metric]:6.1f}")
+        baselines = [
+            f"{description} gets {scores[key][metric]:.1f}"
+            for key, description in selection.BASELINES.items()
+            if metric in scores.get(key, {})
+        ]
+        if baselines:
+            separator = ";\n" + _BASELINE_INDENT
+            lines[-1] += f"  ({separator.join(baselines)})"
+    return lines
+
+
+def answers_step_by_step(config: Config, workdir: str) -> str:
+    """Shows the first `decode.show` held-out examples with distinct references, right or wrong."""
     folder = place_of(workdir).path
-    paths = (folder / predictions_file(split) for split in ("test", "dev"))
-    path = next((path for path in paths if path.exists()), None)
+    path = _find_predictions(folder)
     if path is None:
         return "No held-out example was scored, so there is none to show."
-    distinct: dict[str, dict[str, Any]] = {}
-    for _, record in json_files.parse_lines(path.read_bytes().decode().split("\n"), str(path)):
-        distinct.setdefault(record["references"][0], record)
+    records = _records_with_distinct_references(path)
     tokenizer = find_model(folder).without_weights().codec.tokenizer
+
     lines = ["", f"Held-out answers ({TASKS[config.data.task].title}), step by step:"]
-    for reference, record in list(distinct.items())[: config.decode.show]:
-        source = textwrap.wrap(f"source     {record['source']}", 79, subsequent_indent=11 * " ")
-        steps = uncovering(tokenizer.labels(record["token_ids"]), record["order"])
-        lines += ["", *source, *(f"  step {step:<3} {slots}" for step, slots in steps.items())]
-        lines += [f"output     {record['output']}", f"reference  {reference}"]
-    return "\n".join(map(printable, lines))
+    for record in records[: config.decode.show]:
+        lines.append("")
+        source_line = f"source     {record['source']}"
+        lines += textwrap.wrap(source_line, _LINE_WIDTH, subsequent_indent=_SOURCE_INDENT)
+        tokens = tokenizer.labels(record["token_ids"])
+        for step, slots in uncovering(tokens, record["order"]).items():
+            lines.append(f"  step {step:<3} {slots}")
+        lines.append(f"output     {record['output']}")
+        lines.append(f"reference  {record['references'][0]}")
+    return "\n".join(printable(line) for line in lines)
+
+
+def _find_predictions(folder: epath.Path) -> epath.Path | None:
+    for split in _SPLITS_BY_PREFERENCE:
+        path = folder / predictions_file(split)
+        if path.exists():
+            return path
+    return None
+
+
+def _records_with_distinct_references(path: epath.Path) -> list[dict[str, Any]]:
+    """Returns the first record for each reference in a file of predictions."""
+    lines = path.read_bytes().decode().split("\n")
+    record_by_reference: dict[str, dict[str, Any]] = {}
+    for _, record in json_files.parse_lines(lines, str(path)):
+        record_by_reference.setdefault(record["references"][0], record)
+    return list(record_by_reference.values())

@@ -1,93 +1,138 @@
-"""The `train` command."""
+"""The `train` command builds a config from its flags, trains, and prints the results."""
 
 import argparse
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from bison_jax.commands import flags
 from bison_jax.config import Config, with_values
 from bison_jax.errors import UserError
 from bison_jax.training import configs
 
-_KEYS = {
+# These arguments are short for a key of the config: --minutes 5 is --config.train.minutes=5.
+_CONFIG_KEY_BY_SHORTCUT = {
     "file": "data.train",
     "minutes": "train.minutes",
-    **{name: f"data.{name}" for name in ("source", "target", "dev", "encoding", "sheet")},
+    "source": "data.source",
+    "target": "data.target",
+    "dev": "data.dev",
+    "encoding": "data.encoding",
+    "sheet": "data.sheet",
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s FILE [--minutes 5] [--source COLUMN] [--target COLUMN] [...]\n"
-    parser.usage += "       %(prog)s --config FILE_OR_NAME [--config.KEY=VALUE ...] [...]\n"
-    parser.usage += "       %(prog)s --workdir DIR    (resumes; so does the first command again)"
-    add = parser.add_argument
-    add("file", nargs="?", metavar="FILE", help="your pairs: CSV, TSV, JSON, Parquet or Excel")
-    add("--minutes", metavar="N", help="for the whole command (5, with a FILE)")
-    add("--source", metavar="COLUMN", help="what the model reads (source)")
-    add("--target", metavar="COLUMN", help="what it writes (target)")
-    add("--dev", metavar="FILE", help="rows to score on (some of FILE)")
-    add("--update", metavar="DIR", help="a run to teach these rows, keeping what it knew")
+    parser.usage = (
+        "%(prog)s FILE [--minutes 5] [--source COLUMN] [--target COLUMN] [...]\n"
+        "       %(prog)s --config FILE_OR_NAME [--config.KEY=VALUE ...] [...]\n"
+        "       %(prog)s --workdir DIR    (resumes; so does the first command again)"
+    )
+    parser.add_argument(
+        "file", nargs="?", metavar="FILE", help="your pairs: CSV, TSV, JSON, Parquet or Excel"
+    )
+    parser.add_argument("--minutes", metavar="N", help="for the whole command (5, with a FILE)")
+    parser.add_argument("--source", metavar="COLUMN", help="what the model reads (source)")
+    parser.add_argument("--target", metavar="COLUMN", help="what it writes (target)")
+    parser.add_argument("--dev", metavar="FILE", help="rows to score on (some of FILE)")
+    parser.add_argument(
+        "--update", metavar="DIR", help="a run to teach these rows, keeping what it knew"
+    )
     flags.add_config(parser, required=False)
-    add("--workdir", metavar="DIR", help="a folder or gs:// path (runs/NAME)")
-    flags.add_reading(parser)
-    add("--dry_run", action="store_true", help="show the data and the expected time, and stop")
-    add("--summary", action="store_true", help="end with a few readable lines, not with JSON")
+    parser.add_argument("--workdir", metavar="DIR", help="a folder or gs:// path (runs/NAME)")
+    flags.add_encoding_and_sheet(parser)
+    parser.add_argument(
+        "--dry_run", action="store_true", help="show the data and the expected time, and stop"
+    )
+    parser.add_argument(
+        "--summary", action="store_true", help="end with a few readable lines, not with JSON"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
-    started, config = time.monotonic(), _config(arguments)
+    started = time.monotonic()  # --minutes covers the whole command, with the imports below.
+    config = _build_config(arguments)
     if arguments.dry_run:
         from bison_jax.training.dry_run import dry_run
 
         for line in dry_run(config):
             print(line, flush=True)
         return
-    from bison_jax.commands import summary
+
     from bison_jax.runtime import hosts
+    from bison_jax.training.run import train
+
+    workdir = arguments.workdir or _default_workdir(arguments)
+    results = train(config, workdir, started=started)
+    if hosts.index() == 0:
+        _print_results(arguments, config, workdir, results)
+
+
+def _default_workdir(arguments: argparse.Namespace) -> str:
+    """Names the workdir after the file or the config: data/pairs.csv.gz gives runs/pairs."""
+    file_name = Path(arguments.file or arguments.config or "").name.removesuffix(".gz")
+    return f"runs/{Path(file_name).stem}"
+
+
+def _print_results(
+    arguments: argparse.Namespace, config: Config, workdir: str, results: dict[str, Any]
+) -> None:
+    """Prints prose for a person, or else JSON for a script, with the report on standard error."""
+    from bison_jax.commands import summary
     from bison_jax.scoring import display
     from bison_jax.tasks import TASKS
     from bison_jax.training.judging import report
-    from bison_jax.training.run import train
 
-    name = Path(arguments.file or arguments.config or "").name.removesuffix(".gz")
-    workdir = arguments.workdir or f"runs/{Path(name).stem}"
-    results = train(config, workdir, started=started)
-    if hosts.index() > 0:
-        return
-    is_read = arguments.summary or (arguments.file and sys.stdout.isatty())
-    if not is_read:
+    is_for_person = arguments.summary or (arguments.file and sys.stdout.isatty())
+    if not is_for_person:
         print(display.as_json(results), flush=True)
     if config.decode.show:
-        print(summary.examples(config, workdir))
+        print(summary.answers_step_by_step(config, workdir))
     if TASKS[config.data.task].is_of_pairs:
-        print(report.text(workdir, results), file=sys.stdout if is_read else sys.stderr)
+        stream = sys.stdout if is_for_person else sys.stderr
+        print(report.text(workdir, results), file=stream)
     elif arguments.summary:
         print(summary.closing_lines(config, workdir, results))
 
 
-def _config(arguments: argparse.Namespace) -> Config:
+def _build_config(arguments: argparse.Namespace) -> Config:
+    config = _base_config(arguments)
+
+    shortcuts = {}
+    for name, key in _CONFIG_KEY_BY_SHORTCUT.items():
+        value = getattr(arguments, name)
+        if value is not None:
+            shortcuts[key] = value
+    overrides = flags.parse_overrides(arguments.overrides)
+    overridden_keys = [flag.removeprefix("config.") for flag, _ in overrides]
+    for key in overridden_keys:
+        if key in shortcuts:
+            raise UserError(f"{key} is given twice. Leave --config.{key} out.")
+
+    # A file is trained on for the usual time, unless something else sets the run's length.
+    has_steps_or_epochs = "train.steps" in overridden_keys or "train.epochs" in overridden_keys
+    if arguments.file and not arguments.config and not has_steps_or_epochs:
+        config.train.minutes = configs.USUAL_MINUTES
+
+    shortcut_words = [f"--config.{key}={value}" for key, value in shortcuts.items()]
+    flags.apply_overrides(config, [*shortcut_words, *arguments.overrides])
+    return config
+
+
+def _base_config(arguments: argparse.Namespace) -> Config:
+    """Returns the config that the other flags then change."""
     if arguments.update and not arguments.file:
         raise UserError("--update needs a file of new rows: bison-jax train FILE --update DIR.")
     if arguments.config:
-        update = {"train.update": arguments.update} if arguments.update else {}
-        given = with_values(configs.read(arguments.config), update)
-    elif arguments.update:
+        values = {"train.update": arguments.update} if arguments.update else {}
+        return with_values(configs.read(arguments.config), values)
+    if arguments.update:
         from bison_jax.training import updating
 
-        given = updating.config_for(arguments.update)
-    elif arguments.file or arguments.workdir:
-        given = Config() if arguments.file else configs.of_run(arguments.workdir)
-    else:
-        raise UserError(
-            "Give a file of pairs or --config to begin a run, or --workdir to resume one."
-        )
-    named = {key: getattr(arguments, name) for name, key in _KEYS.items()}
-    others = [flag.removeprefix("config.") for flag, _ in flags.settings(arguments.overrides)]
-    if twice := [key for key in others if named.get(key) is not None]:
-        raise UserError(f"{twice[0]} is given twice. Leave --config.{twice[0]} out.")
-    has_length = arguments.config or {"train.steps", "train.epochs"} & {*others}
-    if arguments.file and not has_length:
-        given.train.minutes = configs.USUAL_MINUTES
-    words = [f"--config.{key}={value}" for key, value in named.items() if value is not None]
-    return flags.overridden(given, [*words, *arguments.overrides])
+        return updating.config_for(arguments.update)
+    if arguments.file:
+        return Config()
+    if arguments.workdir:
+        return configs.of_run(arguments.workdir)
+    raise UserError("Give a file of pairs or --config to begin a run, or --workdir to resume one.")

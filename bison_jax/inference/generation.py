@@ -1,4 +1,4 @@
-"""One output, and how it shows itself in a terminal and in a notebook."""
+"""Defines a model's output, and how it is shown in JSON, in a terminal and in a notebook."""
 
 import html
 import json
@@ -9,54 +9,78 @@ from typing import Any
 
 from bison_jax.data.examples import Group, references
 
-_PLACEHOLDER = "_"
-_SHOWN = 20  # generations of a list, in a notebook
+PLACEHOLDER_SIGN = "_"  # how a covered slot is printed
+
+_MAX_SHOWN_IN_NOTEBOOK = 20  # generations of a list
+_P_CORRECT_DIGITS = 3
+_LOG_PROB_DIGITS = 4
+# In a notebook, a token's background grows from the least opacity with its probability.
+_MIN_OPACITY = 0.08
+_OPACITY_RANGE = 0.42
 
 
 @dataclass(frozen=True)
 class Generation:
+    """Holds one output for one source, with the order in which its tokens were uncovered."""
+
     source: str
     text: str
     token_ids: list[int]  # without the closing [SEP]
     order: list[int]  # the step, from 0, at which each token was uncovered; -1 for a template's
-    truncated: bool  # the source was cut
+    truncated: bool  # true if the source was cut
     tokens: list[str] = field(default_factory=list, repr=False)  # as the vocabulary spells them
-    # The model's, in that step. Their last digits vary with the batch, so they are not compared.
+    # Each token's log-probability, in the step that uncovered it. The last digits vary with the
+    # batch, so they are not compared.
     log_probs: list[float] = field(default_factory=list, repr=False, compare=False)
     sample: int = 0  # which of the source's samples, or of its best outputs, this is
-    # The sum of the log-probabilities, with the closing token's.
+    # The sum of the log-probabilities, including the closing token's.
     score: float = field(default=0.0, repr=False, compare=False)
     finished: bool = True  # false if the output reached a limit before the model ended it
-    # The chance that it is exactly right, as dev showed. None where that could not be told.
+    # The chance that the text is exactly right, calibrated on the dev set. None if it is unknown.
     p_correct: float | None = field(default=None, compare=False)
     error: str | None = None  # why there is no output; the text is then empty
-    # What follows is for the package itself.
-    codes: list[int] = field(default_factory=list, repr=False, compare=False)  # with their forms
+
+    # The remaining fields are for the package itself.
+    codes: list[int] = field(default_factory=list, repr=False, compare=False)  # tokens with forms
     pieces: int = field(default=1, repr=False, compare=False)  # that the source was read in
 
     def _repr_html_(self) -> str:
-        cells = map(_cell, self.tokens, self.order, self.log_probs)
+        note = ""
+        if self.error:
+            note = self.error
+        elif not self.finished:
+            note = "It is unfinished."
+        cells = [
+            _token_html(token, step, log_prob)
+            for token, step, log_prob in zip(self.tokens, self.order, self.log_probs, strict=False)
+        ]
         return (
             '<div class="tex2jax_ignore mathjax_ignore" style="margin:0.8em 0">'
-            f'<div style="opacity:0.65;white-space:pre-wrap">{_escaped(self.source)}</div>'
-            f'<div style="font-size:1.15em;margin:0.2em 0;white-space:pre-wrap">'
-            f"{_escaped(self.text)}</div>"
-            f"<div>{_escaped(self.error or ('' if self.finished else 'It is unfinished.'))}</div>"
+            f'<div style="opacity:0.65;white-space:pre-wrap">{_escape(self.source)}</div>'
+            '<div style="font-size:1.15em;margin:0.2em 0;white-space:pre-wrap">'
+            f"{_escape(self.text)}</div>"
+            f"<div>{_escape(note)}</div>"
             f"<div>{''.join(cells)}</div></div>"
         )
 
 
 class Generations(list[Generation]):
-    """A list that a notebook shows as its members show themselves."""
+    """This is a list that a notebook shows by showing its first members."""
 
     def _repr_html_(self) -> str:
-        rest = f"<div>and {len(self) - _SHOWN} more</div>" if len(self) > _SHOWN else ""
-        return "".join(generation._repr_html_() for generation in self[:_SHOWN]) + rest
+        shown = self[:_MAX_SHOWN_IN_NOTEBOOK]
+        parts = [generation._repr_html_() for generation in shown]
+        if len(self) > len(shown):
+            parts.append(f"<div>and {len(self) - len(shown)} more</div>")
+        return "".join(parts)
 
 
 def to_row(generation: Generation, controls: Mapping[str, Any], log_probs: bool) -> dict[str, Any]:
-    """With the fields that these controls add."""
-    samples, best = controls.get("samples", 1), controls.get("best", 1)
+    """Returns the JSON object that `generate` and the server give for an output.
+
+    The controls with which it was generated decide whether it has a `sample` and a `score`.
+    """
+    p_correct = generation.p_correct
     row: dict[str, Any] = {
         "source": generation.source,
         "output": generation.text,
@@ -64,54 +88,73 @@ def to_row(generation: Generation, controls: Mapping[str, Any], log_probs: bool)
         "order": generation.order,
         "truncated": generation.truncated,
         "finished": generation.finished,
-        "p_correct": None if generation.p_correct is None else round(generation.p_correct, 3),
+        "p_correct": None if p_correct is None else round(p_correct, _P_CORRECT_DIGITS),
     }
     if generation.error:
-        return row | {"output": None, "error": generation.error}
+        row["output"] = None
+        row["error"] = generation.error
+        return row
+
+    samples = controls.get("samples", 1)
+    best = controls.get("best", 1)
     if samples * best > 1:
         row["sample"] = generation.sample
     if log_probs:
-        row["log_probs"] = [round(value, 4) for value in generation.log_probs]
+        row["log_probs"] = [round(value, _LOG_PROB_DIGITS) for value in generation.log_probs]
     if log_probs or "beams" in controls or best > 1:
-        row["score"] = round(generation.score, 4)
+        row["score"] = round(generation.score, _LOG_PROB_DIGITS)
     return row
 
 
-def to_line(row: dict[str, Any], row_id: object) -> str:
-    return json.dumps(row if row_id is None else {"id": row_id} | row, ensure_ascii=False) + "\n"
+def to_json_line(row: dict[str, Any], row_id: object) -> str:
+    """Returns the row as a line of JSON, which starts with its id if it has one."""
+    if row_id is not None:
+        row = {"id": row_id} | row
+    return json.dumps(row, ensure_ascii=False) + "\n"
 
 
 def with_references(generations: list[Generation], groups: list[Group]) -> str:
-    """The JSON Lines of a scored split."""
-    return "".join(
-        to_line(to_row(generation, {}, False) | {"references": references(group)}, group[0].id)
-        for generation, group in zip(generations, groups, strict=True)
-    )
+    """Returns the JSON Lines of a scored split, in which each output has its references."""
+    lines = []
+    for generation, group in zip(generations, groups, strict=True):
+        row = to_row(generation, controls={}, log_probs=False)
+        row["references"] = references(group)
+        lines.append(to_json_line(row, group[0].id))
+    return "".join(lines)
 
 
 def uncovering(tokens: list[str], order: list[int]) -> dict[int, str]:
-    """The output's slots after each step that uncovered one of them."""
-    return {
-        step: " ".join(
-            token if uncovered <= step else _PLACEHOLDER
-            for token, uncovered in zip(tokens, order, strict=True)
-        )
-        for step in sorted(set(order))
-    }
+    """Returns the output's slots as text, after each step that uncovered one of them.
+
+    The tokens x, y and z with the order [2, 0, 2] give {0: "_ y _", 2: "x y z"}.
+    """
+    slots_by_step = {}
+    for step in sorted(set(order)):
+        slots = [
+            token if token_step <= step else PLACEHOLDER_SIGN
+            for token, token_step in zip(tokens, order, strict=True)
+        ]
+        slots_by_step[step] = " ".join(slots)
+    return slots_by_step
 
 
-def _cell(token: str, step: int, log_prob: float) -> str:
-    """A token above its step and its probability, which also sets its shade."""
-    probability = 0.0 if step < 0 else math.exp(log_prob)
+def _token_html(token: str, step: int, log_prob: float) -> str:
+    """Shows a token above its step and its probability, which also sets its shade."""
+    if step < 0:  # The template gave this token.
+        probability = 0.0
+        caption = "given"
+    else:
+        probability = math.exp(log_prob)
+        caption = f"step {step}, {probability:.0%}"
+    opacity = _MIN_OPACITY + _OPACITY_RANGE * probability
     return (
         '<span style="display:inline-block;text-align:center;margin:1px;padding:1px 5px;'
-        f'border-radius:3px;background:rgba(42,120,214,{0.08 + 0.42 * probability:.2f})">'
-        f"{_escaped(token)}<br><small>"
-        f"{'given' if step < 0 else f'step {step}, {probability:.0%}'}</small></span>"
+        f'border-radius:3px;background:rgba(42,120,214,{opacity:.2f})">'
+        f"{_escape(token)}<br><small>{caption}</small></span>"
     )
 
 
-def _escaped(text: str) -> str:
+def _escape(text: str) -> str:
     # In an element of its own, a $ or \ cannot open a formula.
     escaped = html.escape(text)
     return escaped.replace("$", "<span>$</span>").replace("\\", "<span>\\</span>")

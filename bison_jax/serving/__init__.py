@@ -1,1 +1,1 @@
-"""A model behind HTTP, and its page. It needs the extra `serve`."""
+"""Serves a model over HTTP, with a page for the browser. It needs the extra `serve`."""

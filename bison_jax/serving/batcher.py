@@ -1,4 +1,8 @@
-"""A thread for each lane runs the model. Requests that wait, and ask for the same, run together."""
+"""Queues the requests' work, and runs together what waits and asks for the same.
+
+A lane runs one batch at a time, in a thread of its own. A batch is whatever came while the last
+one ran, so an idle server keeps no request waiting.
+"""
 
 import asyncio
 import math
@@ -9,93 +13,131 @@ from typing import Any, NamedTuple
 
 from bison_jax.serving import limits
 
-_POLL_SECONDS, _LONGEST_WAIT = 0.001, 0.03
-_PATIENCE = 0.5  # the share of a batch's time that its lane may then wait for the next to fill
+# After a batch of several requests, a lane waits a little for the next batch to fill.
+_MAX_FILL_SECONDS = 0.03
+_MAX_FILL_SHARE = 0.5  # of the time that the last batch took
+_POLL_SECONDS = 0.001
 
 
-class Busy(Exception):
+class ServerBusy(Exception):
     """The queue is full."""
 
 
 class Ticket(NamedTuple):
-    kind: Hashable  # Tickets of one kind have the same function.
+    """Describes the work of one request."""
+
+    kind: Hashable  # Tickets of one kind have the same function, and so can share a batch.
     function: Callable[[list[Any]], Sequence[Any]]  # gives a result for each item
     items: list[Any]
     cost: int  # in outputs
 
 
-_Waiting = tuple[Ticket, asyncio.Future[Sequence[Any]]]
+class _QueueEntry(NamedTuple):
+    ticket: Ticket
+    future: asyncio.Future[Sequence[Any]]  # receives the ticket's results, or its error
 
 
 class Batcher:
-    """A batch is what came while the last one ran. An idle server keeps no request waiting."""
+    """Runs tickets in batches. Only the event loop touches its state, so it needs no locks."""
 
     def __init__(self, lanes: int = 1) -> None:
-        self._waiting: list[_Waiting] = []
-        self._load = 0  # outputs that wait or are under way
-        self._lanes, self._runners = lanes, list[asyncio.Task[None]]()
+        self._lane_count = lanes
+        self._lane_tasks: list[asyncio.Task[None]] = []
         self._threads = ThreadPoolExecutor(lanes, "model")
+        self._waiting: list[_QueueEntry] = []
+        self._load = 0  # the outputs that wait or are under way
 
     async def results(self, ticket: Ticket) -> Sequence[Any]:
-        if self._load + ticket.cost > limits.QUEUE:
-            raise Busy(f"More than {limits.QUEUE} outputs would be waiting. Try again shortly.")
-        done = asyncio.get_running_loop().create_future()
-        self._waiting.append((ticket, done))
+        """Queues the ticket, and returns a result for each of its items once it has run."""
+        if self._load + ticket.cost > limits.MAX_QUEUED_OUTPUTS:
+            raise ServerBusy(
+                f"More than {limits.MAX_QUEUED_OUTPUTS} outputs would be waiting. "
+                "Try again shortly."
+            )
+        entry = _QueueEntry(ticket, asyncio.get_running_loop().create_future())
+        self._waiting.append(entry)
         self._load += ticket.cost
-        self._runners = [runner for runner in self._runners if not runner.done()]
-        if len(self._runners) < self._lanes:
-            self._runners.append(asyncio.create_task(self._run()))
+        self._start_idle_lane()
         try:
-            return await done
+            return await entry.future
         except asyncio.CancelledError:  # The client has left.
-            if (ticket, done) in self._waiting:
-                self._waiting.remove((ticket, done))
+            if entry in self._waiting:
+                self._waiting.remove(entry)
                 self._load -= ticket.cost
             raise
 
-    async def _run(self) -> None:
-        while batch := self._next_batch():
-            tickets, start = [ticket for ticket, _ in batch], time.monotonic()
-            outcomes = await asyncio.wrap_future(self._threads.submit(_outcomes, tickets))
-            share, self._load = self._load // self._lanes, self._load - _cost(batch)
-            for (_, done), outcome in zip(batch, outcomes, strict=True):
-                if done.cancelled():
-                    continue
-                if isinstance(outcome, Exception):
-                    done.set_exception(outcome)
-                else:
-                    done.set_result(outcome)
+    def _start_idle_lane(self) -> None:
+        self._lane_tasks = [task for task in self._lane_tasks if not task.done()]
+        if len(self._lane_tasks) < self._lane_count:
+            self._lane_tasks.append(asyncio.create_task(self._run_lane()))
+
+    async def _run_lane(self) -> None:
+        """Runs one batch after another, until nothing waits."""
+        while self._waiting:
+            batch = self._take_batch()
+            tickets = [entry.ticket for entry in batch]
+            start = time.monotonic()
+            outcomes = await asyncio.wrap_future(self._threads.submit(_run_tickets, tickets))
+            load_per_lane = self._load // self._lane_count  # with this batch still counted
+            self._load -= _total_cost(batch)
+            for entry, outcome in zip(batch, outcomes, strict=True):
+                _deliver(entry.future, outcome)
             if len(batch) > 1:
-                await self._gather(share, _PATIENCE * (time.monotonic() - start))
+                await self._wait_for_batch_to_fill(load_per_lane, time.monotonic() - start)
 
-    async def _gather(self, outputs: int, seconds: float) -> None:
-        """Clients that have their answers ask again, and a full batch costs less for each."""
-        end = time.monotonic() + min(seconds, _LONGEST_WAIT)
-        while _cost(self._waiting) < min(outputs, limits.OUTPUTS) and time.monotonic() < end:
-            await asyncio.sleep(_POLL_SECONDS)
-
-    def _next_batch(self) -> list[_Waiting]:
-        """A lane's share of the load."""
-        most = min(math.ceil(self._load / self._lanes), limits.OUTPUTS)
-        batch, rest, cost = list[_Waiting](), list[_Waiting](), 0
-        for ticket, done in self._waiting:
-            if not batch or (ticket.kind == batch[0][0].kind and cost + ticket.cost <= most):
-                batch.append((ticket, done))
-                cost += ticket.cost
+    def _take_batch(self) -> list[_QueueEntry]:
+        """Takes the oldest ticket off the queue, with more of its kind up to one lane's share."""
+        max_cost = min(math.ceil(self._load / self._lane_count), limits.OUTPUTS)
+        oldest = self._waiting[0]
+        batch = [oldest]
+        cost = oldest.ticket.cost
+        still_waiting = []
+        for entry in self._waiting[1:]:
+            if entry.ticket.kind == oldest.ticket.kind and cost + entry.ticket.cost <= max_cost:
+                batch.append(entry)
+                cost += entry.ticket.cost
             else:
-                rest.append((ticket, done))
-        self._waiting = rest
+                still_waiting.append(entry)
+        self._waiting = still_waiting
         return batch
 
+    async def _wait_for_batch_to_fill(self, expected_cost: int, last_batch_seconds: float) -> None:
+        """Waits briefly for the clients that have just got their answers to ask again.
 
-def _cost(batch: list[_Waiting]) -> int:
-    return sum(ticket.cost for ticket, _ in batch)
+        That pays, because a full batch costs less for each output.
+        """
+        wanted_cost = min(expected_cost, limits.OUTPUTS)
+        deadline = time.monotonic() + min(_MAX_FILL_SHARE * last_batch_seconds, _MAX_FILL_SECONDS)
+        while _total_cost(self._waiting) < wanted_cost and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
 
 
-def _outcomes(tickets: list[Ticket]) -> list[Any]:
-    """Each one's results or error. If a batch fails, each runs alone, so that only one fails."""
+def _total_cost(entries: list[_QueueEntry]) -> int:
+    return sum(entry.ticket.cost for entry in entries)
+
+
+def _run_tickets(tickets: list[Ticket]) -> list[Sequence[Any] | Exception]:
+    """Runs the tickets as one batch, and returns the results or the error of each.
+
+    If the batch fails, each ticket runs again alone, so that only the faulty one fails.
+    """
     try:
-        results = iter(tickets[0].function([item for ticket in tickets for item in ticket.items]))
-        return [[next(results) for _ in ticket.items] for ticket in tickets]
+        items = [item for ticket in tickets for item in ticket.items]
+        results = iter(tickets[0].function(items))
+        outcomes: list[Sequence[Any] | Exception] = []
+        for ticket in tickets:
+            outcomes.append([next(results) for _ in ticket.items])
+        return outcomes
     except Exception as error:
-        return [error] if len(tickets) == 1 else [_outcomes([ticket])[0] for ticket in tickets]
+        if len(tickets) == 1:
+            return [error]
+        return [_run_tickets([ticket])[0] for ticket in tickets]
+
+
+def _deliver(future: asyncio.Future[Sequence[Any]], outcome: Sequence[Any] | Exception) -> None:
+    if future.cancelled():
+        return
+    if isinstance(outcome, Exception):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)

@@ -1,4 +1,9 @@
-"""What each route takes. FastAPI checks a request against these, and `Controls` the values."""
+"""Defines the body that each route takes.
+
+FastAPI checks the fields and types of a request against these classes, and `Controls` later checks
+the values. The name and the docstring of a public route's class are published in /openapi.json,
+which is why those classes are described in comments.
+"""
 
 import secrets
 from typing import Annotated, Any, Literal
@@ -9,80 +14,95 @@ from bison_jax.decoding.controls import CONTROLS
 from bison_jax.errors import suggest
 from bison_jax.serving import limits
 
-Text = Annotated[str, Field(max_length=limits.CHARACTERS)]
-Texts = Annotated[list[Text], Field(min_length=1, max_length=limits.SOURCES)]
+JsonObject = dict[str, Any]
+Text = Annotated[str, Field(max_length=limits.MAX_CHARACTERS)]
+Texts = Annotated[list[Text], Field(max_length=limits.MAX_TEXTS)]
+NonEmptyTexts = Annotated[list[Text], Field(min_length=1, max_length=limits.MAX_TEXTS)]
+
+_MAX_STRATEGY_CHARACTERS = 40
+_MAX_QUOTED_CHARACTERS = 40  # of an unknown field's name, in a refusal
+_SEED_BITS = 31  # so that a seed fits an int32
+_SAMPLING_CONTROLS = ("temperature", "top_k", "top_p")
 
 
-class Body(BaseModel):
+class StrictBody(BaseModel):
+    """Refuses unknown fields, and values of another type. A null counts as left out."""
+
     model_config = ConfigDict(strict=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _known_fields(cls, given: Any) -> Any:
-        """One that is null counts as left out."""
-        if not isinstance(given, dict):
-            return given
-        given = {name: value for name, value in given.items() if value is not None}
-        for name in given.keys() - cls.model_fields:
-            raise ValueError(f"Unknown field {name[:40]!r}. {suggest(name[:40], cls.model_fields)}")
-        return given
+    def _drop_nulls_and_refuse_unknown_fields(cls, body: Any) -> Any:
+        if not isinstance(body, dict):
+            return body
+        fields = {name: value for name, value in body.items() if value is not None}
+        for name in fields:
+            if name not in cls.model_fields:
+                quoted = name[:_MAX_QUOTED_CHARACTERS]
+                raise ValueError(f"Unknown field {quoted!r}. {suggest(quoted, cls.model_fields)}")
+        return fields
 
 
-class Steered(Body):
-    strategy: Annotated[str, Field(max_length=40)] | None = None
+class StrategyBody(StrictBody):
+    """Takes a strategy and a template, which are all the controls that the page has."""
+
+    strategy: Annotated[str, Field(max_length=_MAX_STRATEGY_CHARACTERS)] | None = None
     template: Text | list[Any] | None = None
 
     @field_validator("strategy")
     @classmethod
-    def _built_in(cls, strategy: str) -> str:
-        if ":" in strategy:
+    def _refuse_custom_strategy(cls, strategy: str) -> str:
+        if ":" in strategy:  # `module:function` would let a client choose code to run.
             raise ValueError("A request can name only a strategy that is built in.")
         return strategy
 
     @field_validator("template")
     @classmethod
-    def _short(cls, template: object) -> object:
-        if len(str(template)) > limits.CHARACTERS:
-            raise ValueError(f"The templates are longer than {limits.CHARACTERS:,} characters.")
+    def _refuse_long_templates(cls, template: object) -> object:
+        if len(str(template)) > limits.MAX_CHARACTERS:
+            raise ValueError(f"The templates are longer than {limits.MAX_CHARACTERS:,} characters.")
         return template
 
     def controls(self) -> dict[str, Any]:
-        """The keyword arguments of `generate` that were given."""
+        """Returns the controls that were given, as keyword arguments of `Model.generate`."""
         return self.model_dump(include={*CONTROLS, "strategy"}, exclude_unset=True)
 
 
-_NUMBERS: dict[str, Any] = {
+# `ControlsBody` adds a field for every other control, with that control's type and default.
+_CONTROL_FIELDS: dict[str, Any] = {
     name: (control.metadata["kind"], control.default)
     for name, control in CONTROLS.items()
     if name != "template"
 }
-Controlled: Any = create_model("Controlled", __base__=Steered, **_NUMBERS)
+ControlsBody: Any = create_model("ControlsBody", __base__=StrategyBody, **_CONTROL_FIELDS)
 
 
-class Generate(Controlled):
-    sources: Texts
+# The body of /generate.
+class Generate(ControlsBody):
+    sources: NonEmptyTexts
     log_probs: bool = False
 
 
-class Score(Body):
-    sources: Texts
-    targets: Texts
+# The body of /score.
+class Score(StrictBody):
+    sources: NonEmptyTexts
+    targets: NonEmptyTexts
     cut: bool | None = None
 
 
-class OpenAi(Controlled):
-    """OpenAI's fields, and our controls, which its client sends as `extra_body`."""
+class OpenAiBody(ControlsBody):
+    """Takes OpenAI's fields, and our controls, which its client sends as `extra_body`."""
 
-    stop: Annotated[list[Text], Field(max_length=limits.SOURCES)] = Field([])
+    stop: Texts = Field([])
     max_tokens: int | None = None
     n: Annotated[int, Field(ge=1, le=limits.OUTPUTS)] = 1
     logprobs: int | bool | None = None
     stream: bool = False
-    # These make no difference.
+    # These are accepted, and make no difference.
     model: str = ""
     user: str = ""
     stream_options: dict[str, Any] = Field({})
-    # And these can have no other value.
+    # These are accepted only with their default values.
     best_of: int = 1
     echo: bool = False
     suffix: str = ""
@@ -92,40 +112,53 @@ class OpenAi(Controlled):
 
     @field_validator("prompt", "stop", mode="before", check_fields=False)
     @classmethod
-    def _listed(cls, value: object) -> object:
+    def _wrap_single_text(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
     @field_validator(
         "best_of", "echo", "suffix", "logit_bias", "frequency_penalty", "presence_penalty"
     )
     @classmethod
-    def _neutral(cls, value: object, info: Any) -> object:
+    def _require_default(cls, value: object, info: Any) -> object:
         if value != cls.model_fields[info.field_name].default:
             raise ValueError(f"This server has no {info.field_name}. Leave it out.")
         return value
 
-    def controls(self) -> dict[str, Any]:
-        """As these clients mean them: they send a seed or top_p whether or not they sample."""
-        given = super().controls() | ({} if self.limit is None else {"max_length": self.limit})
-        count = given.pop("samples", self.n)
-        is_asked = "temperature" in given or "top_k" in given or "top_p" in given or count > 1
-        if not is_asked or 0 in (given.get("temperature"), given.get("top_p")):
-            return {
-                k: x for k, x in given.items() if k not in ("seed", "temperature", "top_k", "top_p")
-            }
-        # Without a seed, they expect another sample each time.
-        seed = given.get("seed", secrets.randbits(31)) % 2**31
-        return given | {"seed": seed, "samples": count}
-
     @property
-    def limit(self) -> int | None:
+    def token_limit(self) -> int | None:
         return self.max_tokens
 
+    def controls(self) -> dict[str, Any]:
+        """Returns the controls as OpenAI's clients mean them.
 
-class Completion(OpenAi):
-    prompt: Texts
+        Those send a seed or top_p whether or not they want sampling, and ask for greedy decoding
+        with a temperature or top_p of 0.
+        """
+        controls = super().controls()
+        if self.token_limit is not None:
+            controls["max_length"] = self.token_limit
+        samples = controls.pop("samples", self.n)
+
+        mentions_sampling = samples > 1 or any(name in controls for name in _SAMPLING_CONTROLS)
+        asks_for_greedy = controls.get("temperature") == 0 or controls.get("top_p") == 0
+        if asks_for_greedy or not mentions_sampling:
+            for name in ("seed", *_SAMPLING_CONTROLS):
+                controls.pop(name, None)
+            return controls
+
+        # Without a seed, the clients expect another sample each time.
+        seed = controls.get("seed", secrets.randbits(_SEED_BITS))
+        controls["seed"] = seed % 2**_SEED_BITS
+        controls["samples"] = samples
+        return controls
 
 
+# The body of /v1/completions.
+class Completion(OpenAiBody):
+    prompt: NonEmptyTexts
+
+
+# A part of a chat message whose content is a list.
 class Part(BaseModel):
     type: Literal["text"]
     text: Text
@@ -137,25 +170,30 @@ class Message(BaseModel):
 
     @property
     def text(self) -> str:
-        return (
-            self.content if isinstance(self.content, str) else "".join(x.text for x in self.content)
-        )
+        if isinstance(self.content, str):
+            return self.content
+        return "".join(part.text for part in self.content)
 
 
-class Chat(OpenAi):
-    messages: Annotated[list[Message], Field(min_length=1, max_length=limits.SOURCES)]
-    max_completion_tokens: int | None = None
+# The body of /v1/chat/completions.
+class Chat(OpenAiBody):
+    messages: Annotated[list[Message], Field(min_length=1, max_length=limits.MAX_TEXTS)]
+    max_completion_tokens: int | None = None  # OpenAI's newer name for max_tokens
 
     @property
-    def limit(self) -> int | None:
-        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+    def token_limit(self) -> int | None:
+        if self.max_completion_tokens is not None:
+            return self.max_completion_tokens
+        return self.max_tokens
 
 
-class Explain(Steered):
+class PageExplain(StrategyBody):
+    """Asks for one output, with what each of its tokens drew on."""
+
     source: Text
 
 
-class Turn(Body):
-    """The server keeps no conversation, so the page sends all that was said, by both sides."""
+class PageTurn(StrictBody):
+    """Asks whose turn it is. The server keeps no conversation, so the page sends all of it."""
 
-    replies: Annotated[list[Text], Field(max_length=limits.SOURCES)]
+    replies: Texts  # all that was said, by both sides

@@ -1,10 +1,10 @@
-"""What a request may ask for, so that none takes unbounded time or memory."""
+"""These limits keep a request from taking unbounded time or memory."""
 
-BODY_BYTES = 2**20
-SOURCES = 64  # in a request
-CHARACTERS = 20_000  # of a source, a target or a template
+MAX_BODY_BYTES = 2**20
+MAX_TEXTS = 64  # in a list of a request: its sources, messages or stop texts
+MAX_CHARACTERS = 20_000  # of a source, a target or a template
 OUTPUTS = 256  # of a request or a batch: sources times samples or beams
 BEAMS = 16
-QUEUE = 1024  # outputs that wait or are under way
+MAX_QUEUED_OUTPUTS = 1024  # that wait or are under way
 STALLED_SECONDS = 10  # that a client has to send a request, or to take its answer
 DRAINING_SECONDS = 300  # for which a stopping server goes on with what it has accepted

@@ -1,0 +1,87 @@
+"""Reads the files that a command is given, and keeps its output from overwriting them."""
+
+import argparse
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bison_jax.commands import flags
+from bison_jax.data import files, plain_lines
+from bison_jax.data.examples import Example, Request
+from bison_jax.errors import UserError, check_choice
+from bison_jax.settings import Settings
+
+if TYPE_CHECKING:
+    from bison_jax.tasks.base import Task
+
+
+def task_named(name: str) -> "Task":
+    from bison_jax.tasks import TASKS  # Its libraries take a second, which `--help` need not wait.
+
+    check_choice("--task", name, TASKS)
+    return TASKS[name]
+
+
+def request_from_flags(
+    arguments: argparse.Namespace, default_source: str, target: str | None
+) -> Request:
+    """Returns what to take from a file, as --source, --encoding and --sheet describe it."""
+    return Request(
+        split="test",
+        source=arguments.source or default_source,
+        target=target,
+        encoding=arguments.encoding,
+        sheet=arguments.sheet,
+    )
+
+
+def read_examples(
+    arguments: argparse.Namespace, settings: Settings, target_column: str | None = None
+) -> Iterator[Example]:
+    """Returns the rows of --input, for a model with these settings.
+
+    The first row is read at once, so that most faults of a file show before any weights are loaded.
+    """
+    from bison_jax.tasks import as_read_by
+
+    # Without --task, a file is in the format of the model's task if its extension fits that.
+    has_task_extension = files.extension(arguments.input) in task_named(settings.task).extensions
+    default_task = settings.task if has_task_extension else "pairs"
+    task = as_read_by(settings.task, task_named(arguments.task or default_task))
+
+    if task.read is not task_named("pairs").read:
+        if target_column:
+            raise UserError(
+                f"Only a file of pairs has a column {target_column!r}. Add --task pairs."
+            )
+        flags.refuse_unused(arguments, ("source", "sheet"), "on a data set's own files")
+
+    request = request_from_flags(arguments, settings.source_column, target_column)
+    rows = task.read(arguments.input, request)
+    first_row = next(rows, None)
+    if first_row is None:
+        raise UserError(f"{arguments.input} has no examples. Check the file.")
+    return itertools.chain([first_row], rows)
+
+
+def paths_of_input(arguments: argparse.Namespace, settings: Settings) -> list[str | None]:
+    """Returns --input, and the parallel files of plain lines that it may stand for."""
+    request = request_from_flags(arguments, settings.source_column, None)
+    parallel_paths = plain_lines.parallel_files(arguments.input or "", request) or []
+    return [arguments.input, *parallel_paths]
+
+
+def refuse_overwriting(output: str, inputs: Sequence[str | None], flag: str = "--output") -> None:
+    """Raises if the output is one of the inputs, or a file in an input that is a folder."""
+    output_path = Path(os.path.expanduser(output))
+    if not output_path.exists():
+        return
+    for name in inputs:
+        if not name:
+            continue
+        input_path = Path(os.path.expanduser(name))
+        paths = input_path.rglob("*") if input_path.is_dir() else [input_path]
+        if any(path.exists() and output_path.samefile(path) for path in paths):
+            raise UserError(f"{flag} {output} would overwrite {name}. Choose another name.")
