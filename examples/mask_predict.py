@@ -1,4 +1,4 @@
-"""Mask-Predict (Ghazvininejad et al., 2019) as a strategy, for a model in the full layout.
+"""This strategy is Mask-Predict (Ghazvininejad et al., 2019), for a model in the full layout.
 
     bison-jax generate --model DIR --text "..." --strategy mask_predict:four_rounds
 
@@ -18,12 +18,15 @@ class MaskPredict:
     rounds: int
 
     def __call__(self, log_probs: Array, covered: Array) -> Array:
+        """Uncovers every placeholder."""
         return covered
 
     def cover(self, log_probs: Array, written: Array, step: Array) -> Array:
-        count = written.sum() * (self.rounds - 1 - step) // self.rounds
-        rank = jnp.where(written, log_probs, jnp.inf).argsort().argsort()
+        """Covers the least probable tokens again. Of four rounds, the first covers 3/4 of them."""
+        rounds_left = self.rounds - 1 - step
+        count = written.sum() * rounds_left // self.rounds
+        rank = jnp.where(written, log_probs, jnp.inf).argsort().argsort()  # 0 is the worst
         return rank < count
 
 
-four_rounds = MaskPredict(4)
+four_rounds = MaskPredict(rounds=4)

@@ -16,7 +16,8 @@ def checked(function):
 
     @functools.wraps(function)
     def call(*arguments, **named):
-        for name, value in signature.bind(*arguments, **named).arguments.items():
+        bound = signature.bind(*arguments, **named)
+        for name, value in bound.arguments.items():
             check(value, signature.parameters[name].annotation)
         return check(function(*arguments, **named), signature.return_annotation)
 
@@ -30,9 +31,10 @@ with jaxtyping.install_import_hook(
     from bison_jax import commands
     from bison_jax.method.passes import by_token
 
-for words in RUNS:
-    assert commands.main(["train", *words]) == 0
-    model = bison_jax.load(words[3])
+for arguments in RUNS:
+    assert commands.main(["train", *arguments]) == 0
+    workdir = arguments[arguments.index("--workdir") + 1]
+    model = bison_jax.load(workdir)
     model.generate(["a b"], template="b _", beams=2, no_repeat_ngram=2)
     model.generate(["a b"], top_k=2)
     model.logits(["a b"], [[None, 1]])
@@ -44,7 +46,8 @@ except jaxtyping.TypeCheckError:
 
 
 def test_training_and_generation_have_the_shapes_that_they_state(config, tmp_path):
-    config.train.steps, config.data.eval_limit = 1, 0
+    config.train.steps = 1
+    config.data.eval_limit = 0
     runs = [train_arguments(as_in_the_paper(config), tmp_path / "paper")]
     config.model.decisions = "a"
     runs.append(train_arguments(config, tmp_path / "default"))

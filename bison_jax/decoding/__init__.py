@@ -1,1 +1,1 @@
-"""Generation: searches, their strategies and rules, and the one while-loop that runs them."""
+"""This folder generates: it has the searches, their strategies and rules, and the one loop."""

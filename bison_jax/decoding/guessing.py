@@ -1,4 +1,4 @@
-"""Guesses at the next tokens that cost no pass of the model. Not in the paper.
+"""These guesses at the next tokens cost no pass of the model. They are not in the paper.
 
 A guess goes on copying the source, unless the guide knows better. The guide is a hash table of what
 the training targets most often did in a context. A wrong guess costs only time.
@@ -13,19 +13,27 @@ from jax import Array
 from jaxtyping import Bool, Int
 
 from bison_jax.data.batches import Padded
-from bison_jax.method import cursor as cursors
+from bison_jax.method import cursor
 from bison_jax.method.cursor import Cursor
 from bison_jax.text.spelling import FEWEST_ROWS
 
-Entries = Int[np.ndarray, "N 3"]  # a context's key, its guess, and how often that was right, in %
+# An entry of the guide is a context's key, its guess, and how often that was right, in percent.
+Entries = Int[np.ndarray, "N 3"]
 NO_ENTRIES = np.zeros((0, 3), np.int32)
-# Beside a token, a guess may be the source's at the cursor, or one of the two after that.
-COPY, LOWEST = -1, -3
+
+# A guess in the guide is a token, or a negative number that stands for a token of the source:
+# -1 for the one at the cursor, and -2 and -3 for the two after that.
+_COPY_AT_CURSOR = -1
+LOWEST = -3
+
 _TABLE_SIZE = 2**16
+_GUESS_BITS = 32  # Learning packs a key and a guess into one number, with the guess in these bits.
+_RECENT_COUNT = 3
 _NO_TOKEN = -1
-# What each kind of context holds, of: the last three tokens, the token at the cursor, its idle
-# count, and the token after the cursor.
-_CONTEXTS = np.array(
+
+# Each row is a kind of context, and marks the facts that it holds. The columns are the last three
+# tokens, the token at the cursor, the cursor's idle count, and the token after the cursor.
+_CONTEXT_KINDS = np.array(
     [
         [1, 1, 1, 0, 0, 0],
         [0, 1, 1, 0, 0, 0],
@@ -36,98 +44,153 @@ _CONTEXTS = np.array(
         [0, 0, 1, 1, 0, 1],
     ]
 )
-_FACTORS = np.array(
+_HASH_FACTORS = np.array(
     [0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35, 0x27D4EB2F, 0x165667B1, 0xCC9E2D51], np.uint32
 )
 
 
-class Context(NamedTuple):
-    """All that a guess knows of the tokens before its slot."""
+class GuessContext(NamedTuple):
+    """A guess knows this much of the tokens before its slot."""
 
-    recent: Int[Array, "3"]
+    recent_tokens: Int[Array, "3"]
     cursor: Cursor
 
 
-class Spare(NamedTuple):
-    """The model's choices after a wrong guess. A mistake seldom changes what comes words later."""
+class SpareTokens(NamedTuple):
+    """The model's choices after a wrong guess cannot be written, but they make good guesses.
 
-    contexts: Context  # in which each was made
+    That is because a mistake seldom changes what comes words later.
+    """
+
+    contexts: GuessContext  # in which each choice was made
     tokens: Int[Array, "K"]
     is_spare: Bool[Array, "K"]  # The others were written.
 
-    def instead_of(self, guess: Array, context: Context) -> Array:
-        then, now = self.contexts, context
-        fits = self.is_spare & (then.cursor.position == now.cursor.position)
-        fits &= then.recent[:, -1] == now.recent[-1]
+    def instead_of(self, guess: Array, context: GuessContext) -> Array:
+        """Returns the first spare token that was chosen in a like context, or else the guess."""
+        has_same_cursor = self.contexts.cursor.position == context.cursor.position
+        has_same_token_before = self.contexts.recent_tokens[:, -1] == context.recent_tokens[-1]
+        fits = self.is_spare & has_same_cursor & has_same_token_before
         return jnp.where(fits.any(), self.tokens[fits.argmax()], guess)
 
 
-def start(source: Padded[Array]) -> Context:
-    return Context(jnp.full(3, _NO_TOKEN), cursors.start(source))
+def start(source: Padded[Array]) -> GuessContext:
+    """Returns the context of one example's first slot."""
+    return GuessContext(jnp.full(_RECENT_COUNT, _NO_TOKEN), cursor.start(source))
 
 
-def after(context: Context, token: Array, source: Padded[Array]) -> Context:
-    moved = cursors.after(context.cursor, token, source, placeholder=_NO_TOKEN)
-    return Context(jnp.append(context.recent[1:], token), moved)
+def after(context: GuessContext, token: Array, source: Padded[Array]) -> GuessContext:
+    """Returns the next slot's context, given a slot's context and its token."""
+    moved_cursor = cursor.after(context.cursor, token, source, placeholder=_NO_TOKEN)
+    return GuessContext(jnp.append(context.recent_tokens[1:], token), moved_cursor)
 
 
-def guess(context: Context, source: Padded[Array], guide: Array) -> Array:
-    keys = _keys(context, source)
-    stored, guesses, chances = guide[keys % _TABLE_SIZE].T
-    chances = jnp.where(stored == keys, chances, 0)
-    best = jnp.where(chances.any(), guesses[chances.argmax()], COPY)
-    return jnp.where(best < 0, _ahead(context, source)[COPY - best], best)
+def guess(context: GuessContext, source: Padded[Array], guide: Array) -> Array:
+    """Returns the token of the context's most reliable entry, or else the one at the cursor."""
+    keys = _context_keys(context, source)
+    stored_keys, guesses, chances = guide[keys % _TABLE_SIZE].T
+    chances = jnp.where(stored_keys == keys, chances, 0)
+    best = jnp.where(chances.any(), guesses[chances.argmax()], _COPY_AT_CURSOR)
+    copied_token = _tokens_from_cursor(context, source)[_COPY_AT_CURSOR - best]
+    return jnp.where(best < 0, copied_token, best)
 
 
 def as_table(entries: Entries) -> Int[np.ndarray, "size 3"]:
+    """Returns the hash table in which `guess` looks these entries up."""
     table = np.zeros((_TABLE_SIZE, 3), np.int32)
     table[entries[:, 0] % _TABLE_SIZE] = entries
     return table
 
 
 def learn(sources: Padded[np.ndarray], targets: Padded[np.ndarray]) -> Entries:
-    """The guide's entries. What fewer than three rows did is left out, since it may be a secret."""
-    is_real = np.arange(targets.ids.shape[1]) < targets.lengths[:, None]
-    is_real &= targets.ids[:, :1] >= 0  # A fixed answer is not written.
-    keys, ahead = (np.asarray(x)[is_real] for x in _keys_and_copies(sources, targets.ids))
-    tokens = targets.ids[is_real]
-    # A token may have been right as itself and as a copy. The copy says more, and wins a tie.
-    right = [(np.ones(len(tokens), bool), tokens[:, None] - LOWEST)]
-    right += [(ahead[:, COPY - x] == tokens, x - LOWEST) for x in range(LOWEST, 0)]
-    packed = np.concatenate([(np.int64(keys[at]) << 32 | guess).ravel() for at, guess in right])
-    rows = np.concatenate([is_real.nonzero()[0][at].repeat(len(_CONTEXTS)) for at, _ in right])
-    order = np.argsort(packed, kind="stable")  # Equal pairs stay in the order of their rows.
-    pairs, firsts, counts = np.unique(packed[order], return_index=True, return_counts=True)
-    row_changes = np.append(0, np.cumsum(np.diff(rows[order]) != 0))
-    is_common = 1 + row_changes[firsts + counts - 1] - row_changes[firsts] >= FEWEST_ROWS
-    pairs, counts = pairs[is_common], counts[is_common]
-    distinct, totals = np.unique(keys, return_counts=True)
-    chances = 100 * counts // (totals[np.searchsorted(distinct, pairs >> 32)] + 1)
-    entries = np.stack([pairs >> 32, pairs % 2**32 + LOWEST, chances], axis=1).astype(np.int32)
-    # Each place in the table goes to the entry that was right most often.
+    """Returns the entries of a guide for these training rows."""
+    # 1. List the N written tokens, each with its row, its context and what it could have copied.
+    is_written = np.arange(targets.ids.shape[1]) < targets.lengths[:, None]
+    is_written &= targets.ids[:, :1] >= 0  # A fixed answer is not written.
+    slot_keys, slot_copies = _keys_and_copies(sources, targets.ids)
+    keys = np.asarray(slot_keys)[is_written]
+    copies = np.asarray(slot_copies)[is_written]
+    tokens = targets.ids[is_written]
+    rows, _ = is_written.nonzero()
+
+    # 2. Count how often each guess was right in each context.
+    all_pairs, pair_rows = _right_guesses(keys, copies, tokens, rows)
+    pairs, counts = _count_common_pairs(all_pairs, pair_rows)
+    pair_keys = pairs >> _GUESS_BITS
+    guesses = pairs % 2**_GUESS_BITS + LOWEST
+
+    # 3. Turn the counts into percentages. The added 1 makes a rare context less sure.
+    distinct_keys, key_counts = np.unique(keys, return_counts=True)
+    chances = 100 * counts // (key_counts[np.searchsorted(distinct_keys, pair_keys)] + 1)
+    entries = np.stack([pair_keys, guesses, chances], axis=1).astype(np.int32)
+
+    # 4. Each place in the table goes to the entry that was right most often. A copy says more
+    # than a token, and it wins a tie because it is sorted first.
     entries = entries[np.argsort(-counts, kind="stable")]
-    return entries[np.unique(entries[:, 0] % _TABLE_SIZE, return_index=True)[1]]
+    _, winners = np.unique(entries[:, 0] % _TABLE_SIZE, return_index=True)
+    return entries[winners]
+
+
+def _right_guesses(
+    keys: Int[np.ndarray, "N kinds"],
+    copies: Int[np.ndarray, "N 3"],
+    tokens: Int[np.ndarray, "N"],
+    rows: Int[np.ndarray, "N"],
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each context's key packed with each guess that was right in it, and their rows.
+
+    A token is always right as itself, and may be right as a copy too.
+    """
+    packed_keys = keys.astype(np.int64) << _GUESS_BITS
+    pairs = [packed_keys | (tokens[:, None] - LOWEST)]
+    pair_rows = [rows]
+    for copy_guess in range(LOWEST, 0):
+        is_right = copies[:, _COPY_AT_CURSOR - copy_guess] == tokens
+        pairs.append(packed_keys[is_right] | (copy_guess - LOWEST))
+        pair_rows.append(rows[is_right])
+    return np.concatenate(pairs).ravel(), np.concatenate(pair_rows).repeat(len(_CONTEXT_KINDS))
+
+
+def _count_common_pairs(pairs: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the distinct pairs in ascending order, and how often each occurs.
+
+    A pair that fewer than three rows have is left out, since it may be a secret.
+    """
+    order = np.argsort(pairs, kind="stable")  # Equal pairs stay in the order of their rows.
+    distinct_pairs, firsts, counts = np.unique(pairs[order], return_index=True, return_counts=True)
+    lasts = firsts + counts - 1
+    row_changes_so_far = np.append(0, np.cumsum(np.diff(rows[order]) != 0))
+    row_counts = 1 + row_changes_so_far[lasts] - row_changes_so_far[firsts]
+    is_common = row_counts >= FEWEST_ROWS
+    return distinct_pairs[is_common], counts[is_common]
 
 
 @jax.jit
 @jax.vmap
 def _keys_and_copies(source: Padded[Array], target_ids: Array) -> tuple[Array, Array]:
-    def step(context: Context, token: Array) -> tuple[Context, tuple[Array, Array]]:
-        return after(context, token, source), (_keys(context, source), _ahead(context, source))
+    """Returns each slot's context keys, and the tokens that it could copy."""
 
-    return jax.lax.scan(step, start(source), target_ids)[1]
+    def step(context: GuessContext, token: Array) -> tuple[GuessContext, tuple[Array, Array]]:
+        keys = _context_keys(context, source)
+        copies = _tokens_from_cursor(context, source)
+        return after(context, token, source), (keys, copies)
+
+    _, keys_and_copies = jax.lax.scan(step, start(source), target_ids)
+    return keys_and_copies
 
 
-def _ahead(context: Context, source: Padded[Array]) -> Int[Array, "3"]:
-    """The tokens that the guesses from COPY down stand for."""
-    places = context.cursor.position + jnp.arange(-LOWEST)
-    return source.ids[jnp.minimum(places, source.lengths - 1)]
+def _tokens_from_cursor(context: GuessContext, source: Padded[Array]) -> Int[Array, "3"]:
+    """Returns the tokens that the guesses -1, -2 and -3 stand for."""
+    positions = context.cursor.position + jnp.arange(-LOWEST)
+    return source.ids[jnp.minimum(positions, source.lengths - 1)]
 
 
-def _keys(context: Context, source: Padded[Array]) -> Int[Array, "kinds"]:
-    """A hash of each kind of context. Saved guides depend on it."""
-    ahead = _ahead(context, source)
-    facts = jnp.hstack([context.recent, ahead[0], context.cursor.idle, ahead[1]])
-    # From 1 up, so that a fact that is left out differs from every one that is held.
-    sums = (jnp.uint32(_CONTEXTS * (facts + 2)) * _FACTORS).sum(axis=1)
-    return jnp.int32((sums ^ sums >> 15) >> 1)
+def _context_keys(context: GuessContext, source: Padded[Array]) -> Int[Array, "kinds"]:
+    """Returns a hash of each kind of context. Saved guides depend on it, so it must not change."""
+    copies = _tokens_from_cursor(context, source)
+    facts = jnp.hstack([context.recent_tokens, copies[0], context.cursor.idle, copies[1]])
+    # Even _NO_TOKEN becomes 1, so that a fact that is held differs from one that is left out.
+    held_facts = jnp.uint32(_CONTEXT_KINDS * (facts + 2))
+    sums = (held_facts * _HASH_FACTORS).sum(axis=1)
+    hashes = sums ^ (sums >> 15)
+    return jnp.int32(hashes >> 1)  # 31 bits, so that a key is never negative

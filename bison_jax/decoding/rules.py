@@ -1,4 +1,4 @@
-"""Which token a slot gets: the bans, then the most probable one or a sample.
+"""The rules say which token a slot gets: after the bans, the most probable one or a sample.
 
 A slot has C logits, and `tokens` [C] says which token each is for.
 """
@@ -18,66 +18,110 @@ from bison_jax.runtime.arrays import first_true
 from bison_jax.text.codes import code_of, token_of
 from bison_jax.text.tokenizer import SpecialTokens
 
+# Where the best logit is 0, this is below any real one, and above the banned.
+_LOWEST_CUTOFF = -256
+_BISECTION_STEPS = 32
+_NO_TOKEN = -1
+
 
 class Sampling(struct.PyTreeNode):
+    """Sampling keeps the `top_k` best tokens, and of those the best that make up `top_p`."""
+
     temperature: float = 1.0
     top_k: int = LARGEST
     top_p: float = 1.0
 
     def with_noise(self, logits: Float[Array, "C"], key: Array) -> Float[Array, "C"]:
-        """Scores whose argmax is a sample, by the Gumbel trick."""
+        """Returns scores whose argmax is a sample, by the Gumbel trick."""
         logits = logits - logits.max()
-        kept = logits >= _cutoff(logits, jnp.ones_like(logits), self.top_k, self.top_k < LARGEST)
-        scaled = jnp.where(kept, logits / self.temperature, -jnp.inf)
-        nucleus = logits >= _cutoff(logits, jax.nn.softmax(scaled), self.top_p, self.top_p < 1)
-        return jnp.where(nucleus, scaled + jax.random.gumbel(key, logits.shape), -jnp.inf)
+        ones = jnp.ones_like(logits)
+        in_top_k = logits >= _cutoff(logits, ones, self.top_k, is_set=self.top_k < LARGEST)
+        scaled = jnp.where(in_top_k, logits / self.temperature, -jnp.inf)
+        probabilities = jax.nn.softmax(scaled)
+        in_top_p = logits >= _cutoff(logits, probabilities, self.top_p, is_set=self.top_p < 1)
+        return jnp.where(in_top_p, scaled + jax.random.gumbel(key, logits.shape), -jnp.inf)
 
 
 class Blanks(struct.PyTreeNode):
-    """A template's blank starts a word where it follows a fixed token."""
+    """A template's blank must start a word where it follows one of the template's tokens."""
 
     continuations: Bool[Array, "V"]  # the tokens that go on with a word
-    first_starts_word: bool
+    first_starts_word: bool  # whether a blank in the first slot must start a word too
+
+    def bans(
+        self, tokens: Int[Array, "C"], slots: Int[Array, "K"], is_from_template: Bool[Array, "T"]
+    ) -> Bool[Array, "K C"]:
+        starts_word = jnp.append(self.first_starts_word, is_from_template)  # shifted by one slot
+        starts_word = starts_word.at[slots].get(mode="clip")
+        return starts_word[:, None] & self.continuations[tokens]
+
+
+class Grammar(struct.PyTreeNode):
+    """A grammar sorts the tokens into G classes, and says which class may follow which.
+
+    `may_follow[a, b]` is true if a token of class b may follow one of class a. The last row is for
+    the first slot. [SEP] has a class like any token, which says where an output may end. Only the
+    slot before is looked at, so a grammar holds for outputs that are written from left to right.
+    """
+
+    classes: Int[Array, "V"]
+    may_follow: Bool[Array, "G+1 G"]
+
+    def bans(
+        self, tokens: Int[Array, "C"], slots: Int[Array, "K"], slot_ids: Int[Array, "T"]
+    ) -> Bool[Array, "K C"]:
+        classes = jnp.asarray(self.classes)
+        start_row = len(self.may_follow) - 1
+        rows = jnp.append(start_row, classes[token_of(slot_ids)])  # shifted by one slot
+        rows = rows.at[slots].get(mode="clip")
+        return ~jnp.asarray(self.may_follow)[rows[:, None], classes[tokens]]
 
 
 class Rules(struct.PyTreeNode):
+    """Every search bans and picks tokens through these methods, which take one example."""
+
     special: SpecialTokens = struct.field(pytree_node=False)
     banned: tuple[int, ...] = struct.field(pytree_node=False)  # the tokens that are never written
     no_repeat_ngram: int = struct.field(pytree_node=False, default=0)
     min_length: int = 0
     sampling: Sampling | None = None
-    blanks: Blanks | None = None  # with templates
+    blanks: Blanks | None = None  # only with templates
+    grammar: Grammar | None = None
 
     def writable(self, logits: Float[Array, "K C"], tokens: Int[Array, "C"]) -> Float[Array, "K C"]:
-        """Without the tokens that are never written."""
+        """Bans the tokens that are never written.
+
+        A token's log-probability is taken after this ban, and before all the others.
+        """
         return jnp.where(jnp.isin(tokens, jnp.array(self.banned)), IMPOSSIBLE, logits)
 
     def allowed(
         self, logits: Float[Array, "K C"], tokens: Array, slots: Int[Array, "K"], canvas: Canvas
     ) -> Float[Array, "K C"]:
-        """Without what the user's controls ban from these slots."""
+        """Bans what the minimum length, a template or the grammar rules out in these slots."""
         is_banned = (slots < self.min_length)[:, None] & (tokens == self.special.sep)
-        if self.blanks:
-            starts = jnp.append(self.blanks.first_starts_word, canvas.fixed(self.special.mask))
-            starts_word = starts.at[slots].get(mode="clip")
-            is_banned |= starts_word[:, None] & self.blanks.continuations[tokens]
+        if self.blanks is not None:
+            is_banned |= self.blanks.bans(tokens, slots, canvas.is_from_template(self.special.mask))
+        if self.grammar is not None:
+            is_banned |= self.grammar.bans(tokens, slots, canvas.slot_ids)
         return jnp.where(is_banned, IMPOSSIBLE, logits)
 
     def without_repeats(
         self, logits: Float[Array, "C"], tokens: Array, slot_ids: Int[Array, "T"], slot: Array
     ) -> Float[Array, "C"]:
-        """Without the tokens that, written at `slot`, would repeat an n-gram."""
-        slot_ids = token_of(slot_ids)
-        repeats = _would_repeat(slot_ids, slot, self.no_repeat_ngram, self.special.mask)
-        banned = jnp.where(repeats & (slot_ids != self.special.sep), slot_ids, -1)
-        return jnp.where(jnp.isin(tokens, banned), IMPOSSIBLE, logits)
+        """Bans the tokens that, written at `slot`, would repeat an n-gram."""
+        slot_tokens = token_of(slot_ids)
+        repeats = _would_repeat(slot_tokens, slot, self.no_repeat_ngram, self.special.mask)
+        repeats &= slot_tokens != self.special.sep
+        repeating_tokens = jnp.where(repeats, slot_tokens, _NO_TOKEN)
+        return jnp.where(jnp.isin(tokens, repeating_tokens), IMPOSSIBLE, logits)
 
-    def column(self, logits: Float[Array, "C"], key: Array) -> Int[Array, ""]:
-        """That of the highest logit, or of a sample."""
-        scores = self.sampling.with_noise(logits, key) if self.sampling else logits
+    def pick_column(self, logits: Float[Array, "C"], key: Array) -> Int[Array, ""]:
+        """Returns the column of the highest logit, or that of a sample."""
+        scores = logits if self.sampling is None else self.sampling.with_noise(logits, key)
         return first_true(scores == scores.max())
 
-    def pick(
+    def pick_tokens(
         self,
         logits: Float[Array, "K C"],
         tokens: Int[Array, "C"],
@@ -86,79 +130,98 @@ class Rules(struct.PyTreeNode):
         slot_ids: Int[Array, "T"],  # with a placeholder in each slot that was dropped
         key: Array,
     ) -> Int[Array, "K"]:
-        """The tokens of one example's step."""
+        """Returns a token for each of these slots."""
 
-        def pick_one(logits: Array, slot: Array) -> Array:
-            token = tokens[self.column(logits, jax.random.fold_in(key, slot))]
-            # Else the output ends: the bans have left no token, or the logits are NaN.
+        def pick(logits: Array, slot: Array) -> Array:
+            token = tokens[self.pick_column(logits, jax.random.fold_in(key, slot))]
+            # The output ends where the bans have left no token, or where the logits are NaN.
             has_choice = logits.max() > IMPOSSIBLE / 2
             # Writing a placeholder would keep the loop from ever ending.
             has_choice &= ~jnp.isin(token, jnp.array(self.banned))
             return jnp.where(has_choice, token, self.special.sep)
 
         if not self.no_repeat_ngram:
-            return jax.vmap(pick_one)(logits, slots)
+            return jax.vmap(pick)(logits, slots)
 
-        # In turn, since two tokens of the same step could make a repeat between them.
+        # The slots take turns, since two tokens of the same step could make a repeat between them.
         def pick_and_write(slot_ids: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
             logits, slot = inputs
-            token = pick_one(self.without_repeats(logits, tokens, slot_ids, slot), slot)
+            token = pick(self.without_repeats(logits, tokens, slot_ids, slot), slot)
             return slot_ids.at[slot].set(token, mode="drop"), token
 
-        return jax.lax.scan(pick_and_write, slot_ids, (logits, slots))[1]
+        _, picked = jax.lax.scan(pick_and_write, slot_ids, (logits, slots))
+        return picked
 
-    def with_forms(
+    def pick_forms(
         self,
-        forms: Callable[[Array], Array] | None,
+        forms: Callable[[Array], Array] | None,  # a prediction's
         tokens: Int[Array, "K"],
         slots: Int[Array, "K"],
         key: Array,
     ) -> tuple[Int[Array, "K"], Float[Array, "K"]]:
-        """The codes of these slots' tokens, and the log-probabilities of their forms."""
+        """Gives each slot's token a form. Returns the codes, and the forms' log-probabilities."""
         if forms is None:
             return tokens, jnp.zeros(len(tokens))
+
+        def form_key(slot: Array) -> Array:
+            token_key = jax.random.fold_in(key, slot)
+            return jax.random.fold_in(token_key, 1)
+
         log_probs = forms(tokens)
-        keys = jax.vmap(lambda slot: jax.random.fold_in(jax.random.fold_in(key, slot), 1))(slots)
-        chosen = jax.vmap(self.column)(log_probs, keys)
-        # After NaN the output ends, and that takes the first form.
-        chosen = jnp.where(tokens == self.special.sep, 0, chosen)
-        return code_of(tokens, chosen), log_probs[jnp.arange(len(tokens)), chosen]
+        picked = jax.vmap(self.pick_column)(log_probs, jax.vmap(form_key)(slots))
+        # [SEP] takes the first form even after NaN, so that the output ends.
+        picked = jnp.where(tokens == self.special.sep, 0, picked)
+        return code_of(tokens, picked), log_probs[jnp.arange(len(tokens)), picked]
 
 
 def log_prob(logits: Float[Array, "C"], tokens: Int[Array, "C"], token: Array) -> Float[Array, ""]:
-    """Hugely negative for a token that has no logit."""
+    """Returns a token's log-probability, which is hugely negative if it has no column."""
     return jnp.where(tokens == token, logits, IMPOSSIBLE).max() - jax.nn.logsumexp(logits)
 
 
-def _cutoff(logits: Array, weights: Array, wanted: Array | float, is_set: bool) -> Array:
-    """The highest logit from which up the weights sum to `wanted`. Quicker than sorting."""
+def _cutoff(logits: Array, weights: Array, needed: Array | float, is_set: bool) -> Array:
+    """Returns the highest cutoff at which the weights of the logits that reach it sum to `needed`.
+
+    It bisects, which is quicker than sorting. The best logit must be 0. Unless `is_set`, the
+    cutoff lets every real logit through.
+    """
 
     def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = bounds
         middle = (low + high) / 2
-        is_enough = jnp.where(logits >= middle, weights, 0).sum() >= wanted
+        is_enough = jnp.where(logits >= middle, weights, 0).sum() >= needed
         return jnp.where(is_enough, middle, low), jnp.where(is_enough, high, middle)
 
-    # The best logit is 0. The lower bound is below any real one, and above the banned.
-    bounds = jnp.float32(-256), jnp.float32(0)
-    return jax.lax.cond(is_set, lambda: jax.lax.fori_loop(0, 32, halve, bounds), lambda: bounds)[0]
+    widest = (jnp.float32(_LOWEST_CUTOFF), jnp.float32(0))
+    low, _ = jax.lax.cond(
+        is_set, lambda: jax.lax.fori_loop(0, _BISECTION_STEPS, halve, widest), lambda: widest
+    )
+    return low
 
 
-def _would_repeat(slot_ids: Array, slot: Array, size: int, mask: int) -> Array:
-    """For each token in the slots: written at `slot`, would it make an n-gram occur twice?
+def _would_repeat(
+    slot_tokens: Int[Array, "T"], slot: Array, size: int, placeholder: int
+) -> Bool[Array, "T"]:
+    """Marks the slots whose token, written at `slot` too, would make an n-gram occur twice.
 
     No other token can. The n-gram may reach to either side, since slots come in any order.
+    For bigrams and the last slot of `a b c a _`, the result marks `b`.
     """
-    starts, offsets = jnp.arange(len(slot_ids) - size + 1), jnp.arange(size)
-    places = starts[:, None] + offsets
+    starts = jnp.arange(len(slot_tokens) - size + 1)
+    offsets = jnp.arange(size)
+    ngram_slots = starts[:, None] + offsets  # [n-grams, size]
 
-    def repeated(offset: Array) -> Array:
-        """For the n-gram that has the slot at this offset, the others that it could equal."""
-        own_start, candidates = slot - offset, slot_ids[starts + offset, None]
-        grams = jnp.where(places == slot, candidates, slot_ids[places])
-        own = slot_ids.at[own_start + offsets].get(mode="clip")
-        is_equal = (jnp.where(offsets == offset, candidates, own) == grams) & (grams != mask)
-        fits = (own_start >= 0) & (own_start < len(starts))
-        return is_equal.all(axis=1) & (starts != own_start) & fits
+    def equal_ngrams(offset: Array) -> Array:
+        """Marks the n-grams that could equal the new one which has `slot` at this offset."""
+        new_start = slot - offset
+        # To equal another n-gram, the new one must take that one's token at the offset.
+        candidates = slot_tokens[starts + offset, None]
+        other_ngrams = jnp.where(ngram_slots == slot, candidates, slot_tokens[ngram_slots])
+        new_ngram = slot_tokens.at[new_start + offsets].get(mode="clip")
+        new_ngrams = jnp.where(offsets == offset, candidates, new_ngram)
+        is_equal = (new_ngrams == other_ngrams) & (other_ngrams != placeholder)
+        is_within_slots = (new_start >= 0) & (new_start < len(starts))
+        return is_equal.all(axis=1) & (starts != new_start) & is_within_slots
 
-    return jnp.zeros(len(slot_ids), bool).at[places].max(jax.vmap(repeated, out_axes=1)(offsets))
+    repeats = jax.vmap(equal_ngrams, out_axes=1)(offsets)  # [n-grams, size]
+    return jnp.zeros(len(slot_tokens), bool).at[ngram_slots].max(repeats)

@@ -1,4 +1,4 @@
-"""All of generation as one compiled loop.
+"""All of generation is one compiled loop.
 
 It works through a chunk of N examples with B rows. As soon as some rows are free they take the next
 examples, so a short output never waits for a long one.
@@ -16,94 +16,138 @@ from jaxtyping import Bool, Int
 
 from bison_jax.data.batches import Padded
 from bison_jax.decoding.canvas import Canvas
-from bison_jax.decoding.searches.base import Progress, Search
-from bison_jax.method.passes import Memory, Pass, Query
+from bison_jax.decoding.searches.base import Search, SearchState
+from bison_jax.method.passes import Memory, Pass, Prediction, Query
 from bison_jax.runtime.arrays import Tree
 
 
-class _Rows(NamedTuple, Generic[Progress]):
-    examples: Int[Array, "B"]  # that each works on, or last did
+class _Rows(NamedTuple, Generic[SearchState]):
+    examples: Int[Array, "B"]  # the one that each row works on, or last did
     is_busy: Bool[Array, "B"]
-    states: Progress  # the search's
+    states: SearchState
     memory: Memory | None
+
+
+class _LoopState(NamedTuple):
+    next_example: Array  # the first that no row has taken
+    rows: _Rows
+    outputs: Canvas  # N of them
 
 
 def decode(
     search: Search,
     *,
-    model: Callable[[Array, Query, Memory | None], Pass],  # given each row's example
+    model: Callable[[Array, Query, Memory | None], Pass],  # is told each row's example
     sources: Padded[Array],  # [N, S]
     keys: Array,  # [N], each example's random key
-    count: Array | int,  # only the first so many examples are real
+    count: Array | int,  # Only the first so many examples are real.
     row_count: int,
-    at_once: int = 1,  # rows that take examples together
-    # For so many rows and such queries; and with some examples' sources put into some rows.
+    at_once: int = 1,  # how many rows take examples together
+    # Returns an empty cache for so many rows and for queries of these shapes, or None.
     empty_memory: Callable[[int, Query], Memory | None] = lambda rows, query: None,
+    # Returns the cache with the sources of some examples encoded into some rows.
     with_sources: Callable[[Memory, Array, Array], Memory] = lambda memory, examples, rows: memory,
     templates: Padded[Array] | None = None,  # [N, T]
 ) -> Canvas:
+    """Runs the search on each example of a chunk, and returns their N outputs."""
+
     @jax.jit
-    def blanks_of(examples: Array) -> Any:
-        return jax.vmap(search.init)(*jax.tree.map(lambda x: x[examples], (sources, templates)))
+    def initial_states(examples: Array) -> Any:
+        their_sources, their_templates = jax.tree.map(lambda x: x[examples], (sources, templates))
+        return jax.vmap(search.init)(their_sources, their_templates)
 
+    state_shapes = jax.eval_shape(initial_states, jnp.arange(at_once))
+    query_shapes = jax.eval_shape(jax.vmap(search.query), state_shapes)
     # To the model, each of a search's hypotheses is a row of its own.
-    blanks = jax.eval_shape(blanks_of, jnp.arange(at_once))
-    query_shapes = jax.eval_shape(jax.vmap(search.query), blanks)
-    hypotheses = math.prod(query_shapes.slot_ids.shape[1:-1])
+    hypothesis_count = math.prod(query_shapes.slot_ids.shape[1:-1])
 
-    def take(rows: _Rows, first: Array) -> _Rows:
-        """Past the last example a row repeats it, and stays free."""
-        (free,) = jnp.nonzero(~rows.is_busy, size=at_once)
-        wanted = first + jnp.arange(at_once)
-        examples = jnp.minimum(wanted, count - 1)
-        new = _Rows(examples, wanted < count, blanks_of(examples), None)
-        taken = jax.tree.map(lambda x, y: x.at[free].set(y), rows._replace(memory=None), new)
-        own = hypotheses * free[:, None] + jnp.arange(hypotheses)
-        return taken._replace(memory=rows.memory and with_sources(rows.memory, examples, own))
+    def take_examples(rows: _Rows, first_example: Array) -> _Rows:
+        """Gives `at_once` free rows an example each. Past the last example a row stays free."""
+        (free_rows,) = jnp.nonzero(~rows.is_busy, size=at_once)
+        next_examples = first_example + jnp.arange(at_once)
+        examples = jnp.minimum(next_examples, count - 1)
+        new_rows = _Rows(examples, next_examples < count, initial_states(examples), memory=None)
+
+        memory = rows.memory
+        rows = jax.tree.map(
+            lambda old, new: old.at[free_rows].set(new), rows._replace(memory=None), new_rows
+        )
+        if memory is not None:
+            model_rows = hypothesis_count * free_rows[:, None] + jnp.arange(hypothesis_count)
+            memory = with_sources(memory, examples, model_rows)
+        return rows._replace(memory=memory)
 
     def advance(rows: _Rows) -> _Rows:
+        """Runs one pass of the model, and one step of the search in each row that is ready."""
         query = jax.vmap(search.query)(rows.states)
         flat_query = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), query)
-        found = model(rows.examples.repeat(hypotheses), flat_query, rows.memory)
+        result = model(rows.examples.repeat(hypothesis_count), flat_query, rows.memory)
+        prediction, is_ready = _group_by_example(result, query, hypothesis_count)
 
-        # All but the logits and forms are the same for an example's hypotheses.
-        prediction, is_ready = jax.tree.map(lambda x: x[::hypotheses], found[:2])
-        of_slots = (found.prediction.logits, found.prediction.forms)
-        logits, forms = jax.tree.map(lambda x: x.reshape(*query.read.shape, -1), of_slots)
-        prediction = prediction._replace(logits=logits, forms=forms)
-        stepped = jax.vmap(search.step)(rows.states, prediction, keys[rows.examples])
-        moves, memory = is_ready & rows.is_busy, found.memory
-        states = _where(moves, stepped, rows.states)
-        if (parents := jax.vmap(search.parents)(states)) is not None:
-            parents = jnp.where(moves[:, None], parents, jnp.arange(hypotheses))
-            parents += hypotheses * jnp.arange(row_count)[:, None]
-            memory = jax.tree.map(lambda x: x[parents.ravel()], memory)
-        return _Rows(rows.examples, rows.is_busy & ~jax.vmap(search.done)(states), states, memory)
+        stepped_states = jax.vmap(search.step)(rows.states, prediction, keys[rows.examples])
+        moves = is_ready & rows.is_busy
+        states = _where(moves, stepped_states, rows.states)
 
-    def turn(carry: tuple[Array, _Rows, Canvas]) -> tuple[Array, _Rows, Canvas]:
+        # A hypothesis takes over the cache of the one that it went on from.
+        memory = result.memory
+        parents = jax.vmap(search.parents)(states)
+        if parents is not None:
+            parents = jnp.where(moves[:, None], parents, jnp.arange(hypothesis_count))
+            parent_rows = parents + hypothesis_count * jnp.arange(row_count)[:, None]
+            memory = jax.tree.map(lambda x: x[parent_rows.ravel()], memory)
+
+        is_busy = rows.is_busy & ~jax.vmap(search.done)(states)
+        return _Rows(rows.examples, is_busy, states, memory)
+
+    def turn(loop: _LoopState) -> _LoopState:
         """Hands examples out, and works until the rows for the next ones are free."""
-        first, rows, outputs = carry
-        begun, first = take(rows, first), first + at_once
-        may_stay = jnp.where(first < count, row_count - at_once, 0)
-        rows = jax.lax.while_loop(lambda rows: rows.is_busy.sum() > may_stay, advance, begun)
-        places = jnp.where(begun.is_busy & ~rows.is_busy, rows.examples, len(keys))
-        canvases = jax.vmap(search.output)(rows.states)
-        outputs = jax.tree.map(lambda x, y: x.at[places].set(y, mode="drop"), outputs, canvases)
-        return first, rows, outputs
+        started = take_examples(loop.rows, loop.next_example)
+        next_example = loop.next_example + at_once
 
-    idle = _Rows(
+        # After the last examples, all rows must finish.
+        max_busy = jnp.where(next_example < count, row_count - at_once, 0)
+        rows = jax.lax.while_loop(lambda rows: rows.is_busy.sum() > max_busy, advance, started)
+
+        # The rows that have just finished store their outputs. The others aim past the end.
+        has_finished = started.is_busy & ~rows.is_busy
+        indices = jnp.where(has_finished, rows.examples, len(keys))
+        canvases = jax.vmap(search.output)(rows.states)
+        outputs = jax.tree.map(
+            lambda old, new: old.at[indices].set(new, mode="drop"), loop.outputs, canvases
+        )
+        return _LoopState(next_example, rows, outputs)
+
+    idle_rows = _Rows(
         examples=jnp.zeros(row_count, jnp.int32),
         is_busy=jnp.zeros(row_count, bool),
-        states=_zeros(row_count, blanks),
-        memory=empty_memory(row_count * hypotheses, query_shapes),
+        states=_zeros(row_count, state_shapes),
+        memory=empty_memory(row_count * hypothesis_count, query_shapes),
     )
-    outputs = _zeros(len(keys), jax.eval_shape(jax.vmap(search.output), blanks))
-    return jax.lax.while_loop(lambda x: x[0] < count, turn, (jnp.int32(0), idle, outputs))[2]
+    output_shapes = jax.eval_shape(jax.vmap(search.output), state_shapes)
+    loop = _LoopState(jnp.int32(0), idle_rows, outputs=_zeros(len(keys), output_shapes))
+    loop = jax.lax.while_loop(lambda loop: loop.next_example < count, turn, loop)
+    return loop.outputs
 
 
-def _zeros(rows: int, like: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.zeros((rows, *x.shape[1:]), x.dtype), like)
+def _group_by_example(
+    result: Pass, query: Query, hypothesis_count: int
+) -> tuple[Prediction, Bool[Array, "B"]]:
+    """Returns the prediction and `is_ready` with a row for each example, not each hypothesis."""
+    # All but the logits and forms are the same for an example's hypotheses.
+    prediction = jax.tree.map(lambda x: x[::hypothesis_count], result.prediction)
+    is_ready = result.is_ready[::hypothesis_count]
+    logits, forms = jax.tree.map(
+        lambda x: x.reshape(*query.read.shape, -1),
+        (result.prediction.logits, result.prediction.forms),
+    )
+    return prediction._replace(logits=logits, forms=forms), is_ready
 
 
-def _where(condition: Bool[Array, "B"], first: Tree, second: Tree) -> Tree:
-    return jax.tree.map(functools.partial(jax.vmap(jnp.where), condition), first, second)
+def _zeros(row_count: int, shapes: Any) -> Any:
+    """Returns a tree of zeros with these shapes, but with so many rows."""
+    return jax.tree.map(lambda x: jnp.zeros((row_count, *x.shape[1:]), x.dtype), shapes)
+
+
+def _where(condition: Bool[Array, "B"], if_true: Tree, if_false: Tree) -> Tree:
+    """Takes each row of a tree from one of two trees."""
+    return jax.tree.map(functools.partial(jax.vmap(jnp.where), condition), if_true, if_false)

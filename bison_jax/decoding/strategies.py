@@ -1,4 +1,4 @@
-"""Which placeholders a step uncovers (section 3.2 of the paper).
+"""A strategy says which placeholders a step uncovers (section 3.2 of the paper).
 
 A strategy sees one example: `log_probs` [T, V], each slot's distribution, and `covered` [T], true
 on the live placeholders. It returns a mask [T] of the slots to uncover. Ties go to the leftmost
@@ -23,7 +23,9 @@ from jaxtyping import Bool, Float
 from bison_jax.errors import UserError, first_line, suggest
 from bison_jax.runtime.imports import import_function
 
+# Maps `log_probs`, `covered` and perhaps the step to the slots to uncover.
 Choose = Callable[..., Bool[Array, "T"]]
+# Maps the tokens' log-probabilities, `written` and the step to the slots to cover again.
 Cover = Callable[[Float[Array, "T"], Bool[Array, "T"], Array], Bool[Array, "T"]]
 Given = str | Choose  # a name, "module:function" or a function
 
@@ -37,12 +39,21 @@ def highest_probability(log_probs: Array, covered: Array) -> Array:
 
 
 def lowest_entropy(log_probs: Array, covered: Array) -> Array:
-    return _best_slot((jnp.exp(log_probs) * log_probs).sum(axis=-1), covered)
+    negative_entropies = (jnp.exp(log_probs) * log_probs).sum(axis=-1)
+    return _best_slot(negative_entropies, covered)
+
+
+def _best_slot(scores: Array, covered: Array) -> Array:
+    """Marks the one covered slot that has the highest score."""
+    return jnp.arange(len(covered)) == jnp.where(covered, scores, -jnp.inf).argmax()
 
 
 @dataclass(frozen=True)
 class Confidence:
-    """Every slot whose best token has a probability above the threshold. Not in the paper."""
+    """This uncovers every slot whose best token has a probability above the threshold.
+
+    It is not in the paper.
+    """
 
     threshold: float = 0.9
 
@@ -51,37 +62,47 @@ class Confidence:
 
 
 def leftmost(covered: Array) -> Array:
+    """Returns the index of the first covered slot."""
     return covered.argmax()
 
 
 def rightmost(covered: Array) -> Array:
+    """Returns the index of the last covered slot."""
     return len(covered) - 1 - covered[::-1].argmax()
 
 
 @dataclass(frozen=True)
 class Strategy:
+    """This holds a strategy's function, and says what that must be shown."""
+
     choose: Choose = every_slot
     # Names the one slot to look at before the encoder runs, so that only it needs the head.
     only_slot: Callable[[Array], Array] | None = None
-    look_ahead: bool = True  # false makes the slots after `only_slot` invisible
+    look_ahead: bool = True  # False makes the slots after `only_slot` invisible.
     # A user's function may index by token id. Ours get only the tokens that can be written.
     needs_all_tokens: bool = False
 
-    def chosen(self, log_probs: Float[Array, "T V"], covered: Array, step: Array) -> Array:
-        """A third parameter with a default is the function's own, and not the step."""
+    def slots_to_uncover(
+        self, log_probs: Float[Array, "T V"], covered: Array, step: Array
+    ) -> Array:
+        """Calls the function, and gives it the step only if it cannot do without a third argument.
+
+        A third parameter that has a default is the function's own, and not the step.
+        """
         try:
-            inspect.signature(self._own).bind(log_probs, covered)
+            inspect.signature(self._function).bind(log_probs, covered)
         except TypeError:
-            return self._own(log_probs, covered, step)
-        return self._own(log_probs, covered)
+            return self._function(log_probs, covered, step)
+        return self._function(log_probs, covered)
 
     @property
     def cover(self) -> Cover | None:
-        cover = getattr(self._own, "cover", None)
+        """Returns the method that takes tokens back, if the strategy has one."""
+        cover = getattr(self._function, "cover", None)
         return cover if callable(cover) else None
 
     @property
-    def _own(self) -> Choose:
+    def _function(self) -> Choose:
         return self.choose.choose if isinstance(self.choose, _Snapshot) else self.choose
 
 
@@ -97,56 +118,42 @@ STRATEGIES = {
 
 
 def resolve(strategy: Given) -> Strategy:
-    """A strategy from its name, from `module:function`, or from the function itself."""
+    """Returns the strategy for a name, for `module:function`, or for the function itself."""
     if callable(strategy):
-        return Strategy(_hashable(strategy), needs_all_tokens=True)
+        return _custom_strategy(strategy)
     if strategy in STRATEGIES:
         return STRATEGIES[strategy]
     if str(strategy).startswith("confidence@"):
-        return Strategy(Confidence(_threshold(strategy)))
+        return Strategy(Confidence(_parse_threshold(strategy)))
     if ":" in str(strategy):
-        return Strategy(_hashable(import_function(strategy, "the strategy")), needs_all_tokens=True)
+        return _custom_strategy(import_function(strategy, "the strategy"))
     raise UserError(
         f"Unknown strategy {strategy!r}. {suggest(str(strategy), STRATEGIES)} "
         "Your own goes by module:function."
     )
 
 
-def check(strategy: Strategy, slot_count: int, vocab_size: int) -> None:
-    """Traces a user's own once, so that a faulty one is reported before any long work."""
-    if not strategy.needs_all_tokens:
-        return
-    name = getattr(strategy.choose, "__name__", repr(strategy.choose))
-    _check(strategy.chosen, name, "log_probs [T, V] and covered [T]", (slot_count, vocab_size))
-    if strategy.cover:
-        _check(strategy.cover, f"{name}.cover", "log_probs [T], written [T], step", (slot_count,))
+def _parse_threshold(strategy: str) -> float:
+    _, _, number = strategy.partition("@")
+    with contextlib.suppress(ValueError):
+        threshold = float(number)
+        if 0 < threshold <= 1:
+            return threshold
+    raise UserError(f"{strategy} needs a threshold above 0 and up to 1, as in confidence@0.7.")
 
 
-def _check(function: Choose, name: str, arguments: str, shape: tuple[int, ...]) -> None:
-    slot_count = shape[0]
-    contract = f"It must map {arguments} to T = {slot_count} booleans"
-    try:
-        log_probs, step = jax.ShapeDtypeStruct(shape, jnp.float32), np.int32(0)
-        chosen = jax.eval_shape(function, log_probs, np.ones(slot_count, bool), step)
-    except Exception as error:
-        raise UserError(
-            f"The strategy {name} failed: {first_line(error)}. {contract} with jax.numpy."
-        ) from error
-    if getattr(chosen, "shape", None) != (slot_count,) or chosen.dtype != jnp.bool_:
-        raise UserError(f"The strategy {name} returned {chosen}. {contract}.")
-
-
-def _hashable(choose: Choose) -> Choose:
+def _custom_strategy(choose: Choose) -> Strategy:
+    # Compiled programs are looked up by their strategy, so it must have a hash.
     try:
         hash(choose)
     except TypeError:
-        return _Snapshot(copy.deepcopy(choose))
-    return choose
+        choose = _Snapshot(copy.deepcopy(choose))
+    return Strategy(choose, needs_all_tokens=True)
 
 
 @dataclass(frozen=True)
 class _Snapshot:
-    """A mutable strategy as it is now. An equal one finds the program that was compiled for it."""
+    """This holds a copy of a mutable strategy. An equal one finds the program compiled for it."""
 
     choose: Choose
 
@@ -157,17 +164,43 @@ class _Snapshot:
         return hash(type(self.choose))
 
     def __eq__(self, other: object) -> bool:
-        with contextlib.suppress(ValueError):  # Fields that are arrays do not compare.
+        try:
             return isinstance(other, _Snapshot) and bool(self.choose == other.choose)
-        return self is other
+        except ValueError:  # Fields that are arrays do not compare.
+            return self is other
 
 
-def _best_slot(scores: Array, covered: Array) -> Array:
-    return jnp.arange(len(covered)) == jnp.where(covered, scores, -jnp.inf).argmax()
+def check(strategy: Strategy, slot_count: int, vocab_size: int) -> None:
+    """Traces a user's own strategy once, so that a faulty one is reported before any long work."""
+    if not strategy.needs_all_tokens:
+        return
+    name = getattr(strategy.choose, "__name__", repr(strategy.choose))
+    _check_function(
+        strategy.slots_to_uncover,
+        name,
+        arguments="log_probs [T, V] and covered [T]",
+        log_probs_shape=(slot_count, vocab_size),
+    )
+    if strategy.cover:
+        _check_function(
+            strategy.cover,
+            f"{name}.cover",
+            arguments="log_probs [T], written [T], step",
+            log_probs_shape=(slot_count,),
+        )
 
 
-def _threshold(strategy: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < (threshold := float(strategy.partition("@")[2])) <= 1:
-            return threshold
-    raise UserError(f"{strategy} needs a threshold above 0 and up to 1, as in confidence@0.7.")
+def _check_function(
+    function: Choose, name: str, arguments: str, log_probs_shape: tuple[int, ...]
+) -> None:
+    slot_count = log_probs_shape[0]
+    contract = f"It must map {arguments} to T = {slot_count} booleans"
+    log_probs = jax.ShapeDtypeStruct(log_probs_shape, jnp.float32)
+    try:
+        result = jax.eval_shape(function, log_probs, np.ones(slot_count, bool), np.int32(0))
+    except Exception as error:
+        raise UserError(
+            f"The strategy {name} failed: {first_line(error)}. {contract} with jax.numpy."
+        ) from error
+    if getattr(result, "shape", None) != (slot_count,) or result.dtype != jnp.bool_:
+        raise UserError(f"The strategy {name} returned {result}. {contract}.")

@@ -1,1 +1,1 @@
-"""The method of the paper: the sequence and its layouts, the placeholders and the loss."""
+"""This folder has the method: the sequence and its layouts, the placeholders and the loss."""

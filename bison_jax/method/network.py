@@ -1,4 +1,4 @@
-"""What a kind of model has to supply, for training, saving and generation."""
+"""A kind of model supplies a `Network`, through which it is trained, saved and run."""
 
 import abc
 import functools
@@ -24,7 +24,7 @@ from bison_jax.runtime import storage
 from bison_jax.settings import Settings
 from bison_jax.text.tokenizer import Tokenizer
 
-# By model.kind. They are imported when they are asked for, so nothing else needs the baselines.
+# The class for each model.kind. It is imported on demand, so nothing else needs the baselines.
 KINDS = {
     "bison": "bison_jax.method.bison:Bison",
     "encoder_decoder": "bison_jax.paper.baselines.encoder_decoder:EncoderDecoder",
@@ -40,29 +40,33 @@ def network_class(kind: str) -> type["Network"]:
 
 @dataclass(frozen=True)
 class Network(abc.ABC):
-    """A model's computation, without its weights. Compiled programs depend on it, so it hashes."""
+    """A network is a model's computation, without its weights.
+
+    Compiled programs are looked up by their network, so it is frozen and can be hashed.
+    """
 
     config: TransformerConfig
     description: Description = field(default_factory=dict, compare=False, kw_only=True)
+
     usual_backbone: ClassVar[str] = BERT_BASE  # what `auto` stands for, in a baseline
     is_pretrained: ClassVar[bool] = True  # whether it takes weights from the backbone
     has_own_layers: ClassVar[bool] = True  # whether model.layers applies
     has_placeholders: ClassVar[bool] = False  # Without them it writes only from left to right.
-    attends_to_source: ClassVar[bool] = False  # by one attention, which `source_weights` gives
+    attends_to_source: ClassVar[bool] = False  # whether `source_weights` gives one attention
     frozen: ClassVar[tuple[str, ...]] = ()  # the parts of the parameters that never train
 
     @classmethod
     @abc.abstractmethod
     def read(cls, folder: epath.Path, model: ModelConfig) -> Self:
-        """On the backbone in this folder, whose config.json becomes the `description`."""
+        """Builds the network on a folder's backbone, whose config.json becomes `description`."""
 
     @classmethod
     def effective_settings(cls, settings: Settings) -> Settings:
-        """With those that it has no use for switched off."""
+        """Switches off the settings that this kind of model has no use for."""
         return settings
 
     def built_for(self, codec: Codec) -> Self:
-        """With all that the codec and its settings call for."""
+        """Returns the network with all the parts that the codec and its settings call for."""
         return self
 
     def tokenizer(self, folder: epath.Path) -> Tokenizer:
@@ -73,6 +77,7 @@ class Network(abc.ABC):
         return replace(self, config=replace(self.config, **changes))
 
     def with_table_of(self, size: int) -> Self:
+        """Returns the network with an embedding table of this many tokens."""
         if size == self.config.vocab_size:
             return self
         described = replace(self, description=self.description | {"vocab_size": size})
@@ -85,42 +90,45 @@ class Network(abc.ABC):
 
     @functools.cached_property
     def shapes(self) -> Params:
+        """Returns the tree of the parameters, with a shape and a dtype in place of each."""
         return dict(jax.eval_shape(self.init_params, jax.random.key(0)))
 
     def pretrained_params(self, folder: epath.Path) -> Params:
-        """The parts of the parameters that come from the backbone."""
+        """Loads the parts of the parameters that come from the backbone."""
         return self.load_params(folder)
 
     def completed(self, params: Params, seed: int) -> Params:
-        """Those of `params` that this network has a use for, and random ones for the rest."""
-        wanted = flatten_dict(self.shapes).keys()
-        kept = {path: x for path, x in flatten_dict(params).items() if path in wanted}
+        """Keeps those of `params` that the network uses, and draws the rest at random."""
+        needed_paths = flatten_dict(self.shapes).keys()
+        given = {path: x for path, x in flatten_dict(params).items() if path in needed_paths}
+        if given.keys() == needed_paths:
+            return unflatten_dict(given)
 
-        def lacking(key: Array) -> dict[tuple[str, ...], Array]:
-            return {k: x for k, x in flatten_dict(self.init_params(key)).items() if k not in kept}
+        def init_missing(key: Array) -> dict[tuple[str, ...], Array]:
+            fresh = flatten_dict(self.init_params(key))
+            return {path: x for path, x in fresh.items() if path not in given}
 
-        if kept.keys() != wanted:
-            kept |= jax.device_get(jax.jit(lacking)(jax.random.key(seed)))
-        return unflatten_dict(kept)
+        missing = jax.device_get(jax.jit(init_missing)(jax.random.key(seed)))
+        return unflatten_dict(given | missing)
 
     def load_params(self, folder: epath.Path) -> Params:
-        """Of a model that was saved whole."""
+        """Loads the parameters of a model that was saved whole."""
         tensors = weights.read(self.naming, folder)
         return weights.as_params(tensors, self.shapes, self.naming, folder)
 
     def save_params(self, params: Params, folder: epath.Path, step: int) -> None:
-        """A reader of the folder sees the old ones or the new ones, never a mixture."""
+        """Saves the parameters so that a reader sees the old or the new, never a mixture."""
         with storage.replacing(folder / tensor_files.SAFETENSORS) as partial:
             weights.save(params, self.naming, partial, {"step": str(step)})
 
     @property
     def naming(self) -> weights.Naming:
-        """Of the checkpoint that it is saved as."""
+        """Returns how the tensors are named in a saved checkpoint."""
         return weights.Naming()
 
     @abc.abstractmethod
     def saved_description(self) -> Description:
-        """Its config.json."""
+        """Returns the contents of a saved model's config.json."""
 
     # Training.
 
@@ -130,71 +138,84 @@ class Network(abc.ABC):
     ) -> Loss: ...
 
     def with_tracks(self, batch: Batch[Array]) -> Batch[Array]:
-        """For a model that writes token by token, whose tracks follow from the data alone."""
+        """Adds the hints' tracks to a batch, ahead of the train step.
+
+        It is for a model that uncovers token by token, whose tracks follow from the data alone.
+        """
         return batch
+
+    # What the work costs.
 
     @abc.abstractmethod
     def slot_tokens(self, slot_count: float, target_length: float) -> float:
-        """How many tokens a training sequence has after its source, at most."""
+        """Returns how many tokens a training sequence has after its source, at most."""
 
     @property
     def head_size(self) -> int:
-        """How many tokens the vocabulary head covers."""
+        """Returns how many tokens the vocabulary head covers."""
         return self.config.vocab_size
 
     @property
     def slot_depth(self) -> int:
-        """How many layers a slot goes through."""
+        """Returns how many layers a slot goes through."""
         return self.config.layers
 
     def parts_met(self) -> tuple[list[str], list[str]]:
-        """The parts of the parameters that a source's tokens go through, and those for a slot."""
+        """Names the parts of the parameters that a source token uses, and those a slot uses."""
         return list(self.shapes), list(self.shapes)
 
     # Generation.
 
     def slots_per_block(self, slot_count: int) -> int:
-        """How many slots generation uncovers before it turns to the next ones."""
+        """Returns how many slots generation uncovers before it turns to the next ones."""
         return 1
 
     @property
     def has_forms(self) -> bool:
-        """Whether its predictions have."""
+        """Tells whether a prediction gives the forms of its tokens too."""
         return False
 
     @property
     def verifies_drafts(self) -> bool:
-        """Whether a query may read several slots, each as if the tokens before it were final."""
+        """Tells whether placeholders are uncovered one by one, from the left and from a cache.
+
+        No slot then sees a later one. So a query may read several slots, each as if the tokens
+        before it were final, which is how drafts are verified. The baselines cannot do that.
+        """
         return False
 
     @property
     @abc.abstractmethod
     def cache_config(self) -> TransformerConfig | None:
-        """Of the layers whose keys and values generation keeps; None if it keeps no memory."""
+        """Describes the layers whose keys and values are cached. None means there is no cache."""
 
     @abc.abstractmethod
     def slot_entries(self, slot_count: int, read_count: int) -> int:
-        """The room that a cache needs beside the source, for queries that read so many slots."""
+        """Returns the entries that a cache needs beside the source's, if queries read so many."""
 
     @abc.abstractmethod
     def prefill(self, params: Params, sources: Padded[Array]) -> Memory:
-        """The memory of the sources, before any slot has an entry."""
+        """Encodes the sources, and returns a cache in which no slot has an entry yet."""
 
     @abc.abstractmethod
     def run_pass(
         self, params: Params, sources: Padded[Array], query: Query, memory: Memory | None
-    ) -> Pass: ...
+    ) -> Pass:
+        """Predicts the slots that the query reads. Without a cache it runs the whole sequence."""
 
     # Analysis. A query here reads one slot.
 
     def attention(
         self, params: Params, sources: Padded[Array], query: Query, layer: int
     ) -> Float[Array, "B heads S+T"]:
-        """That of the slot, in a layer counted from 0. Only a network with placeholders has it."""
+        """Returns the slot's attention weights in a layer, which is counted from 0.
+
+        Only a network with placeholders has them.
+        """
         raise NotImplementedError
 
     def source_weights(
         self, params: Params, sources: Padded[Array], query: Query, tokens: Int[Array, "B"]
     ) -> Float[Array, "B S"]:
-        """How much each position gave to the slot's token, if the network can tell."""
+        """Returns how much each position gave to the slot's token, if the network can tell."""
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""Which target tokens training hides behind placeholders (section 3.1 of the paper).
+"""Training hides some of the target's tokens behind placeholders (section 3.1 of the paper).
 
 A strategy takes a key, `is_token` [T] (true on one target's tokens, not on its closing [SEP])
 and the settings, and returns the slots to hide.
@@ -16,6 +16,8 @@ from bison_jax.config import PlaceholdersConfig
 from bison_jax.errors import UserError, first_line
 from bison_jax.method.layouts.full import FullLayout
 from bison_jax.runtime.imports import import_function
+
+_TRIAL_SLOT_COUNT = 7  # for tracing a user's strategy
 
 
 def gaussian(key: Array, is_token: Array, settings: PlaceholdersConfig) -> Array:
@@ -44,32 +46,9 @@ def teaches_every_token(settings: PlaceholdersConfig, block_size: int) -> bool:
     return settings.strategy == "auto" and block_size == 1
 
 
-def draw_hidden(key: Array, is_token: Array, settings: PlaceholdersConfig) -> Array:
-    """The slots [T] that hold a placeholder.
-
-    The closing [SEP] and every slot after it always do, so nothing tells the target's length.
-    """
-    return _strategy(settings.strategy)(key, is_token, settings) | ~is_token
-
-
-def check(settings: PlaceholdersConfig) -> None:
-    """Traces the strategy once, so that a faulty one is reported before any long work."""
-    strategy, is_token = _strategy(settings.strategy), jax.ShapeDtypeStruct((7,), jnp.bool_)
-    name = f"placeholders.strategy {settings.strategy}"
-    contract = "It must map a key, is_token [T] and the settings to T booleans, with jax.numpy."
-    try:
-        hidden = jax.eval_shape(lambda x: strategy(jax.random.key(0), x, settings), is_token)
-    except Exception as error:
-        raise UserError(f"{name} failed: {first_line(error)}. {contract}") from error
-    if getattr(hidden, "shape", None) != is_token.shape or hidden.dtype != is_token.dtype:
-        raise UserError(f"{name} returned {hidden} for T = 7. {contract}")
-
-
-def _strategy(name: str) -> Callable[[Array, Array, PlaceholdersConfig], Array]:
-    return STRATEGIES.get(name) or import_function(name, "placeholders.strategy")
-
-
 class Draw(NamedTuple):
+    """A draw says which of one example's slots hold a placeholder, and which are scored."""
+
     hidden: Bool[Array, "T"]
     carries_loss: Bool[Array, "T"]
 
@@ -82,23 +61,62 @@ def draw(
     settings: PlaceholdersConfig,
     layout: FullLayout,
 ) -> Draw:
-    """One example's placeholders and loss: by the strategy, or for a share of them a suffix."""
-    hidden, taught = draw_hidden(key, is_token, settings), jnp.arange(len(is_token)) < length
-    if teaches_every_token(settings, layout.slots_per_block(len(is_token))):
-        return Draw(jnp.ones_like(hidden), taught)
+    """Draws one example's placeholders: by the strategy, or for a share of examples as a suffix."""
+    slot_count = len(is_token)
+    hidden = draw_hidden(key, is_token, settings)
+    carries_loss = jnp.arange(slot_count) < length
+    if teaches_every_token(settings, layout.slots_per_block(slot_count)):
+        return Draw(jnp.ones_like(hidden), carries_loss)
+
     if settings.suffix:
-        choice_key, cut_key = jax.random.split(jax.random.fold_in(key, 2))
-        is_suffix = jax.random.bernoulli(choice_key, float(settings.suffix))
-        suffix = _suffix(cut_key, len(is_token), length, layout) | ~is_token
-        hidden = jnp.where(is_suffix, suffix, hidden)
+        choice_key, start_key = jax.random.split(jax.random.fold_in(key, 2))
+        hides_suffix = jax.random.bernoulli(choice_key, float(settings.suffix))
+        suffix = _draw_suffix(start_key, slot_count, length, layout) | ~is_token
+        hidden = jnp.where(hides_suffix, suffix, hidden)
         # Where placeholders are scattered, a run of them mostly means that the target is over.
         # Learning [SEP] from that makes generation, which always sees such a run, stop early.
-        taught &= is_suffix | is_token
-    return Draw(hidden, taught & hidden if settings.loss_on == "hidden" else taught)
+        carries_loss &= hides_suffix | is_token
+
+    if settings.loss_on == "hidden":
+        carries_loss &= hidden
+    return Draw(hidden, carries_loss)
 
 
-def _suffix(key: Array, slot_count: int, length: Array, layout: FullLayout) -> Bool[Array, "T"]:
-    """Each block from a random slot on, as left-to-right generation meets it."""
-    block, place = jnp.divmod(jnp.arange(slot_count), layout.slots_per_block(slot_count))
-    cuts = jax.random.uniform(key, (slot_count,))[block] * layout.suffix_starts(slot_count, length)
-    return place >= jnp.floor(cuts)
+def draw_hidden(key: Array, is_token: Array, settings: PlaceholdersConfig) -> Bool[Array, "T"]:
+    """Returns the slots that hold a placeholder, by the strategy of the settings.
+
+    The closing [SEP] and every slot after it always do, so nothing tells the target's length.
+    """
+    strategy = _find_strategy(settings.strategy)
+    return strategy(key, is_token, settings) | ~is_token
+
+
+def _draw_suffix(
+    key: Array, slot_count: int, length: Array, layout: FullLayout
+) -> Bool[Array, "T"]:
+    """Hides each block from a random slot on, which is how left-to-right generation meets it."""
+    block_size = layout.slots_per_block(slot_count)
+    blocks, offsets_in_block = jnp.divmod(jnp.arange(slot_count), block_size)
+    fractions = jax.random.uniform(key, (slot_count,))[blocks]  # A block's slots share one.
+    starts = jnp.floor(fractions * layout.suffix_start_count(slot_count, length))
+    return offsets_in_block >= starts
+
+
+def check(settings: PlaceholdersConfig) -> None:
+    """Traces the strategy once, so that a faulty one is reported before any long work."""
+    strategy = _find_strategy(settings.strategy)
+    is_token = jax.ShapeDtypeStruct((_TRIAL_SLOT_COUNT,), jnp.bool_)
+    name = f"placeholders.strategy {settings.strategy}"
+    contract = "It must map a key, is_token [T] and the settings to T booleans, with jax.numpy."
+    try:
+        hidden = jax.eval_shape(lambda x: strategy(jax.random.key(0), x, settings), is_token)
+    except Exception as error:
+        raise UserError(f"{name} failed: {first_line(error)}. {contract}") from error
+    if getattr(hidden, "shape", None) != is_token.shape or hidden.dtype != is_token.dtype:
+        raise UserError(f"{name} returned {hidden} for T = {_TRIAL_SLOT_COUNT}. {contract}")
+
+
+def _find_strategy(name: str) -> Callable[[Array, Array, PlaceholdersConfig], Array]:
+    if name in STRATEGIES:
+        return STRATEGIES[name]
+    return import_function(name, "placeholders.strategy")

@@ -3,7 +3,7 @@
 from bison_jax.decoding.searches import beam, verify
 from bison_jax.decoding.searches.base import Search
 
-# The first that `of` gives for a call is taken. Where none does, that is the paper's `Uncover`.
+# A call takes the first of these that offers itself. If none does, it takes the paper's `Uncover`.
 SEARCHES: list[type[Search]] = [
     beam.BeamSearch,
     verify.DraftAndVerify,

@@ -1,4 +1,4 @@
-"""Beam search from left to right. Not in the paper.
+"""This is beam search from left to right. It is not in the paper.
 
 There are N hypotheses. A finished one stays among them until better ones push it out, so one
 hypothesis is greedy search, and enough of them are exhaustive search.
@@ -21,78 +21,94 @@ from bison_jax.decoding.searches.uncover import Uncover
 from bison_jax.method.passes import IMPOSSIBLE, Prediction, Query
 
 
-class Beams(NamedTuple):
+class BeamState(NamedTuple):
     canvases: Canvas  # N of them, the best first
     scores: Float[Array, "N"]  # sums of log-probabilities; -inf where there is no hypothesis
-    parents: Int[Array, "N"]
+    parents: Int[Array, "N"]  # the hypothesis that each went on from in the last step
 
 
-class BeamSearch(Search[Beams], struct.PyTreeNode):
-    greedy: Uncover
+class BeamSearch(Search[BeamState], struct.PyTreeNode):
+    uncover: Uncover  # It keeps each hypothesis's canvas, and has the rules.
     length_penalty: float
     beams: int = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, plain: Uncover, controls: Controls, guide: Array | None) -> Self | None:
-        return cls(plain, controls.length_penalty, controls.beams) if controls.beams > 1 else None
+    def of(cls, uncover: Uncover, controls: Controls, guide: Array | None) -> Self | None:
+        return cls(uncover, controls.length_penalty, controls.beams) if controls.beams > 1 else None
 
-    def init(self, source: Padded[Array], template: Padded[Array] | None) -> Beams:
-        numbers = jnp.arange(self.beams)
-        canvases = jax.vmap(lambda _: self.greedy.init(source, template))(numbers)
-        return Beams(canvases, scores=jnp.where(numbers == 0, 0, -jnp.inf), parents=numbers)
+    def init(self, source: Padded[Array], template: Padded[Array] | None) -> BeamState:
+        indices = jnp.arange(self.beams)
+        canvases = jax.vmap(lambda _: self.uncover.init(source, template))(indices)
+        # All start alike, so only the first counts as a hypothesis.
+        return BeamState(canvases, scores=jnp.where(indices == 0, 0, -jnp.inf), parents=indices)
 
-    def query(self, beams: Beams) -> Query:
-        query = jax.vmap(self.greedy.query)(beams.canvases)
+    def query(self, state: BeamState) -> Query:
+        query = jax.vmap(self.uncover.query)(state.canvases)
         # All that are open stand at one slot. The others keep pace, and their logits go unused.
-        slot = query.read[self._is_open(beams).argmax()]
+        slot = query.read[self._is_open(state).argmax()]
         return query._replace(read=jnp.broadcast_to(slot, query.read.shape))
 
-    def step(self, beams: Beams, prediction: Prediction, key: Array) -> Beams:
-        logits, tokens = prediction.logits, prediction.tokens
-        slot, is_open = self.query(beams).read[0, 0], self._is_open(beams)
-        of_one = functools.partial(self._log_probs, tokens=tokens, slot=slot)
-        log_probs = jax.vmap(of_one)(beams.canvases, logits)
-        # A finished hypothesis has one continuation: itself, unchanged.
-        unchanged = jnp.where(jnp.arange(logits.shape[2]) == 0, 0, -jnp.inf)
-        scores = beams.scores[:, None] + jnp.where(is_open[:, None], log_probs, unchanged)
-        steps = beams.canvases.steps
+    def step(self, state: BeamState, prediction: Prediction, key: Array) -> BeamState:
+        tokens = prediction.tokens
+        column_count = prediction.logits.shape[2]
+        slot = self.query(state).read[0, 0]
+        is_open = self._is_open(state)
+
+        # 1. Score the continuations [N, C]. A finished hypothesis has one: itself, unchanged.
+        allowed_log_probs = functools.partial(self._allowed_log_probs, tokens=tokens, slot=slot)
+        log_probs = jax.vmap(allowed_log_probs)(state.canvases, prediction.logits)
+        unchanged = jnp.where(jnp.arange(column_count) == 0, 0, -jnp.inf)
+        scores = state.scores[:, None] + jnp.where(is_open[:, None], log_probs, unchanged)
+
+        # 2. Keep the N best, by their scores under the length penalty.
+        steps = state.canvases.steps
         lengths = jnp.where(is_open, steps + 1, steps).clip(1)[:, None]
-        ranks = scores / lengths**self.length_penalty
-        _, best = jax.lax.top_k(ranks.ravel(), self.beams)
-        parents, columns = jnp.divmod(best, logits.shape[2])
+        penalised_scores = scores / lengths**self.length_penalty
+        _, best = jax.lax.top_k(penalised_scores.ravel(), self.beams)
+        parents, columns = jnp.divmod(best, column_count)
 
-        def go_on(parent: Array, column: Array) -> tuple[Canvas, Array]:
-            """A token is chosen by its own probability, and then takes its best form."""
-            canvas, forms = jax.tree.map(lambda x: x[parent], (beams.canvases, prediction.forms))
-            found = self.greedy.rules.with_forms(forms, tokens[column][None], slot[None], key)
-            (code,), (of_form,) = found
-            longer = self.greedy.write(canvas, slot, code, log_probs[parent, column] + of_form)
-            kept = jax.tree.map(functools.partial(jnp.where, is_open[parent]), longer, canvas)
-            return kept, scores[parent, column] + jnp.where(is_open[parent], of_form, 0)
+        # 3. Write their tokens. Each was chosen by its own probability, and takes its best form.
+        def extend(parent: Array, column: Array) -> tuple[Canvas, Array]:
+            canvas, forms = jax.tree.map(lambda x: x[parent], (state.canvases, prediction.forms))
+            token = tokens[column]
+            rules = self.uncover.rules
+            (code,), (form_log_prob,) = rules.pick_forms(forms, token[None], slot[None], key)
+            log_prob = log_probs[parent, column] + form_log_prob
+            extended = self.uncover.write(canvas, slot, code, log_prob)
+            canvas = jax.tree.map(functools.partial(jnp.where, is_open[parent]), extended, canvas)
+            score = scores[parent, column] + jnp.where(is_open[parent], form_log_prob, 0)
+            return canvas, score
 
-        found = Beams(*jax.vmap(go_on)(parents, columns), parents)
+        canvases, new_scores = jax.vmap(extend)(parents, columns)
+        new_state = BeamState(canvases, new_scores, parents)
         if prediction.forms is None:
-            return found
-        order = jnp.argsort(-found.scores / lengths[parents, 0] ** self.length_penalty)
-        return jax.tree.map(lambda x: x[order], found)
+            return new_state
 
-    def parents(self, beams: Beams) -> Array:
-        return beams.parents
+        # 4. The forms have changed the scores, so sort again.
+        order = jnp.argsort(-new_scores / lengths[parents, 0] ** self.length_penalty)
+        return jax.tree.map(lambda x: x[order], new_state)
 
-    def done(self, beams: Beams) -> Array:
-        return ~self._is_open(beams).any()
+    def parents(self, state: BeamState) -> Array:
+        return state.parents
 
-    def output(self, beams: Beams) -> Canvas:
+    def done(self, state: BeamState) -> Array:
+        return ~self._is_open(state).any()
+
+    def output(self, state: BeamState) -> Canvas:
         # Where the controls leave fewer hypotheses than beams, the rest get the length -1.
-        lengths = jnp.where(beams.scores > -jnp.inf, beams.canvases.length, -1)
-        return beams.canvases._replace(length=lengths.at[0].max(0))
+        lengths = jnp.where(state.scores > -jnp.inf, state.canvases.length, -1)
+        # There is always a first output, if only an empty one.
+        return state.canvases._replace(length=lengths.at[0].max(0))
 
-    def _is_open(self, beams: Beams) -> Bool[Array, "N"]:
-        return ~jax.vmap(self.greedy.done)(beams.canvases) & (beams.scores > -jnp.inf)
+    def _is_open(self, state: BeamState) -> Bool[Array, "N"]:
+        """Marks the hypotheses that exist and have not finished."""
+        return ~jax.vmap(self.uncover.done)(state.canvases) & (state.scores > -jnp.inf)
 
-    def _log_probs(self, canvas: Canvas, logits: Array, tokens: Array, slot: Array) -> Array:
-        """The model's own, or -inf for a token that is banned."""
-        rules = self.greedy.rules
+    def _allowed_log_probs(
+        self, canvas: Canvas, logits: Float[Array, "1 C"], tokens: Int[Array, "C"], slot: Array
+    ) -> Float[Array, "C"]:
+        """Returns the model's log-probabilities for one hypothesis, with -inf where banned."""
+        rules = self.uncover.rules
         logits = rules.writable(logits, tokens)
         (allowed,) = rules.allowed(logits, tokens, slot[None], canvas)
         if rules.no_repeat_ngram:

@@ -1,4 +1,4 @@
-"""Writes a given target from left to right, to see how probable the model finds each token."""
+"""This search writes a given target from left to right, to score each of its tokens."""
 
 from typing import NamedTuple
 
@@ -14,35 +14,36 @@ from bison_jax.method.passes import Prediction, Query
 from bison_jax.text.codes import form_of, token_of
 
 
-class Following(NamedTuple):
+class ForcedState(NamedTuple):
     canvas: Canvas
     target: Padded[Array]  # with its closing [SEP], if there is room for that
 
 
-class Forced(Search[Following], struct.PyTreeNode):
+class Forced(Search[ForcedState], struct.PyTreeNode):
     """The target comes in the template's place."""
 
-    plain: Uncover  # with the strategy left_to_right
+    uncover: Uncover  # with the strategy left_to_right
 
-    def init(self, source: Padded[Array], template: Padded[Array] | None) -> Following:
-        assert template
-        return Following(self.plain.init(source, None), template)
+    def init(self, source: Padded[Array], template: Padded[Array] | None) -> ForcedState:
+        assert template is not None
+        return ForcedState(self.uncover.init(source, None), target=template)
 
-    def query(self, state: Following) -> Query:
-        return self.plain.query(state.canvas)
+    def query(self, state: ForcedState) -> Query:
+        return self.uncover.query(state.canvas)
 
-    def step(self, state: Following, prediction: Prediction, key: Array) -> Following:
-        slot, tokens = state.canvas.steps, prediction.tokens
+    def step(self, state: ForcedState, prediction: Prediction, key: Array) -> ForcedState:
+        slot = state.canvas.steps
         code = state.target.ids[slot]
-        (logits,) = self.plain.rules.writable(prediction.logits, tokens)
-        own = log_prob(logits, tokens, token_of(code))
-        if prediction.forms:
-            own += prediction.forms(token_of(code)[None])[0, form_of(code)]
-        canvas = self.plain.write(state.canvas, slot, code, own)
-        return Following(canvas, state.target)
+        token = token_of(code)
+        (logits,) = self.uncover.rules.writable(prediction.logits, prediction.tokens)
+        code_log_prob = log_prob(logits, prediction.tokens, token)
+        if prediction.forms is not None:
+            code_log_prob += prediction.forms(token[None])[0, form_of(code)]
+        canvas = self.uncover.write(state.canvas, slot, code, code_log_prob)
+        return ForcedState(canvas, state.target)
 
-    def done(self, state: Following) -> Array:
+    def done(self, state: ForcedState) -> Array:
         return state.canvas.steps >= state.target.lengths
 
-    def output(self, state: Following) -> Canvas:
+    def output(self, state: ForcedState) -> Canvas:
         return state.canvas

@@ -1,4 +1,13 @@
-"""The paper's generation (its section 3.2): start from placeholders, and uncover them in steps."""
+"""The paper's generation (its section 3.2) starts from placeholders, and uncovers them in steps.
+
+The strategy says which slots a step uncovers, and the rules say which tokens they get. A [SEP]
+drops the slots to its right, and the output is done when no placeholder is left before it:
+
+    at first   _    _     _      _    _
+    step 0     _    _     [SEP]
+    step 1     _    you   [SEP]
+    step 2     see  you   [SEP]
+"""
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +22,15 @@ from bison_jax.decoding.searches.base import Search
 from bison_jax.decoding.strategies import Strategy
 from bison_jax.method.passes import Prediction, Query, by_token
 
-STEPS_A_SLOT = 4  # After so many a strategy can cover nothing again, so that every output ends.
+# After so many steps for each slot a strategy can take no token back, so that every output ends.
+STEPS_A_SLOT = 4
 
 
 class Uncover(Search[Canvas], struct.PyTreeNode):
+    """This is the paper's search, on which the others build. Its state is just the canvas."""
+
     rules: Rules
-    length: int  # the slots that an output may fill
+    length: int  # how many slots an output may fill
     strategy: Strategy = struct.field(pytree_node=False)
     slot_count: int = struct.field(pytree_node=False)
     # One block is finished before the next. In the paper it has all the slots.
@@ -26,98 +38,138 @@ class Uncover(Search[Canvas], struct.PyTreeNode):
     vocab_size: int = struct.field(pytree_node=False)
 
     def init(self, source: Padded[Array], template: Padded[Array] | None) -> Canvas:
-        slot_ids = jnp.full(self.slot_count, self.rules.special.mask, jnp.int32)
-        if template:
-            is_given = jnp.arange(self.slot_count) < template.lengths
-            slot_ids = jnp.where(is_given, template.ids, slot_ids)
+        slot_ids = jnp.full(self.slot_count, self._placeholder, jnp.int32)
+        if template is not None:
+            in_template = jnp.arange(self.slot_count) < template.lengths
+            slot_ids = jnp.where(in_template, template.ids, slot_ids)
         return Canvas(
             slot_ids=slot_ids,
-            order=jnp.full(len(slot_ids), -1, jnp.int32),
-            log_probs=jnp.zeros(len(slot_ids), jnp.float32),
-            length=jnp.int32(template.lengths if template else self.length),
+            order=jnp.full(self.slot_count, -1, jnp.int32),
+            log_probs=jnp.zeros(self.slot_count, jnp.float32),
+            length=jnp.int32(self.length if template is None else template.lengths),
             steps=jnp.int32(0),
         )
 
     def query(self, canvas: Canvas) -> Query:
-        strategy, slots = self.strategy, jnp.arange(self.slot_count)
+        slots = jnp.arange(self.slot_count)
         # The slots right of a [SEP] are dropped. Those after a template stay, as in training.
-        visible = slots <= self._end(canvas.slot_ids)
-        read = self._covered(canvas, slots).argmax() // self.block_size * self.block_size
-        read += jnp.arange(self.block_size)  # the first block that has a placeholder
-        if strategy.only_slot:
-            read = read[strategy.only_slot(self._covered(canvas, read))][None]
-        if not strategy.look_ahead:
-            visible &= (slots <= read) | (canvas.slot_ids != self.rules.special.mask)
+        visible = slots <= self._first_separator(canvas.slot_ids)
+
+        # Read the first block that has a placeholder, or only the slot that the strategy names.
+        first_covered = self._is_covered(canvas, slots).argmax()
+        block_start = first_covered // self.block_size * self.block_size
+        read = block_start + jnp.arange(self.block_size)
+        if self.strategy.only_slot is not None:
+            index_in_block = self.strategy.only_slot(self._is_covered(canvas, read))
+            read = read[index_in_block][None]
+
+        if not self.strategy.look_ahead:
+            visible &= (slots <= read) | (canvas.slot_ids != self._placeholder)
         return Query(canvas.slot_ids, visible, read)
 
     def step(self, canvas: Canvas, prediction: Prediction, key: Array) -> Canvas:
-        logits, tokens, read = prediction.logits, prediction.tokens, self.query(canvas).read
+        read = self.query(canvas).read
         if self.strategy.needs_all_tokens:
-            logits, tokens = by_token(logits, tokens, self.vocab_size), jnp.arange(self.vocab_size)
-        allowed = self.rules.allowed(self.rules.writable(logits, tokens), tokens, read, canvas)
-        # A block's steps count from the last one that wrote in a block before it.
-        is_earlier = jnp.arange(len(canvas.order)) < read[0]
-        step = canvas.steps - 1 - jnp.where(is_earlier, canvas.order, -1).max()
-        is_chosen = self._choose(allowed, self._covered(canvas, read), step)
+            logits = by_token(prediction.logits, prediction.tokens, self.vocab_size)
+            prediction = prediction._replace(logits=logits, tokens=jnp.arange(self.vocab_size))
+
+        # 1. The strategy chooses among the slots that were read. The others are sent past the end.
+        block_step = self._step_in_block(canvas, read)
+        is_chosen = self._choose_slots(canvas, prediction, read, block_step)
         slots = jnp.where(is_chosen, read, self.slot_count)
-        prediction = prediction._replace(logits=logits, tokens=tokens)
-        canvas = self.write(canvas, slots, *self.pick(canvas, prediction, slots=slots, key=key))
-        return self._covered_again(canvas, read, step)
 
-    def pick(
-        self, canvas: Canvas, prediction: Prediction, *, slots: Array, key: Array
-    ) -> tuple[Int[Array, "K"], Float[Array, "K"]]:
-        """The codes for these slots, and their log-probabilities."""
-        tokens = prediction.tokens
-        logits = self.rules.writable(prediction.logits, tokens)
-        is_live = jnp.arange(self.slot_count) < canvas.length
-        allowed = self.rules.allowed(logits, tokens, slots, canvas)
-        live = jnp.where(is_live, canvas.slot_ids, self.rules.special.mask)
-        picked = self.rules.pick(allowed, tokens, slots=slots, slot_ids=live, key=key)
-        codes, of_forms = self.rules.with_forms(prediction.forms, picked, slots, key)
-        return codes, of_forms + jax.vmap(log_prob, (0, None, 0))(logits, tokens, picked)
+        # 2. The rules pick a token for each.
+        codes, log_probs = self.pick(canvas, prediction, slots=slots, key=key)
+        canvas = self.write(canvas, slots, codes, log_probs)
 
-    def write(self, canvas: Canvas, slots: Array, tokens: Array, log_probs: Array) -> Canvas:
-        """The canvas after a step that uncovers these slots. One past T is passed over."""
-        slot_ids = canvas.slot_ids.at[slots].set(tokens, mode="drop")
-        return Canvas(
-            slot_ids=slot_ids,
-            order=canvas.order.at[slots].set(canvas.steps, mode="drop"),
-            log_probs=canvas.log_probs.at[slots].set(log_probs, mode="drop"),
-            length=jnp.minimum(canvas.length, self._end(slot_ids)),
-            steps=canvas.steps + 1,
-        )
+        # 3. A user's strategy may take some tokens back.
+        return self._cover_again(canvas, read, block_step)
 
     def done(self, canvas: Canvas) -> Array:
-        return ~self._covered(canvas, jnp.arange(self.slot_count)).any()
+        return ~self._is_covered(canvas, jnp.arange(self.slot_count)).any()
 
     def output(self, canvas: Canvas) -> Canvas:
         return canvas
 
-    def _choose(self, logits: Float[Array, "K C"], covered: Array, step: Array) -> Bool[Array, "K"]:
-        chosen = self.strategy.chosen(jax.nn.log_softmax(logits), covered, step) & covered
+    def pick(
+        self,
+        canvas: Canvas,
+        prediction: Prediction,
+        *,
+        slots: Int[Array, "K"],
+        key: Array,
+        guessed_ids: Int[Array, "T"] | None = None,  # the slots with drafts, if the model saw any
+    ) -> tuple[Int[Array, "K"], Float[Array, "K"]]:
+        """Returns the codes to write in these slots, and their log-probabilities."""
+        tokens = prediction.tokens
+        logits = self.rules.writable(prediction.logits, tokens)
+        # What may stand in a slot can depend on the token before it, which may be a guess.
+        seen_canvas = canvas if guessed_ids is None else canvas._replace(slot_ids=guessed_ids)
+        allowed = self.rules.allowed(logits, tokens, slots, seen_canvas)
+
+        is_live = jnp.arange(self.slot_count) < canvas.length
+        live_ids = jnp.where(is_live, canvas.slot_ids, self._placeholder)
+        picked = self.rules.pick_tokens(allowed, tokens, slots=slots, slot_ids=live_ids, key=key)
+        codes, form_log_probs = self.rules.pick_forms(prediction.forms, picked, slots, key)
+        token_log_probs = jax.vmap(log_prob, in_axes=(0, None, 0))(logits, tokens, picked)
+        return codes, form_log_probs + token_log_probs
+
+    def write(self, canvas: Canvas, slots: Array, codes: Array, log_probs: Array) -> Canvas:
+        """Returns the canvas after a step that fills these slots. A slot past T is ignored."""
+        slot_ids = canvas.slot_ids.at[slots].set(codes, mode="drop")
+        return Canvas(
+            slot_ids=slot_ids,
+            order=canvas.order.at[slots].set(canvas.steps, mode="drop"),
+            log_probs=canvas.log_probs.at[slots].set(log_probs, mode="drop"),
+            length=jnp.minimum(canvas.length, self._first_separator(slot_ids)),
+            steps=canvas.steps + 1,
+        )
+
+    def _step_in_block(self, canvas: Canvas, block: Int[Array, "K"]) -> Array:
+        """Returns how many steps there were since the last that wrote in an earlier block."""
+        is_earlier = jnp.arange(self.slot_count) < block[0]
+        last_earlier_step = jnp.where(is_earlier, canvas.order, -1).max()
+        return canvas.steps - 1 - last_earlier_step
+
+    def _choose_slots(
+        self, canvas: Canvas, prediction: Prediction, read: Int[Array, "K"], block_step: Array
+    ) -> Bool[Array, "K"]:
+        logits = self.rules.writable(prediction.logits, prediction.tokens)
+        logits = self.rules.allowed(logits, prediction.tokens, read, canvas)
+        covered = self._is_covered(canvas, read)
+        chosen = self.strategy.slots_to_uncover(jax.nn.log_softmax(logits), covered, block_step)
+        chosen = chosen & covered
         # A step always uncovers something: the leftmost placeholder, if the strategy chose none.
         leftmost = covered & (jnp.arange(len(covered)) == covered.argmax())
         return jnp.where(chosen.any(), chosen, leftmost)
 
-    def _covered_again(self, canvas: Canvas, block: Int[Array, "K"], step: Array) -> Canvas:
-        """With the tokens that the strategy takes back. Without a [SEP], later slots return."""
-        mask = self.rules.special.mask
-        if (cover := self.strategy.cover) is None:
+    def _cover_again(self, canvas: Canvas, block: Int[Array, "K"], block_step: Array) -> Canvas:
+        """Puts placeholders back where the strategy takes tokens back."""
+        cover = self.strategy.cover
+        if cover is None:
             return canvas
-        is_written = (canvas.slot_ids[block] != mask) & ~canvas.fixed(mask)[block]
-        is_written &= block <= jnp.minimum(canvas.length, self.length - 1)
-        is_taken = cover(canvas.log_probs[block], is_written, step) & is_written
-        is_taken &= step < STEPS_A_SLOT * len(block)
-        slots = jnp.where(is_taken, block, self.slot_count)
-        slot_ids = canvas.slot_ids.at[slots].set(mask, mode="drop")
-        limit = canvas.length if self.rules.blanks else self.length
-        return canvas._replace(slot_ids=slot_ids, length=jnp.minimum(limit, self._end(slot_ids)))
 
-    def _covered(self, canvas: Canvas, slots: Int[Array, "K"]) -> Bool[Array, "K"]:
-        """Which hold a placeholder, and have not been dropped. A last block may run past T."""
-        return (canvas.slot_ids[slots] == self.rules.special.mask) & (slots < canvas.length)
+        holds_token = canvas.slot_ids[block] != self._placeholder
+        is_written = holds_token & ~canvas.is_from_template(self._placeholder)[block]
+        is_written &= block <= jnp.minimum(canvas.length, self.length - 1)  # [SEP] is included.
+        is_taken_back = cover(canvas.log_probs[block], is_written, block_step) & is_written
+        is_taken_back &= block_step < STEPS_A_SLOT * len(block)
+        slots = jnp.where(is_taken_back, block, self.slot_count)
+        slot_ids = canvas.slot_ids.at[slots].set(self._placeholder, mode="drop")
 
-    def _end(self, slot_ids: Int[Array, "T"]) -> Array:
-        """The first slot that holds [SEP], or T."""
+        # If the [SEP] is taken back, the later slots return, unless a template sets the length.
+        max_length = self.length if self.rules.blanks is None else canvas.length
+        length = jnp.minimum(max_length, self._first_separator(slot_ids))
+        return canvas._replace(slot_ids=slot_ids, length=length)
+
+    def _is_covered(self, canvas: Canvas, slots: Int[Array, "K"]) -> Bool[Array, "K"]:
+        """Marks the slots that hold a placeholder and are not dropped. A block may run past T."""
+        return (canvas.slot_ids[slots] == self._placeholder) & (slots < canvas.length)
+
+    def _first_separator(self, slot_ids: Int[Array, "T"]) -> Array:
+        """Returns the first slot that holds [SEP], or T if none does."""
         return jnp.append(slot_ids == self.rules.special.sep, True).argmax()
+
+    @property
+    def _placeholder(self) -> int:
+        return self.rules.special.mask

@@ -1,12 +1,21 @@
 """A head turns the slots' states into probabilities, and into the loss."""
 
+from bison_jax.codec import Codec
 from bison_jax.method.heads import decide, forms, pointer, vocabulary
 from bison_jax.method.heads.base import Head
 
-# From the inside out. Starting from the full head, each may wrap or replace the one before it.
+# They stand from the inside out.
 HEADS: list[type[Head]] = [
     vocabulary.Cut,
     pointer.Pointer,
-    forms.Forms,
-    decide.Decide,
+    forms.FormHead,
+    decide.DecisionHead,
 ]
+
+
+def build_head(codec: Codec) -> Head:
+    """Starts from the full head, and lets each of `HEADS` wrap or replace the one before it."""
+    head: Head = vocabulary.Full()
+    for head_class in HEADS:
+        head = head_class.of(codec, head)
+    return head

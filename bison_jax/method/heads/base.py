@@ -1,4 +1,4 @@
-"""What a head has to supply."""
+"""These are the base classes of the heads."""
 
 import abc
 from dataclasses import dataclass
@@ -13,12 +13,13 @@ from bison_jax.method.hints.tracks import Tracks
 from bison_jax.method.passes import Loss, Prediction
 from bison_jax.models.layers import Params, TransformerConfig
 
-Kept = dict[str, Any]  # what the heads keep of the source: arrays [B, ...], by the head's name
-SOURCE_STATES = "source_states"  # among them, if a head keeps the encoder's
+# What the heads compute once from the source's states: arrays [B, ...], by the head's name.
+Kept = dict[str, Any]
+SOURCE_STATES = "source_states"  # Under this name a head keeps the states themselves.
 
 
-class Reading(NamedTuple):
-    """All that a head is given of one pass."""
+class HeadInput(NamedTuple):
+    """A head is given this much of one pass."""
 
     config: TransformerConfig
     sources: Padded[Array]  # without their forms
@@ -30,49 +31,55 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Head(abc.ABC):
+    """A head may read the source once, in `prefill`. It reads the slots in `predict` and `loss`."""
+
     @classmethod
     @abc.abstractmethod
     def of(cls, codec: Codec, inner: Any) -> "Head":
-        """Just `inner`, if a model with this codec and its settings has no use for this one."""
+        """Wraps or replaces `inner`, or returns it if the codec's settings do not ask for that."""
 
     def init(self, config: TransformerConfig, key: Array) -> Params:
-        """The weights that it adds to the encoder's, under the names that they are saved by."""
+        """Returns the weights that the head adds, under the names that they are saved by."""
         return {}
 
     def size(self, config: TransformerConfig) -> int:
-        """How many of the table's tokens it has a logit for, which is most of its work."""
+        """Returns how many of the table's tokens get a logit, which is most of the head's work."""
         return config.vocab_size
 
     def source_states_needed(self, width: int) -> int:
-        """The last layer runs for only so many of the source's first tokens."""
+        """Returns how many of the source's first tokens `prefill` needs the states of.
+
+        The encoder's last layer skips the others.
+        """
         return 0
 
     def prefill(
         self, config: TransformerConfig, params: Params, states: Float[Array, "B needed H"]
     ) -> Kept:
+        """Computes from the source's states what all later passes share."""
         return {}
 
     @abc.abstractmethod
-    def predict(self, params: Params, reading: Reading) -> Prediction: ...
+    def predict(self, params: Params, inputs: HeadInput) -> Prediction: ...
 
     @abc.abstractmethod
     def loss(
         self,
         params: Params,
-        reading: Reading,
+        inputs: HeadInput,
         targets: Padded[Array],
         carries_loss: Bool[Array, "B T"],
     ) -> Loss:
-        """A token that it has no way to write carries none."""
+        """Returns the summed loss. A token that the head has no way to write carries none."""
 
-    def copy_scores(self, params: Params, reading: Reading) -> Float[Array, "B K S"] | None:
-        """If it copies, each source position's part in the logit of the token that it holds."""
+    def copy_scores(self, params: Params, inputs: HeadInput) -> Float[Array, "B K S"] | None:
+        """Returns each source position's part in its token's logit, if the head copies."""
         return None
 
 
 @dataclass(frozen=True)
 class Wrapper(Head):
-    """Does what the head inside it does, so that a subclass overrides only what it changes."""
+    """A wrapper does what the head inside it does, so a subclass overrides only what it changes."""
 
     inner: Head
 
@@ -88,13 +95,13 @@ class Wrapper(Head):
     def prefill(self, config: TransformerConfig, params: Params, states: Array) -> Kept:
         return self.inner.prefill(config, params, states)
 
-    def predict(self, params: Params, reading: Reading) -> Prediction:
-        return self.inner.predict(params, reading)
+    def predict(self, params: Params, inputs: HeadInput) -> Prediction:
+        return self.inner.predict(params, inputs)
 
     def loss(
-        self, params: Params, reading: Reading, targets: Padded[Array], carries_loss: Array
+        self, params: Params, inputs: HeadInput, targets: Padded[Array], carries_loss: Array
     ) -> Loss:
-        return self.inner.loss(params, reading, targets, carries_loss)
+        return self.inner.loss(params, inputs, targets, carries_loss)
 
-    def copy_scores(self, params: Params, reading: Reading) -> Array | None:
-        return self.inner.copy_scores(params, reading)
+    def copy_scores(self, params: Params, inputs: HeadInput) -> Array | None:
+        return self.inner.copy_scores(params, inputs)

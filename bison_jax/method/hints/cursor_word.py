@@ -1,4 +1,7 @@
-"""Tells each placeholder which word of the source is next to keep or replace. Not in the paper."""
+"""This hint tells each placeholder which word of the source is next to keep or replace.
+
+It is not in the paper.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -11,47 +14,53 @@ from bison_jax.codec import Codec
 from bison_jax.data.batches import Padded
 from bison_jax.method import cursor
 from bison_jax.method.cursor import Cursor
-from bison_jax.method.hints.base import Hint, Source
-from bison_jax.method.hints.form_signs import embedded
+from bison_jax.method.hints.base import Hint, SourceWithStates, embedding_width
+from bison_jax.method.hints.form_signs import embed_codes
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.models.layers import Params, TransformerConfig, linear
 
 
 @dataclass(frozen=True)
 class CursorWord(Hint):
+    """The track is the cursor. The hint shows the word there, and how long it has stood still."""
+
     placeholder: int
-    shows_state: bool = False  # the encoder's last one there, beside the word
+    shows_state: bool = False  # whether it also shows the encoder's final state at that word
     name = "cursor"
 
     @classmethod
     def of(cls, codec: Codec) -> Self | None:
-        is_one_stream = LAYOUTS[codec.settings.layout].is_one_stream
-        return cls(codec.special.mask, is_one_stream) if codec.settings.pointer else None
+        if not codec.settings.pointer:
+            return None
+        layout = LAYOUTS[codec.settings.layout]
+        return cls(codec.special.mask, shows_state=layout.encodes_source_first)
 
     def init(self, config: TransformerConfig, key: Array) -> Params:
-        width = config.embedding_width or config.width
-        state = {"state": jnp.zeros((width, config.width))} if self.shows_state else {}
-        return state | {
+        width = embedding_width(config)
+        weights = {
             "projection": jnp.eye(width),
-            "idle": jnp.zeros((cursor.MOST_IDLE + 1, width)),
-            "covered": jnp.zeros((cursor.MOST_COVERED + 1, width)),
+            "idle": jnp.zeros((cursor.MAX_IDLE + 1, width)),
+            "covered": jnp.zeros((cursor.MAX_COVERED + 1, width)),
         }
+        if self.shows_state:
+            weights["state"] = jnp.zeros((width, config.width))
+        return weights
 
     def for_placeholders(
-        self, config: TransformerConfig, params: Params, source: Source, track: Cursor
+        self, config: TransformerConfig, params: Params, source: SourceWithStates, track: Cursor
     ) -> Float[Array, "B O W"]:
-        own = params[self.name]
-        next_ids = jnp.take_along_axis(source.codes.ids, track.position, axis=1, mode="clip")
-        word = embedded(config, params, next_ids, track.position)
+        weights = params[self.name]
+        codes = jnp.take_along_axis(source.codes.ids, track.position, axis=1, mode="clip")
+        words = embed_codes(config, params, codes, track.position)
         hint = (
-            linear(config, word, own["projection"])
-            + jnp.take(own["idle"], track.idle, axis=0)
-            + jnp.take(own["covered"], track.covered, axis=0)
+            linear(config, words, weights["projection"])
+            + jnp.take(weights["idle"], track.idle, axis=0)
+            + jnp.take(weights["covered"], track.covered, axis=0)
         )
         if source.states is None:
             return hint
-        states = jnp.take_along_axis(source.states, track.position[..., None], 1, mode="clip")
-        return hint + linear(config, states, own["state"])
+        states = jnp.take_along_axis(source.states, track.position[..., None], axis=1, mode="clip")
+        return hint + linear(config, states, weights["state"])
 
     def start(self, source: Padded[Array]) -> Cursor:
         return cursor.start(source)

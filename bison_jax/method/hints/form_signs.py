@@ -1,4 +1,7 @@
-"""Tells the encoder each token's form: its case, and the space before it. Not in the paper."""
+"""This hint tells the encoder each token's form: its case, and the space before it.
+
+It is not in the paper.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,7 +12,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from bison_jax.codec import Codec
-from bison_jax.method.hints.base import Hint
+from bison_jax.method.hints.base import Hint, embedding_width
 from bison_jax.models import masked_lm
 from bison_jax.models.layers import Params, TransformerConfig, product
 from bison_jax.text.codes import FORMS, form_of, token_of
@@ -24,7 +27,7 @@ class FormSigns(Hint):
         return cls() if codec.has_forms else None
 
     def init(self, config: TransformerConfig, key: Array) -> Params:
-        return {"embedding": jnp.zeros((FORMS, config.embedding_width or config.width))}
+        return {"embedding": jnp.zeros((FORMS, embedding_width(config)))}
 
     def for_tokens(
         self, config: TransformerConfig, params: Params, codes: Int[Array, "B L"]
@@ -33,11 +36,11 @@ class FormSigns(Hint):
         return product(config, "...f,fw->...w", forms, params[self.name]["embedding"])
 
 
-def embedded(
+def embed_codes(
     config: TransformerConfig, params: Params, codes: Array, positions: Array | None = None
 ) -> Array:
-    """As the encoder is shown these tokens."""
-    words = masked_lm.embedded(config, params, token_of(codes), positions)
-    return (
-        words + FormSigns().for_tokens(config, params, codes) if FormSigns.name in params else words
-    )
+    """Embeds tokens as the encoder is shown them: with their forms, if the model has forms."""
+    embeddings = masked_lm.embedded(config, params, token_of(codes), positions)
+    if FormSigns.name in params:
+        return embeddings + FormSigns().for_tokens(config, params, codes)
+    return embeddings

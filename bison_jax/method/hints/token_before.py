@@ -1,4 +1,7 @@
-"""In one stream, tells each placeholder the token before it. Not in the paper."""
+"""This hint tells each placeholder the token before it, where the layout does not show that.
+
+It is not in the paper.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,27 +12,30 @@ from jaxtyping import Float
 
 from bison_jax.codec import Codec
 from bison_jax.data.batches import Padded
-from bison_jax.method.hints.base import Hint, Source
-from bison_jax.method.hints.form_signs import embedded
+from bison_jax.method.hints.base import Hint, SourceWithStates, embedding_width
+from bison_jax.method.hints.form_signs import embed_codes
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.models.layers import Params, TransformerConfig, linear
 
 
 @dataclass(frozen=True)
 class TokenBefore(Hint):
+    """The track is the code of the token before the slot."""
+
     name = "before"
 
     @classmethod
     def of(cls, codec: Codec) -> Self | None:
-        return cls() if LAYOUTS[codec.settings.layout].is_one_stream else None
+        layout = LAYOUTS[codec.settings.layout]
+        return None if layout.shows_written_tokens else cls()
 
     def init(self, config: TransformerConfig, key: Array) -> Params:
-        return {"projection": jnp.eye(config.embedding_width or config.width)}
+        return {"projection": jnp.eye(embedding_width(config))}
 
     def for_placeholders(
-        self, config: TransformerConfig, params: Params, source: Source, track: Array
+        self, config: TransformerConfig, params: Params, source: SourceWithStates, track: Array
     ) -> Float[Array, "B O W"]:
-        return linear(config, embedded(config, params, track), params[self.name]["projection"])
+        return linear(config, embed_codes(config, params, track), params[self.name]["projection"])
 
     def start(self, source: Padded[Array]) -> Array:
         return source.ids[0]  # [CLS]

@@ -1,4 +1,7 @@
-"""Tells each placeholder what of the source is still to be said. Not in the paper."""
+"""This hint tells each placeholder what of the source is still to be said.
+
+It shows the mean state of the source's tokens that the output lacks so far. It is not in the paper.
+"""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,7 +12,7 @@ from jaxtyping import Bool, Float
 
 from bison_jax.codec import Codec
 from bison_jax.data.batches import Padded
-from bison_jax.method.hints.base import Hint, Source
+from bison_jax.method.hints.base import Hint, SourceWithStates, embedding_width
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.models.layers import Params, TransformerConfig, linear, product
 from bison_jax.text.codes import token_of
@@ -17,25 +20,29 @@ from bison_jax.text.codes import token_of
 
 @dataclass(frozen=True)
 class Unwritten(Hint):
-    """Its track marks the source positions whose token the output lacks so far."""
+    """The track marks the source positions whose token the output lacks so far."""
 
     name = "unwritten"
 
     @classmethod
     def of(cls, codec: Codec) -> Self | None:
-        is_one_stream = LAYOUTS[codec.settings.layout].is_one_stream
-        return cls() if is_one_stream and codec.settings.pointer else None
+        layout = LAYOUTS[codec.settings.layout]
+        return cls() if layout.encodes_source_first and codec.settings.pointer else None
 
     def init(self, config: TransformerConfig, key: Array) -> Params:
-        return {"projection": jnp.zeros((config.embedding_width or config.width, config.width))}
+        return {"projection": jnp.zeros((embedding_width(config), config.width))}
 
     def for_placeholders(
-        self, config: TransformerConfig, params: Params, source: Source, track: Bool[Array, "B O S"]
+        self,
+        config: TransformerConfig,
+        params: Params,
+        source: SourceWithStates,
+        track: Bool[Array, "B O S"],
     ) -> Float[Array, "B O W"]:
         assert source.states is not None
         shares = track / jnp.maximum(track.sum(axis=2, keepdims=True), 1)
-        mean = product(config, "bos,bsh->boh", shares, source.states)
-        return linear(config, mean, params[self.name]["projection"])
+        mean_state = product(config, "bos,bsh->boh", shares, source.states)
+        return linear(config, mean_state, params[self.name]["projection"])
 
     def start(self, source: Padded[Array]) -> Bool[Array, "S"]:
         return jnp.arange(source.ids.shape[0]) < source.lengths

@@ -1,7 +1,8 @@
-"""A layout says which tokens attend to which. Another one overrides parts of the paper's."""
+"""A layout says which tokens attend to which. Each overrides parts of the paper's `FullLayout`."""
 
 from bison_jax.method.layouts import block, full, stream
 
+# The class for each model.layout.
 LAYOUTS = {
     "full": full.FullLayout,
     "block": block.BlockLayout,

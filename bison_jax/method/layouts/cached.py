@@ -1,4 +1,4 @@
-"""What a layout adds where the keys and values of finished slots can be kept."""
+"""A layout can keep a cache if the keys and values of its finished slots never change."""
 
 import abc
 from typing import NamedTuple
@@ -8,22 +8,27 @@ from jaxtyping import Bool, Int
 
 from bison_jax.data.batches import Padded
 from bison_jax.method.passes import Memory, Query
-from bison_jax.method.sequence import View
+from bison_jax.method.sequence import EncoderInput
 
 
 class CachedStep(NamedTuple):
-    view: View  # of some slots that are taken as finished, and then of the open ones
-    first: Int[Array, "B"]  # The entries before this slot are final. It may be negative.
-    open: Int[Array, "B O"]
-    is_ready: Bool[Array, "B"]  # false where the pass only brings the row's memory up to date
-    filled: Int[Array, "B"]  # the memory's, after the pass
+    """A layout plans each pass over a cache as one of these."""
+
+    inputs: EncoderInput  # some slots that are taken as finished, and then the open ones
+    # The slots before this one have their final tokens and entries. It may be negative.
+    final_until: Int[Array, "B"]
+    open_slots: Int[Array, "B O"]
+    is_ready: Bool[Array, "B"]  # false where the pass only brings the row's cache up to date
+    filled: Int[Array, "B"]  # how many slots have entries after the pass
 
 
-class Cached(abc.ABC):
+class CachedLayout(abc.ABC):
+    """A layout that can generate from a cache adds these methods."""
+
     @abc.abstractmethod
     def slot_entries(self, slot_count: int, read_count: int) -> int:
-        """The room that a cache needs beside the source, for queries that read so many slots."""
+        """Returns the entries that a cache needs beside the source's, if queries read so many."""
 
     @abc.abstractmethod
     def step(self, sources: Padded[Array], query: Query, memory: Memory) -> CachedStep:
-        """The next pass, which runs only a few slots."""
+        """Plans the next pass, which runs only a few slots."""

@@ -1,7 +1,15 @@
-"""One stream: every slot is a placeholder, which a hint tells of the token before it.
+"""In one stream every slot is a placeholder, and a hint tells it the token before it.
 
 The source attends to itself, and a slot to the source and the slots up to itself. The slots have
-positions of their own, so each side can be as long as the encoder allows.
+positions of their own, so each side can be as long as the encoder allows:
+
+              position   attends to
+    [CLS]        0       x x x . . .
+    a            1       x x x . . .
+    [SEP]        2       x x x . . .
+    slot 0       1       x x x x . .
+    slot 1       2       x x x x x .
+    slot 2       3       x x x x x x
 """
 
 from dataclasses import dataclass
@@ -10,18 +18,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from bison_jax.data.batches import Padded
-from bison_jax.method.layouts.cached import Cached, CachedStep
+from bison_jax.method.layouts.cached import CachedLayout, CachedStep
 from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.passes import Memory, Query
-from bison_jax.method.sequence import View, source_tokens
-from bison_jax.models.layers import Past, Tokens
+from bison_jax.method.sequence import EncoderInput, source_tokens
+from bison_jax.models.layers import Cache, Past, Tokens
 
 
 @dataclass(frozen=True)
-class StreamLayout(FullLayout, Cached):
-    is_one_stream = True
+class StreamLayout(FullLayout, CachedLayout):
+    shows_written_tokens = False
+    encodes_source_first = True
     shares_positions = False
     retries_loops = True
+    is_one_stream = True
 
     def slot_cost(self, depth_share: float) -> float:
         return depth_share
@@ -30,36 +40,71 @@ class StreamLayout(FullLayout, Cached):
         return 1
 
     def sequence(self, sources: Padded[Array], slot_ids: Array, visible: Array) -> Tokens:
-        tokens, width = super().sequence(sources, slot_ids, visible), sources.ids.shape[1]
-        slots = jnp.arange(tokens.ids.shape[1]) - width
-        positions = jnp.where(slots < 0, tokens.positions, _positions(slots, slot_ids.shape[1]))
-        is_seen = (slots < 0) | (slots <= slots[:, None])
-        return tokens._replace(positions=positions, mask=tokens.mask & is_seen)
+        tokens = super().sequence(sources, slot_ids, visible)
+        slots = jnp.arange(tokens.ids.shape[1]) - sources.ids.shape[1]  # negative in the source
+        is_source = slots < 0
+        slot_positions = _slot_positions(slots, slot_count=slot_ids.shape[1])
+        positions = jnp.where(is_source, tokens.positions, slot_positions)
+        attends = is_source | (slots <= slots[:, None])
+        return tokens._replace(positions=positions, mask=tokens.mask & attends)
 
     def slot_entries(self, slot_count: int, read_count: int) -> int:
         return slot_count + read_count
 
     def step(self, sources: Padded[Array], query: Query, memory: Memory) -> CachedStep:
-        """A slot's entry is final once the token before it is, so it is run only once."""
-        source, (rows, count) = source_tokens(sources), query.read.shape
-        width, slot_count = sources.ids.shape[1], query.slot_ids.shape[1]
+        """A slot's entry is final once the token before it is, so each slot is run only once."""
+        source = source_tokens(sources)
+        source_width = sources.ids.shape[1]
+        slot_count = query.slot_ids.shape[1]
+        row_count, open_count = query.read.shape
+
+        # The pass starts at the first slot that is read, unless an earlier one has no entry yet.
         first = jnp.minimum(memory.filled, query.read[:, 0])
-        slots = first[:, None] + jnp.arange(count)
-        entries = jnp.arange(memory.layers[0].keys.shape[2] - width)
-        sees_source = jnp.broadcast_to(source.mask, (rows, count, width))
+        open_slots = first[:, None] + jnp.arange(open_count)
+        entry_slots = jnp.arange(memory.layers[0].keys.shape[2] - source_width)
+
+        sees_source = jnp.broadcast_to(source.mask, (row_count, open_count, source_width))
+        sees_slots = entry_slots <= open_slots[..., None]
         tokens = Tokens(
-            ids=query.slot_ids[:, :1].repeat(count, axis=1),
-            positions=_positions(slots, slot_count),
-            segments=jnp.ones_like(slots),
-            mask=jnp.concatenate([sees_source, entries <= slots[..., None]], axis=2),
+            ids=query.slot_ids[:, :1].repeat(open_count, axis=1),  # All show the placeholder.
+            positions=_slot_positions(open_slots, slot_count),
+            segments=jnp.ones_like(open_slots),
+            mask=jnp.concatenate([sees_source, sees_slots], axis=2),
         )
-        positions = jnp.hstack(
-            [source.positions, jnp.tile(_positions(entries, slot_count), (rows, 1))]
+        entry_positions = jnp.tile(_slot_positions(entry_slots, slot_count), (row_count, 1))
+        past = Past(
+            memory.layers,
+            offsets=source_width + first,
+            positions=jnp.hstack([source.positions, entry_positions]),
         )
-        view = View(tokens, count, past=Past(memory.layers, width + first, positions))
-        return CachedStep(view, first - 1, slots, first == query.read[:, 0], first + count)
+        return CachedStep(
+            inputs=EncoderInput(tokens, open_count, past=past),
+            final_until=first - 1,
+            open_slots=open_slots,
+            is_ready=first == query.read[:, 0],
+            filled=first + open_count,
+        )
+
+    def appended_slot(
+        self, sources: Padded[Array], layers: Cache, slot: Array, placeholder: int
+    ) -> EncoderInput:
+        """Returns the input for one slot of one unpadded source, whose layers grow by an entry.
+
+        An exported model runs this in place of `step`, since its shapes need not be fixed.
+        """
+        entries = jnp.arange(layers[0].keys.shape[2] + 1)[None]
+        is_source = entries < sources.lengths
+        entry_positions = jnp.where(is_source, entries, entries - sources.lengths + 1)
+        one = jnp.ones((1, 1), int)
+        tokens = Tokens(
+            ids=one * placeholder,
+            positions=one + slot,
+            segments=one,
+            mask=jnp.ones((1, 1, 1), bool),
+        )
+        return EncoderInput(tokens, open_count=1, past=Past(layers, positions=entry_positions))
 
 
-def _positions(slots: Array, slot_count: int) -> Array:
-    """From 1, as those of the source's words. A guess may lie past the last slot."""
+def _slot_positions(slots: Array, slot_count: int) -> Array:
+    """Counts from 1, as the source's words do. A guess past the last slot shares its position."""
     return jnp.minimum(slots + 1, slot_count)
