@@ -46,7 +46,7 @@ def decode(
     # Returns an empty cache for so many rows and for queries of these shapes, or None.
     empty_memory: Callable[[int, Query], Memory | None] = lambda rows, query: None,
     # Returns the cache with the sources of some examples encoded into some rows.
-    with_sources: Callable[[Memory, Array, Array], Memory] = lambda memory, examples, rows: memory,
+    with_sources: Callable[[Memory, Array, Array], Memory] = lambda memory, *_: memory,
     templates: Padded[Array] | None = None,  # [N, T]
 ) -> Canvas:
     """Runs the search on each example of a chunk, and returns their N outputs."""

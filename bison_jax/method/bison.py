@@ -240,8 +240,9 @@ class Bison(Network):
         slot_tracks = renew(memory.tracks, step.final_until.clip(0), query.slot_ids, sources)
         open_tracks = tracks.at(slot_tracks, step.open_slots)
 
-        head_input, layers = self._forward(params, sources, step.inputs, open_tracks, memory.kept)
-        memory = Memory(layers, step.filled, memory.kept, slot_tracks)
+        features = memory.kept
+        head_input, layers = self._forward(params, sources, step.inputs, open_tracks, features)
+        memory = Memory(layers, step.filled, features, slot_tracks)
         return Pass(self.head.predict(params, head_input), step.is_ready, memory)
 
     def next_slot(

@@ -154,7 +154,8 @@ class Pointer(Wrapper):
         if not self.keeps_source_states:
             return inputs
         shares = row_softmax(scores)
-        pointed_at = product(inputs.config, "bks,bsh->bkh", shares, inputs.kept[SOURCE_STATES])
+        source_states = inputs.kept[SOURCE_STATES]
+        pointed_at = product(inputs.config, "bks,bsh->bkh", shares, source_states)
         feed = linear(inputs.config, pointed_at, params[_NAME]["feed"])
         return inputs._replace(states=inputs.states + feed)
 
