@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from benchmarks import isolation, markdown
 from benchmarks.workload import Contest, Entry
-from bison_jax.data.examples import Example, Group, Request, references
+from bison_jax.data.examples import Example, Group, ReadRequest, references
 from bison_jax.scoring import bleu, tally
 from bison_jax.tasks import TASKS
 
@@ -117,7 +117,7 @@ def _read_data_set(data_set: DataSet, data_folder: Path) -> tuple[Contest, list[
     task = TASKS["pairs"]
 
     def read(split: str, file: str) -> list[Example]:
-        request = Request(split, data_set.source, data_set.target)
+        request = ReadRequest(split, data_set.source, data_set.target)
         return list(task.read(str(data_folder / file), request))
 
     train_rows = read("train", data_set.train)

@@ -5,7 +5,7 @@ import functools
 
 import bison_jax
 from benchmarks.ours import measure
-from bison_jax.data.examples import Request
+from bison_jax.data.examples import ReadRequest
 from bison_jax.inference.decoder import Decoder
 from bison_jax.inference.jobs import Job, Output
 from bison_jax.tasks import TASKS
@@ -21,7 +21,7 @@ def main() -> None:
     model = bison_jax.load(arguments.model)
     settings = model.settings
     task = TASKS[settings.task]
-    request = Request("dev", settings.source_column, settings.target_column)
+    request = ReadRequest("dev", settings.source_column, settings.target_column)
     groups = task.group(list(task.read(arguments.gold, request)))
     texts = [group[0].source for group in groups]
     jobs = [Job(source.ids) for source in model.codec.encode_sources(texts)]

@@ -8,13 +8,13 @@ from typing import Any
 import ctranslate2
 import transformers
 
-from benchmarks.workload import Writing, Written, timed_writing
+from benchmarks.workload import WritingJob, WritingResult, timed_writing
 
 _DEVICE = "cuda" if ctranslate2.get_cuda_device_count() else "cpu"
 _DEFAULT_BATCH_SIZE = 32
 
 
-def write(job: Writing, compute_type: str) -> Written:
+def write(job: WritingJob, compute_type: str) -> WritingResult:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(job.folder)
     is_t5 = transformers.AutoConfig.from_pretrained(job.folder).is_encoder_decoder
     model = _convert(job.folder, compute_type, is_t5)

@@ -11,12 +11,12 @@ from pathlib import Path
 from etils import epath
 
 import bison_jax
-from benchmarks.workload import Writing, Written, timed_writing
+from benchmarks.workload import WritingJob, WritingResult, timed_writing
 
 _STARTS = 5  # The fastest counts.
 
 
-def write(job: Writing) -> Written:
+def write(job: WritingJob) -> WritingResult:
     """Exports the job's model, and times how fast the export writes."""
     with tempfile.TemporaryDirectory() as folder:
         _export(job.folder, folder)

@@ -13,7 +13,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from benchmarks.peers import DEVICE, IGNORED_LABEL
-from benchmarks.workload import Contest, Entry, Writing, Written, timed_writing
+from benchmarks.workload import Contest, Entry, WritingJob, WritingResult, timed_writing
 
 _Pairs = list[tuple[str, str]]
 
@@ -113,7 +113,7 @@ def compete(name: str, contest: Contest, rate: float, seconds: float, model_fold
     return Entry(_generate_for(contest, peer), examples_seen, training_seconds, rate)
 
 
-def write(job: Writing) -> Written:
+def write(job: WritingJob) -> WritingResult:
     is_t5 = transformers.AutoConfig.from_pretrained(job.folder).is_encoder_decoder
     peer = _T5(job.folder) if is_t5 else _Gpt2(job.folder)
     generate = functools.partial(

@@ -12,14 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from etils import epath
 
-from benchmarks.workload import Job, Measurement, Writing, Written, epoch_of, fastest, timed_writing
+from benchmarks.workload import (
+    Measurement,
+    TimingJob,
+    WritingJob,
+    WritingResult,
+    epoch_of,
+    fastest,
+    timed_writing,
+)
 from bison_jax.data.batches import Padded, pad
 from bison_jax.decoding import guessing
 from bison_jax.inference import jobs, saved_model
 from bison_jax.inference.jobs import Output
 from bison_jax.inference.model import Model
 from bison_jax.method.bison import Bison
-from bison_jax.method.passes import Memory, Pass, Query
+from bison_jax.method.passes import DecodeCache, Pass, Query
 from bison_jax.models.layers import Params
 from bison_jax.runtime import allocator, devices
 from bison_jax.training.running.preparing import starting_point
@@ -31,9 +39,9 @@ class _HeldToGoldLengths(Bison):
     """Its logits choose [SEP] at the gold length, and nowhere else."""
 
     def run_pass(
-        self, params: Params, sources: Padded[jax.Array], query: Query, memory: Memory | None
+        self, params: Params, sources: Padded[jax.Array], query: Query, cache: DecodeCache | None
     ) -> Pass:
-        result = super().run_pass(params, sources, query, memory)
+        result = super().run_pass(params, sources, query, cache)
         # The loop knows an example only by its place in a chunk, so look it up by its source.
         is_same = _checksums(sources.ids)[:, None] == params["checksums"]
         ends = query.read == params["lengths"][is_same.argmax(axis=1), None]
@@ -46,7 +54,7 @@ def _checksums(source_ids: jax.Array) -> jax.Array:
     return (source_ids.astype(jnp.uint32) * factors).sum(axis=1)
 
 
-def generate(job: Job) -> Measurement:
+def generate(job: TimingJob) -> Measurement:
     model = _load(job)
     sources = [pair.source for pair in job.pairs]
     limit = model.settings.max_source_length
@@ -66,11 +74,11 @@ def generate(job: Job) -> Measurement:
     return measurement
 
 
-def write(job: Writing, drafts: int | None) -> Written:
+def write(job: WritingJob, drafts: int | None) -> WritingResult:
     return _timed(saved_model.find_model(job.folder).load(), job, drafts)
 
 
-def write_with_hindsight(job: Writing) -> Written:
+def write_with_hindsight(job: WritingJob) -> WritingResult:
     """Measures the most that better guesses could gain."""
     model = saved_model.find_model(job.folder).load()
     return _timed(with_hindsight(model, job.sources), job, None)
@@ -87,7 +95,7 @@ def with_hindsight(model: Model, sources: list[str]) -> Model:
     return dataclasses.replace(model, guide=guessing.learn(*often))
 
 
-def _timed(model: Model, job: Writing, drafts: int | None) -> Written:
+def _timed(model: Model, job: WritingJob, drafts: int | None) -> WritingResult:
     def work(sources: list[str]) -> list[str]:
         return [generation.text for generation in model.generate(sources, drafts=drafts)]
 
@@ -95,7 +103,7 @@ def _timed(model: Model, job: Writing, drafts: int | None) -> Written:
     return timed_writing(work, job)
 
 
-def train(job: Job) -> Measurement:
+def train(job: TimingJob) -> Measurement:
     allocator.keep_freed_memory()  # as `train` does
     model = _load(job)
     batches = epoch_of(job.config, job.pairs)
@@ -113,7 +121,7 @@ def train(job: Job) -> Measurement:
     return measure(work, lambda: work(one_of_each_shape), job.repeats, examples)
 
 
-def save_timing_model(job: Job, folder: str, steps: int) -> None:
+def save_timing_model(job: TimingJob, folder: str, steps: int) -> None:
     """Saves a model for timing the `generate` command, which takes exactly so many steps.
 
     It has that many slots, and never writes [SEP].
@@ -153,7 +161,7 @@ def products(shapes: list[tuple[int, int]], tokens: int) -> float:
     return fastest(lambda: chain(matrices, x).block_until_ready(), repeats=30)[0]
 
 
-def _load(job: Job) -> Model:
+def _load(job: TimingJob) -> Model:
     start = starting_point(job.config)
     return dataclasses.replace(start.model, params=start.initial_params())
 

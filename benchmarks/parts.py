@@ -22,8 +22,8 @@ from benchmarks import arithmetic, exported, isolation, markdown, serving, train
 from benchmarks.comparison import DEV_FILE
 from benchmarks.suite import Suite
 from benchmarks.workload import (
-    Job,
     Measurement,
+    TimingJob,
     batch_size,
     epoch_of,
     fastest,
@@ -33,7 +33,7 @@ from benchmarks.workload import (
     read_pairs,
     typical_steps,
 )
-from bison_jax.runtime.imports import optional
+from bison_jax.runtime.imports import import_optional
 
 _TITLES = {"sharc": "ShARC", "dd": "DailyDialog"}
 # These two counts hold at scale 1.
@@ -86,7 +86,7 @@ def bucket(suite: Suite) -> Iterator[str]:
         config = suite.config(data_set)
         count = suite.scaled(_BUCKET_SAMPLE_SIZES[data_set])
         samples = nested_samples(middle_bucket(read_pairs(config)), [count])
-        job = Job(config, samples[count], suite.repeats)
+        job = TimingJob(config, samples[count], suite.repeats)
 
         yield _header(f"{title}, left to right, one bucket", "× tuned", "of peak", "same tokens")
         tuned = suite.measure("peers.generate_tuned", job)
@@ -205,7 +205,7 @@ def served(suite: Suite) -> Iterator[str]:
         yield "\nTo time the server, run benchmarks.comparison on e2e, and pass --trained WORKDIR."
         return
     sources = [source for source, _ in json.loads((folder / DEV_FILE).read_text())]
-    if optional("onnx", "Timing the export"):
+    if import_optional("onnx", "Timing the export"):
         yield from exported.table(models[0], sources[0])
     yield from serving.table(models[0], sources, suite.scale)
 
@@ -224,7 +224,7 @@ def alone(suite: Suite) -> Iterator[str]:
     yield _row("ShARC, training", peer_job, suite.measure("ours.train", our_job))
 
 
-def _single_job(suite: Suite) -> Job:
+def _single_job(suite: Suite) -> TimingJob:
     return dataclasses.replace(suite.job("dd_fast", "single"), batch_size=1)
 
 
@@ -252,7 +252,7 @@ def _training_table(suite: Suite, data_set: str) -> Iterator[str]:
     yield f"\nTokens per example: {padded:.0f} in bison_jax's buckets, {unpadded:.0f} in tuned."
 
 
-def _training_jobs(suite: Suite, data_set: str) -> tuple[Job, Job]:
+def _training_jobs(suite: Suite, data_set: str) -> tuple[TimingJob, TimingJob]:
     """Returns the peers' job and ours, which train on the same examples.
 
     Ours has the whole epoch and the steps of it to run. The peers' has only those steps' examples.
@@ -264,8 +264,8 @@ def _training_jobs(suite: Suite, data_set: str) -> tuple[Job, Job]:
     timed_pairs = []
     for step in steps:
         timed_pairs += [pairs[index] for index in batches.examples_at(step)]
-    peer_job = Job(config, timed_pairs, suite.repeats)
-    our_job = Job(config, pairs, suite.repeats, train_steps=steps)
+    peer_job = TimingJob(config, timed_pairs, suite.repeats)
+    our_job = TimingJob(config, pairs, suite.repeats, train_steps=steps)
     return peer_job, our_job
 
 
@@ -297,7 +297,7 @@ def _agreement(outputs: list[list[int]], our_outputs: list[list[int]]) -> str:
     return f"{same} of {len(outputs)}"
 
 
-def _share_of_peak(suite: Suite, job: Job, result: Measurement) -> str:
+def _share_of_peak(suite: Suite, job: TimingJob, result: Measurement) -> str:
     """Returns the share of the peak speed that went into operations which generating needs."""
     model = job.config.model
     if model.layout == "full":
@@ -315,7 +315,7 @@ def _header(title: str, *columns: str) -> str:
     return "\n" + markdown.header(*titles)
 
 
-def _row(name: str, job: Job, result: Measurement, *cells: str) -> str:
+def _row(name: str, job: TimingJob, result: Measurement, *cells: str) -> str:
     """Returns a line under `_header`, with a cell for each of its further columns."""
     examples = str(len(job.pairs))
     seconds = f"{result.seconds:.3g}"

@@ -16,7 +16,7 @@ import torch
 import transformers
 from torch.nn.functional import cross_entropy, linear, scaled_dot_product_attention
 
-from benchmarks.workload import Job, Measurement, Pair, batch_size, fastest, limits
+from benchmarks.workload import Measurement, Pair, TimingJob, batch_size, fastest, limits
 from bison_jax.runtime import allocator
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -40,7 +40,7 @@ class _Bert:
     In its methods, `slots` has the tokens of each pair's first slots. The other slots are covered.
     """
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: TimingJob) -> None:
         name = job.config.model.name
         self.model: Any = transformers.AutoModelForMaskedLM.from_pretrained(name).to(DEVICE)
         tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
@@ -139,7 +139,7 @@ def _packed_layer(
     return layer.output(layer.intermediate(states), states)
 
 
-def generate_plain(job: Job) -> Measurement:
+def generate_plain(job: TimingJob) -> Measurement:
     bert = _Bert(job)
 
     def generate_one(pair: Pair) -> list[int]:
@@ -153,7 +153,7 @@ def generate_plain(job: Job) -> Measurement:
         return _measure(lambda pairs: [generate_one(pair) for pair in pairs], job)
 
 
-def generate_tuned(job: Job) -> Measurement:
+def generate_tuned(job: TimingJob) -> Measurement:
     bert = _Bert(job)
 
     def generate(pairs: list[Pair]) -> list[list[int]]:
@@ -175,7 +175,7 @@ def generate_tuned(job: Job) -> Measurement:
         return _measure(generate, job)
 
 
-def generate_gpt2(job: Job) -> Measurement:
+def generate_gpt2(job: TimingJob) -> Measurement:
     """Times `generate` with its cache, in batches of like source length, to the gold lengths."""
     model: Any = transformers.AutoModelForCausalLM.from_pretrained(_GPT2).to(DEVICE)
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(_GPT2, padding_side="left")
@@ -206,7 +206,7 @@ def generate_gpt2(job: Job) -> Measurement:
         return _measure(generate, job)
 
 
-def train_plain(job: Job) -> Measurement:
+def train_plain(job: TimingJob) -> Measurement:
     bert = _Bert(job)
 
     def summed_loss(pairs: list[Pair], slots: list[list[int]]) -> torch.Tensor:
@@ -219,7 +219,7 @@ def train_plain(job: Job) -> Measurement:
     return _train(bert, job, summed_loss, lambda pair: bert.padded_length)
 
 
-def train_tuned(job: Job) -> Measurement:
+def train_tuned(job: TimingJob) -> Measurement:
     bert = _Bert(job)
 
     def summed_loss(pairs: list[Pair], slots: list[list[int]]) -> torch.Tensor:
@@ -235,7 +235,7 @@ def train_tuned(job: Job) -> Measurement:
 
 def _train(
     bert: _Bert,
-    job: Job,
+    job: TimingJob,
     summed_loss: Callable[[list[Pair], list[list[int]]], torch.Tensor],
     sequence_length: Callable[[Pair], int],
 ) -> Measurement:
@@ -308,7 +308,7 @@ def _low_precision() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()
 
 
-def _measure(work: Callable[[list[Pair]], list[list[int]]], job: Job) -> Measurement:
+def _measure(work: Callable[[list[Pair]], list[list[int]]], job: TimingJob) -> Measurement:
     def work_and_wait(pairs: list[Pair]) -> list[list[int]]:
         outputs = work(pairs)
         if _ON_GPU:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import isolation
-from benchmarks.workload import Writing, Written
+from benchmarks.workload import WritingJob, WritingResult
 
 _CLIENTS = 32
 _WARM_UP_REQUESTS = 4 * _CLIENTS  # enough to compile every program
@@ -81,8 +81,8 @@ def table(model: Path, sources: list[str], scale: float) -> Iterator[str]:
     )
 
 
-def _write_from_python(model: Path, sources: list[str], batch_size: int | None) -> Written:
-    job = Writing(model, sources, batch_size, max_output_tokens=0, repeats=1)
+def _write_from_python(model: Path, sources: list[str], batch_size: int | None) -> WritingResult:
+    job = WritingJob(model, sources, batch_size, max_output_tokens=0, repeats=1)
     drafts = None  # the model's own choice
     return isolation.run("ours.write", job, drafts)
 

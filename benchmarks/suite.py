@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import bison_jax
 from benchmarks import isolation
-from benchmarks.workload import Job, Measurement, Pair, nested_samples, read_pairs
+from benchmarks.workload import Measurement, Pair, TimingJob, nested_samples, read_pairs
 from bison_jax.models import backbone, hub
 
 # The examples in each sample at scale 1, which take a minute or two on two cores.
@@ -59,14 +59,16 @@ class Suite:
         config.model.name = self.backbone
         return config
 
-    def job(self, config_name: str, sample_name: str) -> Job:
+    def job(self, config_name: str, sample_name: str) -> TimingJob:
         """Returns the job of running a shipped config on a sample of its test set."""
         data_set = config_name.removesuffix("_fast")
         if data_set not in self._samples:
             self._samples[data_set] = self._draw_samples(data_set)
-        return Job(self.config(config_name), self._samples[data_set][sample_name], self.repeats)
+        return TimingJob(
+            self.config(config_name), self._samples[data_set][sample_name], self.repeats
+        )
 
-    def measure(self, function: str, job: Job) -> Measurement:
+    def measure(self, function: str, job: TimingJob) -> Measurement:
         """Runs a contender's function on the job, unless another table has already done so."""
         key = repr((function, job))
         if key not in self._measurements:

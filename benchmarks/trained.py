@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import transformers
 
 from benchmarks import comparison, isolation, markdown
-from benchmarks.workload import Writing, Written, spread_evenly
-from bison_jax.runtime.imports import needed, optional
+from benchmarks.workload import WritingJob, WritingResult, spread_evenly
+from bison_jax.runtime.imports import import_optional, import_required
 from bison_jax.scoring.bleu import token_tally
 
 # These two counts hold at scale 1.
@@ -53,14 +53,14 @@ def table(workdir: Path, scale: float, repeats: int) -> Iterator[str]:
         yield "\n" + markdown.header(name, "run by", "BLEU", batched_title, single_title)
         for model, folder in longest_trained(workdir / name).items():
             max_output_tokens = _max_output_tokens(folder, golds)
-            single_job = Writing(folder, single_sources, 1, max_output_tokens, repeats)
-            batched_job = Writing(folder, sources, None, max_output_tokens, repeats)
+            single_job = WritingJob(folder, single_sources, 1, max_output_tokens, repeats)
+            batched_job = WritingJob(folder, sources, None, max_output_tokens, repeats)
             for runtime in _runtimes(folder):
                 result = _measure(model, runtime, single_job, batched_job, golds)
                 results.setdefault(name, []).append(result)
                 yield _table_row(result)
 
-    if results and optional("matplotlib", "The chart"):
+    if results and import_optional("matplotlib", "The chart"):
         _draw_chart(results).savefig(workdir / _CHART_FILE, dpi=110)
         yield f"\nThe chart is in {workdir / _CHART_FILE}."
 
@@ -114,27 +114,31 @@ def _runtimes(model: Path) -> list[_Runtime]:
                 "bison_jax, hindsight", "ours.write_with_hindsight", is_timed_in_batches=False
             ),
         ]
-        if optional("onnx", "Timing the export"):
+        if import_optional("onnx", "Timing the export"):
             runtimes.append(_Runtime("ONNX", "exported.write", is_timed_in_batches=False))
         return runtimes
 
-    if not optional("torch", "Timing T5 and GPT-2"):
+    if not import_optional("torch", "Timing T5 and GPT-2"):
         return []
     # `comparison` has already timed PyTorch's batches.
     runtimes = [_Runtime("PyTorch", "fine_tuning.write", is_timed_in_batches=False)]
-    if optional("ctranslate2", "Timing under CTranslate2"):
+    if import_optional("ctranslate2", "Timing under CTranslate2"):
         for dtype in ("float32", "int8"):
             runtimes.append(_Runtime(f"CTranslate2 {dtype}", "ctranslate.write", (dtype,)))
     return runtimes
 
 
 def _measure(
-    model: str, runtime: _Runtime, single_job: Writing, batched_job: Writing, golds: list[list[str]]
+    model: str,
+    runtime: _Runtime,
+    single_job: WritingJob,
+    batched_job: WritingJob,
+    golds: list[list[str]],
 ) -> _Result:
-    single: Written = isolation.run(runtime.function, single_job, *runtime.arguments)
+    single: WritingResult = isolation.run(runtime.function, single_job, *runtime.arguments)
     if not runtime.is_timed_in_batches:
         return _Result(model, runtime.title, None, None, single.per_second)
-    batched: Written = isolation.run(runtime.function, batched_job, *runtime.arguments)
+    batched: WritingResult = isolation.run(runtime.function, batched_job, *runtime.arguments)
     bleu = token_tally(batched.outputs, golds).scores()["bleu_4"]
     return _Result(model, runtime.title, bleu, batched.per_second, single.per_second)
 
@@ -148,7 +152,7 @@ def _table_row(result: _Result) -> str:
 def _draw_chart(results: dict[str, list[_Result]]) -> Any:
     """Returns a figure of BLEU against speed, with a panel for each data set."""
     size = (4.8 * len(results), 4.2)
-    figure = needed("matplotlib.figure", "The chart").Figure(size, layout="constrained")
+    figure = import_required("matplotlib.figure", "The chart").Figure(size, layout="constrained")
     for panel, (name, data_set_results) in enumerate(results.items(), start=1):
         axes = figure.add_subplot(1, len(results), panel, title=name, xscale="log")
         for result in data_set_results:

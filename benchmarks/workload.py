@@ -12,7 +12,7 @@ import numpy as np
 import bison_jax
 from bison_jax.data.batches import Batches
 from bison_jax.data.buckets import MOST_BUCKETS
-from bison_jax.data.examples import Request, references
+from bison_jax.data.examples import ReadRequest, references
 from bison_jax.inference.program import BUCKETS
 from bison_jax.models import hub
 from bison_jax.tasks import TASKS, dailydialog, sharc
@@ -31,7 +31,7 @@ class Pair(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class TimingJob:
     """Says what an untrained contender is to be timed on."""
 
     config: bison_jax.Config
@@ -70,7 +70,7 @@ class Entry(NamedTuple):
     learning_rate: float
 
 
-class Writing(NamedTuple):
+class WritingJob(NamedTuple):
     """Says what a trained model is to be timed on."""
 
     folder: Path
@@ -80,14 +80,14 @@ class Writing(NamedTuple):
     repeats: int
 
 
-class Written(NamedTuple):
+class WritingResult(NamedTuple):
     """Holds what a trained model wrote, and how many outputs it wrote a second."""
 
     outputs: list[str]
     per_second: float
 
 
-def timed_writing(generate: Callable[[list[str]], list[str]], job: Writing) -> Written:
+def timed_writing(generate: Callable[[list[str]], list[str]], job: WritingJob) -> WritingResult:
     """Times a function from sources to outputs, in one call or in a call for each source."""
     calls = [[source] for source in job.sources] if job.batch_size == 1 else [job.sources]
 
@@ -98,7 +98,7 @@ def timed_writing(generate: Callable[[list[str]], list[str]], job: Writing) -> W
         return outputs
 
     seconds, outputs = fastest(generate_all, job.repeats)
-    return Written(outputs, len(outputs) / seconds)
+    return WritingResult(outputs, len(outputs) / seconds)
 
 
 def fastest(work: Callable[[], Any], repeats: int) -> tuple[float, Any]:
@@ -127,7 +127,7 @@ def read_pairs(config: bison_jax.Config) -> list[Pair]:
     """Reads the paper's test set. Only its lengths matter here, since nothing is scored."""
     task = TASKS[config.data.task]
     locate = {"sharc": sharc.locate, "dailydialog": dailydialog.locate}[config.data.task]
-    rows = list(task.read(locate("test"), Request("test")))
+    rows = list(task.read(locate("test"), ReadRequest("test")))
     tokenizer = Tokenizer(hub.local_folder(config.model.name, with_weights=False))
     source_limit, slot_count = limits(config)
 

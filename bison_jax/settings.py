@@ -40,7 +40,7 @@ class Settings:
     batch_size: int | None = _from_key("decode.batch_size")
 
     @classmethod
-    def of(cls, config: Config) -> "Settings":
+    def from_config(cls, config: Config) -> "Settings":
         values = values_of(config)
         return cls(**{name: values[key] for name, key in CONFIG_KEYS.items()})
 

@@ -44,7 +44,7 @@ def write_encoder(family, folder):
     description = DESCRIPTION | ids | {"model_type": family, "vocab_size": len(tokenizer)}
     (folder / "config.json").write_text(json.dumps(description | _DETAILS[family]))
     network = network_of("bison", folder)
-    params = network.completed({}, seed=0)
+    params = network.complete_params({}, seed=0)
     weights.save(params, network.naming, epath.Path(folder / "model.safetensors"), {})
     return folder
 

@@ -29,7 +29,7 @@ from bison_jax.inference.planning import Plan
 from bison_jax.inference.request import DecodeRequest
 from bison_jax.method.bison import Bison
 from bison_jax.method.heads.pointer import Pointer
-from bison_jax.method.heads.vocabulary import Cut, Full
+from bison_jax.method.heads.vocabulary import CutHead, FullHead
 from bison_jax.method.hints.cursor_word import CursorWord
 from bison_jax.method.network import network_class
 from bison_jax.method.passes import Pass, Prediction
@@ -106,7 +106,7 @@ def bison(layout, encoder=ENCODER):
 
 
 def with_pointer(layout, vocabulary, encoder=ENCODER):
-    head = Pointer(Cut(vocabulary) if vocabulary else Full())
+    head = Pointer(CutHead(vocabulary) if vocabulary else FullHead())
     return Bison(encoder, SPECIAL, layout, (CursorWord(SPECIAL.mask),), head)
 
 
@@ -127,7 +127,7 @@ def request_of(
     guide=None,
     **given,
 ):
-    controls = Controls.of(**given)
+    controls = Controls.from_arguments(**given)
     knobs = {name: given[name] for name in ("temperature", "top_k", "top_p") if name in given}
     rules = Rules(
         special,
@@ -158,11 +158,11 @@ def scripted(tables, strategy, rows=2, on_step=None, block_size=None, **options)
     """Runs the compiled loop on fixed logits [T, V] for each example."""
     slot_count = len(tables[0])
 
-    def model(examples, query, memory):
+    def model(examples, query, cache):
         if on_step:
             jax.debug.callback(on_step)
         logits = jnp.asarray(np.stack(tables))[examples[:, None], query.read]
-        return Pass(Prediction.of_all_tokens(logits), jnp.ones(len(logits), bool), memory)
+        return Pass(Prediction.of_all_tokens(logits), jnp.ones(len(logits), bool), cache)
 
     @jax.jit
     def run(search):
@@ -199,7 +199,7 @@ def write_gpt2(folder):
     sizes = {"vocab_size": len(vocabulary), "n_embd": 32, "n_layer": 2, "n_head": 2}
     (folder / "config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}))
     network = network_of("gpt2", folder)
-    params = network.completed({}, seed=0)
+    params = network.complete_params({}, seed=0)
     weights.save(params, network.naming, epath.Path(folder / "model.safetensors"), {})
     return folder
 

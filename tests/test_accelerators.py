@@ -126,7 +126,7 @@ def test_fused_attention_is_used_where_it_agrees_with_the_plain_kind(
     implementation, is_used, monkeypatch
 ):
     """XLA's stands in for one that works. cuDNN takes no float32, so it fails on a GPU too."""
-    monkeypatch.setattr(fused, "FEWEST_QUERIES", 8)
+    monkeypatch.setattr(fused, "MIN_QUERIES", 8)
     ids = np.random.default_rng(0).integers(0, 12, (2, 8))
     inputs = (ids, 0 * ids, (np.arange(8) < np.array([[5], [8]]))[:, None])
     assert fused.works(implementation, "float32", *SHAPES) == is_used
@@ -174,7 +174,12 @@ def test_running_out_of_memory_gives_advice_and_no_dump(config, tmp_path, comman
     status, _, errors = command("train", *train_arguments(config, tmp_path))
     assert (status, "Largest" in errors) == (1, False)
     assert "Resume with --config.train.accumulation=3." in errors
-    assert list(memory.thriftier(8, 1, False)) == [(2, False), (4, False), (8, False), (8, True)]
+    assert list(memory.lower_memory_options(8, 1, False)) == [
+        (2, False),
+        (4, False),
+        (8, False),
+        (8, True),
+    ]
 
 
 def test_plan_says_how_to_get_the_compiler(command, monkeypatch):
@@ -280,7 +285,7 @@ import resource, sys, jax, numpy as np
 from bison_jax.runtime import allocator, devices
 
 devices.start()
-ceiling = allocator.Ceiling(int(sys.argv[1]))
+ceiling = allocator.FreeMemoryCeiling(int(sys.argv[1]))
 step = devices.map_all_devices(  # It needs 70 MB on the way.
     lambda x: jax.lax.while_loop(lambda y: y[0, 0] < 4, lambda y: y + 1, x[:, None] + x)[9, 9]
 )

@@ -33,7 +33,7 @@ def test_a_merged_update_computes_what_lora_trained():
     shares = lora.split(random_params(0.3), seed=0)
     assert set(shares.trained) == {"head", "layer_1"}
     shares = shares._replace(trained=jax.tree.map(lambda x: x + np.float32(0.1), shares.trained))
-    tokens, apart = source_tokens(pad([[1, 2, 3]], 1, 3)), trainable.joined(*shares[:2])
+    tokens, apart = source_tokens(pad([[1, 2, 3]], 1, 3)), trainable.join_params(*shares[:2])
     encode = jax.jit(lambda params: masked_lm.encode(ENCODER, params, tokens)[0])
     np.testing.assert_allclose(encode(apart), encode(lora.merge(shares)), atol=1e-4)
     assert np.abs(encode(apart) - encode(random_params(0.3))).max() > 0.01
@@ -85,11 +85,11 @@ def test_lora_above_a_frozen_layer_resumes_and_any_checkpoint_becomes_a_model(
 @pytest.mark.parametrize(("freeze", "trained"), [("embeddings", "01"), ("1", "1"), ("2", "")])
 def test_freezing_leaves_the_layers_above(config, freeze, trained):
     config.train.freeze = freeze
-    found = Trainable.of(config, Bison(ENCODER)).split(random_params(0.3), seed=0).trained
+    found = Trainable.from_config(config, Bison(ENCODER)).split(random_params(0.3), seed=0).trained
     assert set(found) == {"head", *(f"layer_{number}" for number in trained)}
     config.train.freeze = "3"
     with pytest.raises(UserError, match="how many of the 2 layers"):
-        Trainable.of(config, Bison(ENCODER))
+        Trainable.from_config(config, Bison(ENCODER))
 
 
 def test_warm_up_and_weight_decay_follow_their_keys():

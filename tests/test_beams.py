@@ -93,7 +93,7 @@ def test_a_narrow_beam_keeps_the_best_of_each_step():
 
 def test_one_beam_is_greedy_search(monkeypatch):
     greedy = searched(3, 1, no_repeat_ngram=2)
-    monkeypatch.setattr(BeamSearch, "of", lambda plain, *_: BeamSearch(plain, 1.0, beams=1))
+    monkeypatch.setattr(BeamSearch, "for_call", lambda plain, *_: BeamSearch(plain, 1.0, beams=1))
     one_beam = searched(3, 1, no_repeat_ngram=2)
     for (ours,), (expected,) in zip(one_beam, greedy, strict=True):
         assert ours[:2] == expected[:2]

@@ -44,7 +44,7 @@ def test_outputs_are_held_to_the_gold_lengths(paper_config):
     pairs = [
         workload.Pair("", [SPECIAL.cls, n, SPECIAL.sep], [1] * n + [SPECIAL.sep]) for n in lengths
     ]
-    measurement = ours.generate(workload.Job(paper_config, pairs, repeats=1))
+    measurement = ours.generate(workload.TimingJob(paper_config, pairs, repeats=1))
     assert list(map(len, measurement.outputs)) == lengths
     assert measurement.steps == 3
 

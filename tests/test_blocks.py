@@ -12,7 +12,7 @@ from bison_jax.data.batches import Batches, pad
 from bison_jax.method.layouts import block
 from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.method.layouts.full import FullLayout
-from bison_jax.method.passes import Keys, Memory, Query
+from bison_jax.method.passes import Keys, DecodeCache, Query
 from bison_jax.models import backbone, masked_lm
 from bison_jax.models.layers import empty_cache
 
@@ -100,7 +100,7 @@ def test_training_sees_what_the_cached_decoder_sees(encoder, reruns_beside, monk
     source_layers = jax.jit(network.prefill)(params, SOURCES).layers
     slot_layers = empty_cache(encoder, 2, network.slot_entries(SLOT_COUNT, read_count=BLOCK_SIZE))
     layers = jax.tree.map(lambda *parts: np.concatenate(parts, axis=2), source_layers, slot_layers)
-    cache = Memory(layers, filled=np.zeros(2, np.int32))
+    cache = DecodeCache(layers, filled=np.zeros(2, np.int32))
 
     logits = []
     for start in range(0, SLOT_COUNT, BLOCK_SIZE):

@@ -30,7 +30,7 @@ def trainer_of(config, **changes):
 
 
 def traced_step(trainer):
-    return str(jax.make_jaxpr(trainer._compiled_step)(*trainer._inputs(0, trainer._own_batch(0))))
+    return str(jax.make_jaxpr(trainer._compiled_step)(*trainer._inputs(0, trainer._host_batch(0))))
 
 
 def test_a_gpus_train_step_has_no_loop_and_the_same_losses(config, monkeypatch):
@@ -51,7 +51,7 @@ def test_a_gpus_train_step_has_no_loop_and_the_same_losses(config, monkeypatch):
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 def test_training_fuses_attention_unless_it_drops_out(config, monkeypatch, dropout):
     config.model.dropout, tried, works = dropout, [], fused.works
-    monkeypatch.setattr(fused, "FEWEST_QUERIES", 2)
+    monkeypatch.setattr(fused, "MIN_QUERIES", 2)
     monkeypatch.setattr(fused, "works", lambda *x: tried.append(works(*x)) or tried[-1])
     traced_step(trainer_of(config, fused_attention="xla"))
     assert set(tried) == (set() if dropout else {True})

@@ -212,7 +212,7 @@ def test_the_layout_shares_out_the_positions(keys, limits):
 
 
 def test_a_child_takes_after_its_parent_unless_told_otherwise():
-    parent = Settings.of(choose(get_config("dd_fast"), profile_of(), CPU, None).config)
+    parent = Settings.from_config(choose(get_config("dd_fast"), profile_of(), CPU, None).config)
     child = chosen({"train.update": "run"}, parent=parent, phrase_saving=0.9)
     keys = ["model.layout", "model.block_size", "data.max_target_length", "data.phrases"]
     assert [child[key] for key in keys] == ["block", 8, 100, False]

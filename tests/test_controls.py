@@ -195,7 +195,7 @@ def test_a_warm_model_compiles_nothing_more_and_serves_several_threads(paper):
 
 
 def test_generation_and_analysis_run_only_while_they_hold_the_devices(model, monkeypatch):
-    was_held, program, most = {}, runner.Call.program, runner.devices.most_lanes()
+    was_held, program, most = {}, runner.Call.program, runner.devices.max_lanes()
 
     def watched(call):
         def run(*inputs):

@@ -291,9 +291,9 @@ def test_an_output_does_not_depend_on_batch_size_neighbours_or_padding():
 @pytest.mark.parametrize("lengths", [[5], [5, 20], [*range(1, 23), *[3] * 400]])
 def test_lanes_change_no_output(lengths, monkeypatch):
     sources, run, lanes_used = make_sources(lengths), runner.run, []
-    monkeypatch.setattr(devices, "most_lanes", lambda: 1)
+    monkeypatch.setattr(devices, "max_lanes", lambda: 1)
     alone = decode_all("left_to_right", sources, None)
-    monkeypatch.setattr(devices, "most_lanes", lambda: 3)
+    monkeypatch.setattr(devices, "max_lanes", lambda: 3)
     monkeypatch.setattr(runner, "run", lambda x, n: lanes_used.append(min(len(x), n)) or run(x, n))
     assert decode_all("left_to_right", sources, None) == alone
     assert max(lanes_used) == min(len(lengths), 3)
@@ -301,7 +301,7 @@ def test_lanes_change_no_output(lengths, monkeypatch):
 
 @pytest.mark.parametrize(("layers", "width", "plan"), [(2, 128, (8, 32)), (12, 768, (3, 8))])
 def test_many_cores_do_not_multiply_a_large_models_cache(layers, width, plan, monkeypatch):
-    monkeypatch.setattr(devices, "most_lanes", lambda: 8)
+    monkeypatch.setattr(devices, "max_lanes", lambda: 8)
     config = dataclasses.replace(ENCODER, layers=layers, width=width)
     network = bison(BlockLayout(1), config)
     assert decoder_of(network, "left_to_right", T, 512).plan.lanes_and_rows(8192, 512) == plan

@@ -35,7 +35,7 @@ def model_of(family, has_pointer):
     if not has_pointer:
         return bison(BlockLayout(1), encoder), params
     network = with_pointer(BlockLayout(1), (1, 2, 9, SEP), encoder)
-    return network, network.completed(params, seed=0)
+    return network, network.complete_params(params, seed=0)
 
 
 @pytest.mark.parametrize(
@@ -100,10 +100,10 @@ def test_an_edit_that_is_seen_after_a_wrong_guess_is_guessed_in_the_next_pass():
     follows = np.zeros(DESCRIPTION["vocab_size"], int)
     follows[[MASK, 1, 7, 8, 2, 6, 9, 3]] = [1, 8, 2, 2, 9, 3, 3, SEP]
 
-    def model(rows, query, memory):
+    def model(rows, query, cache):
         before = query.slot_ids[0, query.read - 1]  # Slot -1 is the last, and stays covered.
         logits = jax.nn.one_hot(jax.numpy.array(follows)[before], len(follows))
-        return Pass(Prediction.of_all_tokens(logits), jax.numpy.ones(1, bool), memory)
+        return Pass(Prediction.of_all_tokens(logits), jax.numpy.ones(1, bool), cache)
 
     written = scheduler.decode(
         DraftAndVerify(

@@ -27,6 +27,8 @@ from support import (
 
 import bison_jax
 from bison_jax import UserError
+from bison_jax.codec.spelled.detokenize import detokenize
+from bison_jax.codec.spelled.spelling import Spelling
 from bison_jax.models import backbone, hub
 from bison_jax.text import template
 from bison_jax.text.tokenizer import Tokenizer
@@ -158,7 +160,7 @@ def test_special_tokens_are_the_checkpoints_and_typed_ones_are_text(small, famil
     assert tokenizer.special == (0, 2, 4, 1)
     (ids,) = tokenizer.encode([typed := "a </s> b<mask> <s> <pad>"])
     assert not set(ids) & set(tokenizer.special)
-    assert tokenizer.decode(ids, None) == typed
+    assert detokenize(tokenizer, ids, Spelling()) == typed
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -167,7 +169,7 @@ def test_a_template_keeps_its_spacing(small, family):
     word = tokenizer.encode(["a b"])[0][-1]
     ids = template.parse("a _ c _?", tokenizer).ids
     filled = [word if token == tokenizer.special.mask else token for token in ids]
-    assert tokenizer.decode(filled, None) == "a b c b?"
+    assert detokenize(tokenizer, filled, Spelling()) == "a b c b?"
 
 
 def test_the_positions_before_robertas_first_are_not_offered(small, pairs, tmp_path):
@@ -228,5 +230,5 @@ def test_a_revision_reaches_the_hub_and_is_refused_for_a_folder(config, monkeypa
     with pytest.raises(UserError, match="is for a model on the hub"):
         starting_point(config)
     config.model.name = "someone/model"
-    starting_point(config).params(config)
+    starting_point(config).initial_params()
     assert asked == 2 * [("someone/model", "v2")]  # for the tokeniser, and for the weights

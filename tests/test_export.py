@@ -134,7 +134,7 @@ def editor(backbone):
     codec = start.model.codec._with_phrases(phrases)
     codec = codec.with_vocabulary(codec.always_in_head)
     start = start._replace(model=start.model.with_codec(codec))
-    model = start.model.with_params(start.params(config))
+    model = start.model.with_params(start.initial_params())
     model = with_statistics(model, split_above=20, piece_length=12, reads_blanks=False)
     return replace(model, calibration=Calibration(0.5, 1.0))
 

@@ -11,7 +11,7 @@ from test_files import parquet, read
 
 from bison_jax import UserError
 from bison_jax.data import pairs
-from bison_jax.data.examples import Example, Request
+from bison_jax.data.examples import Example, ReadRequest
 
 EXPECTED = json.loads((CASES / "files/expected.json").read_bytes())
 BOTH = [Example("a", "b"), Example("c", "d")]
@@ -21,9 +21,9 @@ BOTH = [Example("a", "b"), Example("c", "d")]
 def test_each_kind_of_file_gives_its_pairs_and_its_sources(name):
     case, path = EXPECTED[name], str(CASES / "files" / name)
     source, target = case.get("source", "source"), case.get("target", "target")
-    rows = list(pairs.read(path, Request(source=source, target=target)))
+    rows = list(pairs.read(path, ReadRequest(source=source, target=target)))
     assert [[row.source, row.target] for row in rows] == case["pairs"]
-    sources = [row.source for row in pairs.read(path, Request(source=source, target=None))]
+    sources = [row.source for row in pairs.read(path, ReadRequest(source=source, target=None))]
     assert sources == list(dict.fromkeys(row.source for row in rows))
 
 
@@ -31,12 +31,12 @@ def test_each_kind_of_file_gives_its_pairs_and_its_sources(name):
 @pytest.mark.parametrize("target", ["target", None])
 def test_columns_without_names_are_asked_for_by_number(name, target):
     with pytest.raises(UserError, match="columns' numbers"):
-        list(pairs.read(str(CASES / "files" / name), Request(target=target)))
+        list(pairs.read(str(CASES / "files" / name), ReadRequest(target=target)))
 
 
 def test_a_header_that_is_read_as_a_pair_is_shown(caplog):
     caplog.set_level("INFO")
-    list(pairs.read(str(CASES / "files/other_header.txt"), Request()))
+    list(pairs.read(str(CASES / "files/other_header.txt"), ReadRequest()))
     assert "its first example is 'question', 'answer'" in caplog.text
 
 
@@ -109,7 +109,7 @@ def test_parallel_files_keep_their_lines_together(tmp_path):
     (tmp_path / "a.v2.fr.gz").write_bytes(gzip.compress(b"b\r\n\r\nd\r\n\r\n"))
     languages, expected = {"source": "en", "target": "fr"}, [BOTH[0], Example("x\ty", ""), BOTH[1]]
     assert read(tmp_path, "a.v2.en", "a\nx\ty\nc", **languages) == expected
-    assert list(pairs.read(str(tmp_path / "a.v2"), Request(**languages))) == expected
+    assert list(pairs.read(str(tmp_path / "a.v2"), ReadRequest(**languages))) == expected
     with pytest.raises(UserError, match=r"a.v2.fr.gz has a line 3, but .*a.v2.en ends"):
         read(tmp_path, "a.v2.en", "a\nc\n", **languages)
     with pytest.raises(UserError, match=r"Cannot open .*a.v2.de"):
@@ -147,5 +147,5 @@ def test_a_workbook_is_read_from_the_sheet_that_has_the_columns(tmp_path):
     for row in (["Our pairs"], [], ["Source", "Target"], first, [], second):
         sheet.append(row)
     book.save(tmp_path / "a.xlsx")
-    rows = list(pairs.read(str(tmp_path / "a.xlsx"), Request()))
+    rows = list(pairs.read(str(tmp_path / "a.xlsx"), ReadRequest()))
     assert rows == [Example(first[0], "2026-01-02"), Example("0.3", "")]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from bison_jax import UserError, get_config
 from bison_jax.data import files, pairs, predictions
-from bison_jax.data.examples import Example, Request
+from bison_jax.data.examples import Example, ReadRequest
 from bison_jax.tasks import load_splits, splits
 
 TEXT = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), max_size=12)
@@ -28,7 +28,7 @@ def rows_of(text):
 
 def read(folder, name, content, **request):
     (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return list(pairs.read(str(folder / name), Request(**request)))
+    return list(pairs.read(str(folder / name), ReadRequest(**request)))
 
 
 def table(rows, **dialect):
@@ -199,7 +199,7 @@ def test_what_is_beyond_the_limits_is_refused(tmp_path):
             read(tmp_path, name, content)
     os.truncate(tmp_path / "a.csv", files.FILE_LIMIT + 1)  # It takes no room on the disk.
     with pytest.raises(UserError, match="limit of 8 GiB"):
-        next(pairs.read(str(tmp_path / "a.csv"), Request()))
+        next(pairs.read(str(tmp_path / "a.csv"), ReadRequest()))
     (tmp_path / "a.gz").write_bytes(gzip.compress(field.encode()))
     with pytest.raises(UserError, match="larger than the limit"):
         files.open_text(str(tmp_path / "a.gz"), None, limit=100_000).__enter__()

@@ -13,13 +13,13 @@ from support import CASES, MULTILINGUAL, TEXT, TINY
 
 import bison_jax
 from bison_jax.data import pairs
-from bison_jax.data.examples import Example, Request, references
+from bison_jax.data.examples import Example, ReadRequest, references
 from bison_jax.text.codes import CAPITAL, GLUED, UPPER, form_of, token_of
 from bison_jax.training.judging.scorer import dev_loss
 from bison_jax.training.running import vocabulary
 from bison_jax.training.running.preparing import starting_point
 
-ROWS = [row for x in sorted(CASES.glob("text/*")) for row in pairs.read(str(x), Request())]
+ROWS = [row for x in sorted(CASES.glob("text/*")) for row in pairs.read(str(x), ReadRequest())]
 SOURCES = [row.source for row in ROWS]
 
 
@@ -90,7 +90,7 @@ def test_case_and_spacing_are_forms_and_other_white_space_is_bytes():
     ],
 )
 def test_real_text_takes_about_as_many_codes_as_plain_tokens(name, path, columns, real_data):
-    texts = references(list(pairs.read(str(real_data / path), Request("dev", *columns))))
+    texts = references(list(pairs.read(str(real_data / path), ReadRequest("dev", *columns))))
     codec = codec_of(name)
     encoded = codec.source_tokens(texts)
     assert [codec.decode(codes, "") for codes in encoded] == texts

@@ -51,12 +51,12 @@ def uncover(grammar=GRAMMAR, sampling=None):
     return Uncover(rules, SLOT_COUNT, STRATEGIES["left_to_right"], SLOT_COUNT, 1, len(VOCABULARY))
 
 
-def scripted_model(examples, query, memory):
+def scripted_model(examples, query, cache):
     """Gives each slot its fixed logits, in columns that run against the order of the tokens."""
     logits = jnp.asarray(LOGITS)[examples[:, None], query.read]
     tokens = jnp.tile(jnp.arange(len(VOCABULARY)), (len(logits), 1))
     prediction = Prediction(logits[..., ::-1], tokens[:, ::-1])
-    return Pass(prediction, jnp.ones(len(logits), bool), memory)
+    return Pass(prediction, jnp.ones(len(logits), bool), cache)
 
 
 def decode(search, sources=()):

@@ -118,7 +118,7 @@ for work in (
     hosts.on_first(lambda: fail(UserError("yours"))),
     hosts.on_first(lambda: fail(KeyError(lambda: "no pickle holds this"))),
     hosts.on_first(lambda: fail(SystemExit())),
-    lambda: hosts.shared_out(lambda items: [1 / item for item in items], [1, 0]),
+    lambda: hosts.distribute(lambda items: [1 / item for item in items], [1, 0]),
     hosts.on_first(hosts.on_first(lambda: "nested")),
 ):
     try:

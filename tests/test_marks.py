@@ -10,14 +10,14 @@ from support import CASES, MULTILINGUAL, TEXT, TINY
 
 import bison_jax
 from bison_jax.data import pairs
-from bison_jax.data.examples import Request, references
+from bison_jax.data.examples import ReadRequest, references
 from bison_jax.training.running.preparing import starting_point
 
 
 def read_text_cases():
     rows = []
     for path in sorted(CASES.glob("text/*")):
-        rows.extend(pairs.read(str(path), Request()))
+        rows.extend(pairs.read(str(path), ReadRequest()))
     return rows
 
 
@@ -67,7 +67,7 @@ def test_marks_stand_only_where_the_rules_would_guess_wrong():
     ],
 )
 def test_real_targets_come_back(name, path, columns, real_data):
-    rows = list(pairs.read(str(real_data / path), Request("dev", *columns)))
+    rows = list(pairs.read(str(real_data / path), ReadRequest("dev", *columns)))
     codec = codec_of(name, rows[::10])
     sources = [row.source for row in rows]
     encoded = codec.encode_targets(sources, references(rows))

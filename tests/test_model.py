@@ -143,7 +143,7 @@ def test_programs_are_dropped_before_the_memory_mappings_run_out(trained, monkey
     need(sys.platform == "linux", "only Linux has the limit")
     model = bison_jax.load(trained)
     expected = model.generate(["a b"])
-    monkeypatch.setattr(mappings, "_SMALL_SECONDS", 0)
+    monkeypatch.setattr(mappings, "_MIN_COMPILE_SECONDS", 0)
     model.generate(["a b"], no_repeat_ngram=3)
     before = mappings.count()
     monkeypatch.setattr(mappings, "_USABLE_SHARE", 0)

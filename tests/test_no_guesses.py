@@ -12,11 +12,11 @@ from test_files import read
 
 from bison_jax import UserError, commands
 from bison_jax.data import cells, pairs
-from bison_jax.data.examples import Example, Request
+from bison_jax.data.examples import Example, ReadRequest
 
 
 def unclear(name, **request):
-    return [row[:2] for row in pairs.read(str(CASES / "unclear" / name), Request(**request))]
+    return [row[:2] for row in pairs.read(str(CASES / "unclear" / name), ReadRequest(**request))]
 
 
 @pytest.mark.parametrize(
@@ -56,8 +56,8 @@ def test_of_several_sheets_that_fit_one_must_be_named(tmp_path):
         sheet["B2"].number_format = "0%"
     book.save(path)
     with pytest.raises(UserError, match=r"'Sheet', 'New'.*--sheet"):
-        list(pairs.read(path, Request()))
-    assert list(pairs.read(path, Request(sheet="new"))) == [Example("New", "25%")]
+        list(pairs.read(path, ReadRequest()))
+    assert list(pairs.read(path, ReadRequest(sheet="new"))) == [Example("New", "25%")]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_parquet_may_be_a_folder_and_hold_nanoseconds(tmp_path):
         times = pyarrow.array([number], pyarrow.timestamp("ns"))
         table = pyarrow.table({"source": times, "target": ["a"]})
         pyarrow.parquet.write_table(table, tmp_path / f"part-{number}.parquet")
-    sources = [row.source for row in pairs.read(str(tmp_path), Request())]
+    sources = [row.source for row in pairs.read(str(tmp_path), ReadRequest())]
     assert sources == [f"1970-01-01 00:00:00.00000000{number}" for number in (0, 1)]
 
 

@@ -169,7 +169,7 @@ def test_training_further_says_what_was_forgotten(fitted, tmp_path, command):
     file = write_table(tmp_path / "more.csv", [("source", "target"), *[("a b", '{"it": "l"}')] * 9])
     flags = (f"--config.train.init_from={fitted[1]}", "--config.train.steps=40", "--dev", file)
     status, said, log = command("train", file, *flags, "--workdir", tmp_path / "run")
-    before, after = selection.on_old_dev(json.loads(said))
+    before, after = selection.old_dev_scores(json.loads(said))
     assert status == 0 and before["exact_match"] == 100 > 50 > after["exact_match"]
     assert "It has forgotten" in log
 

@@ -85,7 +85,7 @@ def test_another_command_starts_afresh(change, generate, chunks, trained, tmp_pa
 
 
 def test_a_second_generate_on_one_output_is_refused(generate, tmp_path):
-    with output_file.opened(str(tmp_path / "out")) as (rows, _):
+    with output_file.open_output(str(tmp_path / "out")) as (rows, _):
         rows.write("the first")
         status, _, error = generate("out")
     assert (status, "Another process is writing" in error) == (2, True)

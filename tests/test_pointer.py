@@ -19,6 +19,7 @@ from support import (
     with_pointer,
 )
 
+from bison_jax.codec.spelled import unknown
 from bison_jax.data.batches import Batch, Padded, pad
 from bison_jax.inference import program
 from bison_jax.method import bison
@@ -30,8 +31,7 @@ from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.passes import Keys, Query, by_token
 from bison_jax.method.placeholders import Draw
 from bison_jax.models import backbone
-from bison_jax.text import unknown
-from bison_jax.training.running.trainable import Trainable, joined
+from bison_jax.training.running.trainable import Trainable, join_params
 
 CLS, SEP, MASK, PAD = SPECIAL
 T, HEAD = 7, (1, 2, 9, SEP)
@@ -100,7 +100,7 @@ def test_the_cursor_is_that_of_the_method(source, written):
 def test_a_tokens_probability_is_the_sum_over_its_entries_of_one_softmax():
     head, points = np.log([[0.5, 0.2, 0.2, 0.1]]), np.log([[9.0, 2, 3, 4, 9]])
     source = Padded(np.array([0, 2, 1, 2, 3]), np.array(4))  # [CLS] first, and padding last
-    probabilities = jax.nn.softmax(pointer.mixed(*jax.device_put((head, points, source))))
+    probabilities = jax.nn.softmax(pointer.mixed_logits(*jax.device_put((head, points, source))))
     np.testing.assert_allclose(probabilities, [[0.05, 0.32, 0.62, 0.01]], rtol=1e-5)
 
 
@@ -110,18 +110,18 @@ def answers(network, params, hidden):
 
     @jax.jit
     def first():
-        memory = program.empty_memory(network, params, 9, 2, Query(np.ones(T), None, np.ones(size)))
+        cache = program.empty_memory(network, params, 9, 2, Query(np.ones(T), None, np.ones(size)))
         rows = np.arange(2)[:, None]
-        return memory and program.put_into(memory, rows, network.prefill(params, sources))
+        return cache and program.put_into(cache, rows, network.prefill(params, sources))
 
-    memory, found, step = first(), [], jax.jit(functools.partial(network.run_pass, params, sources))
+    cache, found, step = first(), [], jax.jit(functools.partial(network.run_pass, params, sources))
     for start in range(0, T, size):
         slot_ids = np.where(hidden & (np.arange(T) >= start), MASK, BATCH.targets.ids)
         query = Query(slot_ids, np.ones((2, T), bool), np.tile(start + np.arange(size), (2, 1)))
-        answer = step(query, memory)
+        answer = step(query, cache)
         if not answer.is_ready.all():
-            answer = step(query, answer.memory)
-        memory = answer.memory
+            answer = step(query, answer.cache)
+        cache = answer.cache
         logits = jax.vmap(by_token, (0, 0, None))(*answer.prediction[:2], ENCODER.vocab_size)
         found.append(jax.nn.log_softmax(logits))
     return np.hstack(found)[:, :T]
@@ -183,7 +183,7 @@ def test_tables_of_the_used_rows_change_no_loss_and_unwritable_tokens_carry_none
     assert len(shares.trained["words"]["embedding"]) == 12
     jax.tree.map(np.testing.assert_array_equal, trainable.merge(shares), params)
     whole = loss(network, params, batch)
-    np.testing.assert_allclose(loss(network, joined(*shares[:2]), batch), whole, rtol=1e-5)
+    np.testing.assert_allclose(loss(network, join_params(*shares[:2]), batch), whole, rtol=1e-5)
     assert whole.tokens == len(TARGETS[0]) + 2 and whole.total < 1000
 
 
@@ -224,9 +224,9 @@ def test_a_users_strategy_sees_all_tokens_and_gets_what_the_few_writable_ones_gi
 
 
 def test_a_copied_unknown_token_is_traced_by_its_neighbours_and_else_by_its_order():
-    assert unknown.sources_of([2, 0, 9, 1, 0], [1, 0, 5, 5, 2, 0], unknown=0) == {1: 5, 4: 1}
-    assert unknown.sources_of([0, 9, 9, 0], [1, 0, 2, 2, 0], unknown=0) == {0: 1, 3: 4}
-    assert unknown.sources_of([0], [1], unknown=0) == {}
+    assert unknown.trace_to_source([2, 0, 9, 1, 0], [1, 0, 5, 5, 2, 0], unknown=0) == {1: 5, 4: 1}
+    assert unknown.trace_to_source([0, 9, 9, 0], [1, 0, 2, 2, 0], unknown=0) == {0: 1, 3: 4}
+    assert unknown.trace_to_source([0], [1], unknown=0) == {}
 
 
 @pytest.mark.parametrize(("vocabulary", "controls"), [(None, {}), (HEAD, {}), (HEAD, {"beams": 2})])

@@ -11,9 +11,9 @@ from support import write_table
 from bison_jax import UserError, get_config
 from bison_jax.config import DataConfig
 from bison_jax.data import pairs
-from bison_jax.data.examples import Example, Request, group_by_source
+from bison_jax.data.examples import Example, ReadRequest, group_by_source
 from bison_jax.tasks import dailydialog, load_splits, sharc
-from bison_jax.tasks.sharc_dialogue import Dialogue
+from bison_jax.tasks.sharc.dialogue import Dialogue
 
 
 def entry(number=0, **changes):
@@ -51,7 +51,7 @@ def test_a_sharc_source_has_the_history_in_either_spelling_and_no_evidence():
 def test_a_faulty_sharc_file_is_explained(tmp_path, entries, message):
     (tmp_path / "a.json").write_text(json.dumps(entries))
     with pytest.raises(UserError, match=message):
-        list(sharc.read(str(tmp_path / "a.json"), Request()))
+        list(sharc.read(str(tmp_path / "a.json"), ReadRequest()))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
@@ -59,7 +59,7 @@ def test_a_faulty_sharc_file_is_explained(tmp_path, entries, message):
 def test_the_named_sets_read_alike_however_they_are_saved(tmp_path, encoding, pack):
     def read(reader, text):
         (tmp_path / "file").write_bytes(pack(text.replace("\n", "\r\n").encode(encoding)))
-        return list(reader.read(str(tmp_path / "file"), Request(encoding=named)))
+        return list(reader.read(str(tmp_path / "file"), ReadRequest(encoding=named)))
 
     named = encoding if encoding == "cp1252" else None
     assert read(dailydialog, "\nCafé ? __eou__ Sí __eou__\n\n") == [Example("Café ?", "Sí")]
@@ -142,7 +142,7 @@ def test_dailydialog_reads_alike_nested_zipped_and_extracted(tmp_path, monkeypat
     every_turn = load("dd", every_turn=True)
     assert every_turn["train"] == [Example("Hi .", "Who ?"), Example("Hi . Who ?", "train")]
     assert len(every_turn["test"]) == 1
-    (only,) = dailydialog.read(str(tmp_path / "zipped/dailydialog/validation.zip"), Request())
+    (only,) = dailydialog.read(str(tmp_path / "zipped/dailydialog/validation.zip"), ReadRequest())
     assert only.target == "validation"
 
 
@@ -158,7 +158,7 @@ def test_dailydialog_reads_alike_nested_zipped_and_extracted(tmp_path, monkeypat
 def test_a_faulty_dailydialog_file_is_explained(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(UserError, match=message):
-        list(dailydialog.read(str(tmp_path / name), Request()))
+        list(dailydialog.read(str(tmp_path / name), ReadRequest()))
 
 
 def test_the_demo_is_seeded_and_holds_out_whole_rules():
@@ -177,7 +177,9 @@ def test_the_demo_is_seeded_and_holds_out_whole_rules():
 def test_the_real_files_have_their_published_sizes(real_data):
     assert [len(rows) for rows in load("dd").values()] == [11118, 1000, 1000]
     assert len(load("dd", every_turn=True)["train"]) == 76053
-    dev = list(sharc.read(sharc.locate("test"), Request()))
+    dev = list(sharc.read(sharc.locate("test"), ReadRequest()))
     assert (len(dev), sum(row.target == "Yes" for row in dev)) == (2270, 804)
-    e2e = list(pairs.read(str(real_data / "e2e/devset.csv"), Request(source="mr", target="ref")))
+    e2e = list(
+        pairs.read(str(real_data / "e2e/devset.csv"), ReadRequest(source="mr", target="ref"))
+    )
     assert (len(e2e), len(group_by_source(e2e))) == (4672, 547)

@@ -7,7 +7,7 @@ import pytest
 import bison_jax
 from bison_jax.inference.decoder import Decoder
 from bison_jax.inference.jobs import Output
-from bison_jax.text import records
+from bison_jax.text import records, strict_json
 
 
 @pytest.mark.parametrize(
@@ -22,7 +22,7 @@ from bison_jax.text import records
     ],
 )
 def test_a_fault_is_named(text, fault):
-    found = records.fault(text, ("a", "b"))
+    found = strict_json.fault(text, ("a", "b"))
     assert found is None if fault is None else fault in found
 
 

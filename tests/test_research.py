@@ -10,7 +10,7 @@ from support import ROOT, SPECIAL, logged, scripted, write_table
 
 import bison_jax
 from bison_jax import UserError
-from bison_jax.decoding.searches.uncover import STEPS_A_SLOT
+from bison_jax.decoding.searches.uncover import MAX_STEPS_PER_SLOT
 
 SOURCES = ["a b c", "b b a d c", "c a a"]
 
@@ -79,9 +79,9 @@ def test_covering_again_ends_within_its_bound_and_a_covered_end_frees_later_slot
             return written
 
     found = scripted([table(0, SPECIAL.sep, 2, 3)], Restless())
-    assert (found.steps[0], found.length[0]) == (4 * STEPS_A_SLOT + 1, 1)
+    assert (found.steps[0], found.length[0]) == (4 * MAX_STEPS_PER_SLOT + 1, 1)
     in_blocks = scripted([table(0, 1, 2, 3)], Restless(), block_size=2)
-    assert in_blocks.order[0].tolist() == 2 * [2 * STEPS_A_SLOT] + 2 * [4 * STEPS_A_SLOT + 1]
+    assert in_blocks.order[0].tolist() == 2 * [2 * MAX_STEPS_PER_SLOT] + 2 * [4 * MAX_STEPS_PER_SLOT + 1]
 
 
 def test_the_mask_predict_example_writes_the_least_sure_tokens_last(paper, command, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 from support import CASES, write_table
 
 from bison_jax import get_config
-from bison_jax.data.examples import Example, Request
+from bison_jax.data.examples import Example, ReadRequest
 from bison_jax.scoring import bleu, lookup, sharc, tally
 from bison_jax.tasks import sharc as sharc_data
 from bison_jax.training.judging import selection
@@ -53,7 +53,7 @@ def test_sharc_matches_the_official_evaluator(real_data, known_scores, evaluate,
 
 
 def test_yes_to_everything_matches_the_official_evaluator(real_data):
-    gold = [[row.target] for row in sharc_data.read(str(real_data / "sharc"), Request())]
+    gold = [[row.target] for row in sharc_data.read(str(real_data / "sharc"), ReadRequest())]
     scores = sharc.scores(["Yes"] * len(gold), gold)
     assert [scores[key] for key in SHARC_KEYS] == [35.42, 25, 0, 0, 0, 0]
 
@@ -153,7 +153,7 @@ def test_the_lookup_has_its_known_scores_on_dailydialog(real_data, known_scores,
 
 
 def test_the_lookup_equals_a_dense_one_however_it_is_chunked(monkeypatch):
-    monkeypatch.setattr(lookup, "_AT_ONCE", 7)
+    monkeypatch.setattr(lookup, "_CHUNK_SIZE", 7)
     random = np.random.default_rng(0)
     train, asked = (random.poisson(0.5, (size, 26)) for size in (40, 20))
     train[:, 0] = 0  # a token that only the queries have
@@ -225,7 +225,7 @@ def test_sacrebleu_splits_words_as_suits_the_script(command):
 
 def test_pairs_selects_by_a_score_that_sees_marks_and_shows_it_first(command):
     scores, config = scores_of_case(command, "vietnamese"), get_config("pairs")
-    assert list(scores)[1] == selection.name_of(config) == "chrf"
+    assert list(scores)[1] == selection.score_name(config) == "chrf"
     assert scores["chrf"] < 50 and scores["bleu_4"] == 100
     config.data.task = "dailydialog"
-    assert selection.name_of(config) == "precision_4"
+    assert selection.score_name(config) == "precision_4"

@@ -15,7 +15,7 @@ from support import DESCRIPTION, ENCODER, as_in_the_paper, make_config
 
 import bison_jax
 from bison_jax.codec import CODECS
-from bison_jax.codec.spelled import Spelled
+from bison_jax.codec.spelled import SpelledCodec
 from bison_jax.decoding.searches import SEARCHES, Search
 from bison_jax.decoding.searches.uncover import Uncover
 from bison_jax.method.bison import Bison
@@ -98,7 +98,7 @@ class TokensLeft(Hint):
     name = "tokens_left"
 
     @classmethod
-    def of(cls, codec):
+    def for_codec(cls, codec):
         return cls()
 
     def init(self, config, key):
@@ -119,7 +119,7 @@ class WithSummary(Wrapper):
     """Adds a projection of [CLS] to each slot's state."""
 
     @classmethod
-    def of(cls, codec, inner):
+    def for_codec(cls, codec, inner):
         return cls(inner)
 
     def init(self, config, key):
@@ -139,10 +139,10 @@ class WithSummary(Wrapper):
         return self.inner.loss(params, self._summed(reading), *rest)
 
     def _summed(self, reading):
-        return reading._replace(states=reading.states + reading.kept["summary"])
+        return reading._replace(states=reading.states + reading.source_features["summary"])
 
 
-class Backwards(Spelled):
+class Backwards(SpelledCodec):
     """The network writes a target from its last token to its first."""
 
     def target_tokens(self, sources, targets):
@@ -158,7 +158,7 @@ class NoStutter(Search, struct.PyTreeNode):
     plain: Uncover
 
     @classmethod
-    def of(cls, plain, controls, guide):
+    def for_call(cls, plain, controls, guide):
         return cls(plain) if controls.max_length == 99 else None
 
     def init(self, source, template):

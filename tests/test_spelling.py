@@ -9,7 +9,7 @@ from bison_jax.codec.spelled import SpelledCodec
 from bison_jax.codec.spelled.detokenize import detokenize
 from bison_jax.codec.spelled.spelling import Spelling
 from bison_jax.data import pairs
-from bison_jax.data.examples import Example, Request
+from bison_jax.data.examples import Example, ReadRequest
 from bison_jax.models import hub
 from bison_jax.text import fit
 from bison_jax.text.privacy import MIN_ROWS_TO_SAVE
@@ -77,7 +77,7 @@ def test_restoring_never_changes_the_tokens_that_are_scored(tokenizer, text, sou
 
 
 def test_e2e_references_come_back_readable(tokenizer, real_data):
-    request = Request(source="mr", target="ref")
+    request = ReadRequest(source="mr", target="ref")
     train = list(pairs.read(str(real_data / "e2e/trainset.csv"), request))
     dev = list(pairs.read(str(real_data / "e2e/devset.csv"), request))
     spelling = learn_spelling(tokenizer, train)

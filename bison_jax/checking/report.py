@@ -89,7 +89,7 @@ def _agreement_of_all_hosts(backbone: epath.Path, params: Params) -> list[Findin
         return [_collect_findings("agreement", lambda: agreement.findings(backbone, params))]
 
     # With as many items as hosts, each host gets exactly one.
-    findings_by_host = hosts.shared_out(check_this_host, range(hosts.count()))
+    findings_by_host = hosts.distribute(check_this_host, range(hosts.count()))
     findings = list(findings_by_host[0])
     for host in range(1, len(findings_by_host)):
         for finding in findings_by_host[host]:

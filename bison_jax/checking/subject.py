@@ -69,7 +69,7 @@ def model(backbone: epath.Path, dtype: str, is_cached: bool) -> Model:
 def params(backbone: epath.Path) -> Params:
     """Draws weights with sharp attention. Fresh ones attend too evenly for a fault to show."""
     network = model(backbone, "float32", is_cached=True).network
-    drawn = network.completed({}, seed=0)
+    drawn = network.complete_params({}, seed=0)
     factor = np.float32(_ATTENTION_SHARPNESS / network.config.width**0.5)
     for number in range(network.config.layers):
         for name in ("query", "key"):

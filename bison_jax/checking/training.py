@@ -71,7 +71,7 @@ def _make_trainer(
     rows = subject.examples(batch_size, _SOURCE_LIMIT - 2, _SLOTS)
     run = choose_and_prepare(config, {"train": rows})
     network = run.model.network
-    return Trainer(run.config, network, run.batches, network.completed(params, seed=0))
+    return Trainer(run.config, network, run.batches, network.complete_params(params, seed=0))
 
 
 def _losses_of_next(trainer: Trainer, steps: int) -> np.ndarray:

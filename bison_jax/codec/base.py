@@ -14,7 +14,7 @@ from bison_jax.data.examples import Example
 from bison_jax.settings import Settings
 from bison_jax.tasks import TASKS
 from bison_jax.tasks.base import Task
-from bison_jax.text import fields, records, template
+from bison_jax.text import fields, strict_json, template
 from bison_jax.text.codes import token_of
 from bison_jax.text.phrases import Phrase
 from bison_jax.text.tokenizer import Encoded, LocatedToken, SpecialTokens, Tokenizer
@@ -132,7 +132,7 @@ class Codec(abc.ABC):
         """Returns why an output must not be handed back, or None if it may be."""
         if self.statistics.json_keys is None:
             return None
-        reason = records.fault(text, self.statistics.json_keys)
+        reason = strict_json.fault(text, self.statistics.json_keys)
         if not reason:
             return None
         return f"The model wrote no valid JSON for this source: {reason}."

@@ -36,7 +36,9 @@ class DataStatistics:
     json_keys: tuple[str, ...] | None = None
 
     @classmethod
-    def of(cls, rows: Sequence[Example], lengths: Iterable[np.ndarray], may_split: bool) -> Self:
+    def measure(
+        cls, rows: Sequence[Example], lengths: Iterable[np.ndarray], may_split: bool
+    ) -> Self:
         """Measures the training rows.
 
         `lengths` has two arrays: the tokens of each source and of each target, without special

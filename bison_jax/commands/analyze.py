@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from bison_jax.commands import flags, input_files
 from bison_jax.errors import UserError
-from bison_jax.runtime.imports import needed
+from bison_jax.runtime.imports import import_required
 
 if TYPE_CHECKING:
     from bison_jax.inference.analysis.analysis import Analysis
@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    matplotlib = needed("matplotlib", "analyze")
+    matplotlib = import_required("matplotlib", "analyze")
 
     from bison_jax.inference.saved_model import find_model
 

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from bison_jax.commands import flags
 from bison_jax.inference.generation import PLACEHOLDER_SIGN, Generation, uncovering
 from bison_jax.runtime.log import printable
-from bison_jax.tasks.conversation import Conversation, Source
+from bison_jax.tasks.conversation import Conversation, SourceText
 
 _log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def _hold_conversation(conversation: Conversation, answer: Callable[[str], str])
     with contextlib.suppress(StopIteration):
         turn = next(conversation)
         while True:
-            if isinstance(turn, Source):
+            if isinstance(turn, SourceText):
                 reply = answer(str(turn))
             else:
                 reply = _ask_user(turn)

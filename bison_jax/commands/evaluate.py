@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 from bison_jax.commands import flags, input_files, output_file
 from bison_jax.commands.generate import warn_of_limits
 from bison_jax.data import predictions, sheets
-from bison_jax.data.examples import Example, Group, Request, references
+from bison_jax.data.examples import Example, Group, ReadRequest, references
 from bison_jax.errors import UserError
-from bison_jax.scoring.alignment import align, one_by_one
+from bison_jax.scoring.alignment import align, examples_to_score
 
 if TYPE_CHECKING:
     from bison_jax.inference.saved_model import SavedModel
@@ -109,7 +109,7 @@ def run(arguments: argparse.Namespace) -> None:
             systems.append(align(file, rows, all_groups, len(groups), task.has_own_ids))
     if saved is not None:
         systems.insert(0, _generate_outputs(saved, groups, arguments.batch_size, controls))
-    groups, outputs_by_system = one_by_one(groups, *systems)
+    groups, outputs_by_system = examples_to_score(groups, *systems)
     outputs = outputs_by_system[0]
 
     # 4. Score them.
@@ -132,18 +132,20 @@ def _with_bleu_tokenizer(task: "Task", tokenizer_name: str) -> "Task":
     return dataclasses.replace(task, metrics=metrics)
 
 
-def _gold_request(arguments: argparse.Namespace, saved: "SavedModel | None") -> Request:
+def _gold_request(arguments: argparse.Namespace, saved: "SavedModel | None") -> ReadRequest:
     """Returns what to take from the gold file. The columns default to the model's."""
     if saved is None:
-        defaults = Request()
+        defaults = ReadRequest()
     else:
-        defaults = Request(source=saved.settings.source_column, target=saved.settings.target_column)
+        defaults = ReadRequest(
+            source=saved.settings.source_column, target=saved.settings.target_column
+        )
     target = arguments.target or defaults.target
     return input_files.request_from_flags(arguments, defaults.source, target)
 
 
 def _train_reader(
-    task: "Task", path: str, gold_request: Request
+    task: "Task", path: str, gold_request: ReadRequest
 ) -> Callable[[], Iterator[Example]]:
     """Returns a function that reads the training rows."""
     train_request = dataclasses.replace(gold_request, split="train")
@@ -192,8 +194,8 @@ def _prepare_rows_path(arguments: argparse.Namespace) -> None:
 
 def _write_rows(path: str, rows: list[dict[str, Any]]) -> None:
     if path.lower().endswith(".xlsx"):
-        Path(path).expanduser().write_bytes(sheets.workbook({"rows": rows}))
+        Path(path).expanduser().write_bytes(sheets.to_xlsx({"rows": rows}))
         return
-    with output_file.opened(path) as destination:
+    with output_file.open_output(path) as destination:
         destination.discard_old_rows()
         destination.rows.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)

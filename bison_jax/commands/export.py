@@ -7,7 +7,7 @@ from etils import epath
 
 from bison_jax.commands import flags
 from bison_jax.errors import UserError
-from bison_jax.runtime.imports import needed
+from bison_jax.runtime.imports import import_required
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +60,7 @@ def _export_to_onnx(arguments: argparse.Namespace, folder: epath.Path) -> None:
     if arguments.overrides:
         raise UserError(f"{arguments.overrides[0]} has no effect with --format. Drop it.")
     for package in ("onnx", "onnxruntime"):
-        needed(package, "--format onnx", extra="onnx")
+        import_required(package, "--format onnx", extra="onnx")
 
     from bison_jax.exporting import checking
     from bison_jax.exporting.folder import export

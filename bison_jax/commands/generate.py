@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> None:
     # 2. Generate and write. The model reads ahead of the writing, so each has its own iterator.
     examples_to_write, examples_for_model = itertools.tee(examples)
     problems = _ProblemCounts()
-    with output_file.opened(arguments.output or "-") as destination:
+    with output_file.open_output(arguments.output or "-") as destination:
         journal = None
         if destination.journal is not None:
             journal = Journal(destination.journal, _job_identity(saved, arguments, controls))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from bison_jax.commands import flags
 from bison_jax.data import files, plain_lines
-from bison_jax.data.examples import Example, Request
+from bison_jax.data.examples import Example, ReadRequest
 from bison_jax.errors import UserError, check_choice
 from bison_jax.settings import Settings
 
@@ -26,9 +26,9 @@ def task_named(name: str) -> "Task":
 
 def request_from_flags(
     arguments: argparse.Namespace, default_source: str, target: str | None
-) -> Request:
+) -> ReadRequest:
     """Returns what to take from a file, as --source, --encoding and --sheet describe it."""
-    return Request(
+    return ReadRequest(
         split="test",
         source=arguments.source or default_source,
         target=target,

@@ -35,7 +35,7 @@ class Destination(NamedTuple):
 
 
 @contextlib.contextmanager
-def opened(output: str) -> Iterator[Destination]:
+def open_output(output: str) -> Iterator[Destination]:
     """Opens a file, a device, or the standard output for "-".
 
     A path that cannot be opened raises UserError, and a write that fails later raises RunError.

@@ -9,7 +9,7 @@ from pathlib import PurePath
 
 from bison_jax.commands import flags
 from bison_jax.errors import UserError
-from bison_jax.runtime.imports import needed
+from bison_jax.runtime.imports import import_required
 from bison_jax.serving import limits
 
 _log = logging.getLogger(__name__)
@@ -37,8 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    uvicorn = needed("uvicorn", "serve", extra="serve")
-    needed("fastapi", "serve", extra="serve")
+    uvicorn = import_required("uvicorn", "serve", extra="serve")
+    import_required("fastapi", "serve", extra="serve")
 
     from bison_jax.inference.saved_model import find_model
     from bison_jax.serving.access import Access, is_loopback_host, origin_of

@@ -15,7 +15,7 @@ _AnyPath = Path | zipfile.Path  # on the disk, or inside an archive
 _SKIPPED_PREFIXES = (".", "__MACOSX")
 
 
-def holds(folder: Path, name: str) -> bool:
+def contains_file(folder: Path, name: str) -> bool:
     """Returns whether there is a file called `name` anywhere below `folder`, zipped or not."""
     if not folder.is_dir():
         return False

@@ -20,24 +20,24 @@ from bison_jax.data.buckets import (
 )
 
 TokenIds = Sequence[int] | np.ndarray
-A = TypeVar("A")  # NumPy's arrays on the host, and JAX's on a device
+ArrayT = TypeVar("ArrayT")  # NumPy's arrays on the host, and JAX's on a device
 
 # The batch that is being built and the one that is being logged may lie in different epochs.
 _CACHED_EPOCHS = 2
 _SOURCE_DROPOUT_STREAM = 1  # keeps the draws of a step apart from those of an epoch
 
 
-class Padded(NamedTuple, Generic[A]):
+class Padded(NamedTuple, Generic[ArrayT]):
     """Holds texts of several lengths. The lengths tell where padding starts; its id is unused."""
 
-    ids: Int[A, "B width"]
-    lengths: Int[A, "B"]
+    ids: Int[ArrayT, "B width"]
+    lengths: Int[ArrayT, "B"]
 
 
-class Batch(NamedTuple, Generic[A]):
-    sources: Padded[A]  # with [CLS] and [SEP]
-    targets: Padded[A]  # with the closing [SEP]; of length 0 in a filler row
-    places: Int[A, "B"]  # each row's index in the global batch
+class Batch(NamedTuple, Generic[ArrayT]):
+    sources: Padded[ArrayT]  # with [CLS] and [SEP]
+    targets: Padded[ArrayT]  # with the closing [SEP]; of length 0 in a filler row
+    places: Int[ArrayT, "B"]  # each row's index in the global batch
     tracks: Any = None  # the hints' tracks, where the host has computed them
 
 

@@ -8,7 +8,7 @@ import itertools
 import re
 from collections.abc import Collection, Iterable
 
-from bison_jax.data.examples import Request
+from bison_jax.data.examples import ReadRequest
 from bison_jax.errors import UserError
 
 _COLUMN_NUMBER = re.compile(r"\s*[0-9]{1,6}\s*")
@@ -17,13 +17,13 @@ _MAX_LISTED_NAME_LENGTH = 40
 
 
 @functools.lru_cache(maxsize=1024)
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
     """Returns the name as it is compared: case-folded, singly spaced, with no byte order mark."""
     words = name.replace("\ufeff", "").casefold().split()
     return " ".join(words)
 
 
-def wanted(request: Request, available: Collection[str] = ()) -> list[str]:
+def requested_names(request: ReadRequest, available: Collection[str] = ()) -> list[str]:
     """Returns the names of the source's columns, and then those of the target's.
 
     Commas separate several names, and a number gives a column's position. Neither holds where a
@@ -36,22 +36,22 @@ def wanted(request: Request, available: Collection[str] = ()) -> list[str]:
     return [by_number.get(_column_number(name), name) for name in names]
 
 
-def source_count(request: Request, available: Collection[str] = ()) -> int:
+def source_count(request: ReadRequest, available: Collection[str] = ()) -> int:
     """Returns how many of the requested columns belong to the source."""
     return len(_split_names(request.source, available))
 
 
-def are_numbers(request: Request) -> bool:
+def are_numbers(request: ReadRequest) -> bool:
     """Returns whether all columns are requested by number."""
-    return all(_column_number(name) for name in wanted(request))
+    return all(_column_number(name) for name in requested_names(request))
 
 
-def missing(request: Request, available: Collection[str]) -> list[str]:
+def missing(request: ReadRequest, available: Collection[str]) -> list[str]:
     """Returns the names of the requested columns that the file lacks."""
-    return _absent_names(wanted(request, available), available)
+    return _absent_names(requested_names(request, available), available)
 
 
-def require(request: Request, available: Collection[str], place: str, advice: str = "") -> None:
+def require(request: ReadRequest, available: Collection[str], place: str, advice: str = "") -> None:
     """Refuses a file that lacks a requested column, or has two of one name among those it needs.
 
     `advice` is added to the message for a missing column.
@@ -63,9 +63,9 @@ def require(request: Request, available: Collection[str], place: str, advice: st
             f"{place}: no column {name!r}. Found: {list_for_message(available)}. Name the {role} "
             f"column with --{role}, or with --config.data.{role} in training.{advice}"
         )
-    normalized_names = [folded(name) for name in available]
-    for used_name in {*wanted(request, available), "id"}:
-        name = folded(used_name)
+    normalized_names = [normalize_name(name) for name in available]
+    for used_name in {*requested_names(request, available), "id"}:
+        name = normalize_name(used_name)
         if normalized_names.count(name) > 1:
             raise UserError(f"{place}: two columns are named {name!r}. Rename one.")
 
@@ -81,14 +81,14 @@ def _split_names(given: str | None, available: Collection[str]) -> list[str]:
     """Splits the user's text at its commas, unless the whole of it is a column's name."""
     if given is None:
         return []
-    if folded(given) in map(folded, available):
+    if normalize_name(given) in map(normalize_name, available):
         return [given.strip()]
     return [name.strip() for name in given.split(",")]
 
 
 def _absent_names(names: list[str], available: Collection[str]) -> list[str]:
-    normalized_names = {folded(name) for name in available}
-    return [name for name in names if folded(name) not in normalized_names]
+    normalized_names = {normalize_name(name) for name in available}
+    return [name for name in names if normalize_name(name) not in normalized_names]
 
 
 def _column_number(name: str) -> int:

@@ -39,7 +39,7 @@ def locate(data_set: str, name: str, addresses: Sequence[Address]) -> str:
     If the file is not there yet, the addresses are tried in turn.
     """
     folder = folder_of(data_set)
-    if archives.holds(folder, name):
+    if archives.contains_file(folder, name):
         return str(folder)
     failures = []
     for url, sha256 in addresses:

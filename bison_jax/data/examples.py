@@ -19,7 +19,7 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """Says what to read from a file. Each reader uses the fields that apply to its format."""
 
     split: str = "test"  # picks a file out of an archive or folder: train, dev or test

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bison_jax.data import columns, files
-from bison_jax.data.examples import Record, Records, Request
+from bison_jax.data.examples import ReadRequest, Record, Records
 from bison_jax.errors import UserError
 
 _MAX_LISTED_KEYS = 10
@@ -53,7 +53,7 @@ def is_object(line: str) -> bool:
         return False
 
 
-def read(path: str, request: Request) -> Records:
+def read(path: str, request: ReadRequest) -> Records:
     """Yields the records of a .json file. An entry's key becomes its id, unless it has one."""
     text = files.read_text(path, request.encoding)
     for place, entry, key in entries(text, path, request):
@@ -65,7 +65,7 @@ def read(path: str, request: Request) -> Records:
             record = {request.source: entry}
         else:
             raise UserError(f"{path}, {place}: expected a JSON object with named fields.")
-        if key is not None and "id" not in map(columns.folded, record):
+        if key is not None and "id" not in map(columns.normalize_name, record):
             record = {**record, "id": key}
         yield place, record
 
@@ -88,7 +88,7 @@ def parse_lines(lines: Iterable[str], name: str) -> Records:
 
 
 def entries(
-    text: str, name: str, request: Request | None = None
+    text: str, name: str, request: ReadRequest | None = None
 ) -> Iterator[tuple[str, Any, str | None]]:
     """Yields the place, value and key of each entry of a list, an object by id, or JSON Lines.
 
@@ -133,7 +133,7 @@ def text_field(record: object, key: str, place: str) -> str:
     return files.checked_text(value, place)
 
 
-def _keys_are_columns(content: dict[str, Any], request: Request | None) -> bool:
+def _keys_are_columns(content: dict[str, Any], request: ReadRequest | None) -> bool:
     """Returns whether the request gives columns by name, and the object has a key for each."""
     if request is None or columns.are_numbers(request):
         return False

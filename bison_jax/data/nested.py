@@ -3,7 +3,7 @@
 from typing import Any
 
 from bison_jax.data import columns
-from bison_jax.data.examples import Record, Request
+from bison_jax.data.examples import ReadRequest, Record
 
 _MAX_DEPTH = 8
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
@@ -29,7 +29,7 @@ def add_inner_fields(record: Record, depth: int = _MAX_DEPTH) -> Record:
     return record | inner_fields if inner_fields else record
 
 
-def add_chat_columns(record: Record, request: Request) -> Record:
+def add_chat_columns(record: Record, request: ReadRequest) -> Record:
     """Returns the record with a source and a target that are made from its chat, if it has one.
 
     The last answer is the target, and the turns before it are the source.
@@ -60,7 +60,7 @@ def turn_content(value: object) -> object:
 def _chat_turns(record: Record) -> list[dict[str, Any]] | None:
     """Returns the value of the first column that is named like a chat, if it is a list of turns."""
     for name, value in record.items():
-        if columns.folded(name) in _CHAT_COLUMNS:
+        if columns.normalize_name(name) in _CHAT_COLUMNS:
             is_chat = isinstance(value, list) and all(isinstance(turn, dict) for turn in value)
             return value if is_chat else None
     return None

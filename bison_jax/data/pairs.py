@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator
 
 from bison_jax.data import columns, files, nested, readers
-from bison_jax.data.examples import Example, Record, Records, Request
+from bison_jax.data.examples import Example, ReadRequest, Record, Records
 from bison_jax.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -14,12 +14,12 @@ _log = logging.getLogger(__name__)
 _RECORDS_THAT_NAME_COLUMNS = 1000  # The keys of these first records count as the file's columns.
 
 
-def read(path: str, request: Request) -> Iterator[Example]:
+def read(path: str, request: ReadRequest) -> Iterator[Example]:
     """Streams a file's examples. Cells are text as written: "NA" and "007" stay what they are."""
     return to_examples(readers.read(path, request), path, request)
 
 
-def to_examples(records: Records, name: str, request: Request) -> Iterator[Example]:
+def to_examples(records: Records, name: str, request: ReadRequest) -> Iterator[Example]:
     """Yields an example for each record, or one for each target where a record has several.
 
     `name` is what errors call the file.
@@ -34,7 +34,7 @@ def to_examples(records: Records, name: str, request: Request) -> Iterator[Examp
         records = ((place, nested.add_chat_columns(record, request)) for place, record in records)
     available = _column_names(head)
     columns.require(request, available, name)
-    requested = columns.wanted(request, available)
+    requested = columns.requested_names(request, available)
     source_count = columns.source_count(request, available)
     source_columns = requested[:source_count]
     target_columns = requested[source_count:]
@@ -69,18 +69,20 @@ def _column_names(records: list[tuple[str, Record]]) -> list[str]:
     spellings = {}
     for _, record in records:
         for key in record:
-            spellings[columns.folded(key)] = key
+            spellings[columns.normalize_name(key)] = key
     return list(spellings.values())
 
 
-def _checked_cells(record: Record, requested: list[str], request: Request, place: str) -> Record:
+def _checked_cells(
+    record: Record, requested: list[str], request: ReadRequest, place: str
+) -> Record:
     """Returns the record by normalised names, once it is sure to have each requested one once."""
-    cells = {columns.folded(key): value for key, value in record.items()}
+    cells = {columns.normalize_name(key): value for key, value in record.items()}
     has_equal_names = len(cells) < len(record)
     if has_equal_names and not columns.missing(request, record):
         columns.require(request, record, place)  # It refuses them if they are among those needed.
     for column in requested:
-        if columns.folded(column) not in cells:
+        if columns.normalize_name(column) not in cells:
             raise UserError(
                 f"{place}: no {column!r}. It has {columns.list_for_message(record)}. Mend that "
                 "key, or if the cell is meant to be empty, add it with the value null."
@@ -92,7 +94,7 @@ def _texts_in_columns(cells: Record, names: list[str], place: str) -> list[str]:
     """Returns a text for each of these columns, or one for each member where a cell is a list."""
     texts: list[str] = []
     for column in names:
-        value = cells[columns.folded(column)]
+        value = cells[columns.normalize_name(column)]
         if isinstance(value, list):
             texts.extend(_member_text(member, column, place) for member in value)
         else:

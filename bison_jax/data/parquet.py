@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from bison_jax.data import columns, files
-from bison_jax.data.examples import Record, Records, Request
+from bison_jax.data.examples import ReadRequest, Record, Records
 from bison_jax.errors import UserError, first_line
-from bison_jax.runtime.imports import needed
+from bison_jax.runtime.imports import import_required
 
 _ROWS_PER_BATCH = 1024
 
@@ -18,15 +18,15 @@ def parts_in_folder(path: str) -> list[Path]:
     return sorted(Path(path).expanduser().glob("[!._]*.parquet"))
 
 
-def read_parts(parts: list[Path], request: Request) -> Records:
+def read_parts(parts: list[Path], request: ReadRequest) -> Records:
     for part in parts:
         for place, record in read(str(part), request):
             yield f"{part.name}, {place}", record
 
 
-def read(path: str, request: Request) -> Records:
-    pyarrow = needed("pyarrow", path)
-    pyarrow_parquet = needed("pyarrow.parquet", path)
+def read(path: str, request: ReadRequest) -> Records:
+    pyarrow = import_required("pyarrow", path)
+    pyarrow_parquet = import_required("pyarrow.parquet", path)
     # Parquet is read back to front, which gzip cannot do, so a gzipped file is held in memory.
     is_gzipped = path.lower().endswith(".gz")
     limit = files.WHOLE_FILE_LIMIT if is_gzipped else files.FILE_LIMIT
@@ -42,18 +42,18 @@ def read(path: str, request: Request) -> Records:
             ) from error
 
 
-def _columns_to_load(available: list[str], request: Request, path: str) -> list[str] | None:
+def _columns_to_load(available: list[str], request: ReadRequest, path: str) -> list[str] | None:
     """Returns the requested columns and the id, or None if all columns must be loaded.
 
     All are needed where the request does not name them plainly: it may give numbers or inner
     fields, or the file may hold chats.
     """
-    requested = {columns.folded(name) for name in columns.wanted(request)} - {"id"}
-    if not requested.issubset(map(columns.folded, available)):
+    requested = {columns.normalize_name(name) for name in columns.requested_names(request)} - {"id"}
+    if not requested.issubset(map(columns.normalize_name, available)):
         return None
     columns.require(request, available, path)
     used = requested | {"id"}
-    return [name for name in available if columns.folded(name) in used]
+    return [name for name in available if columns.normalize_name(name) in used]
 
 
 def _load_rows(table: Any, names: list[str] | None) -> Iterator[Record]:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from bison_jax.data import columns, files, quoting, tables
-from bison_jax.data.examples import Records, Request
+from bison_jax.data.examples import ReadRequest, Records
 from bison_jax.errors import UserError
 
 _ADVICE_ON_TABS = (
@@ -14,7 +14,7 @@ _ADVICE_ON_TABS = (
 )
 
 
-def read(path: str, request: Request) -> Records:
+def read(path: str, request: ReadRequest) -> Records:
     """Yields the records of a table with a header, of columns between tabs, or of whole lines."""
     with files.open_text(path, request.encoding) as stream:
         lines = files.read_lines(stream, path)
@@ -34,7 +34,7 @@ def read(path: str, request: Request) -> Records:
                 yield f"line {number}", {request.source: line.removesuffix("\n")}
 
 
-def _is_table(head: list[str], request: Request, is_mostly_tabbed: bool) -> bool:
+def _is_table(head: list[str], request: ReadRequest, is_mostly_tabbed: bool) -> bool:
     """Returns whether to read the file as a table.
 
     Here any line may be an example, so a line counts as a header only if it plainly is one.
@@ -46,10 +46,12 @@ def _is_table(head: list[str], request: Request, is_mostly_tabbed: bool) -> bool
         return not is_mostly_tabbed and request.target is not None
     if lines_above := tables.lines_above(head, header):
         return not header.dialect.is_spaced and not tables.are_rows(lines_above, header)
-    return not header.is_like_prose or len(columns.wanted(request)) > 1
+    return not header.is_like_prose or len(columns.requested_names(request)) > 1
 
 
-def _parse_tabbed(lines: Iterator[str], first_line: str, path: str, request: Request) -> Records:
+def _parse_tabbed(
+    lines: Iterator[str], first_line: str, path: str, request: ReadRequest
+) -> Records:
     """Returns the records of a table that has tabs between its cells, and no header."""
     if columns.are_numbers(request):
         names = tables.numbered_names(first_line.count("\t") + 1)
@@ -60,13 +62,13 @@ def _parse_tabbed(lines: Iterator[str], first_line: str, path: str, request: Req
     return tables.to_records(rows, header, path, _ADVICE_ON_TABS)
 
 
-def parallel_files(path: str, request: Request) -> list[str] | None:
+def parallel_files(path: str, request: ReadRequest) -> list[str] | None:
     """Returns a path for each requested column, or None if `path` names no parallel files.
 
     `path` is their common prefix, or one of them: for the columns "en" and "fr", both "data" and
     "data.en" give "data.en" and "data.fr". At least one of the files exists.
     """
-    names = columns.wanted(request)
+    names = columns.requested_names(request)
     prefix = _parallel_prefix(path, names)
     if prefix is None:
         return None
@@ -94,14 +96,14 @@ def _first_existing(path: str, endings: Sequence[str]) -> str:
     return path
 
 
-def read_parallel(paths: list[str], request: Request) -> Records:
+def read_parallel(paths: list[str], request: ReadRequest) -> Records:
     """Yields records from a file for each column. A line is all text, and an empty one counts."""
     with contextlib.ExitStack() as open_files:
         lines_by_file = []
         for path in paths:
             stream = open_files.enter_context(files.open_text(path, request.encoding))
             lines_by_file.append(files.read_lines(stream, path))
-        names = columns.wanted(request)
+        names = columns.requested_names(request)
         for number, lines in enumerate(itertools.zip_longest(*lines_by_file), 1):
             if None in lines:
                 _check_only_blanks_remain(paths, lines, number)

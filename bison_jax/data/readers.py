@@ -3,15 +3,15 @@
 from collections.abc import Callable
 
 from bison_jax.data import files, json_files, parquet, plain_lines, tables, workbook
-from bison_jax.data.examples import Records, Request
+from bison_jax.data.examples import ReadRequest, Records
 from bison_jax.errors import UserError
 
 
-def _read_json_lines(path: str, request: Request) -> Records:
+def _read_json_lines(path: str, request: ReadRequest) -> Records:
     return json_files.read_lines(path, request.encoding)
 
 
-READERS: dict[str, Callable[[str, Request], Records]] = {
+READERS: dict[str, Callable[[str, ReadRequest], Records]] = {
     ".csv": tables.read,
     ".tsv": tables.read,
     ".json": json_files.read,
@@ -24,7 +24,7 @@ READERS: dict[str, Callable[[str, Request], Records]] = {
 }
 
 
-def read(path: str, request: Request) -> Records:
+def read(path: str, request: ReadRequest) -> Records:
     """Returns the records of a file, of parallel files, or of a folder of Parquet files."""
     if parts := parquet.parts_in_folder(path):
         return parquet.read_parts(parts, request)

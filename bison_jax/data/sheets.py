@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from bison_jax.runtime.imports import needed
+from bison_jax.runtime.imports import import_required
 
 _MAX_ROWS = 100_000
 _MAX_CELL_CHARACTERS = 32_000  # A cell holds 32,767.
@@ -21,9 +21,9 @@ _NARROW_WIDTH = 14
 _NEEDS_ESCAPE = re.compile("[\0-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 
 
-def workbook(sheets: Mapping[str, Iterable[Mapping[str, Any]]]) -> bytes:
+def to_xlsx(sheets: Mapping[str, Iterable[Mapping[str, Any]]]) -> bytes:
     """Returns an .xlsx file with the rows under each title. A first row's keys are the header."""
-    openpyxl = needed("openpyxl", "A workbook")
+    openpyxl = import_required("openpyxl", "A workbook")
     book = openpyxl.Workbook(write_only=True)
     alignment = openpyxl.styles.Alignment(wrap_text=True, vertical="top")
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from bison_jax.data import columns, files, quoting
-from bison_jax.data.examples import Records, Request
+from bison_jax.data.examples import ReadRequest, Records
 from bison_jax.errors import UserError
 
 _log = logging.getLogger(__name__)
@@ -42,15 +42,15 @@ class Header(NamedTuple):
     @property
     def is_like_prose(self) -> bool:
         """Returns whether the line may be a sentence with a comma, such as "Source, please"."""
-        return self.dialect.is_spaced and "target" not in map(columns.folded, self.names)
+        return self.dialect.is_spaced and "target" not in map(columns.normalize_name, self.names)
 
 
-def read(path: str, request: Request) -> Records:
+def read(path: str, request: ReadRequest) -> Records:
     with files.open_text(path, request.encoding) as stream:
         yield from parse(files.read_lines(stream, path), path, request)
 
 
-def parse(lines: Iterator[str], path: str, request: Request) -> Records:
+def parse(lines: Iterator[str], path: str, request: ReadRequest) -> Records:
     """Finds the header among the first lines, and yields a record for each row below it."""
     head = list(itertools.islice(lines, HEADER_SEARCH_LINES))
     header = find_header(head, request)
@@ -75,7 +75,7 @@ def to_records(rows: quoting.NumberedRows, header: Header, path: str, advice: st
     `advice` is added to the error for a row with too few or too many cells.
     """
     width = header.dialect.width
-    normalized_names = [columns.folded(name) for name in header.names]
+    normalized_names = [columns.normalize_name(name) for name in header.names]
     empty_rows = 0
     is_first_row = True
     for line, cells in rows:
@@ -89,7 +89,9 @@ def to_records(rows: quoting.NumberedRows, header: Header, path: str, advice: st
                 f"({names}). {advice}"
             )
         if header.is_in_file:
-            as_names = [columns.folded(cell[:_MAX_NAME_CHARACTERS]) for cell in cells[:width]]
+            as_names = [
+                columns.normalize_name(cell[:_MAX_NAME_CHARACTERS]) for cell in cells[:width]
+            ]
             if as_names == normalized_names:
                 raise UserError(f"{path}, line {line}: the header is repeated. Remove that line.")
         elif is_first_row:
@@ -110,7 +112,7 @@ def numbered_names(width: int) -> list[str]:
     return [str(number) for number in range(1, width + 1)]
 
 
-def find_header(lines: list[str], request: Request) -> Header | None:
+def find_header(lines: list[str], request: ReadRequest) -> Header | None:
     """Returns the header among these lines, or None if they are all empty.
 
     Where no line names the requested columns it returns the likeliest, for an error to list.
@@ -211,7 +213,7 @@ def _header_for_numbered_columns(lines: list[str], candidates: list[Header]) -> 
 
     best = max(candidates, key=rank)
     width = row_widths(best)[0]
-    names = [columns.folded(name) for name in best.names]
+    names = [columns.normalize_name(name) for name in best.names]
     # Pandas calls columns that have no names 0, 1 and so on.
     has_pandas_names = width > 1 and names == [str(index) for index in range(width)]
     has_default_names = names == ["source"] or names[:2] == ["source", "target"]

@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from bison_jax.data import cells, columns, files, tables
-from bison_jax.data.examples import Record, Records, Request
+from bison_jax.data.examples import ReadRequest, Record, Records
 from bison_jax.errors import UserError, check_choice, first_line
-from bison_jax.runtime.imports import needed
+from bison_jax.runtime.imports import import_required
 
 # A cell that cannot be read holds this and then the reason, which becomes an error only if its
 # column is used. No text holds this lone surrogate.
@@ -32,8 +32,8 @@ class _Book(NamedTuple):
     formulas: Any
 
 
-def read(path: str, request: Request) -> Records:
-    openpyxl = needed("openpyxl", path)
+def read(path: str, request: ReadRequest) -> Records:
+    openpyxl = import_required("openpyxl", path)
     with files.open_binary(path, files.WHOLE_FILE_LIMIT) as file:
         content = file.read()
     try:
@@ -61,23 +61,25 @@ def _load(openpyxl: Any, content: bytes, path: str) -> _Book:
         )
 
 
-def _check_readable(record: Record, request: Request, place: str) -> None:
+def _check_readable(record: Record, request: ReadRequest, place: str) -> None:
     """Refuses a record that has an unreadable cell in a requested column, or as its id."""
-    used = {columns.folded(name) for name in columns.wanted(request, record)} | {"id"}
+    used = {columns.normalize_name(name) for name in columns.requested_names(request, record)} | {
+        "id"
+    }
     for name, text in record.items():
-        if text.startswith(_UNREADABLE_PREFIX) and columns.folded(name) in used:
+        if text.startswith(_UNREADABLE_PREFIX) and columns.normalize_name(name) in used:
             raise UserError(f"{place}: {text.removeprefix(_UNREADABLE_PREFIX)}")
 
 
-def _choose_sheet(book: _Book, path: str, request: Request) -> str:
+def _choose_sheet(book: _Book, path: str, request: ReadRequest) -> str:
     """Returns the title of the requested sheet, or else of the visible one that has the columns.
 
     If no sheet has them, it returns the first visible one, whose columns the error will list.
     """
     sheets = book.results.worksheets
     if request.sheet is not None:
-        titles = {columns.folded(sheet.title): sheet.title for sheet in sheets}
-        title = titles.get(columns.folded(request.sheet), request.sheet)
+        titles = {columns.normalize_name(sheet.title): sheet.title for sheet in sheets}
+        title = titles.get(columns.normalize_name(request.sheet), request.sheet)
         check_choice(f"The sheet of {path}", title, list(titles.values()))
         return title
 
@@ -91,7 +93,7 @@ def _choose_sheet(book: _Book, path: str, request: Request) -> str:
     return with_columns[0] if with_columns else visible[0]
 
 
-def _has_columns(book: _Book, title: str, request: Request) -> bool:
+def _has_columns(book: _Book, title: str, request: ReadRequest) -> bool:
     head = list(itertools.islice(_csv_lines(book, title), tables.HEADER_SEARCH_LINES))
     header = tables.find_header(head, request)
     return header is not None and not columns.missing(request, header.names)
@@ -135,7 +137,7 @@ def _merged_ranges(sheet: Any) -> dict[int, dict[int, int]]:
 
     Rows count from 1 and columns from 0, so the range B2:C4 gives {2: {1: 4}}.
     """
-    column_number = needed("openpyxl.utils", "A workbook").column_index_from_string
+    column_number = import_required("openpyxl.utils", "A workbook").column_index_from_string
     # A workbook that is streamed does not list its merged ranges, so they are read from its XML.
     with sheet._get_source() as xml:
         matches = _MERGED_RANGE.findall(xml.read())

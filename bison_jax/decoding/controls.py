@@ -11,10 +11,10 @@ from typing import Any
 
 from bison_jax.errors import UserError, suggest
 
-LARGEST = 2**31 - 1
+MAX_INT32 = 2**31 - 1
 
 
-def _control(default: Any, kind: type, shown: str, low: int = 0, high: int = LARGEST) -> Any:
+def _control(default: Any, kind: type, shown: str, low: int = 0, high: int = MAX_INT32) -> Any:
     """Declares a field that becomes a keyword argument, and the flag `--name SHOWN`."""
     return field(default=default, metadata={"kind": kind, "shown": shown, "range": (low, high)})
 
@@ -45,7 +45,7 @@ class Controls:
     template: Any = _control(None, str, '"Do you _ _?"')
 
     @classmethod
-    def of(cls, **arguments: Any) -> "Controls":
+    def from_arguments(cls, **arguments: Any) -> "Controls":
         """Checks a user's keyword arguments, and returns them as controls."""
         for name in arguments:
             if name not in CONTROLS:

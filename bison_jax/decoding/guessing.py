@@ -15,7 +15,7 @@ from jaxtyping import Bool, Int
 from bison_jax.data.batches import Padded
 from bison_jax.method import cursor
 from bison_jax.method.cursor import Cursor
-from bison_jax.text.spelling import FEWEST_ROWS
+from bison_jax.text.privacy import MIN_ROWS_TO_SAVE
 
 # An entry of the guide is a context's key, its guess, and how often that was right, in percent.
 Entries = Int[np.ndarray, "N 3"]
@@ -24,7 +24,7 @@ NO_ENTRIES = np.zeros((0, 3), np.int32)
 # A guess in the guide is a token, or a negative number that stands for a token of the source:
 # -1 for the one at the cursor, and -2 and -3 for the two after that.
 _COPY_AT_CURSOR = -1
-LOWEST = -3
+LOWEST_GUESS = -3
 
 _TABLE_SIZE = 2**16
 _GUESS_BITS = 32  # Learning packs a key and a guess into one number, with the guess in these bits.
@@ -117,7 +117,7 @@ def learn(sources: Padded[np.ndarray], targets: Padded[np.ndarray]) -> Entries:
     all_pairs, pair_rows = _right_guesses(keys, copies, tokens, rows)
     pairs, counts = _count_common_pairs(all_pairs, pair_rows)
     pair_keys = pairs >> _GUESS_BITS
-    guesses = pairs % 2**_GUESS_BITS + LOWEST
+    guesses = pairs % 2**_GUESS_BITS + LOWEST_GUESS
 
     # 3. Turn the counts into percentages. The added 1 makes a rare context less sure.
     distinct_keys, key_counts = np.unique(keys, return_counts=True)
@@ -142,11 +142,11 @@ def _right_guesses(
     A token is always right as itself, and may be right as a copy too.
     """
     packed_keys = keys.astype(np.int64) << _GUESS_BITS
-    pairs = [packed_keys | (tokens[:, None] - LOWEST)]
+    pairs = [packed_keys | (tokens[:, None] - LOWEST_GUESS)]
     pair_rows = [rows]
-    for copy_guess in range(LOWEST, 0):
+    for copy_guess in range(LOWEST_GUESS, 0):
         is_right = copies[:, _COPY_AT_CURSOR - copy_guess] == tokens
-        pairs.append(packed_keys[is_right] | (copy_guess - LOWEST))
+        pairs.append(packed_keys[is_right] | (copy_guess - LOWEST_GUESS))
         pair_rows.append(rows[is_right])
     return np.concatenate(pairs).ravel(), np.concatenate(pair_rows).repeat(len(_CONTEXT_KINDS))
 
@@ -161,7 +161,7 @@ def _count_common_pairs(pairs: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray
     lasts = firsts + counts - 1
     row_changes_so_far = np.append(0, np.cumsum(np.diff(rows[order]) != 0))
     row_counts = 1 + row_changes_so_far[lasts] - row_changes_so_far[firsts]
-    is_common = row_counts >= FEWEST_ROWS
+    is_common = row_counts >= MIN_ROWS_TO_SAVE
     return distinct_pairs[is_common], counts[is_common]
 
 
@@ -181,7 +181,7 @@ def _keys_and_copies(source: Padded[Array], target_ids: Array) -> tuple[Array, A
 
 def _tokens_from_cursor(context: GuessContext, source: Padded[Array]) -> Int[Array, "3"]:
     """Returns the tokens that the guesses -1, -2 and -3 stand for."""
-    positions = context.cursor.position + jnp.arange(-LOWEST)
+    positions = context.cursor.position + jnp.arange(-LOWEST_GUESS)
     return source.ids[jnp.minimum(positions, source.lengths - 1)]
 
 

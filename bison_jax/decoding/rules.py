@@ -12,7 +12,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from bison_jax.decoding.canvas import Canvas
-from bison_jax.decoding.controls import LARGEST
+from bison_jax.decoding.controls import MAX_INT32
 from bison_jax.method.passes import IMPOSSIBLE
 from bison_jax.runtime.arrays import first_true
 from bison_jax.text.codes import code_of, token_of
@@ -28,14 +28,14 @@ class Sampling(struct.PyTreeNode):
     """Sampling keeps the `top_k` best tokens, and of those the best that make up `top_p`."""
 
     temperature: float = 1.0
-    top_k: int = LARGEST
+    top_k: int = MAX_INT32
     top_p: float = 1.0
 
     def with_noise(self, logits: Float[Array, "C"], key: Array) -> Float[Array, "C"]:
         """Returns scores whose argmax is a sample, by the Gumbel trick."""
         logits = logits - logits.max()
         ones = jnp.ones_like(logits)
-        in_top_k = logits >= _cutoff(logits, ones, self.top_k, is_set=self.top_k < LARGEST)
+        in_top_k = logits >= _cutoff(logits, ones, self.top_k, is_set=self.top_k < MAX_INT32)
         scaled = jnp.where(in_top_k, logits / self.temperature, -jnp.inf)
         probabilities = jax.nn.softmax(scaled)
         in_top_p = logits >= _cutoff(logits, probabilities, self.top_p, is_set=self.top_p < 1)

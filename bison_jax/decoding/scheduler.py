@@ -17,7 +17,7 @@ from jaxtyping import Bool, Int
 from bison_jax.data.batches import Padded
 from bison_jax.decoding.canvas import Canvas
 from bison_jax.decoding.searches.base import Search, SearchState
-from bison_jax.method.passes import Memory, Pass, Prediction, Query
+from bison_jax.method.passes import DecodeCache, Pass, Prediction, Query
 from bison_jax.runtime.arrays import Tree
 
 
@@ -25,7 +25,7 @@ class _Rows(NamedTuple, Generic[SearchState]):
     examples: Int[Array, "B"]  # the one that each row works on, or last did
     is_busy: Bool[Array, "B"]
     states: SearchState
-    memory: Memory | None
+    cache: DecodeCache | None
 
 
 class _LoopState(NamedTuple):
@@ -37,16 +37,16 @@ class _LoopState(NamedTuple):
 def decode(
     search: Search,
     *,
-    model: Callable[[Array, Query, Memory | None], Pass],  # is told each row's example
+    model: Callable[[Array, Query, DecodeCache | None], Pass],  # is told each row's example
     sources: Padded[Array],  # [N, S]
     keys: Array,  # [N], each example's random key
     count: Array | int,  # Only the first so many examples are real.
     row_count: int,
     at_once: int = 1,  # how many rows take examples together
     # Returns an empty cache for so many rows and for queries of these shapes, or None.
-    empty_memory: Callable[[int, Query], Memory | None] = lambda rows, query: None,
+    allocate_cache: Callable[[int, Query], DecodeCache | None] = lambda rows, query: None,
     # Returns the cache with the sources of some examples encoded into some rows.
-    with_sources: Callable[[Memory, Array, Array], Memory] = lambda memory, *_: memory,
+    with_sources: Callable[[DecodeCache, Array, Array], DecodeCache] = lambda cache, *_: cache,
     templates: Padded[Array] | None = None,  # [N, T]
 ) -> Canvas:
     """Runs the search on each example of a chunk, and returns their N outputs."""
@@ -66,22 +66,22 @@ def decode(
         (free_rows,) = jnp.nonzero(~rows.is_busy, size=at_once)
         next_examples = first_example + jnp.arange(at_once)
         examples = jnp.minimum(next_examples, count - 1)
-        new_rows = _Rows(examples, next_examples < count, initial_states(examples), memory=None)
+        new_rows = _Rows(examples, next_examples < count, initial_states(examples), cache=None)
 
-        memory = rows.memory
+        cache = rows.cache
         rows = jax.tree.map(
-            lambda old, new: old.at[free_rows].set(new), rows._replace(memory=None), new_rows
+            lambda old, new: old.at[free_rows].set(new), rows._replace(cache=None), new_rows
         )
-        if memory is not None:
+        if cache is not None:
             model_rows = hypothesis_count * free_rows[:, None] + jnp.arange(hypothesis_count)
-            memory = with_sources(memory, examples, model_rows)
-        return rows._replace(memory=memory)
+            cache = with_sources(cache, examples, model_rows)
+        return rows._replace(cache=cache)
 
     def advance(rows: _Rows) -> _Rows:
         """Runs one pass of the model, and one step of the search in each row that is ready."""
         query = jax.vmap(search.query)(rows.states)
         flat_query = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), query)
-        result = model(rows.examples.repeat(hypothesis_count), flat_query, rows.memory)
+        result = model(rows.examples.repeat(hypothesis_count), flat_query, rows.cache)
         prediction, is_ready = _group_by_example(result, query, hypothesis_count)
 
         stepped_states = jax.vmap(search.step)(rows.states, prediction, keys[rows.examples])
@@ -89,15 +89,15 @@ def decode(
         states = _where(moves, stepped_states, rows.states)
 
         # A hypothesis takes over the cache of the one that it went on from.
-        memory = result.memory
+        cache = result.cache
         parents = jax.vmap(search.parents)(states)
         if parents is not None:
             parents = jnp.where(moves[:, None], parents, jnp.arange(hypothesis_count))
             parent_rows = parents + hypothesis_count * jnp.arange(row_count)[:, None]
-            memory = jax.tree.map(lambda x: x[parent_rows.ravel()], memory)
+            cache = jax.tree.map(lambda x: x[parent_rows.ravel()], cache)
 
         is_busy = rows.is_busy & ~jax.vmap(search.done)(states)
-        return _Rows(rows.examples, is_busy, states, memory)
+        return _Rows(rows.examples, is_busy, states, cache)
 
     def turn(loop: _LoopState) -> _LoopState:
         """Hands examples out, and works until the rows for the next ones are free."""
@@ -121,7 +121,7 @@ def decode(
         examples=jnp.zeros(row_count, jnp.int32),
         is_busy=jnp.zeros(row_count, bool),
         states=_zeros(row_count, state_shapes),
-        memory=empty_memory(row_count * hypothesis_count, query_shapes),
+        cache=allocate_cache(row_count * hypothesis_count, query_shapes),
     )
     output_shapes = jax.eval_shape(jax.vmap(search.output), state_shapes)
     loop = _LoopState(jnp.int32(0), idle_rows, outputs=_zeros(len(keys), output_shapes))

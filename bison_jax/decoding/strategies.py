@@ -27,7 +27,7 @@ from bison_jax.runtime.imports import import_function
 Choose = Callable[..., Bool[Array, "T"]]
 # Maps the tokens' log-probabilities, `written` and the step to the slots to cover again.
 Cover = Callable[[Float[Array, "T"], Bool[Array, "T"], Array], Bool[Array, "T"]]
-Given = str | Choose  # a name, "module:function" or a function
+StrategyLike = str | Choose  # a name, "module:function" or a function
 
 
 def every_slot(log_probs: Array, covered: Array) -> Array:
@@ -117,7 +117,7 @@ STRATEGIES = {
 }
 
 
-def resolve(strategy: Given) -> Strategy:
+def resolve(strategy: StrategyLike) -> Strategy:
     """Returns the strategy for a name, for `module:function`, or for the function itself."""
     if callable(strategy):
         return _custom_strategy(strategy)

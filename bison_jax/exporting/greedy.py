@@ -23,7 +23,7 @@ from bison_jax.exporting.translation import translate
 from bison_jax.exporting.views import Size, TensorView, Viewer, long_axes, view_of
 from bison_jax.inference.model import Model
 from bison_jax.method.bison import Bison
-from bison_jax.method.heads.base import Kept
+from bison_jax.method.heads.base import SourceFeatures
 from bison_jax.method.hints import tracks
 from bison_jax.method.hints.tracks import Tracks
 from bison_jax.method.passes import IMPOSSIBLE
@@ -120,16 +120,16 @@ def _pack_all(viewer: Viewer, *trees: Any) -> list[TypedTensor]:
 # What follows is JAX, and is translated.
 
 
-def _start(network: Bison, params: Params, source: Int[Array, "S"]) -> tuple[Kept, GreedyState]:
+def _start(network: Bison, params: Params, source: Int[Array, "S"]) -> tuple[SourceFeatures, GreedyState]:
     """Returns what the heads keep of the source, and the state before the first slot."""
-    memory = network.prefill(params, _as_batch(source))
+    cache = network.prefill(params, _as_batch(source))
     state = GreedyState(
-        cache=memory.layers,
-        next_tracks=memory.tracks,
+        cache=cache.layers,
+        next_tracks=cache.tracks,
         columns=jnp.full_like(source, _NO_COLUMN),
         match_lengths=jnp.zeros_like(source),
     )
-    return memory.kept, state
+    return cache.source_features, state
 
 
 def _step(
@@ -138,7 +138,7 @@ def _step(
     params: Params,
     source: Int[Array, "S"],
     no_repeat_ngram: Int[Array, ""],
-    source_features: Kept,
+    source_features: SourceFeatures,
     slot: Int[Array, ""],
     state: GreedyState,
 ) -> tuple[Array, GreedyState, Array, Array]:

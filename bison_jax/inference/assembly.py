@@ -79,7 +79,7 @@ def read_network(folder: epath.Path, settings: Settings, chosen: ModelConfig) ->
 def _with_room_for_marks(network: Network) -> Network:
     first = network.config.vocab_size
     marked = replace(network, description=network.description | {marks.FIRST_KEY: first})
-    return marked.with_table_of(first + marks.COUNT)
+    return marked.with_vocab_size(first + marks.COUNT)
 
 
 def _check_lengths(settings: Settings, positions: int) -> None:

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from bison_jax.codec import Codec
 from bison_jax.errors import UserError
-from bison_jax.inference.batching import Output
 from bison_jax.inference.generation import Generation
+from bison_jax.inference.jobs import Output
 from bison_jax.text import pieces
 from bison_jax.text.codes import token_of
 from bison_jax.text.template import Template

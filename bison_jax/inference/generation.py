@@ -113,7 +113,7 @@ def to_json_line(row: dict[str, Any], row_id: object) -> str:
     return json.dumps(row, ensure_ascii=False) + "\n"
 
 
-def with_references(generations: list[Generation], groups: list[Group]) -> str:
+def json_lines_with_references(generations: list[Generation], groups: list[Group]) -> str:
     """Returns the JSON Lines of a scored split, in which each output has its references."""
     lines = []
     for generation, group in zip(generations, groups, strict=True):

@@ -13,7 +13,7 @@ from bison_jax.config import check_value
 from bison_jax.data.files import checked_text
 from bison_jax.decoding import guessing
 from bison_jax.decoding.controls import Controls
-from bison_jax.decoding.strategies import Given
+from bison_jax.decoding.strategies import StrategyLike
 from bison_jax.errors import UserError
 from bison_jax.inference import chances
 from bison_jax.inference.analysis.analysis import Analysis
@@ -48,7 +48,7 @@ class Model:
         self,
         sources: Iterable[str],
         *,
-        strategy: Given | None = None,
+        strategy: StrategyLike | None = None,
         batch_size: int | None = None,
         progress: bool = False,
         **controls: Any,
@@ -69,7 +69,7 @@ class Model:
         self,
         sources: Iterable[str],
         *,
-        strategy: Given | None = None,
+        strategy: StrategyLike | None = None,
         batch_size: int | None = None,
         progress: bool = False,
         **controls: Any,
@@ -88,7 +88,7 @@ class Model:
             raise UserError(
                 f"There are {len(sources)} sources and {len(targets)} targets. Give one for each."
             )
-        cut = Controls.of(cut=cut).cut
+        cut = Controls.from_arguments(cut=cut).cut
         return likelihoods(self.codec, self.decoder("left_to_right"), sources, targets, cut)
 
     def logits(
@@ -111,7 +111,7 @@ class Model:
         self,
         most_sources: int = 1,
         *,
-        strategy: Given | None = None,
+        strategy: StrategyLike | None = None,
         batch_size: int | None = None,
         **controls: Any,
     ) -> None:
@@ -155,7 +155,7 @@ class Model:
         return replace(self, params=runner.place(params))
 
     def decoder(
-        self, strategy: Given | None = None, batch_size: int | None = None, /, **controls: Any
+        self, strategy: StrategyLike | None = None, batch_size: int | None = None, /, **controls: Any
     ) -> Decoder:
         """Checks the arguments of a call, and returns a decoder that serves it."""
         request = make_request(

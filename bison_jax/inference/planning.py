@@ -84,7 +84,7 @@ class Plan:
         go. So it starts with those that its training targets needed.
         """
         usual = self.statistics.target_length
-        if not (usual and self.network.verifies_drafts):
+        if not (usual and self.network.uncovers_token_by_token):
             return self.slot_limit
         rounded_up = math.ceil(usual / _SLOT_STEP) * _SLOT_STEP
         for count in (rounded_up, MANY_SLOTS, 2 * MANY_SLOTS, 4 * MANY_SLOTS, 8 * MANY_SLOTS):
@@ -189,7 +189,7 @@ class Plan:
         if self.batch_size or self.fixed_rows:  # These count all rows that are at work.
             return 1
         max_rows = self._max_rows(self.usual_widths()[-1])
-        return min(devices.most_lanes(), max_rows // _MIN_ROWS_PER_LANE)
+        return min(devices.max_lanes(), max_rows // _MIN_ROWS_PER_LANE)
 
     def _max_rows(self, width: int) -> int:
         """Returns the most rows of all lanes together, so that many cores need no huge cache."""
@@ -249,7 +249,7 @@ def default_rows(network: Network, examples: int, platform: str) -> int:
     if platform != "cpu":
         return 64 * devices.memory_scale() if network.cache_config else 32
     # A CPU pays in full for a row that idles. From a cache, rows share each reading of the weights.
-    if network.verifies_drafts:  # A row is then only two tokens a pass, so it idles cheaply.
+    if network.uncovers_token_by_token:  # A row is then only two tokens a pass, so it idles cheaply.
         rows = max(min(8, examples // 2), min(32, examples // 12))
     elif network.cache_config:
         rows = min(8, round(examples**0.5 / 1.5))

@@ -102,7 +102,7 @@ class Probe:
     def slot_count(self, needed: int) -> int:
         """Returns how many slots a query has that asks about the first `needed` of them."""
         limit = self.codec.settings.max_target_length
-        if not (self.network.verifies_drafts and self.codec.statistics.target_length):
+        if not (self.network.uncovers_token_by_token and self.codec.statistics.target_length):
             return limit
         # This model writes token by token, so the later slots make no difference.
         return min(max(power_of_two_above(needed), _MIN_SLOTS), limit)

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Int
 
-from bison_jax.data.batches import A, Padded
+from bison_jax.data.batches import ArrayT, Padded
 from bison_jax.decoding import scheduler
 from bison_jax.decoding.canvas import Canvas
 from bison_jax.decoding.searches import Search
 from bison_jax.method.network import Network
-from bison_jax.method.passes import IMPOSSIBLE, Memory, Pass, Query
+from bison_jax.method.passes import IMPOSSIBLE, DecodeCache, Pass, Query
 from bison_jax.models.layers import Params, empty_cache
 from bison_jax.runtime.arrays import Tree
 
@@ -46,13 +46,13 @@ class Shape(NamedTuple):
     narrower: tuple[int, ...]  # widths for a pass over sources that all fit, ascending
 
 
-class Chunk(NamedTuple, Generic[A]):
+class Chunk(NamedTuple, Generic[ArrayT]):
     """A chunk holds the N examples that one run of the program works through."""
 
-    sources: Padded[A]
-    seeds: Int[A, "N 2"]  # the words of each example's random key
-    real_count: Int[A, "1"]  # The others only fill it up.
-    templates: Padded[A] | None = None  # of T slots each
+    sources: Padded[ArrayT]
+    seeds: Int[ArrayT, "N 2"]  # the words of each example's random key
+    real_count: Int[ArrayT, "1"]  # The others only fill it up.
+    templates: Padded[ArrayT] | None = None  # of T slots each
 
 
 def decode_chunk(
@@ -63,16 +63,16 @@ def decode_chunk(
     def sources_of(examples: Array) -> Padded[Array]:
         return jax.tree.map(lambda x: x[examples], chunk.sources)
 
-    def model(examples: Array, query: Query, memory: Memory | None) -> Pass:
-        run_pass = functools.partial(network.run_pass, params, query=query, memory=memory)
-        narrower = () if memory else shape.narrower
+    def model(examples: Array, query: Query, cache: DecodeCache | None) -> Pass:
+        run_pass = functools.partial(network.run_pass, params, query=query, cache=cache)
+        narrower = () if cache else shape.narrower
         return at_narrowest(run_pass, sources_of(examples), narrower, _with_more_columns)
 
-    def with_sources(memory: Memory, examples: Array, rows: Int[Array, "new hypotheses"]) -> Memory:
+    def with_sources(cache: DecodeCache, examples: Array, rows: Int[Array, "new hypotheses"]) -> DecodeCache:
         """Encodes new sources within the loop, so the cache needs room only for the rows."""
         encode = functools.partial(network.prefill, params)
         encoded = at_narrowest(encode, sources_of(examples), shape.narrower, _as_wide_as)
-        return put_into(memory, rows, encoded)
+        return put_into(cache, rows, encoded)
 
     return scheduler.decode(
         search,
@@ -82,7 +82,7 @@ def decode_chunk(
         count=chunk.real_count[0],
         row_count=shape.rows,
         at_once=shape.rows_per_turn,
-        empty_memory=functools.partial(empty_memory, network, params, chunk.sources.ids.shape[1]),
+        allocate_cache=functools.partial(empty_memory, network, params, chunk.sources.ids.shape[1]),
         with_sources=with_sources,
         templates=chunk.templates,
     )
@@ -90,7 +90,7 @@ def decode_chunk(
 
 def empty_memory(
     network: Network, params: Params, width: int, rows: int, query: Query
-) -> Memory | None:
+) -> DecodeCache | None:
     """Returns a cache of zeros with room for a source and its slots, if the network has one."""
     config = network.cache_config
     if config is None:
@@ -108,7 +108,7 @@ def empty_memory(
     )
 
 
-def put_into(memory: Memory, rows: Int[Array, "new hypotheses"], encoded: Memory) -> Memory:
+def put_into(cache: DecodeCache, rows: Int[Array, "new hypotheses"], encoded: DecodeCache) -> DecodeCache:
     """Writes new sources into these rows, once for each hypothesis.
 
     The entries of the last example's slots stay, since none is read before it is written.
@@ -118,7 +118,7 @@ def put_into(memory: Memory, rows: Int[Array, "new hypotheses"], encoded: Memory
         corner = [slice(size) for size in new.shape[1:]]
         return old.at[rows, *corner].set(new[:, None])
 
-    return jax.tree.map(put, memory, encoded)
+    return jax.tree.map(put, cache, encoded)
 
 
 def at_narrowest(
@@ -143,7 +143,7 @@ def at_narrowest(
     return jax.lax.switch(first_that_fits, branches, sources)
 
 
-def _as_wide_as(wide: Memory, narrow: Memory) -> Memory:
+def _as_wide_as(wide: DecodeCache, narrow: DecodeCache) -> DecodeCache:
     def padded(like: Array, array: Array) -> Array:
         sizes = zip(like.shape, array.shape, strict=True)
         return jnp.pad(array, [(0, wanted - size) for wanted, size in sizes])

@@ -11,13 +11,13 @@ from bison_jax.codec import Codec
 from bison_jax.config import check_value
 from bison_jax.data.files import checked_text
 from bison_jax.decoding import strategies
-from bison_jax.decoding.controls import LARGEST, Controls
+from bison_jax.decoding.controls import MAX_INT32, Controls
 from bison_jax.decoding.rules import Blanks, Rules, Sampling
 from bison_jax.decoding.searches import SEARCHES, Search
 from bison_jax.decoding.searches.deciding import Deciding
 from bison_jax.decoding.searches.forced import Forced
 from bison_jax.decoding.searches.uncover import Uncover
-from bison_jax.decoding.strategies import Given
+from bison_jax.decoding.strategies import StrategyLike
 from bison_jax.errors import UserError
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.network import Network
@@ -86,7 +86,7 @@ class DecodeRequest:
         if controls.drafts is None:
             controls = replace(controls, drafts=default_drafts)
         for kind in SEARCHES:
-            search = kind.of(self.uncover, controls, self.guide)
+            search = kind.for_call(self.uncover, controls, self.guide)
             if search is not None:
                 return search
         return self.uncover
@@ -96,13 +96,13 @@ def make_request(
     codec: Codec,
     network: Network,
     guide: Array,
-    strategy: Given | None,
+    strategy: StrategyLike | None,
     batch_size: int | None,
     arguments: Mapping[str, Any],  # the controls, as the user gave them
 ) -> DecodeRequest:
     """Checks the arguments of a call against a model, and returns them as a request."""
     check_value("decode.batch_size", batch_size, name="batch_size")
-    controls = Controls.of(**arguments)
+    controls = Controls.from_arguments(**arguments)
     settings = codec.settings
     slot_count = settings.max_target_length
     max_length = min(slot_count, controls.max_length or slot_count)
@@ -121,7 +121,7 @@ def make_request(
         raise UserError("Beam search writes from left to right. Add the strategy left_to_right.")
 
     is_steered = controls.template is not None or uncover.strategy.needs_all_tokens
-    allows_drafts = network.verifies_drafts and not is_steered
+    allows_drafts = network.uncovers_token_by_token and not is_steered
     if controls.drafts and not (allows_drafts and controls.beams == 1):
         raise UserError(
             "Drafts need a model that writes token by token, and no beams, template or strategy "
@@ -183,7 +183,7 @@ def _check_blanks(template_ids: Sequence[int], placeholder: int, block_size: int
 
 def _rules(codec: Codec, controls: Controls, max_length: int) -> Rules:
     temperature = max(controls.temperature or 1.0, _MIN_TEMPERATURE)
-    sampling = Sampling(temperature, controls.top_k or LARGEST, controls.top_p or 1.0)
+    sampling = Sampling(temperature, controls.top_k or MAX_INT32, controls.top_p or 1.0)
     rules = Rules(
         special=codec.special,
         banned=codec.banned,
@@ -204,7 +204,7 @@ def _rules(codec: Codec, controls: Controls, max_length: int) -> Rules:
     )
 
 
-def _strategy(codec: Codec, network: Network, given: Given | None) -> strategies.Strategy:
+def _strategy(codec: Codec, network: Network, given: StrategyLike | None) -> strategies.Strategy:
     settings = codec.settings
     # Opening somebody's model must never run code that its files name.
     if given is None and ":" in settings.strategy:

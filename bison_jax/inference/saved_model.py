@@ -97,7 +97,7 @@ class SavedModel(NamedTuple):
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             entries = np.array(storage.read_json(path).get("entries"), np.int32).reshape(-1, 3)
             guesses = entries[:, 1]
-            if (guesses >= guessing.LOWEST).all() and (token_of(guesses) < vocab_size).all():
+            if (guesses >= guessing.LOWEST_GUESS).all() and (token_of(guesses) < vocab_size).all():
                 return entries
         raise UserError(f"{path} is damaged. Restore the file, or delete it.")
 
@@ -124,7 +124,7 @@ def find_model(name: str | os.PathLike[str]) -> SavedModel:
     """
     name = os.fspath(name)
     if storage.is_remote(name):
-        folder = storage.reachable(name)
+        folder = storage.reachable_path(name)
     else:
         folder = hub.local_folder(name, with_weights=False)
     if (folder / "model" / SETTINGS_FILE).exists():
@@ -137,7 +137,7 @@ def find_model(name: str | os.PathLike[str]) -> SavedModel:
         )
     saved = formats.read_settings(folder)
     settings = _checked_settings(saved, path)
-    local = hub.local_folder(name, with_weights=True, more=("*.json", added_weights.PATTERN))
+    local = hub.local_folder(name, with_weights=True, extra_files=("*.json", added_weights.PATTERN))
     return SavedModel(local, settings, _checked_statistics(saved.get(_STATISTICS_KEY), path))
 
 

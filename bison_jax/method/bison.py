@@ -18,8 +18,8 @@ from bison_jax.config import ModelConfig, PlaceholdersConfig
 from bison_jax.data.batches import Batch, Padded
 from bison_jax.errors import UserError
 from bison_jax.method.heads import build_head
-from bison_jax.method.heads.base import SOURCE_STATES, Head, HeadInput, Kept
-from bison_jax.method.heads.vocabulary import Full
+from bison_jax.method.heads.base import SOURCE_STATES, Head, HeadInput, SourceFeatures
+from bison_jax.method.heads.vocabulary import FullHead
 from bison_jax.method.hints import build_hints, tracks
 from bison_jax.method.hints.adding import add_hints
 from bison_jax.method.hints.base import Hint, SourceWithStates
@@ -30,7 +30,7 @@ from bison_jax.method.layouts.cached import CachedLayout
 from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.layouts.stream import StreamLayout
 from bison_jax.method.network import Network
-from bison_jax.method.passes import Keys, Loss, Memory, Pass, Prediction, Query
+from bison_jax.method.passes import Keys, Loss, DecodeCache, Pass, Prediction, Query
 from bison_jax.method.placeholders import draw
 from bison_jax.method.sequence import EncoderInput, source_tokens
 from bison_jax.models import added_weights, backbone, masked_lm
@@ -50,7 +50,7 @@ class Bison(Network):
     special: SpecialTokens = SpecialTokens(0, 0, 0, 0)  # until it is built for a codec
     layout: FullLayout = FullLayout()
     hints: tuple[Hint, ...] = ()
-    head: Head = Full()
+    head: Head = FullHead()
     slot_layers: int | None = None  # If it is set, the slots go through only so many top layers.
     phrases: tuple[Phrase, ...] = field(default=(), compare=False)  # to start their embeddings
     has_placeholders = True
@@ -72,7 +72,7 @@ class Bison(Network):
             slot_layers=codec.settings.slot_layers,
             phrases=codec.phrases,
         )
-        return network.with_table_of(codec.size)
+        return network.with_vocab_size(codec.size)
 
     # The forward pass.
 
@@ -82,7 +82,7 @@ class Bison(Network):
         sources: Padded[Array],
         inputs: EncoderInput,
         open_tracks: Tracks,  # of the open slots
-        features: Kept | None = None,  # from an earlier pass, if the source is cached
+        features: SourceFeatures | None = None,  # from an earlier pass, if the source is cached
         dropout_key: Array | None = None,
     ) -> tuple[HeadInput, Cache]:
         """Runs the encoder. Returns what the head reads, and the layers' keys and values."""
@@ -114,7 +114,7 @@ class Bison(Network):
             config=self.config,
             sources=sources._replace(ids=token_of(sources.ids)),
             source_forms=form_of(sources.ids),
-            kept=features,
+            source_features=features,
             states=states[:, source_count:],
             tracks=read_tracks,
         )
@@ -125,7 +125,7 @@ class Bison(Network):
 
     def _source_pass(
         self, params: Params, sources: Padded[Array], inputs: EncoderInput, key: Array | None = None
-    ) -> tuple[EncoderInput, Kept]:
+    ) -> tuple[EncoderInput, SourceFeatures]:
         """Encodes the source alone. Returns the input that is left, and the source's features."""
         if key is not None:
             key = jax.random.fold_in(key, 1)  # The source's dropout differs from the slots'.
@@ -134,10 +134,10 @@ class Bison(Network):
 
     def _encode_source(
         self, params: Params, sources: Padded[Array], dropout_key: Array | None = None
-    ) -> tuple[Kept, Cache]:
+    ) -> tuple[SourceFeatures, Cache]:
         inputs = EncoderInput(source_tokens(sources), open_count=0)
         head_input, layers = self._forward(params, sources, inputs, {}, dropout_key=dropout_key)
-        return head_input.kept, layers
+        return head_input.source_features, layers
 
     def _hinted_tokens(
         self,
@@ -145,7 +145,7 @@ class Bison(Network):
         sources: Padded[Array],
         inputs: EncoderInput,
         open_tracks: Tracks,
-        features: Kept | None,
+        features: SourceFeatures | None,
     ) -> Tokens:
         source_states = None if features is None else features.get(SOURCE_STATES)
         source = SourceWithStates(sources, source_states)
@@ -202,21 +202,21 @@ class Bison(Network):
 
     # Generation.
 
-    def prefill(self, params: Params, sources: Padded[Array]) -> Memory:
+    def prefill(self, params: Params, sources: Padded[Array]) -> DecodeCache:
         features, layers = self._encode_source(params, sources)
         first_tracks = jax.vmap(functools.partial(tracks.start, self.hints))(sources)
         first_tracks = jax.tree.map(lambda x: x[:, None], first_tracks)  # [B] becomes [B, 1]
-        return Memory(layers, jnp.zeros_like(sources.lengths), features, first_tracks)
+        return DecodeCache(layers, jnp.zeros_like(sources.lengths), features, first_tracks)
 
     def run_pass(
-        self, params: Params, sources: Padded[Array], query: Query, memory: Memory | None
+        self, params: Params, sources: Padded[Array], query: Query, cache: DecodeCache | None
     ) -> Pass:
-        if memory is not None:
-            return self._cached_pass(params, sources, query, memory)
+        if cache is not None:
+            return self._cached_pass(params, sources, query, cache)
         inputs, slot_tracks = self._uncached_inputs(sources, query)
         head_input, _ = self._forward(params, sources, inputs, slot_tracks)
         prediction = self.head.predict(params, head_input)
-        return Pass(prediction, is_ready=jnp.ones(len(query.read), bool), memory=None)
+        return Pass(prediction, is_ready=jnp.ones(len(query.read), bool), cache=None)
 
     def _uncached_inputs(self, sources: Padded[Array], query: Query) -> tuple[EncoderInput, Tracks]:
         """Returns the whole sequence, with all slots open, and the tracks of those."""
@@ -227,29 +227,29 @@ class Bison(Network):
         return inputs, self._all_tracks(sources, query.slot_ids, query.slot_ids, slot_count)
 
     def _cached_pass(
-        self, params: Params, sources: Padded[Array], query: Query, memory: Memory
+        self, params: Params, sources: Padded[Array], query: Query, cache: DecodeCache
     ) -> Pass:
         """Runs only the few slots that the layout picks. The rest is in the cache."""
         shown_ids = self.layout.shown_ids(query.slot_ids, self.special.mask)
-        step = self._cached_layout.step(sources, query._replace(slot_ids=shown_ids), memory)
+        step = self._cached_layout.step(sources, query._replace(slot_ids=shown_ids), cache)
 
         # The tracks are renewed from the last slot at which they are surely right, up to the
         # last open one.
         count = step.inputs.open_count + self.slots_per_block(query.slot_ids.shape[1]) - 1
         renew = jax.vmap(functools.partial(tracks.renewed, self.hints, count))
-        slot_tracks = renew(memory.tracks, step.final_until.clip(0), query.slot_ids, sources)
+        slot_tracks = renew(cache.tracks, step.final_until.clip(0), query.slot_ids, sources)
         open_tracks = tracks.at(slot_tracks, step.open_slots)
 
-        features = memory.kept
+        features = cache.source_features
         head_input, layers = self._forward(params, sources, step.inputs, open_tracks, features)
-        memory = Memory(layers, step.filled, features, slot_tracks)
-        return Pass(self.head.predict(params, head_input), step.is_ready, memory)
+        cache = DecodeCache(layers, step.filled, features, slot_tracks)
+        return Pass(self.head.predict(params, head_input), step.is_ready, cache)
 
     def next_slot(
         self,
         params: Params,
         sources: Padded[Array],
-        features: Kept,
+        features: SourceFeatures,
         layers: Cache,
         slot_tracks: Tracks,
         slot: Array,
@@ -268,7 +268,7 @@ class Bison(Network):
         return FormSigns() in self.hints
 
     @property
-    def verifies_drafts(self) -> bool:
+    def uncovers_token_by_token(self) -> bool:
         return isinstance(self.layout, CachedLayout) and self.layout.block_size == 1
 
     @functools.cached_property
@@ -336,7 +336,7 @@ class Bison(Network):
     def slot_depth(self) -> int:
         return min(self.slot_layers or self.config.layers, self.config.layers)
 
-    def parts_met(self) -> tuple[list[str], list[str]]:
+    def source_and_slot_parts(self) -> tuple[list[str], list[str]]:
         skipped = [f"layer_{number}" for number in range(self.config.layers - self.slot_depth)]
         slot_parts = [part for part in self.shapes if part not in skipped]
         return list(self.shapes), slot_parts
@@ -358,10 +358,10 @@ class Bison(Network):
         whole_config = backbone.encoder_config(backbone.read_description(folder))
         return backbone.load_params(whole_config, folder)
 
-    def completed(self, params: Params, seed: int) -> Params:
-        params = super().completed(params, seed)
+    def complete_params(self, params: Params, seed: int) -> Params:
+        params = super().complete_params(params, seed)
         phrase_tokens = [list(map(token_of, phrase)) for phrase in self.phrases]
-        return masked_lm.grown(params, self.config.vocab_size, seed, phrase_tokens)
+        return masked_lm.grow_vocabulary(params, self.config.vocab_size, seed, phrase_tokens)
 
     def load_params(self, folder: epath.Path) -> Params:
         added_shapes = jax.eval_shape(self._init_added_params, jax.random.key(0))

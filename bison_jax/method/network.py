@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from bison_jax.codec import Codec
 from bison_jax.config import BERT_BASE, ModelConfig, PlaceholdersConfig
 from bison_jax.data.batches import Batch, Padded
-from bison_jax.method.passes import Keys, Loss, Memory, Pass, Query
+from bison_jax.method.passes import Keys, Loss, DecodeCache, Pass, Query
 from bison_jax.models import tensor_files, weights
 from bison_jax.models.families import FAMILIES
 from bison_jax.models.families.base import Description
@@ -76,7 +76,7 @@ class Network(abc.ABC):
     def with_config(self, **changes: Any) -> Self:
         return replace(self, config=replace(self.config, **changes))
 
-    def with_table_of(self, size: int) -> Self:
+    def with_vocab_size(self, size: int) -> Self:
         """Returns the network with an embedding table of this many tokens."""
         if size == self.config.vocab_size:
             return self
@@ -97,7 +97,7 @@ class Network(abc.ABC):
         """Loads the parts of the parameters that come from the backbone."""
         return self.load_params(folder)
 
-    def completed(self, params: Params, seed: int) -> Params:
+    def complete_params(self, params: Params, seed: int) -> Params:
         """Keeps those of `params` that the network uses, and draws the rest at random."""
         needed_paths = flatten_dict(self.shapes).keys()
         given = {path: x for path, x in flatten_dict(params).items() if path in needed_paths}
@@ -160,7 +160,7 @@ class Network(abc.ABC):
         """Returns how many layers a slot goes through."""
         return self.config.layers
 
-    def parts_met(self) -> tuple[list[str], list[str]]:
+    def source_and_slot_parts(self) -> tuple[list[str], list[str]]:
         """Names the parts of the parameters that a source token uses, and those a slot uses."""
         return list(self.shapes), list(self.shapes)
 
@@ -176,7 +176,7 @@ class Network(abc.ABC):
         return False
 
     @property
-    def verifies_drafts(self) -> bool:
+    def uncovers_token_by_token(self) -> bool:
         """Tells whether placeholders are uncovered one by one, from the left and from a cache.
 
         No slot then sees a later one. So a query may read several slots, each as if the tokens
@@ -194,12 +194,12 @@ class Network(abc.ABC):
         """Returns the entries that a cache needs beside the source's, if queries read so many."""
 
     @abc.abstractmethod
-    def prefill(self, params: Params, sources: Padded[Array]) -> Memory:
+    def prefill(self, params: Params, sources: Padded[Array]) -> DecodeCache:
         """Encodes the sources, and returns a cache in which no slot has an entry yet."""
 
     @abc.abstractmethod
     def run_pass(
-        self, params: Params, sources: Padded[Array], query: Query, memory: Memory | None
+        self, params: Params, sources: Padded[Array], query: Query, cache: DecodeCache | None
     ) -> Pass:
         """Predicts the slots that the query reads. Without a cache it runs the whole sequence."""
 

@@ -48,13 +48,13 @@ class Prediction(NamedTuple):
         return cls(logits, tokens=jnp.tile(jnp.arange(vocab_size), (row_count, 1)))
 
 
-class Memory(NamedTuple):
+class DecodeCache(NamedTuple):
     """Generation keeps this between passes, where the layout allows it."""
 
     layers: Cache  # keys and values: S entries for the source, then those of the slots
     filled: Int[Array, "B"]  # how many slots have entries; the last may be of wrong guesses
     # What the heads have computed from the source, by the head's name.
-    kept: dict[str, Any] = {}  # noqa: RUF012
+    source_features: dict[str, Any] = {}  # noqa: RUF012
     # The hints' tracks [B, slots], by the hint's name.
     tracks: dict[str, Any] = {}  # noqa: RUF012
 
@@ -64,7 +64,7 @@ class Pass(NamedTuple):
 
     prediction: Prediction
     is_ready: Bool[Array, "B"]  # A row that only brought its cache up to date is asked again.
-    memory: Memory | None
+    cache: DecodeCache | None
 
 
 class Keys(NamedTuple):

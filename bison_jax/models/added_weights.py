@@ -50,7 +50,7 @@ def load(
             if tensor_files.saved_step(folder) == step:
                 break
 
-    tensors = formats.todays_weights(tensors)
+    tensors = formats.upgrade_weights(tensors)
     loaded_parts = {name.partition(".")[0] for name in tensors}
     missing_parts = sorted(shapes.keys() - loaded_parts)
     if missing_parts:

@@ -77,7 +77,7 @@ class Attention(nn.Module):
     def _can_fuse(self, queries: Array, keys: Array, mask: Array) -> bool:
         """Returns whether fused attention can do this call, and is worth it."""
         config = self.config
-        if config.fused_attention is None or queries.shape[2] < fused.FEWEST_QUERIES:
+        if config.fused_attention is None or queries.shape[2] < fused.MIN_QUERIES:
             return False
         # Fused attention has no dropout, and does not give out its weights.
         uses_dropout = self.has_rng("dropout") and config.attention_dropout > 0

@@ -15,7 +15,7 @@ from bison_jax.errors import first_line
 _log = logging.getLogger(__name__)
 
 # With fewer queries, as in a step from a cache, transposing the keys costs more than fusing saves.
-FEWEST_QUERIES = 32
+MIN_QUERIES = 32
 _MAX_RELATIVE_ERROR = 0.03  # It allows for the rounding of bfloat16.
 _VISIBLE_SHARE_IN_TRIAL = 0.8
 

@@ -37,17 +37,17 @@ class _HiddenProgressBar(tqdm):
 
 
 def local_folder(
-    name: str, with_weights: bool, revision: str | None = None, more: Sequence[str] = ()
+    name: str, with_weights: bool, revision: str | None = None, extra_files: Sequence[str] = ()
 ) -> epath.Path:
     """Returns the folder `name`, a copy of it if it is remote, or else the hub's cache of it.
 
-    `more` has patterns for further files to fetch from the hub along with the weights.
+    `extra_files` has patterns for further files to fetch from the hub along with the weights.
     """
     path = os.path.expanduser(name)
     if revision and (storage.is_remote(name) or os.path.exists(path)):
         raise UserError(f"model.revision is for a model on the hub, and not for {name}. Unset it.")
     if storage.is_remote(name):
-        return _copy_to_temporary_folder(storage.reachable(name), with_weights)
+        return _copy_to_temporary_folder(storage.reachable_path(name), with_weights)
     if os.path.isdir(path):
         return epath.Path(path)
     if os.path.exists(path):
@@ -63,7 +63,7 @@ def local_folder(
     for file_name in tensor_files.READERS:
         shard_pattern = file_name.replace(".", "-*.")  # as in model-00001-of-00002.safetensors
         weight_files = [file_name, tensor_files.shard_index_name(file_name), shard_pattern]
-        folder = _fetch(name, [*weight_files, *_CONFIG_AND_TOKENIZER_FILES, *more], revision)
+        folder = _fetch(name, [*weight_files, *_CONFIG_AND_TOKENIZER_FILES, *extra_files], revision)
         if tensor_files.has_file_or_shards(folder, file_name):
             break
     return folder

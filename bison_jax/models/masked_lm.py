@@ -72,7 +72,7 @@ def token_rows(params: Params, ids: Array | np.ndarray) -> Array:
     return jnp.asarray(ids)
 
 
-def with_token_rows(params: Params, function: Callable[..., Any], *other_params: Params) -> Params:
+def map_token_tables(params: Params, function: Callable[..., Any], *other_params: Params) -> Params:
     """Applies a function to the word embeddings and the head's bias, which have a row per token.
 
     As in `jax.tree.map`, the function also gets the same array of each tree in `other_params`.
@@ -85,7 +85,7 @@ def with_token_rows(params: Params, function: Callable[..., Any], *other_params:
     return params | {"words": words, "head": head}
 
 
-def grown(
+def grow_vocabulary(
     params: Params, vocab_size: int, seed: int, phrase_tokens: Sequence[list[int]] = ()
 ) -> Params:
     """Extends the tokens' tables to `vocab_size`, with random rows that resemble the others.
@@ -110,10 +110,10 @@ def grown(
                 extended[phrase] = extended[ids].sum(axis=0) / len(ids) ** 0.5
         return extended
 
-    return with_token_rows(params, extend)
+    return map_token_tables(params, extend)
 
 
-def embedded(
+def embed(
     config: TransformerConfig, params: Params, ids: Array, positions: Array | None = None
 ) -> Array:
     """Returns the words' embeddings, plus the positions' if the family has a table of them."""

@@ -10,10 +10,10 @@ import jax
 from etils import epath
 
 from bison_jax.config import Config, DataConfig
-from bison_jax.data.examples import Request
+from bison_jax.data.examples import ReadRequest
 from bison_jax.errors import UserError
 from bison_jax.formats import predictions_file
-from bison_jax.inference.generation import with_references
+from bison_jax.inference.generation import json_lines_with_references
 from bison_jax.inference.model import Model
 from bison_jax.inference.saved_model import find_model
 from bison_jax.paper import cost, markdown, runs
@@ -190,7 +190,7 @@ class Study:
             result = model.analyze(sources).table()
         else:
             generations = model.generate(sources, strategy=measure, progress=True)
-            lines = with_references(generations, groups)
+            lines = json_lines_with_references(generations, groups)
             storage.write_text(self._run_folder(run) / predictions_file(measure), lines)
             outputs = [generation.text for generation in generations]
             context_scores = context(task, outputs, groups, lambda: data["train"])
@@ -212,7 +212,7 @@ class Study:
         if self._read_result(best_run, OFFICIAL_TEST) is not None:
             return
 
-        rows = list(sharc.read(test_file, Request("official_test", target=None)))
+        rows = list(sharc.read(test_file, ReadRequest("official_test", target=None)))
         model = find_model(self._run_folder(best_run)).load()
         generations = model.generate([row.source for row in rows], progress=True)
         outputs = [generation.text for generation in generations]
@@ -224,7 +224,7 @@ class Study:
         _log.info("Wrote %s, from %s.", _OFFICIAL_PREDICTIONS_FILE, best_run.name)
 
         try:
-            groups = [[row] for row in sharc.read(test_file, Request("official_test"))]
+            groups = [[row] for row in sharc.read(test_file, ReadRequest("official_test"))]
             scores = TASKS["sharc"].score(outputs, groups)
         except UserError:
             _log.info("The official test file has no answers, so it is not scored.")

@@ -39,7 +39,7 @@ def give_back_free_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-class Ceiling:
+class FreeMemoryCeiling:
     """Bounds the freed memory that is kept.
 
     It can pile up, since a freed block may be a few bytes too small for its next aligned use.

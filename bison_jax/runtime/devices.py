@@ -115,7 +115,7 @@ def steps_ahead() -> int:
     return _STEPS_AHEAD_ON_ACCELERATORS
 
 
-def most_lanes() -> int:
+def max_lanes() -> int:
     """Returns how many programs can run at once. Each is said to take a lane.
 
     A CPU has several, since XLA spreads only a large product over its cores.
@@ -209,7 +209,7 @@ def compile_side_by_side(lowered: Iterable[jax.stages.Lowered]) -> None:
             future.result()
 
 
-def highest_of_hosts(number: int) -> jax.Array:
+def max_over_hosts(number: int) -> jax.Array:
     """Returns the highest number that any host has given, replicated on the devices.
 
     It is queued behind the steps under way, so nobody waits until it is read.

@@ -130,7 +130,7 @@ def on_first(function: Callable[P, T]) -> Callable[P, T]:
     return run
 
 
-def shared_out(function: Callable[[Sequence[Item]], Sequence[T]], items: Sequence[Item]) -> list[T]:
+def distribute(function: Callable[[Sequence[Item]], Sequence[T]], items: Sequence[Item]) -> list[T]:
     """Gives each host a share of the items, and returns the results of all items on every host.
 
     The function must return a result for each item. Of two hosts, the first calls it with the items

@@ -13,7 +13,7 @@ from bison_jax.errors import UserError, first_line
 _log = logging.getLogger(__name__)
 
 
-def needed(name: str, purpose: str, extra: str | None = None) -> Any:
+def import_required(name: str, purpose: str, extra: str | None = None) -> Any:
     """Imports a module, or tells the user that `purpose` needs it and how to install it.
 
     `extra` is the extra of bison_jax that brings the package, if there is one.
@@ -30,10 +30,10 @@ def needed(name: str, purpose: str, extra: str | None = None) -> Any:
 
 
 @functools.cache
-def optional(name: str, purpose: str) -> Any:
+def import_optional(name: str, purpose: str) -> Any:
     """Imports a module. If it is absent, warns once that `purpose` is skipped and returns None."""
     try:
-        return needed(name, purpose)
+        return import_required(name, purpose)
     except UserError as error:
         _log.warning("Skipping what cannot be done here. %s", error)
         return None

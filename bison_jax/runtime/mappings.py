@@ -14,7 +14,7 @@ _LIMIT_FILE = Path("/proc/sys/vm/max_map_count")
 _MAPPINGS_FILE = Path("/proc/self/maps")  # It has a line for each mapping.
 _USABLE_SHARE = 0.75  # of the limit
 # Counting takes milliseconds, which is too much after each program that compiles faster than this.
-_SMALL_SECONDS = 0.1
+_MIN_COMPILE_SECONDS = 0.1
 
 
 @functools.cache
@@ -31,7 +31,7 @@ def count() -> int:
 
 def _drop_programs_if_near_limit(event: str, duration_secs: float, **kwargs: Any) -> None:
     is_compilation = event.endswith("/backend_compile_duration")
-    if not is_compilation or duration_secs <= _SMALL_SECONDS:
+    if not is_compilation or duration_secs <= _MIN_COMPILE_SECONDS:
         return
     limit = int(_LIMIT_FILE.read_text())
     if count() > _USABLE_SHARE * limit:

@@ -97,7 +97,7 @@ def _holding_share_of_lanes(parallel_calls: int) -> Iterator[None]:
     """
     with contextlib.ExitStack() as held_lanes:
         with _TAKING_LANES:
-            lane_count = devices.most_lanes()
+            lane_count = devices.max_lanes()
             share = max(lane_count // parallel_calls, 1)
             for _ in range(share):
                 held_lanes.enter_context(free_lanes(lane_count))

@@ -34,7 +34,7 @@ def is_remote(path: str | os.PathLike[str]) -> bool:
     return os.fspath(path).startswith("gs://")
 
 
-def reachable(name: str) -> epath.Path:
+def reachable_path(name: str) -> epath.Path:
     """Returns a path on object storage, after checking that the storage answers."""
     try:
         path = epath.Path(name)
@@ -47,7 +47,7 @@ def reachable(name: str) -> epath.Path:
     return path
 
 
-def members(folder: epath.Path) -> list[epath.Path]:
+def list_folder(folder: epath.Path) -> list[epath.Path]:
     """Lists a folder, without the empty objects that Cloud Storage's console makes for folders."""
     if not is_remote(folder):
         return list(folder.iterdir())
@@ -56,7 +56,7 @@ def members(folder: epath.Path) -> list[epath.Path]:
         # Such a folder lists itself: under no name, or as a member that does not exist.
         if path == folder or not path.exists():
             continue
-        is_empty_folder = path.is_dir() and not members(path)
+        is_empty_folder = path.is_dir() and not list_folder(path)
         if not is_empty_folder:
             paths.append(path)
     return paths

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 
-from bison_jax.scoring.bleu import cleaned
+from bison_jax.scoring.bleu import normalize_texts
 from bison_jax.scoring.overlap import is_exact
 from bison_jax.scoring.tally import References, Scores
 
@@ -14,11 +14,11 @@ _MIN_ACCEPTED_OUTPUTS = 20  # Fewer could all be right by luck.
 Judgements = list[tuple[float, bool]]
 
 
-def judged(
+def judge_outputs(
     chances: Sequence[float | None], outputs: Sequence[str], references: References
 ) -> Judgements:
     """Pairs each output's chance with whether it is exactly right. No chance counts as 0."""
-    outputs, references = cleaned(outputs, references)
+    outputs, references = normalize_texts(outputs, references)
     return [
         (chance or 0.0, is_exact(output, golds))
         for chance, output, golds in zip(chances, outputs, references, strict=True)

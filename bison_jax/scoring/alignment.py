@@ -46,7 +46,9 @@ def align(
     return outputs[:count]
 
 
-def one_by_one(groups: list[Group], *files: list[list[str]]) -> tuple[list[Group], list[list[str]]]:
+def examples_to_score(
+    groups: list[Group], *files: list[list[str]]
+) -> tuple[list[Group], list[list[str]]]:
     """Returns the examples to score, and for each file one output for each of those examples.
 
     Each of `files` is a result of `align`. As a rule a group is one example. But if any source has

@@ -46,7 +46,7 @@ def token_tally(outputs: Sequence[str], references: References) -> Tally:
 
 def pairs_tally(outputs: Sequence[str], references: References) -> Tally:
     """Tallies the scores of `token_tally`, exact match and ROUGE-L, in any script."""
-    outputs, references = cleaned(outputs, references)
+    outputs, references = normalize_texts(outputs, references)
     spaced_outputs = [overlap.space_out_letters(output) for output in outputs]
     spaced_references = [
         [overlap.space_out_letters(gold) for gold in golds] for golds in references
@@ -60,7 +60,7 @@ def pairs_scores(
     outputs: Sequence[str], references: References, tokenize: str | None = None
 ) -> Scores:
     """Returns chrF and sacreBLEU on the text as it stands, and then the scores of `pairs_tally`."""
-    outputs, references = cleaned(outputs, references)
+    outputs, references = normalize_texts(outputs, references)
     sacrebleu = BLEU(force=True, tokenize=tokenize or tokenizer_for(references))
     # sacreBLEU wants every first reference, then every second, with None where there is none.
     reference_streams = list(itertools.zip_longest(*references))
@@ -71,7 +71,9 @@ def pairs_scores(
     return scores | pairs_tally(outputs, references).scores()
 
 
-def cleaned(outputs: Sequence[str], references: References) -> tuple[list[str], list[list[str]]]:
+def normalize_texts(
+    outputs: Sequence[str], references: References
+) -> tuple[list[str], list[list[str]]]:
     """Returns the texts in Unicode's composed form, without blank references that only pad others.
 
     An example whose references are all blank keeps one empty reference.

@@ -18,9 +18,11 @@ from bison_jax.errors import UserError
 from bison_jax.runtime import log
 from bison_jax.text.tokenizer import basic_tokens
 
-_AT_ONCE = 2048  # This many training rows are compared with as many queries at a time.
+_CHUNK_SIZE = 2048  # This many training rows are compared with as many queries at a time.
 
-Train = Callable[[], Iterable[Example]]  # Each call reads the training rows from their start.
+ReadTrainingRows = Callable[
+    [], Iterable[Example]
+]  # Each call reads the training rows from their start.
 _Document = list[str]  # the tokens of a source
 
 
@@ -63,7 +65,7 @@ class _TfIdf:
         }
 
 
-def nearest(train: Train, queries: Sequence[str]) -> Nearest:
+def nearest(train: ReadTrainingRows, queries: Sequence[str]) -> Nearest:
     """Finds the training row whose source is nearest to each query. Of equals, the first wins."""
     # 1. Count the documents that each token occurs in.
     document_count = 0
@@ -81,8 +83,8 @@ def nearest(train: Train, queries: Sequence[str]) -> Nearest:
     columns = {token: column for column, token in enumerate(query_tokens)}
     tf_idf = _TfIdf(document_count, document_frequencies, columns)
     query_chunks = {
-        start: tf_idf.vectors(query_documents[start : start + _AT_ONCE])
-        for start in range(0, len(query_documents), _AT_ONCE)
+        start: tf_idf.vectors(query_documents[start : start + _CHUNK_SIZE])
+        for start in range(0, len(query_documents), _CHUNK_SIZE)
     }
 
     # 3. Compare each chunk of training rows with each chunk of queries, and keep the best so far.
@@ -94,7 +96,7 @@ def nearest(train: Train, queries: Sequence[str]) -> Nearest:
             cosines = (query_vectors @ row_vectors).toarray()  # [queries, rows]
             nearest_rows = cosines.argmax(axis=1)
             highest = cosines.max(axis=1)
-            is_better = highest > best_cosines[start : start + _AT_ONCE]
+            is_better = highest > best_cosines[start : start + _CHUNK_SIZE]
             for index in np.flatnonzero(is_better):
                 replies[start + index] = rows[nearest_rows[index]].target or ""
                 best_cosines[start + index] = highest[index]
@@ -102,7 +104,7 @@ def nearest(train: Train, queries: Sequence[str]) -> Nearest:
 
 
 def _read_chunks(
-    train: Train, total: int | None
+    train: ReadTrainingRows, total: int | None
 ) -> Iterator[tuple[list[Example], list[_Document]]]:
     """Yields chunks of the training rows that have a target, each with its sources' tokens.
 
@@ -110,7 +112,7 @@ def _read_chunks(
     """
     usable_rows = (row for row in train() if row.target and row.target.strip())
     rows = iter(log.progress(usable_rows, "lookup", total, leave=False, unit=" rows", delay=2))
-    while chunk := list(itertools.islice(rows, _AT_ONCE)):
+    while chunk := list(itertools.islice(rows, _CHUNK_SIZE)):
         yield chunk, _tokenize([row.source for row in chunk])
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bison_jax.runtime.imports import optional
+from bison_jax.runtime.imports import import_optional
 from bison_jax.scoring.tally import References, Tally
 
 # Thai, Lao, Tibetan, Burmese, Khmer and Japanese kana are written without spaces between words.
@@ -47,7 +47,7 @@ def _mean_scores(sums: np.ndarray) -> dict[str, float]:
 
 def _rapidfuzz_distance() -> Any:
     """Returns the module that ROUGE-L needs, or None if it is not installed."""
-    return optional("rapidfuzz.distance", "rouge_l")
+    return import_optional("rapidfuzz.distance", "rouge_l")
 
 
 def _rouge_l(output: str, golds: Sequence[str]) -> float:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bison_jax.scoring.bleu import ORDERS, cleaned, compose
+from bison_jax.scoring.bleu import ORDERS, compose, normalize_texts
 from bison_jax.scoring.tally import References
 
 # A token is one letter of a script without spaces, a word of any other script, or one other sign.
@@ -24,7 +24,7 @@ _EditCounts = tuple[int, int, int]
 
 def sari(sources: Sequence[str], outputs: Sequence[str], references: References) -> float:
     """Returns the corpus's SARI, from 0 to 100."""
-    outputs, references = cleaned(outputs, references)
+    outputs, references = normalize_texts(outputs, references)
     sums = np.zeros((len(ORDERS), 3, 3))  # [order, kind of edit, edit counts]
     for source, output, golds in zip(sources, outputs, references, strict=True):
         source_tokens = _TOKEN.findall(compose(source))

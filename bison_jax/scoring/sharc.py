@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bison_jax.data.examples import Example
-from bison_jax.runtime.imports import optional
+from bison_jax.runtime.imports import import_optional
 from bison_jax.scoring import bleu
 from bison_jax.scoring.tally import References, Scores, Tally
 
@@ -140,7 +140,7 @@ def _tokenize(text: str) -> str:
 @functools.cache
 def _spacy_tokenizer() -> Any:
     """Returns the tokeniser that the official BLEU uses, or None if spaCy is not installed."""
-    spacy = optional("spacy", "ShARC's BLEU")
+    spacy = import_optional("spacy", "ShARC's BLEU")
     if spacy is None:
         return None
     return spacy.blank("en").tokenizer

@@ -87,7 +87,7 @@ class Batcher:
 
     def _take_batch(self) -> list[_QueueEntry]:
         """Takes the oldest ticket off the queue, with more of its kind up to one lane's share."""
-        max_cost = min(math.ceil(self._load / self._lane_count), limits.OUTPUTS)
+        max_cost = min(math.ceil(self._load / self._lane_count), limits.MAX_OUTPUTS)
         oldest = self._waiting[0]
         batch = [oldest]
         cost = oldest.ticket.cost
@@ -106,7 +106,7 @@ class Batcher:
 
         That pays, because a full batch costs less for each output.
         """
-        wanted_cost = min(expected_cost, limits.OUTPUTS)
+        wanted_cost = min(expected_cost, limits.MAX_OUTPUTS)
         deadline = time.monotonic() + min(_MAX_FILL_SHARE * last_batch_seconds, _MAX_FILL_SECONDS)
         while _total_cost(self._waiting) < wanted_cost and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)

@@ -95,7 +95,7 @@ class OpenAiBody(ControlsBody):
 
     stop: Texts = Field([])
     max_tokens: int | None = None
-    n: Annotated[int, Field(ge=1, le=limits.OUTPUTS)] = 1
+    n: Annotated[int, Field(ge=1, le=limits.MAX_OUTPUTS)] = 1
     logprobs: int | bool | None = None
     stream: bool = False
     # These are accepted, and make no difference.

@@ -12,7 +12,7 @@ from bison_jax.inference.generation import Generation
 from bison_jax.inference.model import Model
 from bison_jax.serving.bodies import Chat, Completion, JsonObject, Message, OpenAiBody
 from bison_jax.serving.engine import Engine
-from bison_jax.tasks.conversation import Source, without_history
+from bison_jax.tasks.conversation import SourceText, without_history
 
 _ID_BYTES = 12
 
@@ -77,13 +77,13 @@ def _source_of_chat(model: Model, messages: list[Message]) -> str:
     with contextlib.suppress(StopIteration):
         expected = next(conversation)
         for number, turn in enumerate(turns, 1):
-            expects_model = isinstance(expected, Source)
+            expects_model = isinstance(expected, SourceText)
             if expects_model and turn.role != "assistant":
                 raise UserError(f"Turn {number} must be the assistant's.")
             if not expects_model and turn.role != "user":
                 raise UserError(f"Turn {number} must be the user's: {expected}.")
             expected = conversation.send(turn.text)
-        if not isinstance(expected, Source):
+        if not isinstance(expected, SourceText):
             raise UserError(f"This model needs one more message from the user: {expected}.")
         return expected
     raise UserError("This conversation has had its final answer. Begin a new one.")

@@ -32,7 +32,7 @@ class Engine:
         self._default_decoder.warm_up(1)
 
         def compile_the_rest() -> None:
-            self._default_decoder.warm_up(limits.OUTPUTS)
+            self._default_decoder.warm_up(limits.MAX_OUTPUTS)
             allocator.give_back_free_memory()
 
         threading.Thread(target=compile_the_rest).start()
@@ -44,10 +44,10 @@ class Engine:
         self._check(sources)
         checked = self._decoder(controls).request.controls
         cost = len(sources) * checked.samples * checked.beams
-        if cost > limits.OUTPUTS or checked.beams > limits.BEAMS:
+        if cost > limits.MAX_OUTPUTS or checked.beams > limits.MAX_BEAMS:
             raise UserError(
-                f"A request may have {limits.BEAMS} beams, and {limits.OUTPUTS} sources times "
-                "samples or beams. Ask for fewer."
+                f"A request may have {limits.MAX_BEAMS} beams, and {limits.MAX_OUTPUTS} "
+                "sources times samples or beams. Ask for fewer."
             )
         # Requests of one kind share a batch. One with a template for each source joins no other.
         has_own_templates = isinstance(controls.get("template"), list)
@@ -71,7 +71,7 @@ class Engine:
         """Returns what `Probe.origins` does, or nothing for a baseline or a source in pieces."""
         if not (self.model.network.has_placeholders and generation.pieces == 1):
             return []
-        cost = min(len(generation.token_ids), limits.OUTPUTS)
+        cost = min(len(generation.token_ids), limits.MAX_OUTPUTS)
         (origins,) = await self._batcher.results(
             Ticket(object(), self._origins, [generation], cost)
         )

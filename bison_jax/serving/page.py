@@ -7,7 +7,7 @@ from bison_jax.inference.generation import Generation
 from bison_jax.inference.model import Model
 from bison_jax.serving.bodies import JsonObject
 from bison_jax.serving.engine import Engine
-from bison_jax.tasks.conversation import Source
+from bison_jax.tasks.conversation import SourceText
 
 _WHITE_SPACE_SIGNS = str.maketrans({" ": "␣", "\n": "↵", "\r": "↵", "\t": "⇥"})
 _UNKNOWN_TOKENS = ("[UNK]", "<unk>")
@@ -53,7 +53,7 @@ def next_turn(model: Model, replies: list[str]) -> JsonObject:
             turn = conversation.send(reply)
     except StopIteration:
         return {}
-    if isinstance(turn, Source):
+    if isinstance(turn, SourceText):
         return {"source": turn}
 
     # Any of several columns may be empty, as long as one is not.

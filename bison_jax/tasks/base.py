@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from bison_jax.config import DataConfig
-from bison_jax.data.examples import Example, Group, Request, group_by_source, references
+from bison_jax.data.examples import Example, Group, ReadRequest, group_by_source, references
 from bison_jax.scoring import bleu
 from bison_jax.scoring.sari import sari
 from bison_jax.scoring.tally import References, Scores, Tally
@@ -23,7 +23,7 @@ class Task:
     title: str
 
     # Reading.
-    read: Callable[[str, Request], Iterator[Example]]  # reads the file at a path
+    read: Callable[[str, ReadRequest], Iterator[Example]]  # reads the file at a path
     splits: Callable[[DataConfig], Splits]
     extensions: tuple[str, ...] = ()  # of the task's files; any other file is read as pairs
     has_own_ids: bool = False  # whether an id names an example, however its source is written

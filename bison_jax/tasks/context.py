@@ -16,7 +16,10 @@ _DECIMALS = 2
 
 
 def context(
-    task: Task, outputs: Sequence[str], groups: Sequence[Group], train: lookup.Train | None
+    task: Task,
+    outputs: Sequence[str],
+    groups: Sequence[Group],
+    train: lookup.ReadTrainingRows | None,
 ) -> Scores:
     """Returns the figures and baselines that help to judge the outputs' scores.
 
@@ -77,7 +80,7 @@ def worst_first(task: Task, outputs: Sequence[str], groups: Sequence[Group]) -> 
             row["id"] = group[0].id
         row |= {"source": group[0].source, "references": golds, "output": output}
 
-        (clean_output,), (clean_golds,) = bleu.cleaned([output], [golds])
+        (clean_output,), (clean_golds,) = bleu.normalize_texts([output], [golds])
         row["chrf"] = round(float(chrf.sentence_score(clean_output, clean_golds).score), _DECIMALS)
         example_scores = counts.scores_of(counts.counts[index])
         for name in _PER_EXAMPLE_METRICS:

@@ -11,7 +11,6 @@ class SourceText(str):
     """This is a text for the model, as opposed to a prompt for the user."""
 
 
-Source = SourceText  # Until its callers move.
 Conversation = Generator[str | SourceText, str, None]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from bison_jax.config import DataConfig
 from bison_jax.data import archives, download, files
-from bison_jax.data.examples import Example, Request
+from bison_jax.data.examples import Example, ReadRequest
 from bison_jax.errors import UserError
 from bison_jax.scoring import bleu
 from bison_jax.tasks.base import Task
@@ -34,7 +34,7 @@ def locate(split: str) -> str:
     return download.locate("dailydialog", _FILES[split], ADDRESSES)
 
 
-def read(path: str, request: Request) -> Iterator[Example]:
+def read(path: str, request: ReadRequest) -> Iterator[Example]:
     """Yields each dialogue's last turn as a target, with the turns before it as the source.
 
     With `request.every_turn`, each turn but the first is a target.
@@ -60,7 +60,7 @@ def _splits(data: DataConfig) -> Splits:
     splits = {}
     for split, path in paths(data).items():
         every_turn = data.every_turn and split == "train"
-        request = Request(split, encoding=data.encoding, every_turn=every_turn)
+        request = ReadRequest(split, encoding=data.encoding, every_turn=every_turn)
         splits[split] = list(read(path or locate(split), request))
     return splits
 

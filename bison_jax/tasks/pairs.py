@@ -2,7 +2,7 @@
 
 from bison_jax.config import DataConfig
 from bison_jax.data import pairs
-from bison_jax.data.examples import Request
+from bison_jax.data.examples import ReadRequest
 from bison_jax.errors import UserError
 from bison_jax.scoring import bleu
 from bison_jax.tasks.base import Task
@@ -15,7 +15,7 @@ def _splits(data: DataConfig) -> Splits:
     splits = {}
     for split, path in paths(data).items():
         if path is not None:
-            request = Request(split, data.source, data.target, data.encoding, data.sheet)
+            request = ReadRequest(split, data.source, data.target, data.encoding, data.sheet)
             splits[split] = list(pairs.read(path, request))
     return splits
 

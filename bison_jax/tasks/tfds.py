@@ -13,9 +13,9 @@ import numpy as np
 from bison_jax import formats
 from bison_jax.config import DataConfig
 from bison_jax.data import pairs
-from bison_jax.data.examples import Request
+from bison_jax.data.examples import ReadRequest
 from bison_jax.errors import UserError, first_line
-from bison_jax.runtime.imports import needed
+from bison_jax.runtime.imports import import_required
 from bison_jax.tasks.pairs import TASK as PAIRS
 from bison_jax.tasks.splits import Splits
 
@@ -33,7 +33,7 @@ def splits(data: DataConfig, rules: formats.RowRules = formats.ROW_RULES) -> Spl
         names = _split_names(data, builder)
         sources = {split: _examples(builder, name) for split, name in names.items()}
 
-    request = Request(source=data.source, target=data.target)
+    request = ReadRequest(source=data.source, target=data.target)
     class_paths = set(_class_paths(builder.info.features)) if rules.skips_unlabelled else set()
     examples: Splits = {}
     for split, source in sources.items():
@@ -79,7 +79,7 @@ def _split_names(data: DataConfig, builder: Any) -> dict[str, str]:
 
 
 def _prepared(name: str) -> Any:
-    tfds = needed("tensorflow_datasets", "data.task=tfds")
+    tfds = import_required("tensorflow_datasets", "data.task=tfds")
     folder = os.path.expanduser(name)
     if os.path.isdir(folder):
         return tfds.builder_from_directory(folder)

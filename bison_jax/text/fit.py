@@ -19,7 +19,7 @@ class TokenizerFit(NamedTuple):
     is_english: bool  # as far as an English tokeniser tells
 
 
-def of(tokenizer: Tokenizer, texts: Sequence[str]) -> TokenizerFit:
+def measure(tokenizer: Tokenizer, texts: Sequence[str]) -> TokenizerFit:
     """Measures how well the texts survive the tokeniser."""
     words: list[Word] = []
     for words_of_text in tokenizer.words(texts):
@@ -47,7 +47,7 @@ def of(tokenizer: Tokenizer, texts: Sequence[str]) -> TokenizerFit:
 
 def complaint(tokenizer: Tokenizer, texts: Sequence[str]) -> str | None:
     """Returns a warning that names a better backbone, or None if the tokeniser suits the texts."""
-    faults, is_english = of(tokenizer, texts)
+    faults, is_english = measure(tokenizer, texts)
     if not faults:
         return None
     if tokenizer.size > _MAX_MONOLINGUAL_VOCABULARY:

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-from bison_jax.text.spelling import FEWEST_ROWS
+from bison_jax.text.privacy import MIN_ROWS_TO_SAVE
 from bison_jax.text.strict_json import fault, parse
 
 _MAX_ODD_SHARE = 0.01  # of the targets, that may be no JSON or may hold a rare key
@@ -30,7 +30,7 @@ def keys_of(targets: Sequence[str]) -> list[str] | None:
             key_sets.append(keys)
 
     target_counts = collections.Counter(key for keys in key_sets for key in keys)
-    common_keys = {key for key, count in target_counts.items() if count >= FEWEST_ROWS}
+    common_keys = {key for key, count in target_counts.items() if count >= MIN_ROWS_TO_SAVE}
     targets_with_rare_keys = sum(not keys.issubset(common_keys) for keys in key_sets)
     if targets_with_rare_keys > max_odd_targets:
         return []

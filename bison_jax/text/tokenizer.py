@@ -201,9 +201,6 @@ class Tokenizer:
         """Decodes tokens as the tokenizers library does, which knows no marks or phrases."""
         return str(self._backend.decode(token_ids, skip_special_tokens=False))
 
-    def decode(self, token_ids: list[int], _: None) -> str:  # Until its callers move.
-        return self.raw_text(token_ids).strip()  # Until its callers move.
-
     def labels(self, token_ids: Sequence[int]) -> list[str]:
         """Returns tokens or codes for a person to read."""
         return [self._label(token_of(int(code))) for code in token_ids]

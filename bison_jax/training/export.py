@@ -27,7 +27,7 @@ _log = logging.getLogger(__name__)
 
 def export(place: Place, config: Config, step: int | None, folder: epath.Path) -> None:
     """Saves the checkpoint of a step, or else the latest, as a model in `folder`."""
-    kept_steps = place.kept_steps()
+    kept_steps = place.checkpoint_steps()
     if step is None:
         step = max(kept_steps, default=0)
     if step not in kept_steps:
@@ -45,7 +45,7 @@ def export(place: Place, config: Config, step: int | None, folder: epath.Path) -
     identity.check_backbone(place.path, run.model, weights_fingerprint(given))
 
     seed = config.train.seed
-    shares = run.trainable.split(run.model.network.completed(given, seed), seed)
+    shares = run.trainable.split(run.model.network.complete_params(given, seed), seed)
     place.open_checkpoint(step)
     trained = checkpoints.trained_params(place.folder / "state", step)
     params = run.trainable.merge(shares._replace(trained=trained))

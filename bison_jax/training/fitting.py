@@ -16,7 +16,7 @@ from etils import epath
 
 from bison_jax.config import Config, check_value, with_values
 from bison_jax.data import columns, pairs
-from bison_jax.data.examples import Request
+from bison_jax.data.examples import ReadRequest
 from bison_jax.errors import UserError
 from bison_jax.runtime import hosts, log, storage
 from bison_jax.training import run, updating
@@ -41,7 +41,7 @@ def train(
     Rows from memory are kept in the workdir, so that the run can be resumed or updated.
     """
     config = _make_config(column_names, minutes, update)
-    request = Request("train", config.data.source, config.data.target)
+    request = ReadRequest("train", config.data.source, config.data.target)
     # The default workdir is named for the config and the rows, so that the same call resumes.
     digest = hashlib.sha256(repr(config).encode())
     row_files: list[epath.Path] = []
@@ -95,12 +95,12 @@ def _copy_to_workdir(files: list[epath.Path], workdir: epath.Path) -> None:
             storage.copy(file, workdir / file.name)
 
 
-def _json_lines(rows: Any, argument_name: str, request: Request) -> Iterator[str]:
+def _json_lines(rows: Any, argument_name: str, request: ReadRequest) -> Iterator[str]:
     """Yields a line for each row. Errors call the rows by the name of `fit`'s argument."""
     rows = _as_iterable(rows, argument_name)
     class_names = _class_names_by_column(rows)
-    wanted_columns = columns.wanted(request)
-    folded_columns = {columns.folded(column) for column in wanted_columns}
+    wanted_columns = columns.requested_names(request)
+    folded_columns = {columns.normalize_name(column) for column in wanted_columns}
 
     for index, row in enumerate(rows):
         if isinstance(row, (list, tuple, np.ndarray)) and len(row) == len(wanted_columns):
@@ -157,7 +157,7 @@ def _without_unused_columns(record: dict[Any, Any], folded_columns: set[str]) ->
     used = {}
     missing = set(folded_columns)
     for column, value in record.items():
-        folded = columns.folded(str(column))
+        folded = columns.normalize_name(str(column))
         if folded in folded_columns or folded == "id":
             used[column] = value
             missing.discard(folded)

@@ -53,7 +53,7 @@ class Loop:
                 if trainer.step == trainer.total_steps:
                     return
                 with self._signals.held():  # A signal waits until these steps are saved.
-                    with memory.explained(trainer.memory_advice):
+                    with memory.advice_if_exhausted(trainer.memory_advice):
                         self._train_until_a_save()
                     self._save()
 
@@ -101,7 +101,7 @@ class Loop:
     def _score_dev(self, dev: HeldOut) -> None:
         """Scores the model of this step, and keeps it if it is the best so far."""
         step = self._trainer.step
-        with memory.explained(memory.STATE_ADVICE):
+        with memory.advice_if_exhausted(memory.STATE_ADVICE):
             model = self._run.model.with_params(self._trainer.whole_params())
         scores, predictions, calibrated = score(model, self._config, "dev", dev, step)
         self._store.log(as_record(step, "dev", scores))

@@ -164,7 +164,7 @@ def _make_trainer(run: Prepared, store: Store) -> tuple[Trainer, str | None]:
     """
     network = run.model.network
     latest = store.latest_step()
-    with memory.explained(memory.STATE_ADVICE):
+    with memory.advice_if_exhausted(memory.STATE_ADVICE):
         if latest is not None and run.trainable.is_everything:
             # The checkpoint has every weight, so the backbone's need not be fetched again.
             params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), network.shapes)
@@ -172,13 +172,13 @@ def _make_trainer(run: Prepared, store: Store) -> tuple[Trainer, str | None]:
         else:
             params = run.start.given_params()
             weights = weights_fingerprint(params)
-            params = network.completed(params, run.config.train.seed)
+            params = network.complete_params(params, run.config.train.seed)
         trainer = Trainer(run.config, network, run.batches, params, run.trainable)
         if latest is not None:
             state, store.history = store.checkpoint(latest, trainer.optimizer)
             trainer.resume(state, latest)
             _log.info("Resuming at step %d of %d.", latest, trainer.total_steps)
     if devices.compiles_ahead():
-        with memory.explained(trainer.memory_advice):
+        with memory.advice_if_exhausted(trainer.memory_advice):
             trainer.compile_shapes()
     return trainer, weights

@@ -24,7 +24,7 @@ class Start(NamedTuple):
 
     def initial_params(self) -> Params:
         """Returns the weights that are given, and random ones for the rest."""
-        return self.model.network.completed(self.given_params(), self.config.train.seed)
+        return self.model.network.complete_params(self.given_params(), self.config.train.seed)
 
     def given_params(self) -> Params:
         """Reads the weights of the parent or of the backbone. A run from scratch has none."""
@@ -44,7 +44,9 @@ class Start(NamedTuple):
 def open_start(config: Config, parent: SavedModel | None) -> Start:
     """Opens the encoder and the tokeniser. The config's layout must be chosen by now."""
     folder = start_folder(config, parent)
-    model = assemble(folder, Settings.of(config), config.model, is_trained=parent is not None)
+    model = assemble(
+        folder, Settings.from_config(config), config.model, is_trained=parent is not None
+    )
     return Start(config, folder, model, parent)
 
 
@@ -75,4 +77,4 @@ def backbone_name(model: ModelConfig) -> str:
 
 def effective_settings(config: Config) -> Settings:
     """Returns a model's settings, without those that its kind has no use for."""
-    return network_class(config.model.kind).effective_settings(Settings.of(config))
+    return network_class(config.model.kind).effective_settings(Settings.from_config(config))

@@ -26,7 +26,7 @@ from bison_jax.training.choosing.steps import busy_batch_size
 from bison_jax.training.running import arithmetic, memory
 from bison_jax.training.running.preparing import choose_and_prepare, starting_point
 from bison_jax.training.running.step import TrainState, choose_passes
-from bison_jax.training.running.trainable import Shares, Trainable
+from bison_jax.training.running.trainable import SplitParams, Trainable
 from bison_jax.training.running.trainer import make_step
 
 _GIB = 2**30
@@ -74,7 +74,7 @@ def _report_training(
     yield from _describe(compiled, capacity, arithmetic.weight_count(network))
     if compiled is not None:
         return
-    for option in memory.thriftier(rows, passes, config.train.rematerialize):
+    for option in memory.lower_memory_options(rows, passes, config.train.rematerialize):
         if compile_step(*option):
             yield f"  advice      It fits with {memory.as_flags(*option)}."
             return
@@ -148,12 +148,12 @@ def decoding(model: Model, rows: int, devices: Sequence[jax.Device]) -> Program:
     return call.program(Mesh(np.array(devices), (AXIS,))), shapes
 
 
-def _shares(config: Config, model: Model) -> Shares:
+def _shares(config: Config, model: Model) -> SplitParams:
     """Splits the weights into those that train and the rest, as arrays that take no memory."""
     zeros = jax.tree.map(
         lambda leaf: np.broadcast_to(np.float32(0), leaf.shape), model.network.shapes
     )
-    return Trainable.of(config, model.network).split(zeros, seed=0)
+    return Trainable.from_config(config, model.network).split(zeros, seed=0)
 
 
 def _size(params: Any) -> int:

@@ -70,6 +70,3 @@ class SpelledCodec(Codec):
             if spelling.is_well_formed():
                 return replace(self, spelling=spelling)
         raise UserError(f"{folder / formats.SPELLING_FILE} is damaged. Restore the file.")
-
-
-Spelled = SpelledCodec  # Until its callers move.

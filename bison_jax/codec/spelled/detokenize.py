@@ -4,9 +4,10 @@ import bisect
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
+from bison_jax.codec.spelled import unknown
 from bison_jax.codec.spelled.speller import Speller
 from bison_jax.codec.spelled.spelling import Spelling
-from bison_jax.text import marks, unknown
+from bison_jax.text import marks
 from bison_jax.text.tokenizer import Tokenizer
 from bison_jax.text.words import Word, word_keys
 
@@ -80,7 +81,7 @@ def _copied_unknowns(tokenizer: Tokenizer, token_ids: list[int], source: str) ->
         return {}
     (source_tokens,) = tokenizer.located([source])
     source_ids = [token for token, _, _ in source_tokens]
-    origins = unknown.sources_of(token_ids, source_ids, tokenizer.unknown)
+    origins = unknown.trace_to_source(token_ids, source_ids, tokenizer.unknown)
     (unknown_piece,) = tokenizer.pieces([tokenizer.unknown])
 
     words = {}

@@ -31,7 +31,7 @@ class Search(abc.ABC, Generic[SearchState]):
     """
 
     @classmethod
-    def of(cls, uncover: Any, controls: Controls, guide: Array | None) -> Self | None:
+    def for_call(cls, uncover: Any, controls: Controls, guide: Array | None) -> Self | None:
         """Returns a search to take the place of the call's `Uncover`, if its controls ask for one.
 
         `guide` is the table for guesses, where the model and the call allow drafts.

@@ -33,7 +33,7 @@ class BeamSearch(Search[BeamState], struct.PyTreeNode):
     beams: int = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, uncover: Uncover, controls: Controls, guide: Array | None) -> Self | None:
+    def for_call(cls, uncover: Uncover, controls: Controls, guide: Array | None) -> Self | None:
         return cls(uncover, controls.length_penalty, controls.beams) if controls.beams > 1 else None
 
     def init(self, source: Padded[Array], template: Padded[Array] | None) -> BeamState:

@@ -23,7 +23,7 @@ from bison_jax.decoding.strategies import Strategy
 from bison_jax.method.passes import Prediction, Query, by_token
 
 # After so many steps for each slot a strategy can take no token back, so that every output ends.
-STEPS_A_SLOT = 4
+MAX_STEPS_PER_SLOT = 4
 
 
 class Uncover(Search[Canvas], struct.PyTreeNode):
@@ -153,7 +153,7 @@ class Uncover(Search[Canvas], struct.PyTreeNode):
         is_written = holds_token & ~canvas.is_from_template(self._placeholder)[block]
         is_written &= block <= jnp.minimum(canvas.length, self.length - 1)  # [SEP] is included.
         is_taken_back = cover(canvas.log_probs[block], is_written, block_step) & is_written
-        is_taken_back &= block_step < STEPS_A_SLOT * len(block)
+        is_taken_back &= block_step < MAX_STEPS_PER_SLOT * len(block)
         slots = jnp.where(is_taken_back, block, self.slot_count)
         slot_ids = canvas.slot_ids.at[slots].set(self._placeholder, mode="drop")
 

@@ -42,7 +42,7 @@ class DraftAndVerify(Search[DraftState], struct.PyTreeNode):
     drafts: int = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, uncover: Uncover, controls: Controls, guide: Array | None) -> Self | None:
+    def for_call(cls, uncover: Uncover, controls: Controls, guide: Array | None) -> Self | None:
         if guide is None or not controls.drafts:
             return None
         return cls(uncover, guide, controls.drafts)

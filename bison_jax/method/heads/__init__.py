@@ -6,7 +6,7 @@ from bison_jax.method.heads.base import Head
 
 # They stand from the inside out.
 HEADS: list[type[Head]] = [
-    vocabulary.Cut,
+    vocabulary.CutHead,
     pointer.Pointer,
     forms.FormHead,
     decide.DecisionHead,
@@ -15,7 +15,7 @@ HEADS: list[type[Head]] = [
 
 def build_head(codec: Codec) -> Head:
     """Starts from the full head, and lets each of `HEADS` wrap or replace the one before it."""
-    head: Head = vocabulary.Full()
+    head: Head = vocabulary.FullHead()
     for head_class in HEADS:
-        head = head_class.of(codec, head)
+        head = head_class.for_codec(codec, head)
     return head

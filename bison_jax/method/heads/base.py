@@ -14,7 +14,7 @@ from bison_jax.method.passes import Loss, Prediction
 from bison_jax.models.layers import Params, TransformerConfig
 
 # What the heads compute once from the source's states: arrays [B, ...], by the head's name.
-Kept = dict[str, Any]
+SourceFeatures = dict[str, Any]
 SOURCE_STATES = "source_states"  # Under this name a head keeps the states themselves.
 
 
@@ -24,7 +24,7 @@ class HeadInput(NamedTuple):
     config: TransformerConfig
     sources: Padded[Array]  # without their forms
     source_forms: Int[Array, "B S"]
-    kept: Kept
+    source_features: SourceFeatures
     states: Float[Array, "B K H"]  # of the slots that are read
     tracks: Tracks  # of the same slots
 
@@ -35,7 +35,7 @@ class Head(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def of(cls, codec: Codec, inner: Any) -> "Head":
+    def for_codec(cls, codec: Codec, inner: Any) -> "Head":
         """Wraps or replaces `inner`, or returns it if the codec's settings do not ask for that."""
 
     def init(self, config: TransformerConfig, key: Array) -> Params:
@@ -55,7 +55,7 @@ class Head(abc.ABC):
 
     def prefill(
         self, config: TransformerConfig, params: Params, states: Float[Array, "B needed H"]
-    ) -> Kept:
+    ) -> SourceFeatures:
         """Computes from the source's states what all later passes share."""
         return {}
 
@@ -92,7 +92,7 @@ class Wrapper(Head):
     def source_states_needed(self, width: int) -> int:
         return self.inner.source_states_needed(width)
 
-    def prefill(self, config: TransformerConfig, params: Params, states: Array) -> Kept:
+    def prefill(self, config: TransformerConfig, params: Params, states: Array) -> SourceFeatures:
         return self.inner.prefill(config, params, states)
 
     def predict(self, params: Params, inputs: HeadInput) -> Prediction:

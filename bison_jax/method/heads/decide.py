@@ -13,7 +13,7 @@ from jax import Array
 from bison_jax.codec import Codec
 from bison_jax.codec.answers import WRITE
 from bison_jax.data.batches import Padded
-from bison_jax.method.heads.base import Head, HeadInput, Kept, Wrapper
+from bison_jax.method.heads.base import Head, HeadInput, SourceFeatures, Wrapper
 from bison_jax.method.passes import Loss, Prediction
 from bison_jax.models.layers import Params, TransformerConfig
 
@@ -27,7 +27,7 @@ class DecisionHead(Wrapper):
     answer_count: int
 
     @classmethod
-    def of(cls, codec: Codec, inner: Head) -> Head:
+    def for_codec(cls, codec: Codec, inner: Head) -> Head:
         return cls(inner, len(codec.answers)) if codec.answers else inner
 
     def init(self, config: TransformerConfig, key: Array) -> Params:
@@ -42,14 +42,14 @@ class DecisionHead(Wrapper):
     def source_states_needed(self, width: int) -> int:
         return max(self.inner.source_states_needed(width), 1)
 
-    def prefill(self, config: TransformerConfig, params: Params, states: Array) -> Kept:
+    def prefill(self, config: TransformerConfig, params: Params, states: Array) -> SourceFeatures:
         weights = params[NAME]
         cls_states = states[:, 0]
         logits = jnp.matmul(cls_states, weights["weight"].T, precision="highest") + weights["bias"]
         return self.inner.prefill(config, params, states) | {NAME: jax.nn.log_softmax(logits)}
 
     def predict(self, params: Params, inputs: HeadInput) -> Prediction:
-        return self.inner.predict(params, inputs)._replace(choices=inputs.kept[NAME])
+        return self.inner.predict(params, inputs)._replace(choices=inputs.source_features[NAME])
 
     def loss(
         self, params: Params, inputs: HeadInput, targets: Padded[Array], carries_loss: Array
@@ -61,7 +61,7 @@ class DecisionHead(Wrapper):
         carries_loss = carries_loss & (choices == WRITE)
         slot_loss = self.inner.loss(params, inputs, token_targets, carries_loss)
 
-        log_probs = jnp.take_along_axis(inputs.kept[NAME], choices, axis=1)[:, 0]
+        log_probs = jnp.take_along_axis(inputs.source_features[NAME], choices, axis=1)[:, 0]
         row_weights = jnp.where(targets.lengths > 0, _TOKENS_PER_DECISION, 0)  # 0 in a filler row
         return Loss(
             total=slot_loss.total - (row_weights * log_probs).sum(),

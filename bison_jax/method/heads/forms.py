@@ -56,7 +56,7 @@ class FormHead(Wrapper):
     separator: int  # This token has only the first form.
 
     @classmethod
-    def of(cls, codec: Codec, inner: Head) -> Head:
+    def for_codec(cls, codec: Codec, inner: Head) -> Head:
         return cls(inner, codec.special.sep) if codec.has_forms else inner
 
     def init(self, config: TransformerConfig, key: Array) -> Params:
@@ -155,7 +155,7 @@ def _network_outputs(
     """Runs one hidden layer over the slot's state, its token, and the token's copied forms."""
     weights = params[_NAME]
     dense = functools.partial(product, config, "...i,oi->...o")
-    embeddings = masked_lm.embedded(config, params, tokens)
+    embeddings = masked_lm.embed(config, params, tokens)
     width = embeddings.shape[-1]
     embeddings = normalised(embeddings, jnp.ones(width), jnp.zeros(width), _NORM_EPSILON)
     hidden = gelu(

@@ -21,8 +21,8 @@ from bison_jax.codec import Codec
 from bison_jax.data.batches import Padded
 from bison_jax.method.cross_entropy import sum_over_slots
 from bison_jax.method.cursor import MAX_MATCH
-from bison_jax.method.heads.base import SOURCE_STATES, Head, HeadInput, Kept, Wrapper
-from bison_jax.method.heads.vocabulary import Cut, Full
+from bison_jax.method.heads.base import SOURCE_STATES, Head, HeadInput, SourceFeatures, Wrapper
+from bison_jax.method.heads.vocabulary import CutHead, FullHead
 from bison_jax.method.hints.cursor_word import CursorWord
 from bison_jax.method.hints.unwritten import Unwritten
 from bison_jax.method.layouts import LAYOUTS
@@ -56,14 +56,14 @@ _INITIAL_MIDWAY_GATE = 12.0
 
 @dataclass(frozen=True)
 class Pointer(Wrapper):
-    inner: Full
+    inner: FullHead
     # Whether the source's states are kept. The vocabulary head is then fed those that are pointed
     # at, the hints can read them, and there is a sign for the tokens that are written already.
     keeps_source_states: bool = False
     first_byte: int | None = None  # the token of the byte 0, where the source has forms
 
     @classmethod
-    def of(cls, codec: Codec, inner: Full) -> Head:
+    def for_codec(cls, codec: Codec, inner: FullHead) -> Head:
         if not codec.settings.pointer:
             return inner
         layout = LAYOUTS[codec.settings.layout]
@@ -101,7 +101,7 @@ class Pointer(Wrapper):
     def source_states_needed(self, width: int) -> int:
         return width
 
-    def prefill(self, config: TransformerConfig, params: Params, states: Array) -> Kept:
+    def prefill(self, config: TransformerConfig, params: Params, states: Array) -> SourceFeatures:
         """Keys each position by its state and the one before, so a slot can ask what follows."""
         previous_states = jnp.pad(states[:, :-1], ((0, 0), (1, 0), (0, 0)))
         state_pairs = jnp.concatenate([states, previous_states], axis=2)
@@ -112,7 +112,7 @@ class Pointer(Wrapper):
 
     def copy_scores(self, params: Params, inputs: HeadInput) -> Float[Array, "B K S"]:
         config = inputs.config
-        keys = inputs.kept[_NAME]
+        keys = inputs.source_features[_NAME]
         positions = jnp.arange(keys.shape[1])
         queries = linear(config, inputs.states, params[_NAME]["query"]) / math.sqrt(config.width)
         sign_scores = self._sign_scores(params, inputs, positions)
@@ -154,7 +154,7 @@ class Pointer(Wrapper):
         if not self.keeps_source_states:
             return inputs
         shares = row_softmax(scores)
-        source_states = inputs.kept[SOURCE_STATES]
+        source_states = inputs.source_features[SOURCE_STATES]
         pointed_at = product(inputs.config, "bks,bsh->bkh", shares, source_states)
         feed = linear(inputs.config, pointed_at, params[_NAME]["feed"])
         return inputs._replace(states=inputs.states + feed)
@@ -169,14 +169,14 @@ class Pointer(Wrapper):
 
         # A cut head gains a column for each source position. A token that it lacks takes the
         # column of the first position that holds it.
-        if isinstance(self.inner, Cut):
+        if isinstance(self.inner, CutHead):
             first_positions = first_true(sources.ids[:, :, None] == sources.ids[:, None])
             columns = jnp.where(has_column, columns, tokens.shape[1] + first_positions)
             new_columns = ((0, 0), (0, 0), (0, sources.ids.shape[1]))
             log_probs = jnp.pad(log_probs, new_columns, constant_values=IMPOSSIBLE)
             tokens = jnp.hstack([tokens, sources.ids])
 
-        logits = jax.vmap(mixed)(log_probs, scores, Padded(columns, sources.lengths))
+        logits = jax.vmap(mixed_logits)(log_probs, scores, Padded(columns, sources.lengths))
         return Prediction(logits, tokens)
 
     def loss(
@@ -238,7 +238,7 @@ def _continues_repetitive_word(inputs: HeadInput) -> Bool[Array, "B S"]:
     return is_glued & word_has_repeat
 
 
-def mixed(
+def mixed_logits(
     log_probs: Float[Array, "K C"], scores: Float[Array, "K S"], source_columns: Padded[Array]
 ) -> Float[Array, "K C"]:
     """Returns one example's logits, in which each position's score is added to its token's column.

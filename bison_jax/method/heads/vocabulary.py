@@ -20,11 +20,11 @@ _NO_COLUMN = -1
 
 
 @dataclass(frozen=True)
-class Full(Head):
+class FullHead(Head):
     """This head has a column of logits for every token."""
 
     @classmethod
-    def of(cls, codec: Codec, inner: Head) -> Head:
+    def for_codec(cls, codec: Codec, inner: Head) -> Head:
         return cls()
 
     def logit_params(self, params: Params) -> Params:
@@ -51,13 +51,13 @@ class Full(Head):
 
 
 @dataclass(frozen=True)
-class Cut(Full):
+class CutHead(FullHead):
     """This head has columns for only some tokens, which makes it cheaper."""
 
     ids: tuple[int, ...]  # the token of each column, ascending
 
     @classmethod
-    def of(cls, codec: Codec, inner: Head) -> Head:
+    def for_codec(cls, codec: Codec, inner: Head) -> Head:
         return inner if codec.vocabulary is None else cls(codec.vocabulary)
 
     def size(self, config: TransformerConfig) -> int:
@@ -66,7 +66,7 @@ class Cut(Full):
     def logit_params(self, params: Params) -> Params:
         rows = masked_lm.token_rows(params, np.array(self.ids))
         head_params = super().logit_params(params)
-        return masked_lm.with_token_rows(head_params, lambda table: jnp.asarray(table)[rows])
+        return masked_lm.map_token_tables(head_params, lambda table: jnp.asarray(table)[rows])
 
     def columns(self, ids: Array) -> tuple[Array, Array]:
         # The table ends one past the highest token. All higher ids are clipped to that entry.

@@ -15,5 +15,5 @@ HINTS: list[type[Hint]] = [
 
 def build_hints(codec: Codec) -> tuple[Hint, ...]:
     """Returns every hint that a model with this codec and its settings has a use for."""
-    hints = [hint_class.of(codec) for hint_class in HINTS]
+    hints = [hint_class.for_codec(codec) for hint_class in HINTS]
     return tuple(hint for hint in hints if hint is not None)

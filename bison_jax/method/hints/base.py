@@ -33,7 +33,7 @@ class Hint(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def of(cls, codec: Codec) -> Self | None:
+    def for_codec(cls, codec: Codec) -> Self | None:
         """Returns the hint, or None if a model with this codec and its settings needs none."""
 
     @abc.abstractmethod

@@ -29,7 +29,7 @@ class CursorWord(Hint):
     name = "cursor"
 
     @classmethod
-    def of(cls, codec: Codec) -> Self | None:
+    def for_codec(cls, codec: Codec) -> Self | None:
         if not codec.settings.pointer:
             return None
         layout = LAYOUTS[codec.settings.layout]

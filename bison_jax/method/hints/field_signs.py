@@ -32,7 +32,7 @@ class FieldSigns(Hint):
     name = "fields"
 
     @classmethod
-    def of(cls, codec: Codec) -> Self | None:
+    def for_codec(cls, codec: Codec) -> Self | None:
         if not codec.label_tokens:
             return None
         return cls(codec.label_tokens, codec.special.sep)

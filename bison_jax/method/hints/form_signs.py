@@ -23,7 +23,7 @@ class FormSigns(Hint):
     name = "form_signs"
 
     @classmethod
-    def of(cls, codec: Codec) -> Self | None:
+    def for_codec(cls, codec: Codec) -> Self | None:
         return cls() if codec.has_forms else None
 
     def init(self, config: TransformerConfig, key: Array) -> Params:
@@ -40,7 +40,7 @@ def embed_codes(
     config: TransformerConfig, params: Params, codes: Array, positions: Array | None = None
 ) -> Array:
     """Embeds tokens as the encoder is shown them: with their forms, if the model has forms."""
-    embeddings = masked_lm.embedded(config, params, token_of(codes), positions)
+    embeddings = masked_lm.embed(config, params, token_of(codes), positions)
     if FormSigns.name in params:
         return embeddings + FormSigns().for_tokens(config, params, codes)
     return embeddings

@@ -25,7 +25,7 @@ class TokenBefore(Hint):
     name = "before"
 
     @classmethod
-    def of(cls, codec: Codec) -> Self | None:
+    def for_codec(cls, codec: Codec) -> Self | None:
         layout = LAYOUTS[codec.settings.layout]
         return None if layout.shows_written_tokens else cls()
 

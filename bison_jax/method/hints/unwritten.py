@@ -25,7 +25,7 @@ class Unwritten(Hint):
     name = "unwritten"
 
     @classmethod
-    def of(cls, codec: Codec) -> Self | None:
+    def for_codec(cls, codec: Codec) -> Self | None:
         layout = LAYOUTS[codec.settings.layout]
         return cls() if layout.encodes_source_first and codec.settings.pointer else None
 

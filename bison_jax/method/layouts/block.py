@@ -28,7 +28,7 @@ from jaxtyping import Bool, Int
 from bison_jax.data.batches import Padded
 from bison_jax.method.layouts.cached import CachedLayout, CachedStep
 from bison_jax.method.layouts.full import FullLayout
-from bison_jax.method.passes import Memory, Query
+from bison_jax.method.passes import DecodeCache, Query
 from bison_jax.method.sequence import EncoderInput, source_and_slot_tokens, source_tokens
 from bison_jax.models.layers import Past, Tokens
 
@@ -91,7 +91,7 @@ class BlockLayout(FullLayout, CachedLayout):
         # One block may stand before the first, and a guess has a finished and an open entry.
         return block_size + whole_blocks + 2 * guess_count
 
-    def step(self, sources: Padded[Array], query: Query, memory: Memory) -> CachedStep:
+    def step(self, sources: Padded[Array], query: Query, cache: DecodeCache) -> CachedStep:
         """Plans a pass under the mask of training, with the finished slots as its clean copy.
 
         A finished block must be run again: at its last step, a slot was still a placeholder.
@@ -111,7 +111,7 @@ class BlockLayout(FullLayout, CachedLayout):
         lead = block_size if reruns_beside else 0
         finished_count = open_count if reruns_beside else 0
         block_start = query.read[:, 0] // block_size * block_size
-        first = jnp.minimum(memory.filled, block_start - lead)
+        first = jnp.minimum(cache.filled, block_start - lead)
         finished_slots = first[:, None] + jnp.arange(finished_count)
         open_slots = first[:, None] + lead + jnp.arange(open_count)
         slots = jnp.hstack([finished_slots, open_slots])
@@ -120,7 +120,7 @@ class BlockLayout(FullLayout, CachedLayout):
         # 2. Find the slot of each entry of the cache, which begins `lead` slots before slot 0.
         # The pass writes its entries in one piece, so the open slots' follow the finished ones',
         # and may stand later than their own places.
-        entries = jnp.arange(memory.layers[0].keys.shape[2] - source_width) - lead
+        entries = jnp.arange(cache.layers[0].keys.shape[2] - source_width) - lead
         is_clean = entries < first[:, None] + finished_count
         entry_slots = jnp.where(is_clean, entries, entries - finished_count + lead)
         entry_placement = _Placement(entry_slots[:, None], is_clean[:, None])
@@ -144,7 +144,7 @@ class BlockLayout(FullLayout, CachedLayout):
             mask=jnp.concatenate([sees_source, sees_slots], axis=2),
         )
         past = Past(
-            memory.layers,
+            cache.layers,
             offsets=source_width + lead + first,
             positions=jnp.hstack([source.positions, sources.lengths[:, None] + entry_slots]),
         )

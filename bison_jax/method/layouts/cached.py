@@ -7,7 +7,7 @@ from jax import Array
 from jaxtyping import Bool, Int
 
 from bison_jax.data.batches import Padded
-from bison_jax.method.passes import Memory, Query
+from bison_jax.method.passes import DecodeCache, Query
 from bison_jax.method.sequence import EncoderInput
 
 
@@ -30,5 +30,5 @@ class CachedLayout(abc.ABC):
         """Returns the entries that a cache needs beside the source's, if queries read so many."""
 
     @abc.abstractmethod
-    def step(self, sources: Padded[Array], query: Query, memory: Memory) -> CachedStep:
+    def step(self, sources: Padded[Array], query: Query, cache: DecodeCache) -> CachedStep:
         """Plans the next pass, which runs only a few slots."""

@@ -33,7 +33,6 @@ class FullLayout:
     fitted_percentage: ClassVar[float] = 99.5
     # Whether an output that loops is written again. The paper's models write what they write.
     retries_loops: ClassVar[bool] = False
-    is_one_stream: ClassVar[bool] = False
 
     def slot_cost(self, depth_share: float) -> float | None:
         """Returns a slot's cost beside a source token's, where the two are encoded apart.

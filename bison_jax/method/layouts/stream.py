@@ -20,7 +20,7 @@ from jax import Array
 from bison_jax.data.batches import Padded
 from bison_jax.method.layouts.cached import CachedLayout, CachedStep
 from bison_jax.method.layouts.full import FullLayout
-from bison_jax.method.passes import Memory, Query
+from bison_jax.method.passes import DecodeCache, Query
 from bison_jax.method.sequence import EncoderInput, source_tokens
 from bison_jax.models.layers import Cache, Past, Tokens
 
@@ -31,7 +31,6 @@ class StreamLayout(FullLayout, CachedLayout):
     encodes_source_first = True
     shares_positions = False
     retries_loops = True
-    is_one_stream = True
 
     def slot_cost(self, depth_share: float) -> float:
         return depth_share
@@ -51,7 +50,7 @@ class StreamLayout(FullLayout, CachedLayout):
     def slot_entries(self, slot_count: int, read_count: int) -> int:
         return slot_count + read_count
 
-    def step(self, sources: Padded[Array], query: Query, memory: Memory) -> CachedStep:
+    def step(self, sources: Padded[Array], query: Query, cache: DecodeCache) -> CachedStep:
         """A slot's entry is final once the token before it is, so each slot is run only once."""
         source = source_tokens(sources)
         source_width = sources.ids.shape[1]
@@ -59,9 +58,9 @@ class StreamLayout(FullLayout, CachedLayout):
         row_count, open_count = query.read.shape
 
         # The pass starts at the first slot that is read, unless an earlier one has no entry yet.
-        first = jnp.minimum(memory.filled, query.read[:, 0])
+        first = jnp.minimum(cache.filled, query.read[:, 0])
         open_slots = first[:, None] + jnp.arange(open_count)
-        entry_slots = jnp.arange(memory.layers[0].keys.shape[2] - source_width)
+        entry_slots = jnp.arange(cache.layers[0].keys.shape[2] - source_width)
 
         sees_source = jnp.broadcast_to(source.mask, (row_count, open_count, source_width))
         sees_slots = entry_slots <= open_slots[..., None]
@@ -73,7 +72,7 @@ class StreamLayout(FullLayout, CachedLayout):
         )
         entry_positions = jnp.tile(_slot_positions(entry_slots, slot_count), (row_count, 1))
         past = Past(
-            memory.layers,
+            cache.layers,
             offsets=source_width + first,
             positions=jnp.hstack([source.positions, entry_positions]),
         )

@@ -15,7 +15,7 @@ from bison_jax.config import PlaceholdersConfig
 from bison_jax.data.batches import Batch, Padded
 from bison_jax.method.cross_entropy import cross_entropy
 from bison_jax.method.network import Network
-from bison_jax.method.passes import Keys, Loss, Memory, Pass, Prediction, Query
+from bison_jax.method.passes import Keys, Loss, DecodeCache, Pass, Prediction, Query
 from bison_jax.models.layers import Cache, Params, Past, Tokens, TransformerConfig, linear
 from bison_jax.paper.baselines.transformer import Stack
 from bison_jax.settings import Settings
@@ -69,7 +69,7 @@ class Causal(Network):
     def slot_tokens(self, slot_count: float, target_length: float) -> float:
         return target_length
 
-    def parts_met(self) -> tuple[list[str], list[str]]:
+    def source_and_slot_parts(self) -> tuple[list[str], list[str]]:
         source_parts = [part for part in self.shapes if part != "decoder"]
         if not source_parts:  # Without an encoder, the decoder reads the source too.
             source_parts = ["decoder"]
@@ -96,22 +96,22 @@ class Causal(Network):
     def slot_entries(self, slot_count: int, read_count: int) -> int:
         return slot_count
 
-    def prefill(self, params: Params, sources: Padded[Array]) -> Memory:
-        return Memory(self.source_cache(params, sources), jnp.zeros_like(sources.lengths))
+    def prefill(self, params: Params, sources: Padded[Array]) -> DecodeCache:
+        return DecodeCache(self.source_cache(params, sources), jnp.zeros_like(sources.lengths))
 
     def run_pass(
-        self, params: Params, sources: Padded[Array], query: Query, memory: Memory | None
+        self, params: Params, sources: Padded[Array], query: Query, cache: DecodeCache | None
     ) -> Pass:
         """Predicts the first slot that is not in the cache yet.
 
         A template's tokens go through the cache one by one, each in a pass that is not ready.
         """
-        assert memory is not None
-        slot = memory.filled
-        states, cache = self.states(params, sources, query.slot_ids, cache=memory.layers, slot=slot)
+        assert cache is not None
+        slot = cache.filled
+        states, layer_cache = self.states(params, sources, query.slot_ids, cache=cache.layers, slot=slot)
         prediction = Prediction.of_all_tokens(self.logits(params["decoder"], states))
         is_ready = query.read[:, 0] <= slot
-        return Pass(prediction, is_ready, Memory(cache, slot + 1))
+        return Pass(prediction, is_ready, DecodeCache(layer_cache, slot + 1))
 
 
 def previous_tokens(sources: Padded[Array], slot_ids: Array, slots: Int[Array, "B K"]) -> Array:

@@ -14,7 +14,7 @@ import numpy as np
 
 from bison_jax.config import DataConfig
 from bison_jax.data import archives, download, json_files
-from bison_jax.data.examples import Example, Request
+from bison_jax.data.examples import Example, ReadRequest
 from bison_jax.errors import UserError
 from bison_jax.scoring import sharc as scoring
 from bison_jax.tasks.base import Task
@@ -52,10 +52,12 @@ def locate(split: str) -> str:
 def official_test() -> str | None:
     """Returns the folder that holds the official test file, if it is there already."""
     folder = download.folder_of("sharc")
-    return str(folder) if archives.holds(folder, _FILES["official_test"]) else None
+    return str(folder) if archives.contains_file(folder, _FILES["official_test"]) else None
 
 
-def read(path: str, request: Request, write: SourceWriter = Dialogue.as_text) -> Iterator[Example]:
+def read(
+    path: str, request: ReadRequest, write: SourceWriter = Dialogue.as_text
+) -> Iterator[Example]:
     with_answer = request.target is not None
     for dialogue in _read_dialogues(path, request.split, request.encoding, with_answer):
         yield dialogue.as_example(write)

@@ -74,7 +74,7 @@ class TokenFacts:
     @cached_property
     def is_english(self) -> bool:
         texts = self._texts.sources + self._texts.targets
-        return fit.of(self._unfitted.tokenizer, texts).is_english
+        return fit.measure(self._unfitted.tokenizer, texts).is_english
 
     @cached_property
     def uncopied_share(self) -> float:
@@ -181,7 +181,7 @@ class _Encoders:
 
     def encoder_facts(self, config: Config) -> EncoderFacts:
         folder = self._folder(config)
-        sizes = read_network(folder, Settings.of(config), config.model).config
+        sizes = read_network(folder, Settings.from_config(config), config.model).config
         commit = None if self._parent else hub.commit_of(backbone_name(config.model), folder)
         return EncoderFacts(sizes.width, sizes.layers, sizes.positions, commit)
 
@@ -199,7 +199,7 @@ class _Encoders:
         if key not in self._codecs:
             is_trained = self._parent is not None
             self._codecs[key] = assemble(
-                folder, Settings.of(config), config.model, is_trained
+                folder, Settings.from_config(config), config.model, is_trained
             ).codec
         return self._codecs[key]
 

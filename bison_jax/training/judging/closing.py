@@ -28,7 +28,7 @@ def settle_kept_model(
 
     Returns that step, and the dev scores of the model and of its parent.
     """
-    best = selection.best(run.config, store.history)
+    best = selection.best_record(run.config, store.history)
     step = best["step"] if best else trainer.step
     results = {}
     if best and store.has_model_of(step):
@@ -40,7 +40,7 @@ def settle_kept_model(
         if dev:
             results["dev"], predictions, model = score(model, run.config, "dev", dev, step)
         store.keep_model(model, step, model_card.text(run, step, {}), predictions)
-    for record in store.history.of("parent"):
+    for record in store.history.scorings("parent"):
         results["parent_dev"] = scores_of(record)
     _log.info("The model kept is that of step %d.", step)
     return step, results
@@ -115,7 +115,7 @@ def with_context(
         scores |= context(codec.task, outputs, groups, lambda: train)
         if codec.statistics.json_keys is not None:
             scores |= records.scores(outputs, golds)
-        judged = accepting.judged([row.get("p_correct") for row in rows], outputs, golds)
+        judged = accepting.judge_outputs([row.get("p_correct") for row in rows], outputs, golds)
         if split == "dev":
             threshold = accepting.threshold(judged)
         if threshold is not None:

@@ -124,7 +124,7 @@ def _table_line(title: str, cells: list[str]) -> str:
 
 def _changes_from_parent(results: dict[str, Scores], main_score: str) -> Iterator[str]:
     """Yields how the score has changed on the parent's dev examples, and on the new ones."""
-    old_before, old_after = selection.on_old_dev(results)
+    old_before, old_after = selection.old_dev_scores(results)
     yield from _change("old", old_before, old_after, main_score)
 
     new_before = results.get("parent_dev", {})
@@ -190,7 +190,7 @@ def _advice(scores: Scores, main_score: str, history: History, quoted_workdir: s
     if scores["exact_match"] >= _NEARLY_PERFECT_EXACT_MATCH:
         return "Next, try it on sources that are unlike those of your file."
 
-    dev_losses = [record["dev_loss"] for record in history.of("dev") if "dev_loss" in record]
+    dev_losses = [record["dev_loss"] for record in history.scorings("dev") if "dev_loss" in record]
     if dev_losses and dev_losses[-1] > min(dev_losses):
         cure = "add rows, since it had begun to learn these by heart"
     else:

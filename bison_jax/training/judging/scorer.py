@@ -17,14 +17,14 @@ from bison_jax.data.batches import Batch, pad
 from bison_jax.data.examples import Group, references
 from bison_jax.inference import chances
 from bison_jax.inference.calibration import Calibration
-from bison_jax.inference.generation import Generation, with_references
+from bison_jax.inference.generation import Generation, json_lines_with_references
 from bison_jax.inference.model import Model
 from bison_jax.method.network import Network
 from bison_jax.method.passes import Keys
 from bison_jax.models.layers import Params
 from bison_jax.runtime import hosts, runner
 from bison_jax.runtime.log import printable
-from bison_jax.scoring.bleu import cleaned
+from bison_jax.scoring.bleu import normalize_texts
 from bison_jax.scoring.overlap import is_exact
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
@@ -81,7 +81,7 @@ def score(
     """Returns the scores, the predictions as JSON Lines, and the model, which dev calibrates."""
     task = TASKS[config.data.task]
     groups = held_out.scored(held_out.groups)
-    with memory.explained(memory.DECODING_ADVICE):
+    with memory.advice_if_exhausted(memory.DECODING_ADVICE):
         generations = _generate(model, config, held_out)
         loss = dev_loss(model, config.placeholders, groups) if split == "dev" else {}
     if split == "dev":
@@ -90,7 +90,7 @@ def score(
 
     outputs = [generation.text for generation in held_out.scored(generations)]
     scores = task.score(outputs, groups) | loss
-    scores |= selection.own_score(selection.name_of(config), outputs, groups)
+    scores |= selection.custom_score(selection.score_name(config), outputs, groups)
     scores |= _counts(generations, held_out)
     shown = [f"{name} {value}" for name, value in scores.items() if not isinstance(value, str)]
     _log.info("Step %d, %s %s: %s", step, task.title, split, ", ".join(shown))
@@ -98,7 +98,7 @@ def score(
         _log.info("%s", _samples(outputs, groups))
     if config.train.update:
         scores |= _old_and_new_scores(config, outputs, groups)
-    return scores, with_references(generations, held_out.groups), model
+    return scores, json_lines_with_references(generations, held_out.groups), model
 
 
 def _generate(model: Model, config: Config, held_out: HeldOut) -> list[Generation]:
@@ -109,7 +109,7 @@ def _generate(model: Model, config: Config, held_out: HeldOut) -> list[Generatio
         decoder = model.decoder(strategy).with_plan(prefers_few_programs=True)
         return list(model.attempts(sources, decoder, progress=True))
 
-    return hosts.shared_out(generate, [group[0].source for group in held_out.groups])
+    return hosts.distribute(generate, [group[0].source for group in held_out.groups])
 
 
 def _calibration(generations: list[Generation], dev: HeldOut) -> Calibration | None:
@@ -120,7 +120,9 @@ def _calibration(generations: list[Generation], dev: HeldOut) -> Calibration | N
         if generation.finished and generation.pieces == 1 and not is_seen:
             fitted.append(generation)
             golds.append(references(group))
-    cleaned_pairs = zip(*cleaned([generation.text for generation in fitted], golds), strict=True)
+    cleaned_pairs = zip(
+        *normalize_texts([generation.text for generation in fitted], golds), strict=True
+    )
     is_right = [is_exact(output, wanted) for output, wanted in cleaned_pairs]
     return Calibration.of([generation.score for generation in fitted], is_right)
 
@@ -174,7 +176,7 @@ def dev_loss(model: Model, placeholders: PlaceholdersConfig, groups: Sequence[Gr
     count = len(rows)
     width = max(len(ids) for ids in sources)
     slot_count = model.settings.max_target_length
-    if model.network.verifies_drafts:  # No slot sees a later one.
+    if model.network.uncovers_token_by_token:  # No slot sees a later one.
         slot_count = max(len(ids) for ids in targets)
     batch = Batch(pad(sources, count, width), pad(targets, count, slot_count), np.arange(count))
     rows_per_pass = min(count, max(1, _TOKENS_PER_PASS // (width + slot_count)))
@@ -190,7 +192,7 @@ def dev_loss(model: Model, placeholders: PlaceholdersConfig, groups: Sequence[Gr
         return [(losses.total.sum(), losses.tokens.sum())]
 
     # `shared_out` gives each host some of the items, so here each gets its own number.
-    total, tokens = np.sum(hosts.shared_out(sums_of_host, range(hosts.count())), axis=0)
+    total, tokens = np.sum(hosts.distribute(sums_of_host, range(hosts.count())), axis=0)
     scores: Scores = {"loss": round(float(total / max(tokens, 1)), 4)}
     pairs = zip(sources, targets, strict=True)
     unwritable = sum(len(codec.unwritable(source, target)) for source, target in pairs)

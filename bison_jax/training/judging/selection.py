@@ -25,12 +25,12 @@ _TOLERATED_FORGETTING = 2  # in points of a score
 _BLEU_FACTOR_THAT_OUTWEIGHS_CHRF = 1.5
 
 
-def name_of(config: Config) -> str:
+def score_name(config: Config) -> str:
     """Returns the name of the dev score that picks the best model."""
     return config.train.select or TASKS[config.data.task].selection
 
 
-def best(config: Config, history: History) -> Record | None:
+def best_record(config: Config, history: History) -> Record | None:
     """Returns the dev record with the best score, and among equals the latest."""
     scorings = _dev_scorings(config, history)
     if not scorings:
@@ -41,7 +41,7 @@ def best(config: Config, history: History) -> Record | None:
 
 def best_steps(config: Config, history: History) -> list[int]:
     """Returns the steps whose checkpoints are to be kept: the best one, if there is any."""
-    record = best(config, history)
+    record = best_record(config, history)
     return [record["step"]] if record else []
 
 
@@ -73,14 +73,14 @@ def check(config: Config, dev: Sequence[Group] | None) -> None:
         return
 
     reference = references(dev[0])[0]
-    custom_scores = own_score(name, [reference], dev[:1])
+    custom_scores = custom_score(name, [reference], dev[:1])
     task_scores = TASKS[config.data.task].score([reference], [[Example("", reference)]])
     scores = task_scores | custom_scores
     choices = [key for key, value in scores.items() if isinstance(value, float)]
     check_choice("train.select", name, [*choices, "loss"])
 
 
-def own_score(name: str, outputs: Sequence[str], groups: Sequence[Group]) -> Scores:
+def custom_score(name: str, outputs: Sequence[str], groups: Sequence[Group]) -> Scores:
     """Returns {name: value} if `name` is a user's module:function, and else no scores."""
     if ":" not in name:
         return {}
@@ -95,7 +95,7 @@ def own_score(name: str, outputs: Sequence[str], groups: Sequence[Group]) -> Sco
     return {name: float(value)}
 
 
-def on_old_dev(results: dict[str, Scores]) -> tuple[Scores, Scores]:
+def old_dev_scores(results: dict[str, Scores]) -> tuple[Scores, Scores]:
     """Returns the parent's scores and the model's, on the parent's own dev examples.
 
     Both are empty if those examples were not scored.
@@ -110,7 +110,7 @@ def on_old_dev(results: dict[str, Scores]) -> tuple[Scores, Scores]:
 
 def log_verdict(config: Config, results: dict[str, Scores]) -> None:
     """Logs whether the model beats its parent and the baselines, and whether that may be luck."""
-    name = name_of(config)
+    name = score_name(config)
     dev = results.get("dev", {})
     _compare_with_parent(name, dev, results.get("parent_dev", {}))
     _warn_if_it_forgot(name, results)
@@ -131,7 +131,7 @@ def _compare_with_parent(name: str, dev: Scores, parent_dev: Scores) -> None:
 
 
 def _warn_if_it_forgot(selection_score: str, results: dict[str, Scores]) -> None:
-    before, after = on_old_dev(results)
+    before, after = old_dev_scores(results)
     for name in ("exact_match", selection_score):
         if after.get(name, 0) < before.get(name, 0) - _TOLERATED_FORGETTING:
             _log.warning(
@@ -142,7 +142,7 @@ def _warn_if_it_forgot(selection_score: str, results: dict[str, Scores]) -> None
 
 
 def _warn_if_baselines_win(config: Config, dev: Scores) -> None:
-    name = name_of(config)
+    name = score_name(config)
     if name not in dev.get("lookup", {}):  # A baseline has no loss, and no score of a user's.
         name = TASKS[config.data.task].selection
 
@@ -172,9 +172,9 @@ def _signed_score(scores: Scores, name: str) -> float:
 
 def _dev_scorings(config: Config, history: History) -> list[tuple[Record, float]]:
     """Returns each dev record in order, with the signed score that picks the best."""
-    name = name_of(config)
+    name = score_name(config)
     scorings = []
-    for record in history.of("dev"):
+    for record in history.scorings("dev"):
         scores = scores_of(record)
         if name in scores:  # A machine that lacks a score's package leaves that score out.
             scorings.append((record, _signed_score(scores, name)))

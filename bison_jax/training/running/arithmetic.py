@@ -59,7 +59,7 @@ def weight_count(network: Network) -> int:
 @functools.cache
 def _operations_per_token(network: Network) -> tuple[int, int]:
     """Returns what the layers cost for a token of the source, and for a slot."""
-    source_parts, slot_parts = network.parts_met()
+    source_parts, slot_parts = network.source_and_slot_parts()
     return _layer_operations(network, source_parts), _layer_operations(network, slot_parts)
 
 

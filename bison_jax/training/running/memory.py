@@ -10,7 +10,7 @@ STATE_ADVICE = "Choose a smaller model.name, or shorter data.max_source_length"
 DECODING_ADVICE = "Lower --config.decode.batch_size"
 
 
-def thriftier(rows: int, passes: int, rematerialize: bool) -> Iterator[tuple[int, bool]]:
+def lower_memory_options(rows: int, passes: int, rematerialize: bool) -> Iterator[tuple[int, bool]]:
     """Yields the (passes, rematerialize) that need less memory, for so many rows a device.
 
     The options that cost the least time come first. Each halves the rows of a pass, and only when
@@ -34,14 +34,14 @@ def as_flags(passes: int, rematerialize: bool) -> str:
 
 def training_advice(rows: int, passes: int, rematerialize: bool) -> str:
     """Returns what to try after a train step of this size has run out of memory."""
-    option = next(thriftier(rows, passes, rematerialize), None)
+    option = next(lower_memory_options(rows, passes, rematerialize), None)
     if option is None:
         return STATE_ADVICE
     return f"Resume with {as_flags(*option)}"
 
 
 @contextlib.contextmanager
-def explained(advice: str | Callable[[], str]) -> Iterator[None]:
+def advice_if_exhausted(advice: str | Callable[[], str]) -> Iterator[None]:
     """Turns an out-of-memory error into a `RunError` that gives the advice."""
     try:
         yield

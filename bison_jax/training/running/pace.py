@@ -25,7 +25,7 @@ def time_steps(trainer: Trainer, minutes: float | None, started: float) -> Timin
     """
     initial_state = devices.first_copy(trainer.state)
     seconds_to_time = max(_MIN_TIMED_SECONDS, _TIMED_SHARE * 60 * (minutes or 0))
-    with memory.explained(trainer.memory_advice):
+    with memory.advice_if_exhausted(trainer.memory_advice):
         start = time.perf_counter()
         shape_count = trainer.compile_shapes()
         compile_seconds = (time.perf_counter() - start) / shape_count

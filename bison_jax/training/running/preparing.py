@@ -98,14 +98,16 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
     # 4. The network is built for that codec.
     model = start.model.with_codec(codec)
     model.decoder(config.decode.strategy)  # This refuses a strategy that it cannot follow.
-    if model.network.verifies_drafts:
+    if model.network.uncovers_token_by_token:
         model = replace(model, guide=learn_guide(splits["train"].sources, splits["train"].targets))
 
     # 5. The rows are dealt into batches.
     is_new = np.array([rows[index].is_new for index in kept_rows])
     epoch = framed(train.only(_rows_of_an_epoch(is_new)), codec)
     batches = _batches(recipe, model, epoch)
-    trainable = Trainable.of(config, model.network, vocabulary.used_tokens(codec, train), is_rare)
+    trainable = Trainable.from_config(
+        config, model.network, vocabulary.used_tokens(codec, train), is_rare
+    )
     return Prepared(recipe, start._replace(model=model), splits, batches, trainable)
 
 
@@ -138,7 +140,7 @@ def _warn_of_an_unsuitable_tokenizer(recipe: Recipe, codec: Codec, rows: list[Ex
 def _with_cut_head(
     codec: Codec, corpora: dict[str, Corpus], is_rare: np.ndarray | None, parent: SavedModel | None
 ) -> Codec:
-    tokens = vocabulary.of_head(codec, corpora, is_rare)
+    tokens = vocabulary.head_tokens(codec, corpora, is_rare)
     if parent:  # All that it could write can still be written.
         tokens.update(parent.without_weights().codec.vocabulary or range(codec.size))
     return codec.with_vocabulary(tokens)
@@ -187,7 +189,7 @@ def _statistics(
     is_one_text = codec.task.is_of_pairs and len(codec.settings.source_columns) == 1
     may_split = is_one_text and not codec.answers and json_keys is None
     lengths = (train.sources.lengths, train.targets.lengths)
-    statistics = DataStatistics.of(rows, lengths, may_split)
+    statistics = DataStatistics.measure(rows, lengths, may_split)
     if statistics.split_above:
         _log.info(
             "The targets follow their sources piece by piece, so a source of more than "

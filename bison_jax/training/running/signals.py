@@ -87,7 +87,7 @@ class SaveRequests:
         if hosts.count() == 1:
             self._highest_request = request
         else:
-            self._unread.append(devices.highest_of_hosts(request))
+            self._unread.append(devices.max_over_hosts(request))
             self._read_requests(is_last)
         if self._highest_request > _TIME_IS_UP:
             self._signals.agreed = self._highest_request

@@ -15,7 +15,7 @@ from bison_jax.method.passes import Keys, Loss
 from bison_jax.models.layers import Params, TransformerConfig
 from bison_jax.runtime import devices
 from bison_jax.runtime.arrays import Tree
-from bison_jax.training.running.trainable import joined
+from bison_jax.training.running.trainable import join_params
 
 # The size of a pass on one device is its tokens x width x layers, which its memory is proportional
 # to. For bert-base, these allow 2,048 tokens on a CPU and 4,096 on an accelerator of 16 GB.
@@ -58,7 +58,7 @@ def train_step(
     def pass_loss(params: Params, rows: Batch[Array]) -> tuple[Array, Array]:
         # Placeholders are drawn by row. Dropout is drawn by pass, which its first row identifies.
         keys = Keys(placeholder_key, jax.random.fold_in(dropout_key, rows.places[0]))
-        loss_sum, token_count = loss(joined(params, fixed), rows, keys)
+        loss_sum, token_count = loss(join_params(params, fixed), rows, keys)
         return loss_sum, token_count.astype(jnp.float32)
 
     run_pass = functools.partial(jax.value_and_grad(pass_loss, has_aux=True), state.params)
@@ -84,7 +84,7 @@ def choose_passes(
     length: int,
     encoder: TransformerConfig,
     platform: str,
-    is_cut: bool = False,  # true if only the tokens that the data uses train
+    is_vocabulary_cut: bool = False,  # true if only the tokens that the data uses train
 ) -> int:
     """Returns how many passes a device needs for `rows` sequences of `length` tokens."""
     if platform == "cpu":
@@ -92,7 +92,7 @@ def choose_passes(
     else:
         max_pass_size = _MAX_ACCELERATOR_PASS_SIZE * devices.memory_scale()
     max_tokens = max_pass_size // (encoder.width * encoder.layers)
-    if is_cut and platform == "cpu":
+    if is_vocabulary_cut and platform == "cpu":
         max_tokens = min(max_tokens, _MAX_TOKENS_IN_CPU_CACHE)
     max_rows = max(1, max_tokens // length)
     min_passes = math.ceil(rows / max_rows)

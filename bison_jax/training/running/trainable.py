@@ -26,7 +26,7 @@ _EMBEDDINGS_PATH = ("words", "embedding")
 _ADDED_EMBEDDINGS_PATH = ("words", "new")  # the rows of a frozen table that train even so
 
 
-class Shares(NamedTuple):
+class SplitParams(NamedTuple):
     """Holds a network's parameters, divided by whether they train."""
 
     trained: Params
@@ -48,7 +48,7 @@ class Trainable:
     is_held: np.ndarray | None = None  # for each used token, whether its rows stay as they are
 
     @classmethod
-    def of(
+    def from_config(
         cls,
         config: Config,
         network: Network,
@@ -80,7 +80,7 @@ class Trainable:
         """Tells whether all weights train, so that a checkpoint has them all."""
         return not self.frozen and not self.rank and self.tokens is None
 
-    def split(self, params: Params, seed: int) -> Shares:
+    def split(self, params: Params, seed: int) -> SplitParams:
         """Divides the parameters, and adds LoRA's updates, which start at zero."""
         trained: _FlatParams = {}
         fixed: _FlatParams = {}
@@ -92,7 +92,7 @@ class Trainable:
             row_of_token = np.zeros(len(params["head"]["bias"]), np.int32)
             row_of_token[self.tokens] = range(len(self.tokens))
             fixed[(masked_lm.TOKEN_ROWS,)] = row_of_token
-            params = masked_lm.with_token_rows(params, lambda rows: rows[self.tokens])
+            params = masked_lm.map_token_tables(params, lambda rows: rows[self.tokens])
 
         # 2. Sort each weight into one of the two. LoRA's random draws follow the sorted paths.
         random = np.random.default_rng(seed)
@@ -113,11 +113,11 @@ class Trainable:
             fixed[_EMBEDDINGS_PATH] = table[: -self.added_rows]
             trained[_ADDED_EMBEDDINGS_PATH] = table[-self.added_rows :]
 
-        return Shares(unflatten_dict(trained), unflatten_dict(fixed), whole_tables)
+        return SplitParams(unflatten_dict(trained), unflatten_dict(fixed), whole_tables)
 
-    def merge(self, params: Shares) -> Params:
+    def merge(self, params: SplitParams) -> Params:
         """Undoes `split`, and returns the parameters of an ordinary network."""
-        merged = _with_lora_updates_added(joined(params.trained, params.fixed))
+        merged = _with_lora_updates_added(join_params(params.trained, params.fixed))
         if self.tokens is None:
             return merged
 
@@ -127,7 +127,7 @@ class Trainable:
             return all_rows
 
         del merged[masked_lm.TOKEN_ROWS]
-        return masked_lm.with_token_rows(merged, put_back, params.whole_tables)
+        return masked_lm.map_token_tables(merged, put_back, params.whole_tables)
 
     def _initial_lora_update(
         self, module_path: tuple[str, ...], matrix: np.ndarray, random: np.random.Generator
@@ -138,7 +138,7 @@ class Trainable:
         return {(*module_path, "update", "down"): down, (*module_path, "update", "up"): up}
 
 
-def joined(trained: Params, fixed: Params) -> Params:
+def join_params(trained: Params, fixed: Params) -> Params:
     """Returns the parameters as the train step runs them, with each update beside its matrix."""
     params = flatten_dict(fixed) | flatten_dict(trained)
     added_rows = params.pop(_ADDED_EMBEDDINGS_PATH, None)

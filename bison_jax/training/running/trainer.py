@@ -17,7 +17,7 @@ from bison_jax.runtime import allocator, devices, hosts
 from bison_jax.training.running import memory
 from bison_jax.training.running.optimizer import make_optimizer, rate_at
 from bison_jax.training.running.step import StepMetrics, TrainState, choose_passes, train_step
-from bison_jax.training.running.trainable import Shares, Trainable
+from bison_jax.training.running.trainable import SplitParams, Trainable
 
 
 def make_step(
@@ -52,10 +52,10 @@ class Trainer:
         self.step = 0  # how many steps have been taken
         self.total_steps = config.train.steps or config.train.epochs * batches.steps_per_epoch
 
-        self._trainable = trainable or Trainable.of(config, network)
+        self._trainable = trainable or Trainable.from_config(config, network)
         device_step, self.optimizer = make_step(config, network, self._trainable.is_held)
         self._compiled_step = devices.map_all_devices(device_step, donate=(0,))
-        self._memory_ceiling = allocator.Ceiling()
+        self._memory_ceiling = allocator.FreeMemoryCeiling()
 
         self._rows_per_device = math.ceil(batches.size / devices.all_device_count())
         # The two mapped axes are the devices and the passes.
@@ -81,7 +81,7 @@ class Trainer:
         """
         trained = trained or devices.first_copy(self.state.params)
         fixed = devices.first_copy(self._fixed)
-        return self._trainable.merge(Shares(trained, fixed, self._whole_tables))
+        return self._trainable.merge(SplitParams(trained, fixed, self._whole_tables))
 
     def advance(self) -> StepMetrics:
         """Starts the next step, and returns its replicated metrics without waiting for them."""
@@ -89,8 +89,8 @@ class Trainer:
         if step in self._prefetched:
             batch = self._prefetched[step].result()
         else:
-            batch = self._own_batch(step)
-        self._prefetched = {step + 1: self._batch_builder.submit(self._own_batch, step + 1)}
+            batch = self._host_batch(step)
+        self._prefetched = {step + 1: self._batch_builder.submit(self._host_batch, step + 1)}
 
         self.state, metrics = self._compiled_step(*self._inputs(step, batch))
         self._memory_ceiling.enforce()
@@ -124,7 +124,7 @@ class Trainer:
 
         def lowered_programs() -> Iterator[jax.stages.Lowered]:
             for step in step_by_shape.values():
-                inputs = self._inputs(step, self._own_batch(step))
+                inputs = self._inputs(step, self._host_batch(step))
                 yield self._compiled_step.lower(*inputs)
 
         devices.compile_side_by_side(lowered_programs())
@@ -146,11 +146,11 @@ class Trainer:
                 self.length_at(step),
                 self.network.config,
                 devices.platform(),
-                is_cut=self._trainable.tokens is not None,
+                is_vocabulary_cut=self._trainable.tokens is not None,
             )
         return min(self._rows_per_device, passes)
 
-    def _own_batch(self, step: int) -> Batch:
+    def _host_batch(self, step: int) -> Batch:
         """Returns this host's slice of the one batch that all hosts share."""
         passes = self._passes_at(step)
         batch = self.batches.batch_at(step, devices=devices.all_device_count(), passes=passes)
@@ -160,7 +160,7 @@ class Trainer:
 
         # On an accelerator the tracks would be a few small kernels for each slot, in each step.
         # So the host's CPU computes them beforehand, if JAX can use it.
-        if devices.platform() != "cpu" and self.network.verifies_drafts:
+        if devices.platform() != "cpu" and self.network.uncovers_token_by_token:
             cpu = devices.host_cpu()
             if cpu:
                 batch = jax.device_get(self._add_tracks(jax.device_put(batch, cpu)))

@@ -10,7 +10,7 @@ import logging
 import numpy as np
 
 from bison_jax.codec import Codec
-from bison_jax.text.spelling import FEWEST_ROWS
+from bison_jax.text.privacy import MIN_ROWS_TO_SAVE
 from bison_jax.training.running.corpus import Corpus
 
 _log = logging.getLogger(__name__)
@@ -28,11 +28,11 @@ def rare_tokens(codec: Codec, train: Corpus) -> np.ndarray:
     row_counts: collections.Counter[int] = collections.Counter()
     for row in range(train.row_count):
         row_counts.update(set(train.sources.tokens(row) + train.targets.tokens(row)))
-    common = [token for token, count in row_counts.items() if count >= FEWEST_ROWS]
+    common = [token for token, count in row_counts.items() if count >= MIN_ROWS_TO_SAVE]
     return ~np.isin(np.arange(codec.size), [*common, *codec.special, *codec.label_tokens])
 
 
-def of_head(codec: Codec, corpora: dict[str, Corpus], is_rare: np.ndarray | None) -> set[int]:
+def head_tokens(codec: Codec, corpora: dict[str, Corpus], is_rare: np.ndarray | None) -> set[int]:
     """Returns the tokens of a cut head.
 
     They are the training targets' tokens that cannot be copied. If `is_rare` is given, the rare

@@ -17,7 +17,7 @@ from orbax.checkpoint import v1 as ocp
 from bison_jax import formats
 from bison_jax.errors import UserError, first_line
 from bison_jax.models.layers import Params
-from bison_jax.runtime import aside, hosts, storage
+from bison_jax.runtime import hosts, storage, worker_process
 from bison_jax.training.running.step import TrainState
 from bison_jax.training.workdir.history import History
 
@@ -81,7 +81,7 @@ def _as_single_host(function: Callable[..., T], *arguments: Any) -> T:
     """
     if hosts.count() == 1:
         return function(*arguments)
-    return aside.call(function, *arguments)
+    return worker_process.call(function, *arguments)
 
 
 def _latest_step(folder: epath.Path) -> int | None:
@@ -123,7 +123,7 @@ def _load(path: epath.Path) -> _Checkpoint:
 
 
 def _in_todays_format(params: Params) -> Params:
-    weights = formats.todays_weights(flatten_dict(params, sep="."))
+    weights = formats.upgrade_weights(flatten_dict(params, sep="."))
     return unflatten_dict(weights, sep=".")
 
 

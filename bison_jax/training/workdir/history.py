@@ -12,7 +12,7 @@ from typing import Any
 from etils import epath
 
 from bison_jax.runtime import storage
-from bison_jax.runtime.imports import optional
+from bison_jax.runtime.imports import import_optional
 
 Record = dict[str, Any]  # one line of metrics.jsonl
 
@@ -59,7 +59,7 @@ class History:
         self.losses = []
         return mean
 
-    def of(self, split: str) -> list[Record]:
+    def scorings(self, split: str) -> list[Record]:
         """Returns the records of the scorings on this split."""
         return [record for record in self.records if record.get("split") == split]
 
@@ -75,7 +75,7 @@ class Logs:
         for stale_file in workdir.glob(EVENT_FILES):
             stale_file.unlink()
         self._event_writer: Any = None
-        tensorboard = optional("tensorboardX", "The log for TensorBoard")
+        tensorboard = import_optional("tensorboardX", "The log for TensorBoard")
         if tensorboard:
             self._event_writer = tensorboard.SummaryWriter(str(workdir), max_queue=0, flush_secs=5)
         for record in history.records:

@@ -26,7 +26,7 @@ from bison_jax.models.layers import Params
 from bison_jax.runtime import LIBRARIES, VERSION, devices, hosts, storage
 from bison_jax.tasks import TASKS
 from bison_jax.training.choosing.recipe import Choice, Recipe
-from bison_jax.training.judging.selection import name_of
+from bison_jax.training.judging.selection import score_name
 from bison_jax.training.running.preparing import Prepared
 from bison_jax.training.workdir.place import LOCK
 
@@ -105,7 +105,7 @@ class Identity:
             return
         if not workdir.is_dir():
             raise UserError(f"The workdir {workdir} is a file. Give a folder.")
-        names = {path.name for path in storage.members(workdir)}
+        names = {path.name for path in storage.list_folder(workdir)}
         if names <= {LOCK, _CONFIG + storage.PARTIAL}:
             return
         saved = _read(workdir)
@@ -157,7 +157,7 @@ class Identity:
             "from_data": [key for key in values_of(run.config) if key in chosen],
             "bucket_count": run.recipe.bucket_count,
             "began_in_format": run.recipe.began_in_format,
-            "selection": name_of(run.config) if is_scored else None,
+            "selection": score_name(run.config) if is_scored else None,
             "directory": os.getcwd(),
             "versions": {"bison_jax": VERSION, **versions},
             "platform": devices.platform(),

@@ -68,7 +68,7 @@ class Mirror(Place):
         except Exception as error:  # Each file system raises its own kind.
             raise RunError(f"Cannot copy to {self.path}: {first_line(error)}.") from error
 
-        for step in reversed(self.kept_steps()):
+        for step in reversed(self.checkpoint_steps()):
             if self._copy_checkpoint_in(step):
                 self._newest_step = step
                 break
@@ -77,7 +77,7 @@ class Mirror(Place):
 
         names = [_CONFIG, _DEV_PREDICTIONS]
         if (self.path / _SETTINGS).exists():
-            names += [f"model/{file.name}" for file in storage.members(self.path / "model")]
+            names += [f"model/{file.name}" for file in storage.list_folder(self.path / "model")]
         for name in names:
             if (self.path / name).exists():
                 storage.copy(self.path / name, self.folder / name)
@@ -98,7 +98,7 @@ class Mirror(Place):
                 "are whole. Mend the cause, and run the same command again."
             ) from error
 
-    def kept_steps(self) -> list[int]:
+    def checkpoint_steps(self) -> list[int]:
         stems = [path.stem for path in (self.path / "state").glob("*.json")]
         return sorted(int(stem) for stem in stems if stem.isdecimal())
 
@@ -210,7 +210,7 @@ class Bucket(Mirror):
         return storage.is_remote(name)
 
     def __init__(self, name: str) -> None:
-        super().__init__(os.fspath(storage.reachable(name)))
+        super().__init__(os.fspath(storage.reachable_path(name)))
 
 
 class Drive(Mirror):

@@ -38,7 +38,7 @@ class Place(contextlib.ExitStack, abc.ABC):
     def copy_out(self, step: int | None = None) -> None:
         """Copies to `path` all files that have changed, and the checkpoint of `step`."""
 
-    def kept_steps(self) -> list[int]:
+    def checkpoint_steps(self) -> list[int]:
         """Returns the steps of the checkpoints at `path`, ascending."""
         names = [path.name for path in (self.path / "state").glob("*")]
         return sorted(int(name) for name in names if name.isdecimal())

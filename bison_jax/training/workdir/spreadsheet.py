@@ -8,7 +8,7 @@ from etils import epath
 from bison_jax.data import json_files, sheets
 from bison_jax.formats import predictions_file
 from bison_jax.runtime import storage
-from bison_jax.runtime.imports import optional
+from bison_jax.runtime.imports import import_optional
 
 FILE = "outputs.xlsx"
 _COLUMNS = ("source", "references", "output")
@@ -16,7 +16,7 @@ _COLUMNS = ("source", "references", "output")
 
 def is_possible() -> bool:
     """Tells whether the library that writes workbooks is installed."""
-    return bool(optional("openpyxl", FILE))
+    return bool(import_optional("openpyxl", FILE))
 
 
 def write(workdir: epath.Path, splits: Sequence[str]) -> None:
@@ -25,7 +25,7 @@ def write(workdir: epath.Path, splits: Sequence[str]) -> None:
         return
     rows_by_split = {split: _read_rows(workdir, split) for split in splits}
     with storage.replacing(workdir / FILE) as partial:
-        partial.write_bytes(sheets.workbook(rows_by_split))
+        partial.write_bytes(sheets.to_xlsx(rows_by_split))
 
 
 def _read_rows(workdir: epath.Path, split: str) -> Iterator[dict[str, Any]]:

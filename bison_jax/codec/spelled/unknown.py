@@ -5,7 +5,7 @@ from collections.abc import Sequence
 _NEIGHBOURS = (-2, -1, 1, 2)  # as offsets from a token
 
 
-def sources_of(
+def trace_to_source(
     output_ids: Sequence[int], source_ids: Sequence[int], unknown: int
 ) -> dict[int, int]:
     """Maps the index of each unknown token in the output to the index of one in the source.
