@@ -11,7 +11,7 @@ import numpy as np
 
 import bison_jax
 from bison_jax.data.batches import Batches
-from bison_jax.data.buckets import MOST_BUCKETS
+from bison_jax.data.buckets import MAX_BUCKETS
 from bison_jax.data.examples import ReadRequest, references
 from bison_jax.inference.program import BUCKETS
 from bison_jax.models import hub
@@ -188,7 +188,7 @@ def epoch_of(config: bison_jax.Config, pairs: list[Pair]) -> Batches:
         source_limit=source_limit,
         slot_count=slot_count,
         seed=0,
-        bucket_count=MOST_BUCKETS,
+        bucket_count=MAX_BUCKETS,
     )
 
 

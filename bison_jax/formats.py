@@ -16,6 +16,7 @@ from bison_jax.runtime import storage
 VERSION = 4
 SETTINGS_FILE = "bison.json"
 SPELLING_FILE = "spelling.json"
+CARD_FILE = "README.md"
 
 T = TypeVar("T")
 

@@ -12,8 +12,8 @@ from jax._src import distributed
 
 from bison_jax import train
 from bison_jax.inference.model import Model
+from bison_jax.training.running.history import Logs
 from bison_jax.training.running.trainer import Trainer
-from bison_jax.training.workdir.history import Logs
 from bison_jax.training.workdir.store import Store
 
 FAULT, STEP = sys.argv[1], int(sys.argv[2])

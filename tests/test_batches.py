@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bison_jax.data.batches import Batches
-from bison_jax.data.buckets import FEWEST_BUCKETS, MOST_BUCKETS, bucket_count
+from bison_jax.data.buckets import MAX_BUCKETS, MIN_BUCKETS
 
 
 def make(lengths, batch_size=15, seed=0, **more):
@@ -33,19 +33,16 @@ def test_an_epoch_shows_each_example_once_on_any_devices(lengths, batch_size, de
         seen += examples.tolist()
         widths.add(batch.sources.ids.shape[-1])
     assert sorted(seen) == list(range(len(lengths)))
-    assert len(widths) <= FEWEST_BUCKETS
+    assert len(widths) <= MIN_BUCKETS
     assert max(widths) <= 410
 
 
 def test_a_long_run_gets_more_buckets_and_less_padding():
-    assert bucket_count(15_000, layers=2, width=128) == FEWEST_BUCKETS
-    assert FEWEST_BUCKETS < bucket_count(1000, layers=12, width=768) < MOST_BUCKETS
-    assert bucket_count(20 * 21_890, layers=12, width=768) == MOST_BUCKETS
     lengths = np.random.default_rng(0).lognormal(4.4, 0.6, 6000).clip(3, 410).astype(int)
     for by_target in (False, True):
-        batches = make(lengths, bucket_count=MOST_BUCKETS, by_target=by_target)
+        batches = make(lengths, bucket_count=MAX_BUCKETS, by_target=by_target)
         widths = [batches.width_at(step) for step in range(batches.steps_per_epoch)]
-        assert len(set(widths)) <= MOST_BUCKETS
+        assert len(set(widths)) <= MAX_BUCKETS
         assert np.mean(widths) < 1.15 * lengths.mean()
 
 

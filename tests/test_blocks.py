@@ -12,7 +12,7 @@ from bison_jax.data.batches import Batches, pad
 from bison_jax.method.layouts import block
 from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.method.layouts.full import FullLayout
-from bison_jax.method.passes import Keys, DecodeCache, Query
+from bison_jax.method.passes import DecodeCache, Keys, Query
 from bison_jax.models import backbone, masked_lm
 from bison_jax.models.layers import empty_cache
 

@@ -91,7 +91,7 @@ def test_the_smoke_scale_fills_every_table_and_resumes(
     assert "| ·" not in output
     assert "| ·" in command(*words, "--print")[1]
     status, output, errors = command(*words)
-    assert (status, errors.count("Training 2 steps")) == (0, 10)
+    assert (status, errors.count("Training 2 steps")) == (0, 12)
     assert output == (tmp_path / "runs/tables.md").read_text()
     assert re.findall(r"## (?:Table )?(\w+)", output) == [*"12344556677", "Sweep"]
     # Only a novel part can be empty.

@@ -81,7 +81,9 @@ def test_covering_again_ends_within_its_bound_and_a_covered_end_frees_later_slot
     found = scripted([table(0, SPECIAL.sep, 2, 3)], Restless())
     assert (found.steps[0], found.length[0]) == (4 * MAX_STEPS_PER_SLOT + 1, 1)
     in_blocks = scripted([table(0, 1, 2, 3)], Restless(), block_size=2)
-    assert in_blocks.order[0].tolist() == 2 * [2 * MAX_STEPS_PER_SLOT] + 2 * [4 * MAX_STEPS_PER_SLOT + 1]
+    assert in_blocks.order[0].tolist() == 2 * [2 * MAX_STEPS_PER_SLOT] + 2 * [
+        4 * MAX_STEPS_PER_SLOT + 1
+    ]
 
 
 def test_the_mask_predict_example_writes_the_least_sure_tokens_last(paper, command, monkeypatch):

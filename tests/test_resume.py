@@ -16,11 +16,11 @@ from support import ROOT, checkpoint_steps, logged, python, train_arguments
 import bison_jax
 from bison_jax.data import buckets
 from bison_jax.errors import RunError
+from bison_jax.training.running.history import History
 from bison_jax.training.running.optimizer import make_optimizer
 from bison_jax.training.running.step import TrainState
 from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir import checkpoints
-from bison_jax.training.workdir.history import History
 
 
 def run_with(fault, step, config, workdir):

@@ -15,10 +15,10 @@ from bison_jax.config import with_values
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, hosts
 from bison_jax.training.running import arithmetic
+from bison_jax.training.running.history import History
 from bison_jax.training.running.preparing import choose_and_prepare
 from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir import checkpoints
-from bison_jax.training.workdir.history import History
 
 _SOURCE_LIMIT = 96
 _SLOTS = 32

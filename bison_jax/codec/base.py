@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Self
 
+import numpy as np
 from etils import epath
 
 from bison_jax.codec import answers
@@ -78,6 +79,14 @@ class Codec(abc.ABC):
     def writable(self, source_ids: Sequence[int], target_ids: list[int]) -> list[int]:
         """Respells the target's tokens that can be neither written nor copied, if it is able to."""
         return target_ids
+
+    @property
+    def grammar(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Says which tokens may follow which, if not all may. Every search then keeps to that.
+
+        The two arrays are the fields of `Grammar` in decoding/rules.py, which explains them.
+        """
+        return None
 
     def fit(self, rows: Sequence[Example]) -> Self:
         """Returns the codec with what it learns from the training rows added to what it knew."""

@@ -7,7 +7,6 @@ from typing import Any
 from bison_jax.config import Config, override
 from bison_jax.decoding.controls import CONTROLS
 from bison_jax.errors import UserError
-from bison_jax.training import configs
 
 
 def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -121,8 +120,10 @@ def parse_overrides(words: Sequence[str]) -> list[tuple[str, str]]:
 
 def apply_overrides(config: Config, words: Sequence[str]) -> None:
     """Sets each --config.KEY=VALUE in the config, and then validates it."""
+    from bison_jax.training.choosing.checks import validate  # It needs JAX.
+
     for flag, value in parse_overrides(words):
         if not flag.startswith("config."):
             raise UserError(f"Unknown argument --{flag}. Did you mean --config.{flag}?")
         override(config, flag.removeprefix("config."), value)
-    configs.validate(config)
+    validate(config)

@@ -15,6 +15,7 @@ from bison_jax.inference.saved_model import find_model
 from bison_jax.runtime.log import printable
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
+from bison_jax.training.choosing.recipe import score_name
 from bison_jax.training.judging import selection
 from bison_jax.training.workdir import place_of
 
@@ -44,7 +45,7 @@ def _score_lines(config: Config, split: str, scores: Scores) -> list[str]:
     """Returns a heading, and a line for each main metric with the baselines' scores beside it."""
     lines = [f"Scores on the {scores['examples']} {split} examples, from 0 to 100:"]
     task_metric = TASKS[config.data.task].selection
-    metrics = ("micro_accuracy", selection.score_name(config), task_metric, "bleu_4")
+    metrics = ("micro_accuracy", score_name(config), task_metric, "bleu_4")
     for metric in dict.fromkeys(metrics):  # without repeats
         if metric in scores:
             lines.append(f"  {metric:<15}{scores[metric]:6.1f}")

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Int
 
 from bison_jax.data.buckets import (
-    FEWEST_BUCKETS,
+    MIN_BUCKETS,
     bucket_shapes,
     bucket_widths,
     first_that_fits,
@@ -77,7 +77,7 @@ class Batches:
         by_target: bool = False,
         is_fixed: np.ndarray | None = None,
         slot_cost: float | None = None,
-        bucket_count: int = FEWEST_BUCKETS,
+        bucket_count: int = MIN_BUCKETS,
         source_dropout: float = 0.0,
     ) -> None:
         self.size = batch_size

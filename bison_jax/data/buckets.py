@@ -3,18 +3,13 @@
 More shapes mean less padding, but each costs one compilation of the train step.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
-FEWEST_BUCKETS = 4
-MOST_BUCKETS = 12
-
-# A CPU takes about as long to train on this many examples × layers × width² as to compile a step.
-_WORK_OF_A_COMPILATION = 1.5e8
-_SECONDS_FOR_THREE_COMPILATIONS = 18  # side by side
+MIN_BUCKETS = 4
+MAX_BUCKETS = 12
 
 # A bucket's sizes are multiples of these.
 _WIDTH_STEP = 8
@@ -33,21 +28,6 @@ _REFINEMENT_ROUNDS = 3
 
 _Size = TypeVar("_Size", int, np.ndarray)
 _PaddedSize = Callable[[np.ndarray], int]  # the size of all examples, once padded to these buckets
-
-
-def bucket_count(examples_seen: int, layers: int, width: int) -> int:
-    """Returns how many buckets suit a run that trains on this many examples.
-
-    Padding falls as 1 / count and compiling grows with the count, so the best is a square root.
-    """
-    count = math.sqrt(examples_seen * layers * width**2 / _WORK_OF_A_COMPILATION)
-    return min(max(int(count), FEWEST_BUCKETS), MOST_BUCKETS)
-
-
-def count_within(seconds: float) -> int:
-    """Returns how many buckets suit a run of this duration, by the reasoning of `bucket_count`."""
-    count = math.sqrt(seconds / _SECONDS_FOR_THREE_COMPILATIONS)
-    return min(max(int(count), 1), MOST_BUCKETS)
 
 
 def bucket_widths(lengths: np.ndarray, limit: int, count: int) -> np.ndarray:
@@ -125,7 +105,7 @@ def _choose_greedily(
 
     The choice starts with the last candidate, which must hold every example.
     """
-    if count <= FEWEST_BUCKETS:
+    if count <= MIN_BUCKETS:
         max_size_ratio = _MAX_SIZE_RATIO_WITH_FEW_BUCKETS
     else:
         max_size_ratio = _MAX_SIZE_RATIO_WITH_MANY_BUCKETS

@@ -10,12 +10,14 @@ from etils import epath
 
 from bison_jax.errors import RunError, UserError
 from bison_jax.exporting import bundling, checking, greedy
+from bison_jax.formats import CARD_FILE
 from bison_jax.inference import documents
 from bison_jax.inference.model import Model
 from bison_jax.inference.saved_model import SavedModel
+from bison_jax.method.layouts import LAYOUTS
+from bison_jax.method.layouts.stream import StreamLayout
 from bison_jax.runtime import storage
 from bison_jax.text import forms, pieces
-from bison_jax.training.judging import model_card
 from bison_jax.training.running import arithmetic
 
 _log = logging.getLogger(__name__)
@@ -63,7 +65,7 @@ def export(saved: SavedModel, folder: epath.Path, is_int8: bool) -> dict[str, An
         if results["different"] and not is_int8:
             raise RunError(f"The export is wrong, and was not kept. {checking.as_text(results)}")
         storage.write_json(partial / "check.json", results)
-        storage.write_text(partial / model_card.FILE, _readme(saved, results))
+        storage.write_text(partial / CARD_FILE, _readme(saved, results))
     return results
 
 
@@ -97,10 +99,12 @@ def _require_exportable(model: Model, is_int8: bool) -> None:
 def _reason_to_refuse(model: Model) -> str | None:
     if model.settings.kind != "bison":
         return f"is a baseline, of the kind {model.settings.kind}"
-    if model.settings.layout != "stream":
+    if LAYOUTS[model.settings.layout] is not StreamLayout:  # The graph is made of its steps.
         return f"has the {model.settings.layout} layout, and not one stream"
     if not model.codec.has_forms:
         return "spells by rules or marks, and not by forms"
+    if model.codec.grammar is not None:
+        return "limits which tokens may follow each other"
     if model.codec.answers:
         return "has a head for model.decisions"
     if model.codec.task.field_labels:
@@ -143,7 +147,7 @@ def _settings(model: Model) -> dict[str, Any]:
 
 def _readme(saved: SavedModel, results: dict[str, Any]) -> str:
     """Returns a README that begins as the model's own does, with the training and the scores."""
-    path = saved.folder / model_card.FILE
+    path = saved.folder / CARD_FILE
     card = path.read_bytes().decode() if path.exists() else "# A text generator\n\n"
     beginning, _, _ = card.partition("## How to use it")
     check_section = f"## What the export measured\n\n{checking.as_text(results)}\n\n"

@@ -120,7 +120,9 @@ def _pack_all(viewer: Viewer, *trees: Any) -> list[TypedTensor]:
 # What follows is JAX, and is translated.
 
 
-def _start(network: Bison, params: Params, source: Int[Array, "S"]) -> tuple[SourceFeatures, GreedyState]:
+def _start(
+    network: Bison, params: Params, source: Int[Array, "S"]
+) -> tuple[SourceFeatures, GreedyState]:
     """Returns what the heads keep of the source, and the state before the first slot."""
     cache = network.prefill(params, _as_batch(source))
     state = GreedyState(

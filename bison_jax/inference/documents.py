@@ -32,7 +32,6 @@ class Document(NamedTuple):
         template: Template,
         sample: int,
         max_length: int | None,
-        p_correct: float | None,
     ) -> Generation:
         """Joins the outputs with the source's white space, up to `max_length` tokens in all."""
         parts = [self.gaps[0]]
@@ -78,7 +77,6 @@ class Document(NamedTuple):
             sample=sample,
             score=score,
             finished=is_finished,
-            p_correct=None if self.error else p_correct,
             error=self.error,
             codes=codes,
             pieces=len(outputs),

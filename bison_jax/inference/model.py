@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from jax import Array
 
 from bison_jax.codec import Codec
 from bison_jax.config import check_value
@@ -145,7 +144,7 @@ class Model:
         return Probe(self.codec, self.network, self.params)
 
     @functools.cached_property
-    def _guide_table(self) -> Array:
+    def _guide_table(self) -> Any:
         return runner.place(guessing.as_table(self.guide))
 
     def with_codec(self, codec: Codec) -> "Model":
@@ -155,7 +154,11 @@ class Model:
         return replace(self, params=runner.place(params))
 
     def decoder(
-        self, strategy: StrategyLike | None = None, batch_size: int | None = None, /, **controls: Any
+        self,
+        strategy: StrategyLike | None = None,
+        batch_size: int | None = None,
+        /,
+        **controls: Any,
     ) -> Decoder:
         """Checks the arguments of a call, and returns a decoder that serves it."""
         request = make_request(

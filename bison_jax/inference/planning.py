@@ -249,7 +249,9 @@ def default_rows(network: Network, examples: int, platform: str) -> int:
     if platform != "cpu":
         return 64 * devices.memory_scale() if network.cache_config else 32
     # A CPU pays in full for a row that idles. From a cache, rows share each reading of the weights.
-    if network.uncovers_token_by_token:  # A row is then only two tokens a pass, so it idles cheaply.
+    if (
+        network.uncovers_token_by_token
+    ):  # A row is then only two tokens a pass, so it idles cheaply.
         rows = max(min(8, examples // 2), min(32, examples // 12))
     elif network.cache_config:
         rows = min(8, round(examples**0.5 / 1.5))

@@ -68,7 +68,9 @@ def decode_chunk(
         narrower = () if cache else shape.narrower
         return at_narrowest(run_pass, sources_of(examples), narrower, _with_more_columns)
 
-    def with_sources(cache: DecodeCache, examples: Array, rows: Int[Array, "new hypotheses"]) -> DecodeCache:
+    def with_sources(
+        cache: DecodeCache, examples: Array, rows: Int[Array, "new hypotheses"]
+    ) -> DecodeCache:
         """Encodes new sources within the loop, so the cache needs room only for the rows."""
         encode = functools.partial(network.prefill, params)
         encoded = at_narrowest(encode, sources_of(examples), shape.narrower, _as_wide_as)
@@ -108,7 +110,9 @@ def empty_memory(
     )
 
 
-def put_into(cache: DecodeCache, rows: Int[Array, "new hypotheses"], encoded: DecodeCache) -> DecodeCache:
+def put_into(
+    cache: DecodeCache, rows: Int[Array, "new hypotheses"], encoded: DecodeCache
+) -> DecodeCache:
     """Writes new sources into these rows, once for each hypothesis.
 
     The entries of the last example's slots stay, since none is read before it is written.

@@ -121,7 +121,7 @@ class Writer:
             outputs = [self.probe.with_template_forms(document.source, output)]
         number = sample + rank  # A call has samples or beams, and never both.
         max_length = self.decoder.request.controls.max_length
-        generation = document.generation(self.codec, outputs, template, number, max_length, None)
+        generation = document.generation(self.codec, outputs, template, number, max_length)
         if generation.error or template.ids:  # Dev tells nothing about a template's outputs.
             return generation
         scores = [output.score for output in outputs]

@@ -30,7 +30,7 @@ from bison_jax.method.layouts.cached import CachedLayout
 from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.layouts.stream import StreamLayout
 from bison_jax.method.network import Network
-from bison_jax.method.passes import Keys, Loss, DecodeCache, Pass, Prediction, Query
+from bison_jax.method.passes import DecodeCache, Keys, Loss, Pass, Prediction, Query
 from bison_jax.method.placeholders import draw
 from bison_jax.method.sequence import EncoderInput, source_tokens
 from bison_jax.models import added_weights, backbone, masked_lm

@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 from bison_jax.codec import Codec
 from bison_jax.config import BERT_BASE, ModelConfig, PlaceholdersConfig
 from bison_jax.data.batches import Batch, Padded
-from bison_jax.method.passes import Keys, Loss, DecodeCache, Pass, Query
+from bison_jax.method.passes import DecodeCache, Keys, Loss, Pass, Query
 from bison_jax.models import tensor_files, weights
 from bison_jax.models.families import FAMILIES
 from bison_jax.models.families.base import Description

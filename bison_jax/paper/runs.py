@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from bison_jax.config import Config, override
 from bison_jax.errors import UserError, suggest
 from bison_jax.training import configs
+from bison_jax.training.choosing.checks import validate
 
 DATA_SETS = {"sharc": "ShARC", "dd": "DailyDialog"}  # their titles, by their shipped configs
 
@@ -174,7 +175,7 @@ def config_of(run: Run, scale: Scale, overrides: Sequence[tuple[str, str]]) -> C
         values.update(_overrides_in_scope(overrides, scope, run))
     for key, value in values.items():
         override(config, key, str(value))
-    configs.validate(config)
+    validate(config)
     return config
 
 

@@ -96,7 +96,9 @@ def _typical_slots(run: Prepared, target: list[int]) -> str:
     if not isinstance(network, Bison):
         return ""
     sep = run.model.codec.special.sep
-    slot_count = len(target) if network.uncovers_token_by_token else run.model.settings.max_target_length
+    slot_count = (
+        len(target) if network.uncovers_token_by_token else run.model.settings.max_target_length
+    )
     slots = np.array(target + [sep] * (slot_count - len(target)))
     draw_one = functools.partial(
         draw,

@@ -7,6 +7,7 @@ from etils import epath
 
 from bison_jax.config import Config
 from bison_jax.errors import UserError
+from bison_jax.formats import CARD_FILE
 from bison_jax.inference.saved_model import save_model
 from bison_jax.runtime import storage
 from bison_jax.tasks import splits
@@ -52,5 +53,5 @@ def export(place: Place, config: Config, step: int | None, folder: epath.Path) -
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     save_model(folder, dataclasses.replace(run.model, params=params), step)
-    storage.write_text(folder / model_card.FILE, model_card.text(run, step, {}))
+    storage.write_text(folder / CARD_FILE, model_card.text(run, step, {}))
     _log.info("The model of step %d is in %s.", step, folder)

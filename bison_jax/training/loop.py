@@ -12,12 +12,12 @@ from bison_jax.runtime import devices, hosts
 from bison_jax.training.judging import model_card, selection
 from bison_jax.training.judging.scorer import HeldOut, score
 from bison_jax.training.running import memory
+from bison_jax.training.running.history import as_record
 from bison_jax.training.running.preparing import Prepared
 from bison_jax.training.running.profiling import Profiler
 from bison_jax.training.running.progress import Progress, require_finite
 from bison_jax.training.running.signals import SaveRequests, StopSignals
 from bison_jax.training.running.trainer import Trainer
-from bison_jax.training.workdir.history import as_record
 from bison_jax.training.workdir.store import Store
 
 _log = logging.getLogger(__name__)

@@ -22,12 +22,12 @@ from bison_jax.training.judging import closing, model_card, selection
 from bison_jax.training.judging.scorer import HeldOut, held_out_of, score
 from bison_jax.training.loop import Loop
 from bison_jax.training.running import memory, pace
+from bison_jax.training.running.history import as_record
 from bison_jax.training.running.preparing import Prepared, prepare
 from bison_jax.training.running.signals import StopSignals
 from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.start import find_parent
 from bison_jax.training.workdir import place_of, spreadsheet
-from bison_jax.training.workdir.history import as_record
 from bison_jax.training.workdir.identity import Identity, row_rules_of, weights_fingerprint
 from bison_jax.training.workdir.store import Store
 

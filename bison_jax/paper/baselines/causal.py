@@ -15,7 +15,7 @@ from bison_jax.config import PlaceholdersConfig
 from bison_jax.data.batches import Batch, Padded
 from bison_jax.method.cross_entropy import cross_entropy
 from bison_jax.method.network import Network
-from bison_jax.method.passes import Keys, Loss, DecodeCache, Pass, Prediction, Query
+from bison_jax.method.passes import DecodeCache, Keys, Loss, Pass, Prediction, Query
 from bison_jax.models.layers import Cache, Params, Past, Tokens, TransformerConfig, linear
 from bison_jax.paper.baselines.transformer import Stack
 from bison_jax.settings import Settings
@@ -108,7 +108,9 @@ class Causal(Network):
         """
         assert cache is not None
         slot = cache.filled
-        states, layer_cache = self.states(params, sources, query.slot_ids, cache=cache.layers, slot=slot)
+        states, layer_cache = self.states(
+            params, sources, query.slot_ids, cache=cache.layers, slot=slot
+        )
         prediction = Prediction.of_all_tokens(self.logits(params["decoder"], states))
         is_ready = query.read[:, 0] <= slot
         return Pass(prediction, is_ready, DecodeCache(layer_cache, slot + 1))

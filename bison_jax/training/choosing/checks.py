@@ -14,7 +14,7 @@ from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.network import network_class
 from bison_jax.settings import Settings
 from bison_jax.tasks import TASKS
-from bison_jax.training import configs
+from bison_jax.training import config_files
 from bison_jax.training.choosing.basics import STREAM, suits_one_stream
 from bison_jax.training.start import effective_settings
 
@@ -82,7 +82,7 @@ def refuse_unused_keys(config: Config, has_dev: bool) -> None:
     """
     given = values_of(config)
     defaults = values_of(Config())
-    papers = values_of(configs.read("dd"))
+    papers = values_of(config_files.read(config_files.shipped()["dd"]))
     unused = [*_unused_by_model(config), *_unused_by_data(config), *_unused_by_run(config, has_dev)]
     for keys, circumstance in unused:
         for key in keys:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from bison_jax import formats
 from bison_jax.config import Config, unset, values_of, with_values
+from bison_jax.tasks import TASKS
 
 
 class Choice(NamedTuple):
@@ -44,3 +45,8 @@ def apply(choice: Choice, config: Config) -> tuple[Config, Choice]:
         if current[key] == open_values[key] and current[key] != value:
             changes[key] = value
     return with_values(config, changes), choice._replace(values=changes)
+
+
+def score_name(config: Config) -> str:
+    """Returns the name of the dev score that picks the best model."""
+    return config.train.select or TASKS[config.data.task].selection

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from bison_jax.config import Config
+from bison_jax.data.buckets import MAX_BUCKETS, MIN_BUCKETS
 from bison_jax.training.choosing.basics import is_one_stream
 from bison_jax.training.choosing.facts import Facts, Machine, Timing
 from bison_jax.training.choosing.recipe import Choice
@@ -33,8 +34,6 @@ _MAX_SHARE_FOR_DEV = 0.08  # of the minutes, for all its scorings
 _MIN_SCORED_EXAMPLES = 1000
 _MAX_SCORINGS = 8
 
-_MIN_BUCKETS = 4
-_MAX_BUCKETS = 12
 _WORK_OF_A_COMPILATION = 1.5e8  # examples x layers x width², which take a CPU about as long
 _SECONDS_FOR_THREE_COMPILATIONS = 18  # side by side
 
@@ -171,9 +170,9 @@ def bucket_count(config: Config, facts: Facts) -> int:
     train = config.train
     if train.minutes:
         count = math.sqrt(_budget(config) / _SECONDS_FOR_THREE_COMPILATIONS)
-        return min(max(int(count), 1), _MAX_BUCKETS)
+        return min(max(int(count), 1), MAX_BUCKETS)
     assert train.batch_size
     examples = train.steps * train.batch_size if train.steps else train.epochs * facts.profile.rows
     encoder = facts.profile.encoder(config)
     count = math.sqrt(examples * encoder.layers * encoder.width**2 / _WORK_OF_A_COMPILATION)
-    return min(max(int(count), _MIN_BUCKETS), _MAX_BUCKETS)
+    return min(max(int(count), MIN_BUCKETS), MAX_BUCKETS)

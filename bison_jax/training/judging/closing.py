@@ -13,9 +13,9 @@ from bison_jax.tasks.context import context
 from bison_jax.text import records
 from bison_jax.training.judging import model_card, selection
 from bison_jax.training.judging.scorer import HeldOut, score
+from bison_jax.training.running.history import as_record, scores_of
 from bison_jax.training.running.preparing import Prepared
 from bison_jax.training.running.trainer import Trainer
-from bison_jax.training.workdir.history import as_record, scores_of
 from bison_jax.training.workdir.store import Store
 
 _log = logging.getLogger(__name__)

@@ -11,7 +11,6 @@ from bison_jax.training.judging import selection
 from bison_jax.training.running.preparing import Prepared
 from bison_jax.training.start import backbone_name
 
-FILE = "README.md"
 _SCORES = ("micro_accuracy", "macro_accuracy", "chrf", "sacrebleu", "bleu_4", "exact_match", "sari")
 _USAGE = """\
 ## How to use it

@@ -17,8 +17,8 @@ from bison_jax.runtime.storage import read_json_lines
 from bison_jax.scoring.overlap import is_exact
 from bison_jax.scoring.tally import Scores
 from bison_jax.training.judging import selection
+from bison_jax.training.running.history import History
 from bison_jax.training.workdir import place_of
-from bison_jax.training.workdir.history import History
 
 _LINE_WIDTH = 100
 _TITLE_WIDTH = 36

@@ -29,6 +29,7 @@ from bison_jax.scoring.overlap import is_exact
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
 from bison_jax.tasks.splits import Splits, is_in_training
+from bison_jax.training.choosing.recipe import score_name
 from bison_jax.training.judging import selection
 from bison_jax.training.running import memory
 
@@ -90,7 +91,7 @@ def score(
 
     outputs = [generation.text for generation in held_out.scored(generations)]
     scores = task.score(outputs, groups) | loss
-    scores |= selection.custom_score(selection.score_name(config), outputs, groups)
+    scores |= selection.custom_score(score_name(config), outputs, groups)
     scores |= _counts(generations, held_out)
     shown = [f"{name} {value}" for name, value in scores.items() if not isinstance(value, str)]
     _log.info("Step %d, %s %s: %s", step, task.title, split, ", ".join(shown))

@@ -11,7 +11,8 @@ from bison_jax.errors import UserError, check_choice, first_line
 from bison_jax.runtime.imports import import_function
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
-from bison_jax.training.workdir.history import History, Record, scores_of
+from bison_jax.training.choosing.recipe import score_name
+from bison_jax.training.running.history import History, Record, scores_of
 
 _log = logging.getLogger(__name__)
 
@@ -23,11 +24,6 @@ _MIN_PAIRS_FOR_A_FIRM_BLEU = 20
 _TOLERATED_FORGETTING = 2  # in points of a score
 # A baseline's win in chrF does not count if the model has this many times the baseline's BLEU.
 _BLEU_FACTOR_THAT_OUTWEIGHS_CHRF = 1.5
-
-
-def score_name(config: Config) -> str:
-    """Returns the name of the dev score that picks the best model."""
-    return config.train.select or TASKS[config.data.task].selection
 
 
 def best_record(config: Config, history: History) -> Record | None:

@@ -16,38 +16,14 @@ from jax import Array
 from bison_jax.config import TrainConfig
 from bison_jax.models.layers import TransformerConfig
 
-_BERT_BASE_RATE = 1e-4  # the paper's
-_BERT_BASE_WIDTH = 768
-_BERT_BASE_LAYERS = 12
-_LORA_RATE_FACTOR = 4  # A product of two small matrices moves more slowly than one matrix.
 _MAX_INVERSE_SQRT_WARM_UP_STEPS = 8000
 
 _MOMENTUM = 0.9
 _MAX_GRADIENT_NORM = 1.0
 
-_MAX_WIDTH_FOR_MUON = 128
 _MUON_UPDATE_RMS = 0.2  # the root mean square of an update, which is about Adam's
 # An iteration takes a CPU about a twentieth of a step, so there are fewer than the usual five.
 _NEWTON_SCHULZ_ITERATIONS = 3
-
-
-def usual_rate(width: int, layers: int, lora_rank: int = 0) -> float:
-    """Returns the paper's rate for bert-base, and a higher one for a smaller encoder."""
-    rate = _BERT_BASE_RATE * _BERT_BASE_WIDTH / width * (_BERT_BASE_LAYERS / layers) ** 0.5
-    if lora_rank:
-        rate *= _LORA_RATE_FACTOR
-    return float(f"{rate:.2g}")  # rounded to two significant digits
-
-
-def usual_kind(encoder: TransformerConfig, lora_rank: int = 0) -> str:
-    """Returns the name of the optimiser that suits the encoder.
-
-    Muon's work grows with the cube of the width and a step's with the square, so Muon pays only
-    for a narrow encoder.
-    """
-    if encoder.width <= _MAX_WIDTH_FOR_MUON and not lora_rank:
-        return "muon"
-    return "adam"
 
 
 def rate_at(step: int, total_steps: int, train: TrainConfig, encoder: TransformerConfig) -> float:
@@ -56,8 +32,7 @@ def rate_at(step: int, total_steps: int, train: TrainConfig, encoder: Transforme
     The rate is an input of the compiled step, so that one program serves any rate and length.
     """
     rate = train.learning_rate
-    if rate is None:
-        rate = usual_rate(encoder.width, encoder.layers)
+    assert rate is not None  # A recipe has one.
     # The fraction is exact. In floating point, 0.29 of 100 steps would be 28.
     warm_up = int(total_steps * Fraction(str(train.warmup)))
 

@@ -11,9 +11,9 @@ from bison_jax.errors import RunError
 from bison_jax.runtime import devices, log
 from bison_jax.training.running import arithmetic
 from bison_jax.training.running.arithmetic import Work
+from bison_jax.training.running.history import History, Record
 from bison_jax.training.running.step import StepMetrics, TrainState
 from bison_jax.training.running.trainer import Trainer
-from bison_jax.training.workdir.history import History, Record
 
 _MIN_SECONDS = 1e-9  # The clock may not have moved between two steps.
 

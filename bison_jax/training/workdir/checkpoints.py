@@ -18,8 +18,8 @@ from bison_jax import formats
 from bison_jax.errors import UserError, first_line
 from bison_jax.models.layers import Params
 from bison_jax.runtime import hosts, storage, worker_process
+from bison_jax.training.running.history import History
 from bison_jax.training.running.step import TrainState
-from bison_jax.training.workdir.history import History
 
 _ADAM_MOMENTS = ("mu", "nu")
 _MAX_QUOTED_CHARACTERS = 300  # of Orbax's error, in ours

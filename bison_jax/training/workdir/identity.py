@@ -25,8 +25,7 @@ from bison_jax.models import tensor_files
 from bison_jax.models.layers import Params
 from bison_jax.runtime import LIBRARIES, VERSION, devices, hosts, storage
 from bison_jax.tasks import TASKS
-from bison_jax.training.choosing.recipe import Choice, Recipe
-from bison_jax.training.judging.selection import score_name
+from bison_jax.training.choosing.recipe import Choice, Recipe, score_name
 from bison_jax.training.running.preparing import Prepared
 from bison_jax.training.workdir.place import LOCK
 

@@ -22,8 +22,8 @@ from bison_jax.formats import SETTINGS_FILE, predictions_file
 from bison_jax.models import added_weights
 from bison_jax.models.tensor_files import SAFETENSORS
 from bison_jax.runtime import storage
+from bison_jax.training.running.history import EVENT_FILES
 from bison_jax.training.workdir import lease
-from bison_jax.training.workdir.history import EVENT_FILES
 from bison_jax.training.workdir.place import LOCK, Place
 
 _log = logging.getLogger(__name__)

@@ -16,7 +16,7 @@ import optax
 from etils import epath
 
 from bison_jax.errors import UserError
-from bison_jax.formats import predictions_file
+from bison_jax.formats import CARD_FILE, predictions_file
 from bison_jax.inference import saved_model
 from bison_jax.inference.calibration import Calibration
 from bison_jax.inference.model import Model
@@ -27,11 +27,10 @@ from bison_jax.runtime import storage
 from bison_jax.runtime.hosts import on_first
 from bison_jax.scoring.tally import Scores
 from bison_jax.training.choosing.recipe import Recipe
-from bison_jax.training.judging import model_card
+from bison_jax.training.running.history import History, Logs, Record
 from bison_jax.training.running.preparing import Prepared
 from bison_jax.training.running.step import TrainState
 from bison_jax.training.workdir import checkpoints, spreadsheet
-from bison_jax.training.workdir.history import History, Logs, Record
 from bison_jax.training.workdir.identity import Identity, saved_recipe
 from bison_jax.training.workdir.place import Place
 
@@ -165,7 +164,7 @@ class Store(contextlib.ExitStack):
             if dev_predictions is not None:
                 storage.write_text(self.folder / predictions_file("dev"), dev_predictions)
             saved_model.save_model(self.folder / "model", model, step)
-            storage.write_text(self.folder / "model" / model_card.FILE, card)
+            storage.write_text(self.folder / "model" / CARD_FILE, card)
 
         self._in_the_background(write)
 
@@ -203,7 +202,7 @@ class Store(contextlib.ExitStack):
         # decode.batch_size may have changed since the model was first written.
         kept = dataclasses.replace(model, calibration=self.calibration())
         saved_model.save_settings(self.folder / "model", kept)
-        storage.write_text(self.folder / "model" / model_card.FILE, card)
+        storage.write_text(self.folder / "model" / CARD_FILE, card)
         scored = [split for split in ("dev", "test") if split in results]
         if scored:
             spreadsheet.write(self.folder, scored)
