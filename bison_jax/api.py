@@ -37,7 +37,7 @@ def fit(
     dev: Any = None,
     update: str | os.PathLike[str] | None = None,
 ) -> "Model":
-    """Trains the best model that this machine can in so many minutes, and logs how good it is.
+    """Trains the best model that this machine can in this many minutes, and logs how good it is.
 
     `pairs` and `dev` are a path, a list of pairs or of dicts, a DataFrame or a Dataset. `source`
     and `target` name columns, and `update` a run that is to keep what it knew.

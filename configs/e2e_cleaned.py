@@ -1,4 +1,4 @@
-"""From the TensorFlow Datasets catalogue: facts about a restaurant, put into a sentence."""
+"""This set from TensorFlow Datasets puts facts about a restaurant into a sentence."""
 
 import bison_jax
 

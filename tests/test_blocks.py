@@ -98,7 +98,9 @@ def test_training_sees_what_the_cached_decoder_sees(encoder, reruns_beside, monk
     params = random_params(0.3, encoder)
     run_pass = jax.jit(functools.partial(network.run_pass, params, SOURCES))
     source_layers = jax.jit(network.prefill)(params, SOURCES).layers
-    slot_layers = empty_cache(encoder, 2, network.slot_entries(SLOT_COUNT, read_count=BLOCK_SIZE))
+    slot_layers = empty_cache(
+        encoder, 2, network.slot_cache_size(SLOT_COUNT, read_count=BLOCK_SIZE)
+    )
     layers = jax.tree.map(lambda *parts: np.concatenate(parts, axis=2), source_layers, slot_layers)
     cache = DecodeCache(layers, filled=np.zeros(2, np.int32))
 

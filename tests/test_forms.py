@@ -56,7 +56,7 @@ def test_any_text_comes_back_without_its_source(codec, texts):
 
 @given(text=TEXT)
 def test_tokens_are_located_in_the_text_in_order(codec, text):
-    located = codec.located(text)
+    located = codec.located_tokens(text)
     assert [code for code, _, _ in located] == codec.source_tokens([text])[0]
     covered = {i for _, start, end in located for i in range(start, end)}
     assert {i for i, letter in enumerate(text) if letter != " "} <= covered <= {*range(len(text))}

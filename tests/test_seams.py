@@ -1,4 +1,4 @@
-"""A hint, a head, a codec, a search, a layout, a family, a kind and a place: a class and a line."""
+"""Each way to extend the package has a small example here. Most take a class and a line."""
 
 import dataclasses
 import json
@@ -15,9 +15,12 @@ from support import DESCRIPTION, ENCODER, as_in_the_paper, make_config
 
 import bison_jax
 from bison_jax.codec import CODECS
+from bison_jax.codec.base import TokenGrammar
+from bison_jax.codec.formed import FormedCodec
 from bison_jax.codec.spelled import SpelledCodec
 from bison_jax.decoding.searches import SEARCHES, Search
 from bison_jax.decoding.searches.uncover import Uncover
+from bison_jax.inference.calibration import Calibration
 from bison_jax.method.bison import Bison
 from bison_jax.method.heads import HEADS
 from bison_jax.method.heads.base import Wrapper
@@ -27,7 +30,12 @@ from bison_jax.method.layouts.full import FullLayout
 from bison_jax.method.network import KINDS
 from bison_jax.models.backbone import load_params
 from bison_jax.models.families import FAMILIES
+from bison_jax.tasks import load_splits
 from bison_jax.training import workdir
+from bison_jax.training.choosing.choose import choose
+from bison_jax.training.choosing.facts import gather_facts
+from bison_jax.training.running.preparing import prepare
+from bison_jax.training.running.trainer import Trainer
 from bison_jax.training.workdir.mirror import Mirror
 
 
@@ -89,6 +97,51 @@ def test_a_new_family_is_saved_as_itself(run):
 
 def test_a_new_place_gets_the_whole_run(run):
     assert all((run[0] / name).exists() for name in ("results.json", "state/12.json"))
+
+
+class OnlyPairsOfAB(FormedCodec):
+    """Its outputs are "a b", "a b a b" and so on."""
+
+    @property
+    def grammar(self):
+        a, b, end, other = range(4)
+        classes = np.full(self.size, other)
+        classes[[0, 1, self.special.sep]] = a, b, end
+        may_follow = np.zeros((5, 4), bool)
+        may_follow[[-1, a, b, b], [a, b, a, end]] = True
+        return TokenGrammar(classes, may_follow)
+
+
+def test_a_codec_says_which_tokens_may_follow(trained):
+    model = bison_jax.load(trained)
+    fields = {
+        each.name: getattr(model.codec, each.name) for each in dataclasses.fields(model.codec)
+    }
+    held = model.with_codec(OnlyPairsOfAB(**fields))
+    assert model.generate(["b a a"])[0].tokens == ["b"]
+    assert held.generate(["b a a"])[0].tokens[:2] == ["a", "b"]
+
+
+def test_a_source_that_fails_a_check_keeps_its_output_and_has_no_chance(trained):
+    model = dataclasses.replace(bison_jax.load(trained), calibration=Calibration(1.0, 0.0))
+    checked = dataclasses.replace(model, check_sources=lambda texts: ["c" not in x for x in texts])
+    usual, found = (each.generate(["b a a", "b a c"]) for each in (model, checked))
+    assert found == usual
+    assert [each.p_correct for each in found] == [usual[0].p_correct, 0]
+    assert min(each.p_correct for each in usual) > 0
+
+
+def test_one_recipe_trains_several_models_on_parts_of_its_rows(config):
+    rows = load_splits(config.data)["train"]
+    recipe = choose(config, *gather_facts(config, rows, {}, parent=None))
+    for word in "ab":
+        part = [row for row in rows if row.target.startswith(word)]
+        run = prepare(recipe, {"train": part})
+        params = run.start.initial_params()
+        trainer = Trainer(run.config, run.model.network, run.batches, params, run.trainable)
+        losses = [float(trainer.advance().loss[0]) for _ in range(trainer.total_steps)]
+        assert len(run.splits["train"].sources) == len(part) < len(rows)
+        assert losses[-1] < losses[0]
 
 
 @dataclasses.dataclass(frozen=True)

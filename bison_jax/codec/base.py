@@ -1,10 +1,21 @@
-"""This module says what a codec must supply, and holds what all codecs share."""
+"""This module says what a codec must supply, and holds what all codecs share.
+
+token         a row of the encoder's embedding table
+code          a token with its form, which is its case and the space before it (text/codes.py)
+field         a labelled line of a source, such as "Question: Am I insured?"
+fixed answer  a whole output that is chosen and not written, such as "Yes" (answers.py)
+cut           shortened to the model's limit, in tokens
+clipped       shortened before it is tokenised, to some more than any cut keeps
+
+The table has the tokeniser's own tokens first. Then come any unused rows that the encoder was
+saved with, the marks, which are added tokens such as bytes, and last the phrases.
+"""
 
 import abc
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 from etils import epath
@@ -27,6 +38,13 @@ _GUESSED_CHARACTERS_PER_TOKEN = 8
 _GUESS_GROWTH = 4  # the factor by which a guess grows if it gave too few tokens
 
 
+class TokenGrammar(NamedTuple):
+    """`Grammar` in decoding/rules.py has the same fields, and explains them."""
+
+    classes: np.ndarray
+    may_follow: np.ndarray
+
+
 @dataclass(frozen=True)
 class Codec(abc.ABC):
     """A codec turns one model's texts into tokens, and its tokens back into texts.
@@ -37,14 +55,14 @@ class Codec(abc.ABC):
 
     settings: Settings
     tokenizer: Tokenizer
-    positions: int  # how many the encoder has
-    size: int  # the rows of the encoder's embedding table
+    positions: int  # the most tokens that the encoder takes in one sequence
+    size: int  # how many tokens the embedding table has
     # The tokens that can be written without being copied, ascending. None is all of them.
     vocabulary: tuple[int, ...] | None = None
     statistics: DataStatistics = field(default_factory=DataStatistics)
     phrases: tuple[Phrase, ...] = ()  # the last tokens of the table
 
-    needs_marks: ClassVar[bool] = False  # whether those of text/marks.py follow the usual tokens
+    needs_marks: ClassVar[bool] = False  # whether the table has the marks of text/marks.py
     has_forms: ClassVar[bool] = False  # whether its ids are the codes of text/codes.py
 
     # What a subclass supplies, or may change.
@@ -60,13 +78,17 @@ class Codec(abc.ABC):
 
     @abc.abstractmethod
     def text_of(self, token_ids: Sequence[int], source: str, typed: Mapping[int, Word]) -> str:
-        """Returns an output's text. `typed` has a template's words, by their first slot."""
+        """Returns an output's text.
+
+        `typed` has the words that the user wrote in a template, by their first slot. They come
+        back exactly as they were typed.
+        """
 
     def source_tokens(self, texts: Sequence[str]) -> list[list[int]]:
         """Returns each source's tokens, uncut and without [CLS] and the closing [SEP]."""
         return fields.encode(self.tokenizer, self.task.field_labels, texts)
 
-    def located(self, source: str) -> list[LocatedToken]:
+    def located_tokens(self, source: str) -> list[LocatedToken]:
         """Returns the tokens of `source_tokens`, with the offsets at which they start and end."""
         return fields.located(self.tokenizer, self.task.field_labels, source)
 
@@ -76,16 +98,13 @@ class Codec(abc.ABC):
     def template_of(self, text: str) -> template.Template:
         return template.parse(text, self.tokenizer)
 
-    def writable(self, source_ids: Sequence[int], target_ids: list[int]) -> list[int]:
+    def respelled(self, source_ids: Sequence[int], target_ids: list[int]) -> list[int]:
         """Respells the target's tokens that can be neither written nor copied, if it is able to."""
         return target_ids
 
     @property
-    def grammar(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """Says which tokens may follow which, if not all may. Every search then keeps to that.
-
-        The two arrays are the fields of `Grammar` in decoding/rules.py, which explains them.
-        """
+    def grammar(self) -> TokenGrammar | None:
+        """Says which tokens may follow which, if not all may. Every search then keeps to that."""
         return None
 
     def fit(self, rows: Sequence[Example]) -> Self:
@@ -119,7 +138,7 @@ class Codec(abc.ABC):
     def encode_targets(self, sources: Sequence[str], targets: Sequence[str]) -> list[list[int]]:
         """Returns each target's tokens, uncut and without [SEP].
 
-        A fixed answer has its reserved token in front.
+        A fixed answer starts with minus its number, which no real token can be mistaken for.
         """
         encoded = self.target_tokens(sources, targets)
         if not self.answers:
@@ -137,7 +156,7 @@ class Codec(abc.ABC):
             return self.answers[choice - 1]
         return self.text_of(token_ids, self.clipped(source), typed)
 
-    def fault(self, text: str) -> str | None:
+    def output_fault(self, text: str) -> str | None:
         """Returns why an output must not be handed back, or None if it may be."""
         if self.statistics.json_keys is None:
             return None
@@ -224,7 +243,7 @@ class Codec(abc.ABC):
         unknown = self.tokenizer.unknown
         if unknown is None or self.task.writes_unknown:
             return False
-        # Where it can only have been copied, it is written as the source has it.
+        # If only the pointer can give [UNK], it stands for a word of the source, which is written.
         is_only_copied = (
             self.settings.pointer and self.vocabulary and unknown not in self.vocabulary
         )

@@ -48,9 +48,9 @@ class FormedCodec(Codec):
             return super().source_tokens(texts)
         return [self.forms.encode(text) for text in texts]
 
-    def located(self, source: str) -> list[LocatedToken]:
+    def located_tokens(self, source: str) -> list[LocatedToken]:
         if self.task.field_labels:
-            return super().located(source)
+            return super().located_tokens(source)
         return self.forms.located(source)
 
     def token_count(self, text: str) -> int:
@@ -62,7 +62,7 @@ class FormedCodec(Codec):
             return encoded_targets
         encoded_sources = self._encode_unchecked_sources(sources)
         return [
-            self.writable(source.ids, target_ids)
+            self.respelled(source.ids, target_ids)
             for source, target_ids in zip(encoded_sources, encoded_targets, strict=False)
         ]
 
@@ -75,7 +75,7 @@ class FormedCodec(Codec):
 
     # Which tokens can be written.
 
-    def writable(self, source_ids: Sequence[int], target_ids: list[int]) -> list[int]:
+    def respelled(self, source_ids: Sequence[int], target_ids: list[int]) -> list[int]:
         """Spells in bytes the target's tokens that can be neither written nor copied."""
         unwritable = self.unwritable(source_ids, target_ids)
         if not unwritable:

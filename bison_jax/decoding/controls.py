@@ -30,7 +30,7 @@ class Controls:
     seed: int = _control(0, int, "N")
     min_length: int = _control(0, int, "N")
     max_length: int | None = _control(None, int, "N", low=1)
-    # No run of so many tokens occurs twice. 0 allows all.
+    # No run of this many tokens occurs twice. 0 allows all.
     no_repeat_ngram: int = _control(0, int, "N")
     beams: int = _control(1, int, "N", low=1, high=256)
     # How many of the beams are returned for each source.

@@ -40,10 +40,10 @@ def decode(
     model: Callable[[Array, Query, DecodeCache | None], Pass],  # is told each row's example
     sources: Padded[Array],  # [N, S]
     keys: Array,  # [N], each example's random key
-    count: Array | int,  # Only the first so many examples are real.
+    count: Array | int,  # This many examples are real, and the rest are padding.
     row_count: int,
     at_once: int = 1,  # how many rows take examples together
-    # Returns an empty cache for so many rows and for queries of these shapes, or None.
+    # Returns an empty cache for this many rows and for queries of these shapes, or None.
     allocate_cache: Callable[[int, Query], DecodeCache | None] = lambda rows, query: None,
     # Returns the cache with the sources of some examples encoded into some rows.
     with_sources: Callable[[DecodeCache, Array, Array], DecodeCache] = lambda cache, *_: cache,
@@ -144,7 +144,7 @@ def _group_by_example(
 
 
 def _zeros(row_count: int, shapes: Any) -> Any:
-    """Returns a tree of zeros with these shapes, but with so many rows."""
+    """Returns a tree of zeros with these shapes, but with this many rows."""
     return jax.tree.map(lambda x: jnp.zeros((row_count, *x.shape[1:]), x.dtype), shapes)
 
 

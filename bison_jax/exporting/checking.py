@@ -40,7 +40,7 @@ def measure(
     # The export has no beams to mend JSON with, so the model is to write without them too.
     greedy = _without_json_check(model)
     generations = greedy.attempts(sources, greedy.decoder(), progress=True)
-    originals = ["" if model.codec.fault(x.text) else x.text for x in generations]
+    originals = ["" if model.codec.output_fault(x.text) else x.text for x in generations]
 
     outputs = []
     seconds = []

@@ -21,7 +21,7 @@ from bison_jax.inference.request import DecodeRequest
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, runner
 
-# It is told each time that so many more jobs are finished, in whatever order.
+# It is told each time that this many more jobs are finished, in whatever order.
 OnDone = Callable[[int], object]
 
 
@@ -110,7 +110,7 @@ class Decoder:
         return outputs
 
     def warm_up(self, max_sources: int) -> None:
-        """Compiles every program for up to so many sources like those of training."""
+        """Compiles every program for up to this many sources like those of training."""
         shapes = set()
         for width in self.plan.usual_widths():
             for source_count in range(1, max_sources + 1):

@@ -62,7 +62,7 @@ class Document(NamedTuple):
         # A template or a limit on the length is the user's own doing, and no fault of the model.
         is_cut_by_user = bool(max_length) and not is_finished
         if outputs and not template.ids and not is_cut_by_user:
-            fault = codec.fault(text)
+            fault = codec.output_fault(text)
             if fault:
                 return self._faulty_generation(fault, sample)
 
@@ -129,7 +129,7 @@ def max_piece_tokens(codec: Codec) -> int:
 
 
 def piece_length(codec: Codec) -> int:
-    """Returns up to how many characters sentences stay together. So many always fit the model."""
+    """Returns the most characters of a piece with several sentences, which always fit."""
     always_fitting = max_piece_tokens(codec) // _MAX_TOKENS_PER_CHARACTER
     return min(codec.statistics.piece_length, always_fitting)
 

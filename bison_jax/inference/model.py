@@ -52,7 +52,7 @@ class Model:
         progress: bool = False,
         **controls: Any,
     ) -> list[Generation]:
-        """Returns a generation for each source, in order; with `samples` or `best`, so many each.
+        """Returns a generation for each source, in order, or several with `samples` or `best`.
 
         `strategy` is a name, "module:function" or a function, and `batch_size` the number of
         examples worked on at once. Both default to the model's own. The controls are temperature,
@@ -114,7 +114,7 @@ class Model:
         batch_size: int | None = None,
         **controls: Any,
     ) -> None:
-        """Compiles now what calls with these arguments, and up to so many sources, will need."""
+        """Compiles now what calls with these arguments, and up to this many sources, will need."""
         check_value("train.epochs", most_sources, name="most_sources")  # as any count from 1 up
         decoder = self.decoder(strategy, batch_size, **controls)
         job_count = most_sources * decoder.request.controls.samples

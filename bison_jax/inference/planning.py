@@ -1,16 +1,20 @@
 """A plan shares any number of sources out among a few fixed shapes, since each shape compiles.
 
+width   the tokens that a source is padded to. The encoder's own width is `config.width`
 bucket  the sources that are padded to one width
 chunk   the part of a bucket that one run of the compiled loop works through
 row     a place in the loop's batch. When its example is finished, it takes the chunk's next
+turn    some rows take their next examples together, so that one pass encodes all their sources
 lane    a thread that runs one chunk at a time. A CPU has several, so that all its cores work
 round   the chunks that the lanes run side by side
+draft   a guess at a next token, which a pass checks beside its other work
 """
 
 import bisect
 import collections
 import functools
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -24,10 +28,10 @@ from bison_jax.runtime import devices
 # Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
 EXAMPLES_PER_ROW = 32
 # An output that outgrows its usual slots gets this many, and then twice as many each time.
-MANY_SLOTS = 512
+SLOTS_FOR_A_LONG_OUTPUT = 512
 _SLOT_STEP = 16
 
-# A pass with up to so many tokens costs little more than a pass with one.
+# A pass with up to this many tokens costs little more than a pass with one.
 _CPU_PASS_TOKENS = 16
 _ACCELERATOR_PASS_TOKENS = 256
 _MAX_DRAFTS = 7
@@ -38,14 +42,16 @@ _MIN_ROWS_PER_LANE = 8
 _MIN_EXAMPLES_PER_LANE = 16
 _EXAMPLES_OF_A_BUSY_SERVER = 64
 
-# A CPU takes as long for so many tokens x layers x width² as it takes to compile a program.
+# A CPU takes as long for this many tokens x layers x width² as it takes to compile a program.
 _WORK_OF_A_COMPILATION = 1e10
 _MAX_WIDTHS_IN_A_BUCKET = 4
 # A narrower encoder runs its padding in less time than another width takes to compile.
 _WIDE_ENCODER = 512
+_WIDTHS_FOR_A_NARROW_ENCODER = 2
+_MIN_TOKENS_BETWEEN_WIDTHS = 8
 
-# In so many turns all rows take new sources. A CPU pays for a row that waits for its turn, and an
-# accelerator pays about as much for a pass over a few sources as for one over many.
+# The rows are shared out among this many turns. A CPU pays for a row that waits for its turn, and
+# an accelerator pays about as much for a pass over a few sources as for one over many.
 _CPU_TURNS = 16
 _ACCELERATOR_TURNS = 4
 
@@ -63,10 +69,11 @@ class Plan:
     slot_limit: int
     batch_size: int | None = None  # the user's own, over all devices
     beams: int = 1
-    fixed_rows: int | None = None  # on each device, however many sources there are
+    # If it is set, each device has this many rows for any number of sources, which is one program.
+    fixed_rows: int | None = None
     platform: str = field(default_factory=devices.platform)
     statistics: DataStatistics = field(default_factory=DataStatistics)
-    slots_needed: int = 0
+    slots_needed: int = 0  # It is raised when an output outgrows its slots and is run again.
     is_served: bool = False  # A server on a CPU has only two row counts, and so few programs.
     # Some work takes less time than several programs would take to compile: scoring during a run,
     # and second tries. Its sources share few widths, and a few of them take turns in one row.
@@ -81,19 +88,20 @@ class Plan:
         """Returns how many slots the program has.
 
         A model that writes token by token gives the same tokens with fewer slots, as far as they
-        go. So it starts with those that its training targets needed.
+        go. So it starts with as many as 99.9% of its training targets fit in.
         """
         usual = self.statistics.target_length
         if not (usual and self.network.uncovers_token_by_token):
             return self.slot_limit
         rounded_up = math.ceil(usual / _SLOT_STEP) * _SLOT_STEP
-        for count in (rounded_up, MANY_SLOTS, 2 * MANY_SLOTS, 4 * MANY_SLOTS, 8 * MANY_SLOTS):
+        larger_counts = [factor * SLOTS_FOR_A_LONG_OUTPUT for factor in (1, 2, 4, 8)]
+        for count in (rounded_up, *larger_counts):
             if count >= self.slots_needed:
                 return min(count, self.slot_limit)
         return self.slot_limit
 
     def with_room(self, slots: int) -> "Plan":
-        """Returns a plan with at least so many slots, if the limit allows them."""
+        """Returns a plan with at least this many slots, if the limit allows them."""
         if slots <= self.slot_count:
             return self
         return replace(self, slots_needed=slots)
@@ -171,11 +179,11 @@ class Plan:
             return ()
         is_wide = self.network.config.width >= _WIDE_ENCODER
         if self._has_cache:  # Its buckets are wide, and only the pass over a new source narrows.
-            count = _MAX_WIDTHS_IN_A_BUCKET if is_wide else 2
-            if width < 8 * count:
+            count = _MAX_WIDTHS_IN_A_BUCKET if is_wide else _WIDTHS_FOR_A_NARROW_ENCODER
+            if width < _MIN_TOKENS_BETWEEN_WIDTHS * count:
                 return ()
             return tuple(width * part // count for part in range(1, count))
-        # A prediction with forms holds a function, which cannot leave a branch of the switch.
+        # A prediction with forms holds a function, which a `lax.switch` cannot return.
         if rows == 1 or self.fixed_rows or not is_wide or self.network.has_forms:
             return ()
         bucket_below = max((other for other in self.widths() if other < width), default=0)
@@ -194,8 +202,8 @@ class Plan:
     def _max_rows(self, width: int) -> int:
         """Returns the most rows of all lanes together, so that many cores need no huge cache."""
         config = self.network.cache_config
-        if config is None:
-            return _CPU_CACHE_BYTES
+        if config is None:  # Without a cache, a row keeps next to nothing between passes.
+            return sys.maxsize
         entries = width + self.slot_count
         row_bytes = 2 * 4 * config.layers * config.width * entries  # keys and values, in float32
         return max(_CPU_CACHE_BYTES // row_bytes, _MIN_ROWS_PER_LANE)
@@ -219,7 +227,7 @@ class Plan:
         return lanes, min(rows, _power_of_two_below(rows_in_memory))
 
     def _rows_per_device(self, source_count: int) -> int:
-        """Returns the rows for so many sources. A few get a power of two, to keep programs few."""
+        """Returns the rows for a bucket. A small one gets a power of two, to keep programs few."""
         examples = math.ceil(source_count / devices.device_count())
         if self.batch_size:
             max_rows = math.ceil(self.batch_size / devices.device_count())
@@ -229,7 +237,10 @@ class Plan:
 
 
 def rounds(chunks: list[PlannedChunk], lanes: int) -> Iterator[list[PlannedChunk]]:
-    """Groups the chunks that are run and recorded together: about a full one for each lane."""
+    """Groups the chunks that are run and recorded together: about a full one for each lane.
+
+    A large bucket was cut into such rounds already. Here the small buckets fill rounds together.
+    """
     if lanes == 1:
         for chunk in chunks:
             yield [chunk]
@@ -245,17 +256,16 @@ def rounds(chunks: list[PlannedChunk], lanes: int) -> Iterator[list[PlannedChunk
 
 
 def default_rows(network: Network, examples: int, platform: str) -> int:
-    """Returns at most how many rows one device should set to work on so many examples."""
+    """Returns at most how many rows one device should set to work on this many examples."""
     if platform != "cpu":
         return 64 * devices.memory_scale() if network.cache_config else 32
     # A CPU pays in full for a row that idles. From a cache, rows share each reading of the weights.
-    if (
-        network.uncovers_token_by_token
-    ):  # A row is then only two tokens a pass, so it idles cheaply.
+    # So the rows grow with the examples, and the fewer tokens a row has in a pass, the more rows.
+    if network.uncovers_token_by_token:  # two tokens a pass
         rows = max(min(8, examples // 2), min(32, examples // 12))
-    elif network.cache_config:
+    elif network.cache_config:  # two blocks a pass
         rows = min(8, round(examples**0.5 / 1.5))
-    else:
+    else:  # the whole sequence
         rows = min(4, examples // 16)
     return _power_of_two_below(rows)
 

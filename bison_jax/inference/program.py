@@ -42,7 +42,7 @@ class Shape(NamedTuple):
     """A shape says how one device works through a chunk."""
 
     rows: int
-    rows_per_turn: int  # So many take new examples together.
+    rows_per_turn: int  # This many rows take new examples together.
     narrower: tuple[int, ...]  # widths for a pass over sources that all fit, ascending
 
 
@@ -99,7 +99,7 @@ def empty_memory(
         return None
     sources = Padded(jnp.zeros((rows, width), jnp.int32), jnp.zeros(rows, jnp.int32))
     shapes = jax.eval_shape(network.prefill, params, sources)
-    entries = network.slot_entries(query.slot_ids.shape[-1], query.read.shape[-1])
+    entries = network.slot_cache_size(query.slot_ids.shape[-1], query.read.shape[-1])
 
     def empty_track(first_slot: Array) -> Array:
         return jnp.zeros((rows, entries + 1, *first_slot.shape[2:]), first_slot.dtype)

@@ -60,9 +60,9 @@ class DecodeRequest:
         return self.uncover.strategy.only_slot is strategies.leftmost
 
     def with_slots(self, slot_count: int) -> "DecodeRequest":
-        """Returns the request for a program that has only so many slots."""
+        """Returns the request for a program that has only this many slots."""
         rules = self.rules
-        if rules.no_repeat_ngram >= slot_count:  # So long an n-gram cannot occur twice.
+        if rules.no_repeat_ngram >= slot_count:  # An n-gram of this length cannot occur twice.
             rules = replace(rules, no_repeat_ngram=0)
         length = min(self.max_length, slot_count)
         uncover = replace(self.uncover, rules=rules, slot_count=slot_count, length=length)

@@ -12,7 +12,7 @@ from bison_jax.codec import Codec
 from bison_jax.data.batches import TokenIds
 from bison_jax.inference.decoder import Decoder, JobChunk, OnDone
 from bison_jax.inference.jobs import Job, Output
-from bison_jax.inference.planning import MANY_SLOTS
+from bison_jax.inference.planning import SLOTS_FOR_A_LONG_OUTPUT
 from bison_jax.text.codes import token_of
 
 _LOOP_TAIL_TOKENS = 8
@@ -47,7 +47,9 @@ def _run_to_the_end(decoder: Decoder, chunks: list[JobChunk]) -> list[list[Outpu
     slot_count = decoder.plan.slot_count
     has_all_slots = slot_count >= decoder.request.max_length
     # Thousands of slots more would only prolong a loop.
-    looks_for_loops = decoder.request.retries_loops and (has_all_slots or slot_count >= MANY_SLOTS)
+    looks_for_loops = decoder.request.retries_loops and (
+        has_all_slots or slot_count >= SLOTS_FOR_A_LONG_OUTPUT
+    )
 
     looping = []
     out_of_slots = []
@@ -104,7 +106,7 @@ def _with_valid_json(
     """Replaces each best output that is no valid JSON by the best beams that are, if any."""
 
     def is_valid(output: Output) -> bool:
-        return not codec.fault(codec.decode(output.token_ids, ""))
+        return not codec.output_fault(codec.decode(output.token_ids, ""))
 
     invalid = []
     for index, (best, *_) in enumerate(outputs):

@@ -1,7 +1,16 @@
 """BiSon is a masked-LM encoder that writes by uncovering placeholders.
 
-Training, generation and analysis all go through `_forward`. The layout says what the encoder is
-shown, the hints add to its embeddings, and the head reads its states.
+It is the model of "Attending to Future Tokens for Bidirectional Sequence Generation" (2019).
+Every loss and every prediction comes from `_forward`, which puts three kinds of part together:
+
+layout  says what the encoder is shown, and which tokens attend to which
+hints   add to the encoder's embeddings. The paper's model has none
+head    turns the encoder's states into logits, or into the loss
+
+A slot is one place of the output. The open slots are those of a pass that may hold placeholders.
+A track is what a hint knows at a slot from the tokens before it, such as the token just written.
+An id may be a code, which is a token with its form: its case, and the space before it.
+The legend of the axes is in passes.py.
 """
 
 import functools
@@ -51,8 +60,9 @@ class Bison(Network):
     layout: FullLayout = FullLayout()
     hints: tuple[Hint, ...] = ()
     head: Head = FullHead()
-    slot_layers: int | None = None  # If it is set, the slots go through only so many top layers.
-    phrases: tuple[Phrase, ...] = field(default=(), compare=False)  # to start their embeddings
+    slot_layers: int | None = None  # If it is set, the slots go through only this many top layers.
+    # A phrase is an added token for a run of tokens, and its embedding starts from theirs.
+    phrases: tuple[Phrase, ...] = field(default=(), compare=False)
     has_placeholders = True
 
     @classmethod
@@ -90,7 +100,8 @@ class Bison(Network):
         if self._needs_source_pass(inputs):
             inputs, features = self._source_pass(params, sources, inputs, dropout_key)
 
-        # 2. Encode. The last layer runs only for the tokens whose states the head needs.
+        # 2. Encode. The last layer runs only for the tokens whose states the head needs: the
+        # first `source_count` of the source (all for a pointer), and the slots that are read.
         source_count = 0
         if inputs.has_source:
             source_count = self.head.source_states_needed(sources.ids.shape[1])
@@ -135,6 +146,7 @@ class Bison(Network):
     def _encode_source(
         self, params: Params, sources: Padded[Array], dropout_key: Array | None = None
     ) -> tuple[SourceFeatures, Cache]:
+        # This pass has no open slots, so `_forward` does not ask for another.
         inputs = EncoderInput(source_tokens(sources), open_count=0)
         head_input, layers = self._forward(params, sources, inputs, {}, dropout_key=dropout_key)
         return head_input.source_features, layers
@@ -152,12 +164,18 @@ class Bison(Network):
         tokens = add_hints(
             self.hints, self.config, params, inputs, source, open_tracks, self.special.mask
         )
-        # With as many slots as positions, the last two share one.
+        # A long source and its slots can overrun the encoder's table of positions by a little.
+        # The slots past its end get the last position.
         return tokens._replace(positions=jnp.minimum(tokens.positions, self.config.positions - 1))
 
     def _all_tracks(
         self, sources: Padded[Array], slot_ids: Array, finished_ids: Array, block_size: int
     ) -> Tracks:
+        """Returns the tracks [B, T] of all slots.
+
+        A slot sees `slot_ids` within its block, and `finished_ids` in the blocks before it. In
+        training those are the target, with nothing hidden.
+        """
         example_tracks = functools.partial(tracks.in_blocks, self.hints, block_size)
         return jax.vmap(example_tracks)(slot_ids, finished_ids, sources)
 
@@ -185,7 +203,7 @@ class Bison(Network):
         tokens = self.layout.training_sequence(sources, slot_ids, target_ids)
         inputs = EncoderInput(tokens, open_count=slot_count)
         slot_tracks = batch.tracks
-        if not slot_tracks:
+        if not slot_tracks:  # Otherwise `with_tracks` has worked them out before the step.
             block_size = self.slots_per_block(slot_count)
             slot_tracks = self._all_tracks(sources, slot_ids, target_ids, block_size)
 
@@ -216,7 +234,8 @@ class Bison(Network):
         inputs, slot_tracks = self._uncached_inputs(sources, query)
         head_input, _ = self._forward(params, sources, inputs, slot_tracks)
         prediction = self.head.predict(params, head_input)
-        return Pass(prediction, is_ready=jnp.ones(len(query.read), bool), cache=None)
+        is_ready = jnp.ones(len(query.read), bool)  # No row has a cache to bring up to date.
+        return Pass(prediction, is_ready, cache=None)
 
     def _uncached_inputs(self, sources: Padded[Array], query: Query) -> tuple[EncoderInput, Tracks]:
         """Returns the whole sequence, with all slots open, and the tracks of those."""
@@ -233,8 +252,9 @@ class Bison(Network):
         shown_ids = self.layout.shown_ids(query.slot_ids, self.special.mask)
         step = self._cached_layout.step(sources, query._replace(slot_ids=shown_ids), cache)
 
-        # The tracks are renewed from the last slot at which they are surely right, up to the
-        # last open one.
+        # A track depends on the tokens before its slot, which may have changed since the last
+        # pass. So the tracks are worked out again from the first slot that was not yet final.
+        # From there to the last open slot it is at most one block and the open slots.
         count = step.inputs.open_count + self.slots_per_block(query.slot_ids.shape[1]) - 1
         renew = jax.vmap(functools.partial(tracks.renewed, self.hints, count))
         slot_tracks = renew(cache.tracks, step.final_until.clip(0), query.slot_ids, sources)
@@ -277,8 +297,8 @@ class Bison(Network):
             return None
         return replace(self.config, layers=self.slot_depth)
 
-    def slot_entries(self, slot_count: int, read_count: int) -> int:
-        return self._cached_layout.slot_entries(slot_count, read_count)
+    def slot_cache_size(self, slot_count: int, read_count: int) -> int:
+        return self._cached_layout.slot_cache_size(slot_count, read_count)
 
     @property
     def _cached_layout(self) -> CachedLayout:
@@ -295,6 +315,7 @@ class Bison(Network):
                 "Choose a later one."
             )
         inputs, slot_tracks = self._uncached_inputs(sources, query)
+        # `_forward` keeps no attention weights, so the same input is encoded here.
         features = None
         if self._needs_source_pass(inputs):
             inputs, features = self._source_pass(params, sources, inputs)
@@ -306,7 +327,7 @@ class Bison(Network):
             layer=layer,
             past=inputs.past,
         )
-        return weights[:, :, 0]
+        return weights[:, :, 0]  # of the one slot that is read
 
     def source_weights(
         self, params: Params, sources: Padded[Array], query: Query, tokens: Array
@@ -318,15 +339,15 @@ class Bison(Network):
         if scores is None:
             return jnp.zeros(sources.ids.shape)
         prediction = self.head.predict(params, head_input)
-        is_its_column = prediction.tokens == tokens[:, None]
+        is_its_column = prediction.tokens == tokens[:, None]  # [B, C]
         token_logits = jnp.where(is_its_column, prediction.logits[:, 0], -jnp.inf)
-        shares = jnp.exp(scores[:, 0] - token_logits.max(axis=1, keepdims=True))
+        shares = jnp.exp(scores[:, 0] - token_logits.max(axis=1, keepdims=True))  # [B, S]
         return jnp.where(token_of(sources.ids) == tokens[:, None], shares, 0)
 
     # What the work costs.
 
-    def slot_tokens(self, slot_count: float, target_length: float) -> float:
-        return self.layout.slot_copies * slot_count
+    def tokens_after_source(self, slot_count: float, target_length: float) -> float:
+        return self.layout.tokens_per_slot * slot_count
 
     @property
     def head_size(self) -> int:
@@ -367,7 +388,8 @@ class Bison(Network):
         added_shapes = jax.eval_shape(self._init_added_params, jax.random.key(0))
         if not added_shapes:
             return super().load_params(folder)
-        return added_weights.load(folder, added_shapes, Bison(self.config).load_params)
+        encoder_alone = Bison(self.config)  # The defaults add no weights to the encoder's.
+        return added_weights.load(folder, added_shapes, encoder_alone.load_params)
 
     def save_params(self, params: Params, folder: epath.Path, step: int) -> None:
         added_shapes = jax.eval_shape(self._init_added_params, jax.random.key(0))

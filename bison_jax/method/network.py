@@ -147,7 +147,7 @@ class Network(abc.ABC):
     # What the work costs.
 
     @abc.abstractmethod
-    def slot_tokens(self, slot_count: float, target_length: float) -> float:
+    def tokens_after_source(self, slot_count: float, target_length: float) -> float:
         """Returns how many tokens a training sequence has after its source, at most."""
 
     @property
@@ -190,8 +190,8 @@ class Network(abc.ABC):
         """Describes the layers whose keys and values are cached. None means there is no cache."""
 
     @abc.abstractmethod
-    def slot_entries(self, slot_count: int, read_count: int) -> int:
-        """Returns the entries that a cache needs beside the source's, if queries read so many."""
+    def slot_cache_size(self, slot_count: int, read_count: int) -> int:
+        """Returns how many entries a cache needs for the slots, beside those of the source."""
 
     @abc.abstractmethod
     def prefill(self, params: Params, sources: Padded[Array]) -> DecodeCache:

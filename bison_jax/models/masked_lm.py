@@ -15,7 +15,7 @@ from bison_jax.models.layers import NO_PAST, Cache, Params, Past, Tokens, Transf
 
 # Where the tables hold only some of the tokens, as in training, this parameter has each one's row.
 TOKEN_ROWS = "token_rows"
-# A table's mean and deviation are estimated from at most so many evenly spaced rows.
+# A table's mean and deviation are estimated from at most this many evenly spaced rows.
 _MAX_SAMPLE_ROWS = 2000
 
 

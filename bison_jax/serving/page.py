@@ -137,7 +137,7 @@ def _source_segments(model: Model, source: str) -> list[_SourceSegment]:
     "a b" gives ("a", [1]), (" ", []), ("b", [2]) and ("", []). Several tokens share a segment
     where they are the bytes of one character.
     """
-    spans = model.codec.located(source)
+    spans = model.codec.located_tokens(source)
     max_tokens = model.settings.max_source_length - _SPECIAL_TOKENS_PER_SOURCE
     spans = spans[-max_tokens:] if model.codec.keeps_source_end else spans[:max_tokens]
 

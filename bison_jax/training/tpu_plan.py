@@ -58,7 +58,7 @@ def _report_training(
     network = model.network
     slots = model.settings.max_target_length
     width = _widest(model)
-    length = width + int(network.slot_tokens(slots, slots))
+    length = width + int(network.tokens_after_source(slots, slots))
     rows = math.ceil(batch_size / len(devices))
     passes = config.train.accumulation or choose_passes(rows, length, network.config, "tpu")
     passes = min(rows, passes)
@@ -121,7 +121,7 @@ def resolved(config: Config) -> tuple[Config, Model]:
 def training(
     config: Config, model: Model, rows: int, passes: int, devices: Sequence[jax.Device]
 ) -> Program:
-    """Returns the train step for the longest sequences, with so many rows in each pass."""
+    """Returns the train step for the longest sequences, with this many rows in each pass."""
     step, optimizer = make_step(config, model.network)
     shares = _shares(config, model)
     state = TrainState(shares.trained, jax.eval_shape(optimizer.init, shares.trained))

@@ -22,7 +22,7 @@ from bison_jax.decoding.searches.base import Search
 from bison_jax.decoding.strategies import Strategy
 from bison_jax.method.passes import Prediction, Query, by_token
 
-# After so many steps for each slot a strategy can take no token back, so that every output ends.
+# After this many steps for each slot a strategy can take no token back, so that every output ends.
 MAX_STEPS_PER_SLOT = 4
 
 

@@ -27,7 +27,7 @@ from bison_jax.text.strict_json import fault
 FORMAT_VERSION = 1
 
 _FIRST_TRY_SLOTS = 512  # They are doubled until the output ends, loops, or has the model's limit.
-_LOOP_TAIL_TOKENS = 8  # An output loops if so many of its last tokens repeat.
+_LOOP_TAIL_TOKENS = 8  # An output loops if this many of its last tokens repeat.
 _SECOND_TRY_NGRAM = 4  # After a loop, no n-gram of this size may occur twice.
 _NO_NGRAM_BAN = 2**30  # No output has an n-gram of this size.
 # Python reads a byte that is not UTF-8 as a lone surrogate. A NUL is a sign of UTF-16.

@@ -18,7 +18,7 @@ from bison_jax.method.passes import Loss, Prediction
 from bison_jax.models.layers import Params, TransformerConfig
 
 NAME = "decisions"
-_TOKENS_PER_DECISION = 4  # A decision counts as so many tokens in the loss.
+_TOKENS_PER_DECISION = 4  # A decision counts as this many tokens in the loss.
 _INIT_STD = 0.02
 
 

@@ -46,7 +46,7 @@ class _Placement(NamedTuple):
 
 @dataclass(frozen=True)
 class BlockLayout(FullLayout, CachedLayout):
-    slot_copies = 2
+    tokens_per_slot = 2
     fitted_percentage = 100
 
     def slots_per_block(self, slot_count: int) -> int:
@@ -84,7 +84,7 @@ class BlockLayout(FullLayout, CachedLayout):
         block_starts = jnp.arange(slot_count) // self.block_size * self.block_size
         return jnp.minimum(self.block_size, slot_count - block_starts)
 
-    def slot_entries(self, slot_count: int, read_count: int) -> int:
+    def slot_cache_size(self, slot_count: int, read_count: int) -> int:
         block_size = self.slots_per_block(slot_count)
         whole_blocks = math.ceil(slot_count / block_size) * block_size
         guess_count = max(read_count - block_size, 0)

@@ -26,8 +26,8 @@ class CachedLayout(abc.ABC):
     """A layout that can generate from a cache adds these methods."""
 
     @abc.abstractmethod
-    def slot_entries(self, slot_count: int, read_count: int) -> int:
-        """Returns the entries that a cache needs beside the source's, if queries read so many."""
+    def slot_cache_size(self, slot_count: int, read_count: int) -> int:
+        """Returns how many entries a cache needs for the slots, beside those of the source."""
 
     @abc.abstractmethod
     def step(self, sources: Padded[Array], query: Query, cache: DecodeCache) -> CachedStep:

@@ -19,7 +19,7 @@ class FullLayout:
     block_size: int = 1  # model.block_size, which this layout has no use for
 
     # How often a training sequence holds each slot, at most.
-    slot_copies: ClassVar[int] = 1
+    tokens_per_slot: ClassVar[int] = 1
     # Whether a slot shows the encoder its token once that is written. If not, it keeps its
     # placeholder, and a hint tells the next slot of the token.
     shows_written_tokens: ClassVar[bool] = True

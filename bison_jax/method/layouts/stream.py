@@ -47,7 +47,7 @@ class StreamLayout(FullLayout, CachedLayout):
         attends = is_source | (slots <= slots[:, None])
         return tokens._replace(positions=positions, mask=tokens.mask & attends)
 
-    def slot_entries(self, slot_count: int, read_count: int) -> int:
+    def slot_cache_size(self, slot_count: int, read_count: int) -> int:
         return slot_count + read_count
 
     def step(self, sources: Padded[Array], query: Query, cache: DecodeCache) -> CachedStep:

@@ -66,7 +66,7 @@ class Causal(Network):
         """Returns the logits of an output layer that is tied to the decoder's word embeddings."""
         return linear(self.config, states, decoder_params["words"]["embedding"])
 
-    def slot_tokens(self, slot_count: float, target_length: float) -> float:
+    def tokens_after_source(self, slot_count: float, target_length: float) -> float:
         return target_length
 
     def source_and_slot_parts(self) -> tuple[list[str], list[str]]:
@@ -93,7 +93,7 @@ class Causal(Network):
         total = cross_entropy(self.logits, head_params, states, targets.ids, in_target)
         return Loss(total, in_target.sum())
 
-    def slot_entries(self, slot_count: int, read_count: int) -> int:
+    def slot_cache_size(self, slot_count: int, read_count: int) -> int:
         return slot_count
 
     def prefill(self, params: Params, sources: Padded[Array]) -> DecodeCache:

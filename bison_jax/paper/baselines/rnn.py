@@ -29,7 +29,7 @@ from bison_jax.paper.baselines import recurrent
 from bison_jax.paper.baselines.causal import BASELINE_MODEL_TYPE, Causal, all_slots, previous_tokens
 
 _DEFAULT_LAYERS = 1
-# Initialisation has so many random keys for the decoder, and two for each of the encoder's layers.
+# The decoder's initialisation takes this many random keys, and each encoder layer's takes two.
 _DECODER_INIT_KEYS = 8
 # These are folded into the dropout key, so that the decoder's two uses of it draw differently.
 _INPUT_DROPOUT_SITE = 0
@@ -99,7 +99,7 @@ class Recurrent(Causal):
     def cache_config(self) -> TransformerConfig:
         return replace(self.config, layers=1, heads=1, dtype="float32")
 
-    def slot_entries(self, slot_count: int, read_count: int) -> int:
+    def slot_cache_size(self, slot_count: int, read_count: int) -> int:
         return 1
 
     def source_cache(

@@ -44,7 +44,7 @@ ENCODERS = {
 }
 _BERT_MAX_TOKENS = 510
 
-# An encoder is worth choosing if it can see so many epochs, within these bounds on the examples.
+# An encoder is worth choosing if it can see this many epochs, within these bounds on the examples.
 _ENOUGH_EPOCHS = 10
 _MIN_EXAMPLES = 5_000
 _MAX_EXAMPLES = 20_000

@@ -19,7 +19,7 @@ class Choice(NamedTuple):
 class Recipe:
     config: Config
     choices: tuple[Choice, ...]
-    bucket_count: int  # at most so many shapes of the train step are compiled
+    bucket_count: int  # at most this many shapes of the train step are compiled
     began_in_format: int = formats.VERSION
 
     @property

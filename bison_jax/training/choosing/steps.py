@@ -40,7 +40,7 @@ _SECONDS_FOR_THREE_COMPILATIONS = 18  # side by side
 
 def batch_size(config: Config, facts: Facts) -> Iterator[Choice]:
     size = usual_batch_size(facts.profile.rows, facts.machine)
-    yield Choice({"train.batch_size": size}, "So many examples keep these devices at work.")
+    yield Choice({"train.batch_size": size}, "This many examples keep these devices at work.")
 
 
 def usual_batch_size(rows: int, machine: Machine) -> int:

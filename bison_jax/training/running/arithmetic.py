@@ -33,11 +33,11 @@ class Work(NamedTuple):
 
 
 def work(network: Network, *, examples: int, sources: float, targets: float, slots: float) -> Work:
-    """Returns the work of training on so many examples.
+    """Returns the work of training on this many examples.
 
     `sources` and `targets` count the tokens of all examples, and `slots` the slots of one.
     """
-    slot_tokens = examples * network.slot_tokens(slots, targets / examples)
+    slot_tokens = examples * network.tokens_after_source(slots, targets / examples)
     per_source_token, per_slot_token = _operations_per_token(network)
     per_target_token = _OPERATIONS_PER_TRAINED_WEIGHT * network.config.width * network.head_size
     layer_operations = per_source_token * sources + per_slot_token * slot_tokens

@@ -129,14 +129,14 @@ class Corpus(NamedTuple):
             self.targets.rebuilt(rows, self.targets.ids),
         )
 
-    def writable(self, codec: Codec) -> "Corpus":
+    def respelled(self, codec: Codec) -> "Corpus":
         """Returns the corpus with its targets spelt so that this codec's head can write them."""
 
-        def writable_target(row: int) -> list[int]:
+        def respelled_target(row: int) -> list[int]:
             source = codec.as_source(self.sources.ids(row))
-            return codec.writable(source.ids, self.targets.ids(row))
+            return codec.respelled(source.ids, self.targets.ids(row))
 
-        return Corpus(self.sources, self.targets.rebuilt(range(self.row_count), writable_target))
+        return Corpus(self.sources, self.targets.rebuilt(range(self.row_count), respelled_target))
 
 
 class FramedCorpus(NamedTuple):

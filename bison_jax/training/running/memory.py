@@ -11,7 +11,7 @@ DECODING_ADVICE = "Lower --config.decode.batch_size"
 
 
 def lower_memory_options(rows: int, passes: int, rematerialize: bool) -> Iterator[tuple[int, bool]]:
-    """Yields the (passes, rematerialize) that need less memory, for so many rows a device.
+    """Yields the (passes, rematerialize) that need less memory, for this many rows a device.
 
     The options that cost the least time come first. Each halves the rows of a pass, and only when
     a pass has a single row are the layers recomputed in the backward pass.

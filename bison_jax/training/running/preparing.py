@@ -84,7 +84,7 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
         is_rare = vocabulary.rare_tokens(codec, corpora["train"])
     if codec.settings.vocabulary == "targets":
         codec = _with_cut_head(codec, corpora, is_rare, start.parent)
-        corpora["train"] = corpora["train"].writable(codec)
+        corpora["train"] = corpora["train"].respelled(codec)
 
     # 3. Rows that are too long are left out, and the codec notes what the others are like.
     kept_rows = _rows_that_fit(codec, corpora["train"])

@@ -43,7 +43,7 @@ class Trainable:
     # With a LoRA rank, each matrix of the other layers is fixed, and `up @ down` is added to it.
     rank: int = 0
     tokens: np.ndarray | None = None  # the tokens that are used, ascending; None is all
-    # The last so many rows of a frozen table belong to added tokens, and train even so.
+    # This many rows at the end of a frozen table belong to added tokens, and train even so.
     added_rows: int = 0
     is_held: np.ndarray | None = None  # for each used token, whether its rows stay as they are
 

@@ -69,7 +69,7 @@ class Trainer:
         self.state, self._fixed = devices.replicate((TrainState(trained, optimizer_state), fixed))
 
     def resume(self, state: TrainState, step: int) -> None:
-        """Goes on from a state on the host, which was reached after so many steps."""
+        """Goes on from a state on the host, which was reached after this many steps."""
         del self.state  # The devices may lack room for two.
         self.state = devices.replicate(state)
         self.step = step
@@ -100,7 +100,7 @@ class Trainer:
     def length_at(self, step: int) -> int:
         """Returns how many tokens a row of that step's batch has."""
         slots = self.batches.slots_at(step)
-        return self.batches.width_at(step) + int(self.network.slot_tokens(slots, slots))
+        return self.batches.width_at(step) + int(self.network.tokens_after_source(slots, slots))
 
     def shape_at(self, step: int) -> tuple[int, int]:
         """Returns the length and the slots of that step. Steps of one shape share a program."""

@@ -15,7 +15,7 @@ from bison_jax.training.running.corpus import Corpus
 
 _log = logging.getLogger(__name__)
 
-# A head that lacks too many tokens grows by the tokeniser's first so many.
+# A head that lacks too many tokens grows by this many of the tokeniser's first tokens.
 _SMALLEST_GROWTH = 2**10
 _LARGEST_GROWTH = 2**15  # This limit holds only where bytes can spell what the head lacks.
 # The share of the target tokens that a head may lack, if bytes can spell them and if not.

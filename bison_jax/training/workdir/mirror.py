@@ -253,7 +253,7 @@ class Drive(Mirror):
         bytes_per_copy = checkpoint_bytes * 5 / 3
         interval_count = max(2, int(self._budget_bytes / bytes_per_copy))
 
-        # The run is cut into so many intervals, and a copy is due on entering a new one.
+        # The run is cut into this many intervals, and a copy is due on entering a new one.
         interval = step * interval_count // total_steps
         last_copied_interval = self._newest_step * interval_count // total_steps
         return step < total_steps and interval > last_copied_interval
