@@ -47,9 +47,8 @@ def _run_to_the_end(decoder: Decoder, chunks: list[JobChunk]) -> list[list[Outpu
     slot_count = decoder.plan.slot_count
     has_all_slots = slot_count >= decoder.request.max_length
     # Thousands of slots more would only prolong a loop.
-    looks_for_loops = decoder.request.retries_loops and (
-        has_all_slots or slot_count >= SLOTS_FOR_A_LONG_OUTPUT
-    )
+    has_many_slots = has_all_slots or slot_count >= SLOTS_FOR_A_LONG_OUTPUT
+    looks_for_loops = decoder.request.retries_loops and has_many_slots
 
     looping = []
     out_of_slots = []
