@@ -7,6 +7,13 @@ PORTABLE := bison_jax/exporting/portable
 
 .PHONY: demo serve test slow-tests lint oracle libtpu stacks colab-stack newest-stack benchmark
 
+# A fifth of compiling goes on malloc and page faults. So glibc is told to keep freed memory, small
+# blocks above all, and to ask for huge pages. Other C libraries ignore this.
+MALLOC := glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=1073741824
+MALLOC := $(MALLOC):glibc.malloc.top_pad=67108864:glibc.malloc.tcache_count=20000:glibc.malloc.hugetlb=1
+# pip installs without bytecode, so Python must keep its own, or each process compiles JAX again.
+FOR_TESTS := GLIBC_TUNABLES=$(MALLOC) PYTHONDONTWRITEBYTECODE=
+
 demo: $(VENV)/.run
 	$(BIN)/bison-jax train --config demo --summary
 
@@ -16,10 +23,10 @@ serve: $(VENV)/.serve
 	$(BIN)/bison-jax serve --model runs/demo
 
 test: $(VENV)/.test $(if $(shell command -v npm),node_modules)
-	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(FOR_TESTS) $(BIN)/python -m pytest -n 2 --dist loadfile
 
 slow-tests: $(VENV)/.test
-	$(BIN)/python -m pytest -n 2 -m slow $(ARGS)
+	$(FOR_TESTS) $(BIN)/python -m pytest -n 2 -m slow $(ARGS)
 
 lint: $(VENV)/.lint node_modules
 	$(BIN)/ruff check .
@@ -58,10 +65,10 @@ BUSY := $(addprefix tests/test_busy_devices.py::test_a_,gpus_train_step_has_no_l
 stacks: colab-stack newest-stack
 
 colab-stack: .venv-colab/.ready
-	.venv-colab/bin/python -m pytest -m '' tests/test_notebook.py $(BUSY) $(QUICK)
+	$(FOR_TESTS) .venv-colab/bin/python -m pytest -m '' tests/test_notebook.py $(BUSY) $(QUICK)
 
 newest-stack: .venv-newest/.ready
-	.venv-newest/bin/python -m pytest tests/test_analysis.py tests/test_blocks.py \
+	$(FOR_TESTS) .venv-newest/bin/python -m pytest tests/test_analysis.py tests/test_blocks.py \
 		tests/test_own_data.py $(QUICK)
 
 .venv-colab/.ready .venv-newest/.ready: .venv-%/.ready: pyproject.toml tests/stacks/%.txt

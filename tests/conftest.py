@@ -1,14 +1,23 @@
 import dataclasses
+import gc
 import os
+import runpy
 from importlib.metadata import version
 from pathlib import Path
 
 from packaging.version import Version
 
+_STARTUP = Path(__file__).parent.resolve() / "startup"
+runpy.run_path(str(_STARTUP / "sitecustomize.py"))
+_python_path = [str(_STARTUP), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _python_path))
+
 # Set before JAX is imported. The workers and their subprocesses share the compiled programs.
 # They are kept for the next run too, in a folder that git ignores and that can be deleted.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str((Path(__file__).parent / "../.jax_cache").resolve())
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+# Only a profile or a dump of a program would show which line each operation came from.
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 # The models are tiny, so optimising their machine code takes longer than it saves.
 _QUICK_COMPILER = [
     "--xla_backend_optimization_level=0",
@@ -25,6 +34,7 @@ if (_worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_set
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
+import sharing  # noqa: E402
 from support import as_in_the_paper, make_config, need, write_backbone, write_gpt2, write_pairs  # noqa: E402
 
 import bison_jax  # noqa: E402
@@ -47,6 +57,22 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What has been imported stays, so no collection need look through it again.
+
+
+@pytest.fixture(autouse=True, scope="session")
+def shared_steps():
+    with sharing.shared_steps():
+        yield
+
+
+@pytest.fixture
+def one_shape():
+    with sharing.one_shape():
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -14,6 +14,8 @@ from support import ROOT, need
 SCRIPT, SLURM = ROOT / "launch/tpu.sh", ROOT / "launch/slurm.sh"
 AWKWARD = '--config.data.source=it\'s a "$(touch hacked)" `x` \\ & ;\n*'
 PLACE = ["--name", "mine", "--zone", "somewhere"]
+# The script follows a log by looking at it once a second, and waits a second at its end.
+QUICKER_PROGRAMS = {"tail": '--sleep-interval=0.05 "$@"', "sleep": '"$1"e-1'}
 
 
 @pytest.fixture
@@ -24,6 +26,9 @@ def launch(tmp_path):
         (tmp_path / "bin" / name).write_text(
             f"#!{sys.executable} -S\n{(ROOT / 'tests/fake_cloud.py').read_text()}"
         )
+        (tmp_path / "bin" / name).chmod(0o755)
+    for name, arguments in QUICKER_PROGRAMS.items():
+        (tmp_path / "bin" / name).write_text(f"#!/bin/sh\nexec {shutil.which(name)} {arguments}\n")
         (tmp_path / "bin" / name).chmod(0o755)
     (tmp_path / "bison_jax-1.whl").touch()
     (calls := tmp_path / "calls.jsonl").touch()

@@ -139,9 +139,9 @@ def test_a_pytorch_file_cannot_run_code_and_may_be_damaged(tmp_path, is_zip):
         load(tmp_path)
 
 
-def test_programs_are_dropped_before_the_memory_mappings_run_out(trained, monkeypatch):
+def test_programs_are_dropped_before_the_memory_mappings_run_out(paper, monkeypatch):
     need(sys.platform == "linux", "only Linux has the limit")
-    model = bison_jax.load(trained)
+    model = bison_jax.load(paper)
     expected = model.generate(["a b"])
     monkeypatch.setattr(mappings, "_MIN_COMPILE_SECONDS", 0)
     model.generate(["a b"], no_repeat_ngram=3)

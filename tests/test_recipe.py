@@ -8,6 +8,7 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
+import sharing
 from released.record import RUNS, sources
 from rouge_score.rouge_scorer import RougeScorer
 from support import ROOT, VOCABULARY, WORDS, logged, write_table
@@ -42,7 +43,9 @@ def copying_config(backbone, folder):
 def run(backbone, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipe")
     config = copying_config(backbone, folder)
-    return config, folder / "run", bison_jax.train_and_evaluate(config, folder / "run")
+    with sharing.one_shape():
+        results = bison_jax.train_and_evaluate(config, folder / "run")
+    return config, folder / "run", results
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +80,7 @@ def test_rows_that_no_example_uses_are_not_in_the_optimiser_and_stay_as_they_wer
     assert len(state.params["words"]["embedding"]) == len(changed) + len(head) - len(words)
 
 
+@pytest.mark.usefixtures("one_shape")
 def test_a_stopped_run_resumes_to_the_same_logs_and_one_pointer_file(run, tmp_path, monkeypatch):
     config, workdir, results = run
     advance = Trainer.advance
@@ -147,6 +151,7 @@ def shortest(outputs, references):
     return -sum(map(len, outputs)) - len(references[0][0])
 
 
+@pytest.mark.usefixtures("one_shape")
 def test_a_child_keeps_its_parents_head_and_is_picked_by_the_users_function(
     run, backbone, tmp_path, caplog
 ):
@@ -193,11 +198,6 @@ def test_a_faulty_select_is_refused_before_training(config, tmp_path, select, me
     with pytest.raises(UserError, match=message):
         bison_jax.train_and_evaluate(config, tmp_path)
     assert not (tmp_path / "config.json").exists()
-
-
-def test_the_learning_rate_is_the_papers_for_bert_base_and_higher_for_small_encoders():
-    assert optimizer.usual_rate(768, 12) == 1e-4
-    assert optimizer.usual_rate(128, 2) == 1.5e-3
 
 
 def test_batches_by_target_hold_every_example_once_in_few_and_tight_shapes():

@@ -14,8 +14,8 @@ from orbax.checkpoint import v1 as ocp
 from support import ROOT, checkpoint_steps, logged, python, train_arguments
 
 import bison_jax
-from bison_jax.data import buckets
 from bison_jax.errors import RunError
+from bison_jax.training.choosing import steps
 from bison_jax.training.running.history import History
 from bison_jax.training.running.optimizer import make_optimizer
 from bison_jax.training.running.step import TrainState
@@ -113,7 +113,7 @@ def test_a_run_keeps_the_number_of_buckets_that_it_began_with(config, tmp_path, 
 
     monkeypatch.setattr(Trainer, "advance", until_step_5)
     for count_for_a_new_run in (9, 4):
-        monkeypatch.setattr(buckets, "bucket_count", mock.Mock(return_value=count_for_a_new_run))
+        monkeypatch.setattr(steps, "bucket_count", mock.Mock(return_value=count_for_a_new_run))
         counts.clear()
         with pytest.raises(RunError, match="broken off"):
             bison_jax.train_and_evaluate(config, tmp_path)

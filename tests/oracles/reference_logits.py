@@ -8,6 +8,7 @@ in N/msgpack. For a GPT-2 it writes N/gpt2.npz.
 
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -36,11 +37,15 @@ def write(folder, name):
         logits = model.eval()(**{key: torch.tensor(value) for key, value in inputs.items()}).logits
     np.save(folder / "torch.npy", logits.numpy())
 
-    flax_model = FlaxBertForMaskedLM(model.config)
+    # Drawing random weights would take longer than all the rest. The converter needs only shapes.
+    flax_model = FlaxBertForMaskedLM(model.config, _do_init=False)
+    outline = SimpleNamespace(
+        params=flax_model.params_shape_tree, base_model_prefix=flax_model.base_model_prefix
+    )
     weights = {key: value for key, value in model.state_dict().items() if "decoder" not in key}
-    flax_model.params = convert_pytorch_state_dict_to_flax(weights, flax_model)
-    np.save(folder / "flax.npy", np.asarray(flax_model(**inputs).logits))
-    flax_model.save_pretrained(folder / "msgpack")
+    params = convert_pytorch_state_dict_to_flax(weights, outline)
+    np.save(folder / "flax.npy", np.asarray(flax_model(**inputs, params=params).logits))
+    flax_model.save_pretrained(folder / "msgpack", params=params)
 
 
 def write_gpt2(folder, name):
