@@ -128,6 +128,9 @@ class DataConfig(_Section):
     made_rows: int = _setting(0, low=0, high=100)  # ShARC: the rows added for each training row
     # The share of a source's tokens that training drops.
     source_dropout: float = _setting(0.0, low=0, high=0.9)
+    # The owner's words on what the model does, and a source to try. Its pages and card show them.
+    about: str | None = _setting(None, free=True)
+    example: str | None = _setting(None, free=True)
 
 
 @dataclass

@@ -13,7 +13,7 @@ from bison_jax.config import flatten
 from bison_jax.errors import UserError
 from bison_jax.runtime import storage
 
-VERSION = 4
+VERSION = 5
 SETTINGS_FILE = "bison.json"
 SPELLING_FILE = "spelling.json"
 CARD_FILE = "README.md"
@@ -32,6 +32,7 @@ _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "letters": False,
         "phrases": False,
     },
+    5: {"about": None, "example": None},
 }
 # The keys that each version added to a run's config, likewise.
 _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
@@ -59,6 +60,7 @@ _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
         "data": {"made_rows": 0, "encoding": None, "sheet": None, "source_dropout": 0.0},
         "train": {"minutes": None, "update": None},
     },
+    5: {"data": {"about": None, "example": None}},
 }
 # Version 4 added these too. They count as chosen, and not as the user's wish, so that an update
 # of an old run does not inherit them.

@@ -38,6 +38,8 @@ class Settings:
     dtype: DType = _from_key("model.dtype")
     strategy: str = _from_key("decode.strategy")
     batch_size: int | None = _from_key("decode.batch_size")
+    about: str | None = _from_key("data.about")
+    example: str | None = _from_key("data.example")
 
     @classmethod
     def from_config(cls, config: Config) -> "Settings":

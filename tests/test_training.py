@@ -30,7 +30,7 @@ def losses(workdir):
 
 def test_a_run_leaves_its_config_logs_results_and_model(trained):
     saved = json.loads((trained / "config.json").read_text())
-    assert (saved["train"]["batch_size"], saved["format_version"]) == (15, 4)
+    assert (saved["train"]["batch_size"], saved["format_version"]) == (15, 5)
     assert {"versions", "device_count", "data_fingerprint"} <= set(saved)
     records = logged(trained)
     assert [record["step"] for record in records if "loss" in record] == [2, 4, 6, 8, 10, 12]
