@@ -130,7 +130,7 @@ def _settings(model: Model) -> dict[str, Any]:
         "reads_blanks": statistics.reads_blanks,
         "is_editing": statistics.split_above > 0,
         "split_above": statistics.split_above,
-        "piece_length": documents.piece_length(codec),
+        "piece_length": documents.splitting_of(codec).piece_length,
         "json_keys": statistics.json_keys,
         "calibration": model.calibration,
         "in_letters": model.settings.letters,

@@ -1,14 +1,16 @@
 """Splits a source into the pieces that a model reads, and joins their outputs in one generation."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bison_jax.codec import Codec
+from bison_jax.codec import Codec, FormedCodec
 from bison_jax.errors import UserError
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.jobs import Output
-from bison_jax.text import pieces
+from bison_jax.text.caution import Caution, undo_doubtful_edits
 from bison_jax.text.codes import token_of
+from bison_jax.text.splitting import Splitting, split_source
 from bison_jax.text.template import Template
 from bison_jax.text.tokenizer import Encoded
 
@@ -17,13 +19,14 @@ _MAX_TOKENS_PER_CHARACTER = 4  # one for each byte of UTF-8
 
 
 class Document(NamedTuple):
-    """A document is a source in pieces. It has none if it is blank, or if it has an error."""
+    """A document is a source in pieces. It has none if nothing is to be read, or with an error."""
 
     source: str
     texts: Sequence[str] = ()  # the text of each piece
     read: Sequence[Encoded] = ()  # each piece as the network reads it
-    gaps: Sequence[str] = ("", "")  # the white space before, between and after the pieces
+    gaps: Sequence[str] = ("", "")  # what passes through before, between and after the pieces
     error: str | None = None
+    is_whole: bool = False  # If it is true, the output is the model's own, with nothing undone.
 
     def generation(
         self,
@@ -33,18 +36,21 @@ class Document(NamedTuple):
         sample: int,
         max_length: int | None,
     ) -> Generation:
-        """Joins the outputs with the source's white space, up to `max_length` tokens in all."""
+        """Joins the outputs with the source's gaps, up to `max_length` tokens in all."""
         parts = [self.gaps[0]]
         codes: list[int] = []
         order: list[int] = []
         log_probs: list[float] = []
         score = 0.0
         is_finished = self.error is None
-        for piece_text, output, gap in zip(self.texts, outputs, self.gaps[1:], strict=False):
+        for index, output in enumerate(outputs):
+            gap = self.gaps[index + 1]
+            if not self.is_whole:
+                output = _without_doubtful_edits(codec, self.read[index], output)
             if max_length and len(codes) + len(output.token_ids) > max_length:
                 output = output.first(max_length - len(codes))
                 gap = ""
-            parts.append(codec.decode(output.token_ids, piece_text, template.typed))
+            parts.append(codec.decode(output.token_ids, self.texts[index], template.typed))
             parts.append(gap)
 
             shown = output.spelled_as(codec.shown_tokens(output.token_ids))
@@ -96,31 +102,28 @@ class Document(NamedTuple):
 
 
 def read(codec: Codec, source: str, *, cut: bool | None, is_whole: bool = False) -> Document:
-    """Encodes a source, in pieces if it is long and the model splits such sources.
+    """Encodes a source, in pieces if the model splits such sources.
 
     `cut` says whether a piece that does not fit is cut, or else is an error. None leaves that to
     the model's settings. With `is_whole` the source is one piece, however long or blank it is.
     """
-    statistics = codec.statistics
-    is_blank = not source.strip()
-    if is_blank and not is_whole and not statistics.reads_blanks:
+    if not source.strip() and not is_whole and not codec.statistics.reads_blanks:
         return Document(source)
 
-    texts = [source]
-    gaps = ["", ""]
-    encoded = codec.encode_sources(texts)
-    may_split = statistics.split_above > 0 and not is_whole
-    is_long = len(source) > statistics.split_above or encoded[0].was_cut
-    if may_split and is_long and not is_blank:
-        parts = list(pieces.split(source, piece_length(codec)))
-        gaps = parts[::2]
-        texts = parts[1::2]
-        encoded = codec.encode_sources(texts)
+    @functools.cache
+    def encode(text: str) -> Encoded:
+        (encoded,) = codec.encode_sources([text])
+        return encoded
+
+    splitting = Splitting() if is_whole else splitting_of(codec)
+    parts = split_source(source, splitting, fits=lambda text: not encode(text).was_cut)
+    texts = parts[1::2]
+    encoded = [encode(text) for text in texts]
 
     may_cut = codec.settings.cuts_sources if cut is None else cut
     if not may_cut and any(piece.was_cut for piece in encoded):
-        return Document(source, error=_too_long_message(codec, may_split))
-    return Document(source, texts, encoded, gaps)
+        return Document(source, error=_too_long_message(codec, splitting.split_above > 0))
+    return Document(source, texts, encoded, gaps=parts[::2], is_whole=is_whole)
 
 
 def max_piece_tokens(codec: Codec) -> int:
@@ -128,15 +131,36 @@ def max_piece_tokens(codec: Codec) -> int:
     return codec.settings.max_source_length - _SPECIAL_TOKENS_PER_SOURCE
 
 
-def piece_length(codec: Codec) -> int:
-    """Returns the most characters of a piece with several sentences, which always fit."""
+def splitting_of(codec: Codec) -> Splitting:
+    """Returns how the model's sources are taken apart. A piece of several sentences always fits."""
+    measured = Splitting._make(getattr(codec.statistics, name) for name in Splitting._fields)
     always_fitting = max_piece_tokens(codec) // _MAX_TOKENS_PER_CHARACTER
-    return min(codec.statistics.piece_length, always_fitting)
+    return measured._replace(piece_length=min(measured.piece_length, always_fitting))
+
+
+def caution_of(codec: Codec) -> Caution:
+    return Caution._make(getattr(codec.statistics, name) for name in Caution._fields)
 
 
 def refusal(document: Document, index: int) -> UserError:
     """Returns the document's error as an exception that says which source it is about."""
     return UserError(f"Source {index + 1} (index {index}): {document.error}")
+
+
+def _without_doubtful_edits(codec: Codec, piece: Encoded, output: Output) -> Output:
+    """Returns the output with such edits undone. Its score stays that of what the model wrote."""
+    is_from_left = output.order == list(range(len(output.order)))
+    if not (isinstance(codec, FormedCodec) and output.finished and is_from_left):
+        return output
+    closing_log_prob = output.score - sum(output.log_probs)
+    codes, log_probs = undo_doubtful_edits(
+        source=piece.ids[1:-1],
+        output=output.token_ids,
+        log_probs=[*output.log_probs, closing_log_prob],
+        bytes_of=codec.forms.bytes_of,
+        caution=caution_of(codec),
+    )
+    return output._replace(token_ids=codes, order=list(range(len(codes))), log_probs=log_probs)
 
 
 def _too_long_message(codec: Codec, may_split: bool) -> str:

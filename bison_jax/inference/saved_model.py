@@ -154,10 +154,12 @@ def _checked_settings(saved: dict[str, Any], path: epath.Path) -> Settings:
 def _checked_statistics(saved: Any, path: epath.Path) -> DataStatistics:
     with contextlib.suppress(TypeError):
         statistics = DataStatistics(**saved)
-        *numbers, json_keys = dataclasses.astuple(statistics)
+        numbers = dataclasses.asdict(statistics)
+        alphabet = numbers.pop("alphabet")
+        json_keys = numbers.pop("json_keys")
         if json_keys is not None:
             statistics = dataclasses.replace(statistics, json_keys=tuple(json_keys))
-        if all(_is_index(number, 2**31) for number in numbers):
+        if isinstance(alphabet, str) and all(_is_index(x, 2**31) for x in numbers.values()):
             return statistics
     raise UserError(f"{path} is damaged. Restore the file.")
 

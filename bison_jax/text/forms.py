@@ -90,9 +90,9 @@ class Forms:
         return codes
 
     def decode(self, codes: Iterable[int]) -> str:
-        """Returns the text. A model may write bytes that make no character: they read as U+FFFD."""
+        """Returns the text. A model may write bytes that make no character: they are left out."""
         utf8 = b"".join(map(self.bytes_of, codes))
-        return utf8.decode(errors="replace").removeprefix(" ")
+        return utf8.decode(errors="ignore").removeprefix(" ")
 
     def in_bytes(self, code: int) -> list[int]:
         """Returns the codes of bytes that spell the same text as this code."""

@@ -21,7 +21,9 @@ BREAK = re.compile(
     """,  # noqa: RUF001
     re.VERBOSE,
 )
-ABBREVIATION = re.compile(r"(?<!\w)(?:[^\W\d]|[A-Z][a-z]|Mrs|Prof|vs)\.$")
+ABBREVIATION = re.compile(
+    r"(?<!\w)(?:[^\W\d]|[A-Z][a-z]|Mrs|Prof|Rep|Sen|Gov|Gen|Col|Capt|Sgt|Rev|vs)\.$"
+)
 _MAX_ABBREVIATION_LENGTH = len("Prof.")
 
 _WORD_OR_OPENING_BRACKET = re.compile(r"\w+|^[\[{<]")
@@ -40,7 +42,7 @@ def split(text: str, max_characters: int) -> Iterator[str]:
     start = len(text) - len(text.lstrip())
     stop = len(text.rstrip())
     yield text[:start]
-    gaps = itertools.chain(_break_spans(text, start, stop), [(stop, len(text))])
+    gaps = itertools.chain(break_spans(text, start, stop), [(stop, len(text))])
     for (gap_start, gap_end), (next_gap_start, _) in itertools.pairwise(gaps):
         # The piece ends at this gap if the next sentence would make it too long.
         if next_gap_start - start > max_characters:
@@ -54,10 +56,11 @@ def split(text: str, max_characters: int) -> Iterator[str]:
 def has_breaks(text: str) -> bool:
     """Returns whether the text has more than one line or sentence."""
     stripped = text.strip()
-    return any(_break_spans(stripped, 0, len(stripped)))
+    return any(break_spans(stripped, 0, len(stripped)))
 
 
-def _break_spans(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
+def break_spans(text: str, start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Yields the start and end of each break between these two offsets."""
     for gap in BREAK.finditer(text, start, stop):
         if gap[0] == " " and _follows_abbreviation(text, gap.start()):
             continue

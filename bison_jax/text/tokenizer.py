@@ -22,6 +22,7 @@ _ABSENT_TOKEN = 2**30  # This id is past any vocabulary.
 _BYTE_LEVEL_SPACE = "\u0120"
 _SENTENCEPIECE_SPACE = "\u2581"
 
+_REPLACEMENT_CHARACTER = "\ufffd"  # The tokenizers library writes it for a part of a character.
 _END_OF_EXPORTED_CHARACTERS = 0x30000  # This takes in the first three planes of Unicode.
 
 # A token, with the offsets in its text at which it starts and ends.
@@ -198,8 +199,12 @@ class Tokenizer:
         return (piece.removeprefix(CONTINUATION) or piece).encode()
 
     def raw_text(self, token_ids: list[int]) -> str:
-        """Decodes tokens as the tokenizers library does, which knows no marks or phrases."""
-        return str(self._backend.decode(token_ids, skip_special_tokens=False))
+        """Decodes tokens as the tokenizers library does, which knows no marks or phrases.
+
+        Bytes that make no character are left out.
+        """
+        text = str(self._backend.decode(token_ids, skip_special_tokens=False))
+        return text.replace(_REPLACEMENT_CHARACTER, "")
 
     def labels(self, token_ids: Sequence[int]) -> list[str]:
         """Returns tokens or codes for a person to read."""
@@ -207,11 +212,12 @@ class Tokenizer:
 
     def _label(self, token: int) -> str:
         if token >= self.first_phrase:
-            return self.phrases[token - self.first_phrase].decode(errors="replace").strip(" ")
+            phrase = self.phrases[token - self.first_phrase]
+            return phrase.decode(errors="backslashreplace").strip(" ")
         if token >= self.first_mark:
             return marks.label(token - self.first_mark)
         if self.keeps_spelling:
-            return self.raw_text([token]).strip()
+            return self.spelling(token).decode(errors="backslashreplace").strip()
         return self.pieces([token])[0]
 
     # Words.
