@@ -27,6 +27,9 @@ from bison_jax.runtime import devices
 
 # Rows stand idle while a chunk's last examples finish. Long chunks make that rare.
 EXAMPLES_PER_ROW = 32
+# Outputs are given in order, so each bucket's round is to cover about this stretch of the sources.
+_STRETCH = 2048
+_LEAST_SHARE_OF_A_FULL_ROUND = 0.25
 # An output that outgrows its usual slots gets this many, and then twice as many each time.
 SLOTS_FOR_A_LONG_OUTPUT = 512
 _SLOT_STEP = 16
@@ -119,7 +122,7 @@ class Plan:
         chunks = []
         for width, members in buckets.items():
             lanes, rows = self.lanes_and_rows(len(members), width)
-            round_size = lanes * _chunk_size(rows)
+            round_size = _round_size(lanes * _chunk_size(rows), len(members) / len(lengths))
             for start in range(0, len(members), round_size):
                 in_round = members[start : start + round_size]
                 # Long sources tend to have long outputs. Begun last, they would keep rows idle.
@@ -285,6 +288,13 @@ def power_of_two_above(number: int) -> int:
 def _power_of_two_below(number: int) -> int:
     """Rounds down to a power of two, but not below 1."""
     return 1 << int(math.log2(max(number, 1)))
+
+
+def _round_size(full_size: int, share_of_sources: float) -> int:
+    """Returns how many sources a bucket runs at once, so that it does not run ahead of the rest."""
+    in_a_stretch = share_of_sources * max(_STRETCH, full_size)
+    least = _LEAST_SHARE_OF_A_FULL_ROUND * full_size
+    return min(math.ceil(max(in_a_stretch, least)), full_size)
 
 
 def _chunk_size(rows: int) -> int:

@@ -5,12 +5,13 @@
 3. One that should be JSON and is not gives way to the best beams that are.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bison_jax.codec import Codec
 from bison_jax.data.batches import TokenIds
-from bison_jax.inference.decoder import Decoder, JobChunk, OnDone
+from bison_jax.inference.decoder import Decoder, JobChunk, OnDone, RunRound
 from bison_jax.inference.jobs import Job, Output
 from bison_jax.inference.planning import SLOTS_FOR_A_LONG_OUTPUT
 from bison_jax.text.codes import token_of
@@ -22,22 +23,16 @@ _BEAMS_FOR_JSON = 4
 
 def decode(
     codec: Codec, decoder: Decoder, jobs: Sequence[Job], on_done: OnDone | None = None
-) -> Iterable[list[Output]]:
-    """Returns each job's outputs, the best first, after any second tries."""
+) -> Iterator[list[Output]]:
+    """Yields each job's outputs, the best first, as soon as its round has had its second tries."""
     request = decoder.request
-    outputs = _decode_to_the_end(decoder, jobs, on_done)
     has_choice = request.controls.is_sampling or request.has_templates
     allows_beams = request.writes_from_left and not has_choice
-    if codec.statistics.json_keys is None or not allows_beams:
-        return outputs
-    return _with_valid_json(codec, decoder, jobs, list(outputs))
-
-
-def _decode_to_the_end(
-    decoder: Decoder, jobs: Sequence[Job], on_done: OnDone | None = None
-) -> Iterator[list[Output]]:
-    for hypotheses in decoder.in_rounds(jobs, _run_to_the_end, on_done):
-        yield hypotheses[: decoder.request.controls.best]
+    run_round: RunRound = _run_to_the_end
+    if codec.statistics.json_keys is not None and allows_beams:
+        run_round = functools.partial(_run_to_valid_json, codec)
+    for hypotheses in decoder.in_rounds(jobs, run_round, on_done):
+        yield hypotheses[: request.controls.best]
 
 
 def _run_to_the_end(decoder: Decoder, chunks: list[JobChunk]) -> list[list[Output]]:
@@ -99,26 +94,29 @@ def _loops(output: Output, source: TokenIds) -> bool:
     return count_tails(output.token_ids) > max(count_tails(source), 1)
 
 
-def _with_valid_json(
-    codec: Codec, decoder: Decoder, jobs: Sequence[Job], outputs: list[list[Output]]
+def _run_to_valid_json(
+    codec: Codec, decoder: Decoder, chunks: list[JobChunk]
 ) -> list[list[Output]]:
-    """Replaces each best output that is no valid JSON by the best beams that are, if any."""
+    """Runs a round, and replaces each best output that is no valid JSON by beams that are."""
+    outputs = _run_to_the_end(decoder, chunks)
+    jobs = [job for chunk in chunks for job in chunk.jobs]
 
-    def is_valid(output: Output) -> bool:
-        return not codec.output_fault(codec.decode(output.token_ids, ""))
+    def is_invalid(output: Output) -> bool:
+        return bool(codec.output_fault(codec.decode(output.token_ids, "")))
 
     invalid = []
     for index, (best, *_) in enumerate(outputs):
-        if best.finished and not is_valid(best):
+        if best.finished and is_invalid(best):
             invalid.append(index)
 
     controls = decoder.request.controls
     beams = max(controls.beams, _BEAMS_FOR_JSON)
     request = replace(decoder.request, controls=replace(controls, beams=beams, best=beams))
-    searcher = decoder.with_request(request).with_plan(prefers_few_programs=True)
-    searched = _decode_to_the_end(searcher, [jobs[index] for index in invalid])
-    for index, hypotheses in zip(invalid, searched, strict=True):
-        valid = [output for output in hypotheses if is_valid(output)]
+    for index, hypotheses in _again(decoder.with_request(request), jobs, invalid):
+        valid = [output for output in hypotheses if not is_invalid(output)]
         if valid:
-            outputs[index] = valid[: controls.best]
-    return outputs
+            outputs[index] = valid
+    if controls.best == 1:
+        return outputs
+    # An output that will fail ranks behind all that will not.
+    return [sorted(hypotheses, key=is_invalid) for hypotheses in outputs]
