@@ -9,7 +9,7 @@ from typing import Any
 from etils import epath
 
 from bison_jax.errors import RunError, UserError
-from bison_jax.exporting import bundling, checking, greedy
+from bison_jax.exporting import bundling, characters, checking, greedy
 from bison_jax.formats import CARD_FILE
 from bison_jax.inference import documents
 from bison_jax.inference.model import Model
@@ -17,12 +17,11 @@ from bison_jax.inference.saved_model import SavedModel
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.layouts.stream import StreamLayout
 from bison_jax.runtime import storage
-from bison_jax.text import forms, pieces
 from bison_jax.training.running import arithmetic
 
 _log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _COPIED_FILES = ("requirements.txt", "bison.mjs", "package.json", "index.html")
 _MAX_ONNX_BYTES = 2**31
 _MAX_WIDTH_FOR_ONE_THREAD = 256  # The products of such a model are too small to share out.
@@ -138,10 +137,11 @@ def _settings(model: Model) -> dict[str, Any]:
         "first_byte": tokenizer.first_mark,
         "first_phrase": tokenizer.first_phrase,
         "phrases": [list(phrase) for phrase in tokenizer.phrases],
-        "unit": forms.unit_pattern(),
-        # The format has these two for programs that, unlike ours, bring no patterns of their own.
-        "break": pieces.BREAK.pattern,
-        "abbreviation": pieces.ABBREVIATION.pattern,
+        "patterns": characters.patterns(),
+        "about": model.settings.about,
+        "example": model.settings.example,
+        "source_columns": model.settings.source_columns,
+        "target_column": model.settings.target_column,
     }
 
 

@@ -171,6 +171,10 @@ class Graph:
                 nodes.append(helper.make_node("Identity", [output.tensor.name], [name]))
             output_infos.append(helper.make_value_info(name, output.type))
 
+        # ONNX Runtime before 1.22 names the nodes that it adds after these, and needs each unique.
+        for node in nodes:
+            node.name = node.output[0]
+
         input_infos = [helper.make_value_info(x.tensor.name, x.type) for x in inputs]
         return helper.make_graph(nodes, "bison", input_infos, output_infos, initializers), captured
 

@@ -1,13 +1,13 @@
-// Runs the model in this folder, in Node or a browser. Run `npm install` here first.
+// Runs the model in this folder: in Node, a page or a worker, with or without a bundler.
+// Run `npm install` here first.
 //
 //   node bison.mjs < sources.txt                writes a row of JSON for each line
-//   await (await load(folder)).generate([...])  gives objects with text, finished, p_correct, error
+//   await (await load(folder)).generate([...])  gives objects with text, finished, truncated,
+//                                               p_correct and error
 //
 // It does what bison.py does, and must give a text the same codes.
-import { Tokenizer } from "@huggingface/tokenizers";
-import * as ort from "onnxruntime-web";
 
-const FORMAT_VERSION = 1;
+const FORMAT_VERSION = 2;
 
 const FIRST_TRY_SLOTS = 512; // They are doubled until the output ends, loops, or has the limit.
 const LOOP_TAIL_TOKENS = 8; // An output loops if so many of its last tokens repeat.
@@ -15,7 +15,9 @@ const SECOND_TRY_NGRAM = 4; // After a loop, no n-gram of this size may occur tw
 const NO_NGRAM_BAN = 2 ** 30; // No output has an n-gram of this size.
 const MIN_SCORE = -30;
 const MAX_SCORE = -1e-4; // Nearer to 0, the digits of a score are noise.
+const CACHE_SIZE = 2 ** 16; // in units
 const ERROR_STATUS = 2;
+const INVALID_JSON = "The model wrote no valid JSON for this source. Try other words.";
 
 // ---- Codes ----
 // A code is a token with its form. The form is a case, plus GLUED if no space stands before it.
@@ -31,37 +33,37 @@ const tokenOf = (code) => code % FORM_STEP;
 const formOf = (code) => Math.floor(code / FORM_STEP);
 
 // ---- Patterns ----
-// Their classes of characters are Python's, which the model was trained with.
+// Those that need to know the letters are in settings.json, since each Unicode has new ones.
 
-const SPACE = String.raw`[\p{White_Space}\x1c-\x1f]`;
-const LETTER = String.raw`[\p{L}\p{Nl}\p{No}]`;
-const ACCENT = String.raw`[\p{M}&&[\0-\ufffe]]`;
-
-// A unit is encoded alone. It is a word, a number or a run of one symbol, with the space before it.
-// Any other character of white space is a unit too.
-const UNIT = new RegExp(
-  String.raw` ?(?:[${LETTER}${ACCENT}]+|\p{Nd}+|([^${SPACE}])\1*)|${SPACE}`,
-  "gv",
-);
+const SPACE = String.raw`[\p{White_Space}\x1c-\x1f]`; // as in Python
 const LINE_END = String.raw`(?<!${SPACE})[${SPACE}--[\n\r]]*[\n\r]${SPACE}*`;
 const SENTENCE_END = String.raw`(?:(?<=[.!?…।؟])|(?<=[.!?…]["'”’»\)\]]))${SPACE}+`;
 const UNSPACED_SENTENCE_END = String.raw`(?<=[。！？])(?![。！？」』”）])${SPACE}*`;
 const BREAK = new RegExp(`${LINE_END}|${SENTENCE_END}|${UNSPACED_SENTENCE_END}`, "gv");
-const ABBREVIATION = new RegExp(
-  String.raw`(?<![\p{L}\p{N}_])(?:${LETTER}|_|[A-Z][a-z]|Mrs|Prof|vs)\.$`,
-  "v",
-);
 const ABBREVIATION_WINDOW = 8; // UTF-16 units, which hold the longest and the letter before it
 const NON_SPACE = new RegExp(`[^${SPACE}]`, "v");
 const TRAILING_SPACE = new RegExp(`(?<!${SPACE})${SPACE}*$`, "v");
-const STARTS_ALPHANUMERIC = /^[\p{L}\p{N}]/u;
+const LINE_BREAK = /\r\n|[\r\n]/;
+const LONE_SURROGATE = /[\ud800-\udfff]/u;
 const LETTER_WITH_ACCENTS = /\P{M}\p{M}+/gu;
 const MAX_COMPOSED_BYTES = 5; // of a letter with its accents, for SentencePiece to take it as one
-// It matches before a capital that is next to a small letter: "i|Phone" and "HTML|Parser".
-const CASE_CHANGE = /(?<=\p{Lowercase})(?=\p{Uppercase})|(?=\p{Uppercase}\p{Lowercase})/u;
 const UTF8_CHARACTER =
   /[\0-\x7f]|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}/g;
 const JSON_STRING_OR_BRACE = /(?<string>"(?:[^"\\]|\\.)*")(?<colon>\s*:)?|[{}]/g;
+
+function compilePatterns(patterns) {
+  const { capital, small_letter: small } = patterns;
+  return {
+    // A unit is encoded alone. It is a word, a number or a run of one symbol, with the space before
+    // it. Any other character of white space is a unit too.
+    unit: new RegExp(patterns.unit, "gu"),
+    abbreviation: new RegExp(patterns.abbreviation, "u"),
+    startsAlphanumeric: new RegExp(`^${patterns.alphanumeric}`, "u"),
+    hasCapital: new RegExp(patterns.has_capital, "u"),
+    // It matches before a capital that is next to a small letter: "i|Phone" and "HTML|Parser".
+    caseChange: new RegExp(`(?<=${small})(?=${capital})|(?=${capital}${small})`, "u"),
+  };
+}
 
 // ---- Texts and bytes ----
 // Bytes are kept in a "byte string", which has one character from 0 to 255 for each.
@@ -84,16 +86,6 @@ const characterCount = (text) => [...text].length;
 const isBlank = (text) => !NON_SPACE.test(text);
 const withoutLeadingSpace = (text) => text.replace(/^ /, "");
 
-// Returns a token's bytes in a case. A token may hold half a character, which stays as it is.
-function inCase(spelling, letterCase) {
-  if (letterCase === AS_IS) return spelling;
-  return spelling.replace(UTF8_CHARACTER, (utf8, offset) => {
-    if (letterCase === CAPITAL && offset > 0) return utf8;
-    const character = fromUtf8(utf8);
-    return character.includes("\ufffd") ? utf8 : toUtf8(character.toUpperCase());
-  });
-}
-
 // Does what SentencePiece's table does: a short letter takes its accents in, and then each
 // character is looked up.
 function normalise(text, replacements) {
@@ -103,14 +95,26 @@ function normalise(text, replacements) {
   return Array.from(composed, (character) => replacements[character] ?? character).join("");
 }
 
+// Returns the tokeniser, with a normaliser that does what Python's does.
+function newTokenizer(Tokenizer, tokenizerJson, settings) {
+  const tokenizer = new Tokenizer(tokenizerJson, {});
+  const normalizer = tokenizer.normalizer;
+  if (settings.normalised) {
+    tokenizer.normalizer = (text) => normalise(text, settings.normalised);
+  } else if (settings.is_uncased) {
+    // Only JavaScript would make a Σ at the end of a word ς.
+    tokenizer.normalizer = (text) => normalizer(text.replaceAll("Σ", "σ"));
+  }
+  return tokenizer;
+}
+
 // Encodes any text as codes that decode to exactly that text. What no token spells is in bytes.
 class Forms {
-  constructor(tokenizerJson, settings) {
+  constructor(tokenizer, settings, patterns) {
+    this.tokenizer = tokenizer;
     this.settings = settings;
-    this.tokenizer = new Tokenizer(tokenizerJson, {});
-    if (settings.normalised) {
-      this.tokenizer.normalizer = (text) => normalise(text, settings.normalised);
-    }
+    this.patterns = patterns;
+    this.cachedUnits = new Map();
     // A byte-level vocabulary writes each byte as a visible letter. Others have no such table.
     this.byteLetters = [...(settings.byte_letters ?? "")];
   }
@@ -118,8 +122,8 @@ class Forms {
   // A text counts as following a space, so a word has the same codes wherever it stands.
   encode(text) {
     if (!text) return [];
-    const units = ` ${text}`.match(UNIT);
-    return units.flatMap((unit) => this.#encodeUnit(unit));
+    const units = ` ${text}`.match(this.patterns.unit);
+    return units.flatMap((unit) => this.#cachedEncodeUnit(unit));
   }
 
   decode(codes) {
@@ -135,7 +139,7 @@ class Forms {
     if (token >= firstPhrase) return byteString(phrases[token - firstPhrase]);
     const space = form < GLUED ? " " : "";
     if (token >= firstByte) return space + byteString([token - firstByte]);
-    return space + inCase(this.#spelling(token), form % GLUED);
+    return space + this.#inCase(this.#spelling(token), form % GLUED);
   }
 
   // Returns a token's bytes, without what marks it as starting or continuing a word.
@@ -148,6 +152,22 @@ class Forms {
     return toUtf8(isMarked ? entry.slice(marker.length) : entry);
   }
 
+  // Returns a token's bytes in a case. A token may hold half a character, which stays as it is.
+  #inCase(spelling, letterCase) {
+    if (letterCase === AS_IS) return spelling;
+    return spelling.replace(UTF8_CHARACTER, (utf8, offset) => {
+      if (letterCase === CAPITAL && offset > 0) return utf8;
+      const character = fromUtf8(utf8);
+      return this.patterns.hasCapital.test(character) ? toUtf8(character.toUpperCase()) : utf8;
+    });
+  }
+
+  #cachedEncodeUnit(unit) {
+    if (this.cachedUnits.size >= CACHE_SIZE) this.cachedUnits.clear();
+    if (!this.cachedUnits.has(unit)) this.cachedUnits.set(unit, this.#encodeUnit(unit));
+    return this.cachedUnits.get(unit);
+  }
+
   #encodeUnit(unit) {
     if (isBlank(unit)) return this.#encodeBytes(unit);
     const word = withoutLeadingSpace(unit);
@@ -158,7 +178,7 @@ class Forms {
 
   #splitWord(word) {
     if (this.settings.in_letters) return [...word];
-    if (this.settings.is_uncased) return word.split(CASE_CHANGE);
+    if (this.settings.is_uncased) return word.split(this.patterns.caseChange);
     return [word];
   }
 
@@ -187,18 +207,18 @@ class Forms {
     for (const token of this.#tokenizeWord(word)) {
       const spelling = this.#spelling(token);
       if (!spelling) continue; // It is SentencePiece's lone space.
-      const fits = (candidate) => rest.startsWith(inCase(spelling, candidate));
+      const fits = (candidate) => rest.startsWith(this.#inCase(spelling, candidate));
       const letterCase = [AS_IS, CAPITAL, UPPER].find(fits);
       if (letterCase === undefined || this.settings.barred.includes(token)) return [];
       codes.push(codeOf(token, GLUED + letterCase));
-      rest = rest.slice(inCase(spelling, letterCase).length);
+      rest = rest.slice(this.#inCase(spelling, letterCase).length);
     }
     return rest === "" ? codes : [];
   }
 
   // A word gets the tokens that it has after a space, and a symbol those that it has after a word.
   #tokenizeWord(word) {
-    if (STARTS_ALPHANUMERIC.test(word)) {
+    if (this.patterns.startsAlphanumeric.test(word)) {
       const isByteLevel = this.byteLetters.length > 0;
       return this.#tokenize(isByteLevel ? ` ${word}` : word);
     }
@@ -220,14 +240,26 @@ class Forms {
 
 // ---- Generating ----
 
+// All models share one runtime, which can do one thing at a time.
+let lastTurn = Promise.resolve();
+
+function inTurn(work) {
+  const result = lastTurn.then(work);
+  lastTurn = result.catch(() => {}); // A failure is for its own caller to handle.
+  return result;
+}
+
 // An exported model writes greedily, one source at a time. Get one from `load`.
 class Model {
-  constructor(session, tokenizerJson, settings) {
+  constructor(ort, session, tokenizer, settings) {
+    this.ort = ort;
     this.session = session;
     this.settings = settings;
-    this.codec = new Forms(tokenizerJson, settings);
+    this.patterns = compilePatterns(settings.patterns);
+    this.codec = new Forms(tokenizer, settings, this.patterns);
   }
 
+  // Returns one generation for each source, in order. Calls may overlap.
   async generate(sources) {
     if (typeof sources === "string") throw new TypeError("sources must be a list of texts.");
     const generations = [];
@@ -236,48 +268,71 @@ class Model {
   }
 
   async #generateOne(source) {
-    const { source_tokens: maxTokens, cut, json_keys: jsonKeys } = this.settings;
-    if (isBlank(source) && !this.settings.reads_blanks) {
-      return { text: "", finished: true, p_correct: null, error: null };
-    }
-
-    // 1. Split and encode the source. The parts are white space and pieces in turn.
-    const parts = this.#splitIfLong(source);
-    const pieceTexts = parts.filter((_, index) => index % 2 === 1);
-    const pieces = pieceTexts.map((text) => this.codec.encode(text));
-    if (!cut && pieces.some((piece) => piece.length > maxTokens)) {
-      return failure(`The source has more than ${maxTokens} tokens in one piece.`);
-    }
-
-    // 2. Put each piece's output in its place.
+    const document = this.read(source);
     const outputs = [];
-    for (const [index, piece] of pieces.entries()) {
-      const fitted = cut === "start" ? piece.slice(-maxTokens) : piece.slice(0, maxTokens);
-      const output = await this.#write(fitted);
-      parts[2 * index + 1] = this.codec.decode(output.codes);
-      outputs.push(output);
-    }
-    const text = parts.join("");
+    for (const text of document.error ? [] : document.texts) outputs.push(await this.write(text));
+    return this.join(document, outputs);
+  }
 
-    // 3. Check the whole.
-    const fault = jsonKeys ? jsonFault(text, jsonKeys) : null;
-    if (fault) return failure(`The model wrote no valid JSON: ${fault}.`);
+  // The page takes the next three steps itself, to write only the pieces that have changed.
+
+  // Returns the `texts` of a source's pieces, and the `gaps` before, between and after them.
+  // `tooLong` is the index of a piece that does not fit and may not be cut, or else null.
+  read(source) {
+    const { source_tokens: maxTokens, cut, reads_blanks: readsBlanks } = this.settings;
+    if (typeof source !== "string") throw new TypeError("Each source must be a text.");
+    const document = { texts: [], gaps: [""], truncated: false, tooLong: null, error: null };
+    if (isBlank(source) && !readsBlanks) return document;
+    const surrogate = source.search(LONE_SURROGATE);
+    if (surrogate >= 0) {
+      const line = lineAfter(source.slice(0, surrogate));
+      return { ...document, error: `Line ${line} of the source has half of a character. Remove it.` };
+    }
+
+    const parts = this.#splitIfLong(source); // white space and pieces in turn
+    const gaps = parts.filter((_, index) => index % 2 === 0);
+    const texts = parts.filter((_, index) => index % 2 === 1);
+    const tooLong = texts.findIndex((text) => this.codec.encode(text).length > maxTokens);
+    if (tooLong < 0 || cut) return { ...document, texts, gaps, truncated: tooLong >= 0 };
+    const line = lineAfter(parts.slice(0, 2 * tooLong + 1).join(""));
+    const error =
+      `The text from line ${line} of the source is too long: this model reads ` +
+      `${maxTokens} tokens (words or parts of words) at once. Shorten it.`;
+    return { ...document, texts, gaps, tooLong, error };
+  }
+
+  // Returns the output of one piece, which depends on nothing but its text.
+  async write(text) {
+    const { source_tokens: maxTokens, cut } = this.settings;
+    const piece = this.codec.encode(text);
+    const fitted = cut === "start" ? piece.slice(-maxTokens) : piece.slice(0, maxTokens);
+    const output = await this.#writeCodes(fitted);
+    return { ...output, text: this.codec.decode(output.codes) };
+  }
+
+  // Returns the generation of a document, from the output of each of its pieces.
+  join({ gaps, truncated, error }, outputs) {
+    if (error) return failure(error);
+    const text = gaps.map((gap, index) => gap + (outputs[index]?.text ?? "")).join("");
+    if (outputs.length === 0) return { text, finished: true, truncated, p_correct: null, error };
+    const jsonKeys = this.settings.json_keys;
+    if (jsonKeys && !isValidJson(text, jsonKeys)) return failure(INVALID_JSON);
     const finished = outputs.every((output) => output.finished);
-    return { text, finished, p_correct: this.#pCorrect(outputs), error: null };
+    return { text, finished, truncated, p_correct: this.#pCorrect(outputs), error };
   }
 
   #splitIfLong(source) {
     const { split_above: splitAbove, source_tokens: maxTokens } = this.settings;
     if (splitAbove > 0 && !isBlank(source)) {
       if (characterCount(source) > splitAbove || this.codec.encode(source).length > maxTokens) {
-        return split(source, this.settings.piece_length);
+        return split(source, this.settings.piece_length, this.patterns);
       }
     }
     return ["", source, ""];
   }
 
   // Returns the output for the codes of one piece. If it loops, there is a second try.
-  async #write(piece) {
+  async #writeCodes(piece) {
     for (let slots = FIRST_TRY_SLOTS; ; slots *= 2) {
       const output = await this.#runGraph(piece, slots, NO_NGRAM_BAN);
       if (output.finished) return output;
@@ -293,16 +348,21 @@ class Model {
   async #runGraph(piece, slots, noRepeatNgram) {
     const { start: startToken, end: endToken } = this.settings;
     const source = [startToken, ...piece, endToken];
-    const results = await this.session.run({
-      source: int64Tensor(source, [source.length]),
-      most: int64Tensor([Math.min(slots, this.settings.slots)], []),
-      no_repeat_ngram: int64Tensor([noRepeatNgram], []),
-    });
+    const inputs = {
+      source: this.#int64Tensor(source, [source.length]),
+      most: this.#int64Tensor([Math.min(slots, this.settings.slots)], []),
+      no_repeat_ngram: this.#int64Tensor([noRepeatNgram], []),
+    };
+    const results = await inTurn(() => this.session.run(inputs));
     const codes = Array.from(results.codes.data, Number);
     const score = results.log_probs.data.reduce((sum, logProb) => sum + logProb);
     const finished = codes.at(-1) === endToken;
     if (finished) codes.pop();
     return { codes, score, finished };
+  }
+
+  #int64Tensor(values, shape) {
+    return new this.ort.Tensor("int64", BigInt64Array.from(values, BigInt), shape);
   }
 
   // Returns the chance that the outputs of all pieces are right, or null if dev could not tell.
@@ -321,19 +381,20 @@ class Model {
 }
 
 function failure(error) {
-  return { text: "", finished: false, p_correct: null, error };
+  return { text: "", finished: false, truncated: false, p_correct: null, error };
 }
 
-function int64Tensor(values, shape) {
-  return new ort.Tensor("int64", BigInt64Array.from(values, BigInt), shape);
+// Returns the number of the line on which the text after this one starts.
+function lineAfter(text) {
+  return text.split(LINE_BREAK).length;
 }
 
 // Returns white space and pieces in turn, with white space at both ends. They join to the text.
 // Lines and sentences stay together in a piece while it has at most `maxCharacters`.
-function split(text, maxCharacters) {
+function split(text, maxCharacters, patterns) {
   let start = text.search(NON_SPACE);
   const stop = text.search(TRAILING_SPACE);
-  const gaps = breakSpans(text, start, stop);
+  const gaps = breakSpans(text, start, stop, patterns);
   const parts = [text.slice(0, start)];
   for (const [index, gap] of gaps.entries()) {
     // The piece ends at this gap if the next sentence would make it too long.
@@ -347,12 +408,12 @@ function split(text, maxCharacters) {
   return parts;
 }
 
-function breakSpans(text, start, stop) {
+function breakSpans(text, start, stop, patterns) {
   const spans = [];
   for (const match of text.slice(0, stop).matchAll(BREAK)) {
     const span = { start: match.index, end: match.index + match[0].length };
     const before = text.slice(Math.max(span.start - ABBREVIATION_WINDOW, 0), span.start);
-    if (match[0] === " " && ABBREVIATION.test(before)) continue;
+    if (match[0] === " " && patterns.abbreviation.test(before)) continue;
     if (span.start >= start && span.end < stop) spans.push(span);
   }
   return spans;
@@ -371,12 +432,12 @@ function countTail(tail, tokens) {
   return [...tokens.keys()].filter(isAt).length;
 }
 
-// Returns what is wrong with the text as JSON, or null. If no keys are known, any key will do.
-function jsonFault(text, knownKeys) {
+// Returns whether the text is an object or a list. If no keys are known, any key will do.
+function isValidJson(text, knownKeys) {
   try {
-    if (!(JSON.parse(text) instanceof Object)) return "it is no object or list";
-  } catch (error) {
-    return error.message;
+    if (!(JSON.parse(text) instanceof Object)) return false;
+  } catch {
+    return false;
   }
   // JSON.parse hides a key that stands twice, so the keys are read from the text.
   const openObjects = []; // the keys so far of each object around this place
@@ -386,54 +447,113 @@ function jsonFault(text, knownKeys) {
     if (!match.groups.colon) continue;
     const key = JSON.parse(match.groups.string);
     const siblingKeys = openObjects.at(-1);
-    if (siblingKeys.has(key)) return "a key stands twice";
-    if (knownKeys.length > 0 && !knownKeys.includes(key)) {
-      return `training never showed the key ${match.groups.string}`;
-    }
+    if (siblingKeys.has(key)) return false;
+    if (knownKeys.length > 0 && !knownKeys.includes(key)) return false;
     siblingKeys.add(key);
   }
-  return null;
+  return true;
 }
 
 // ---- Loading, and the command ----
+// Bundlers follow an `import("name")` and a `new URL("name", import.meta.url)` only where the name
+// is written out. They refuse an `await` outside a function, and Node's own modules.
 
 const IS_NODE = typeof process === "object" && Boolean(process.versions?.node);
 
+const INSTALL = `Run "npm install" in the model's folder.`;
+
+const importUnbundled = (name) => import(/* webpackIgnore: true */ /* @vite-ignore */ name);
+
 // `folder` is a path in Node, and an address in a browser. By default it is this file's.
 export async function load(folder) {
-  const [settings, tokenizerJson, graph] = await Promise.all([
-    readJson(folder, "settings.json"),
-    readJson(folder, "tokenizer.json"),
-    readBytes(folder, "model.onnx"),
-  ]);
-  if (settings.format_version > FORMAT_VERSION) {
-    throw new Error("The model is of a newer format. Use its own bison.mjs.");
-  }
-  ort.env.wasm.numThreads = 1;
-  const session = await ort.InferenceSession.create(graph);
-  return new Model(session, tokenizerJson, settings);
+  const opening = (name, open) => openFile(folder, name, open);
+  const [ort, { Tokenizer }] = await importLibraries();
+  const settings = await opening("settings.json", parseSettings);
+  const tokenizer = await opening("tokenizer.json", (bytes) =>
+    newTokenizer(Tokenizer, parseJson(bytes), settings),
+  );
+  const session = await opening("model.onnx", (bytes) => newSession(ort, bytes));
+  return new Model(ort, session, tokenizer, settings);
 }
 
-async function readBytes(folder, name) {
-  const location = folder ? `${folder}/${name}` : new URL(name, import.meta.url);
-  if (IS_NODE) {
-    const { readFile } = await import("node:fs/promises");
-    return readFile(location);
+// Its message names what is at fault, and the cure.
+class LoadError extends Error {}
+
+async function importLibraries() {
+  // Without a bundler, a worker knows no package by its name. Nor does a page without an import map.
+  const byPath = (path) => () => importUnbundled(`./node_modules/${path}`);
+  const runtime = IS_NODE
+    ? importUnbundled("onnxruntime-web")
+    : import("onnxruntime-web/wasm").catch(byPath("onnxruntime-web/dist/ort.wasm.min.mjs"));
+  const tokenizers = import("@huggingface/tokenizers").catch(
+    byPath("@huggingface/tokenizers/dist/tokenizers.min.mjs"),
+  );
+  try {
+    return await Promise.all([runtime, tokenizers]);
+  } catch (error) {
+    throw new LoadError(`The runtime did not load. ${INSTALL}`, { cause: error });
   }
-  const response = await fetch(location);
-  if (!response.ok) throw new Error(`${name} could not be fetched: ${response.status}`);
+}
+
+function addressOf(folder, name) {
+  if (folder) return `${folder}/${name}`;
+  const beside = {
+    "settings.json": new URL("./settings.json", import.meta.url),
+    "tokenizer.json": new URL("./tokenizer.json", import.meta.url),
+    "model.onnx": new URL("./model.onnx", import.meta.url),
+  };
+  return beside[name];
+}
+
+// Returns what `open` makes of a file's bytes.
+async function openFile(folder, name, open) {
+  try {
+    return await open(await readBytes(addressOf(folder, name)));
+  } catch (error) {
+    if (error instanceof LoadError) throw error;
+    const file = folder ? `${folder}/${name}` : name;
+    const cure = "Copy it here again from the exported folder, or export the model again.";
+    throw new LoadError(`The file ${file} is missing or damaged. ${cure}`, { cause: error });
+  }
+}
+
+async function readBytes(address) {
+  if (IS_NODE) {
+    const { readFile } = await importUnbundled("node:fs/promises");
+    return readFile(address);
+  }
+  const response = await fetch(address);
+  if (!response.ok) throw new Error(`${address} could not be fetched: ${response.status}`);
   return new Uint8Array(await response.arrayBuffer());
 }
 
-async function readJson(folder, name) {
-  const bytes = await readBytes(folder, name);
-  return JSON.parse(new TextDecoder().decode(bytes));
+const parseJson = (bytes) => JSON.parse(new TextDecoder().decode(bytes));
+
+function parseSettings(bytes) {
+  const settings = parseJson(bytes);
+  if (settings.format_version !== FORMAT_VERSION) {
+    throw new LoadError("The model is of another format. Use the bison.mjs that came with it.");
+  }
+  return settings;
+}
+
+async function newSession(ort, graph) {
+  ort.env.wasm.numThreads = 1;
+  try {
+    return await inTurn(() => ort.InferenceSession.create(graph));
+  } catch (error) {
+    if (!String(error).includes("no available backend")) throw error;
+    const message =
+      `The runtime did not load. ${INSTALL} If you bundle with esbuild, also copy ` +
+      "node_modules/onnxruntime-web/dist/ort-wasm-simd-threaded.wasm beside the bundle.";
+    throw new LoadError(message, { cause: error });
+  }
 }
 
 // Answers each line of the standard input with a row of JSON.
 async function main() {
   const model = await load();
-  const { createInterface } = await import("node:readline");
+  const { createInterface } = await importUnbundled("node:readline");
   // As Latin-1 each line comes as a byte string, so its encoding can be checked.
   const input = process.stdin.setEncoding("latin1");
   let number = 0;
@@ -446,8 +566,8 @@ async function main() {
       process.exit(ERROR_STATUS);
     }
     const source = number === 1 ? line.replace(/^\ufeff/, "") : line;
-    const [{ text, finished, p_correct, error }] = await model.generate([source]);
-    const row = { source, output: text, finished, p_correct };
+    const [{ text, finished, truncated, p_correct, error }] = await model.generate([source]);
+    const row = { source, output: text, finished, truncated, p_correct };
     if (error) {
       row.output = null;
       row.error = error;
@@ -459,11 +579,22 @@ async function main() {
 
 // Returns whether Node was started on this file, which may have been named by a link.
 async function isMainProgram() {
-  if (!IS_NODE || !process.argv[1]) return false;
-  const { realpath } = await import("node:fs/promises");
-  const { fileURLToPath } = await import("node:url");
+  // In a bundle, this file's address is that of the user's program.
+  if (!IS_NODE || !process.argv[1] || !import.meta.url?.endsWith("/bison.mjs")) return false;
+  const { realpath } = await importUnbundled("node:fs/promises");
+  const { fileURLToPath } = await importUnbundled("node:url");
   const started = await realpath(process.argv[1]).catch(() => null);
   return started === fileURLToPath(import.meta.url);
 }
 
-if (await isMainProgram()) await main();
+async function runIfMainProgram() {
+  try {
+    if (await isMainProgram()) await main();
+  } catch (error) {
+    if (!(error instanceof LoadError)) throw error;
+    console.error(error.message);
+    process.exitCode = ERROR_STATUS;
+  }
+}
+
+runIfMainProgram();

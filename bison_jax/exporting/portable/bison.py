@@ -1,7 +1,7 @@
-"""Runs the model in this folder. It needs only onnxruntime, tokenizers and NumPy.
+"""Runs the model in this folder. It needs Python 3.10 or later, and requirements.txt.
 
 python bison.py < sources.txt      writes a row of JSON for each line
-bison.load(folder).generate([...]) gives objects with text, finished, p_correct and error
+bison.load(folder).generate([...]) gives objects with text, finished, truncated, p_correct and error
 
 In an exported folder, this file holds its own copy of the modules of bison_jax that it uses.
 """
@@ -24,7 +24,7 @@ from bison_jax.text.forms import Forms
 from bison_jax.text.pieces import split
 from bison_jax.text.strict_json import fault
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _FIRST_TRY_SLOTS = 512  # They are doubled until the output ends, loops, or has the model's limit.
 _LOOP_TAIL_TOKENS = 8  # An output loops if this many of its last tokens repeat.
@@ -32,6 +32,9 @@ _SECOND_TRY_NGRAM = 4  # After a loop, no n-gram of this size may occur twice.
 _NO_NGRAM_BAN = 2**30  # No output has an n-gram of this size.
 # Python reads a byte that is not UTF-8 as a lone surrogate. A NUL is a sign of UTF-16.
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
+_LONE_SURROGATE = re.compile("[\ud800-\udfff]")
+_LINE_BREAK = re.compile(r"\r\n|[\r\n]")
+_INVALID_JSON = "The model wrote no valid JSON for this source. Try other words."
 _ERROR_STATUS = 2
 
 
@@ -40,6 +43,7 @@ class Generation(NamedTuple):
     finished: bool = True  # false if the output reached its limit before the model ended it
     p_correct: float | None = None  # the chance that it is exactly right, if dev could tell
     error: str | None = None  # why there is no output
+    truncated: bool = False  # true if the source was cut
 
 
 class PieceOutput(NamedTuple):
@@ -92,10 +96,11 @@ class Model:
 
     def __init__(self, folder: Path, threads: int | None) -> None:
         self.settings = json.loads((folder / "settings.json").read_bytes())
-        if self.settings["format_version"] > FORMAT_VERSION:
-            raise ValueError(f"{folder} is of a newer format. Use the bison.py that came with it.")
+        if self.settings["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"{folder} is of another format. Use the bison.py that came with it.")
         tokenizer = ExportedTokenizer(folder, self.settings)
-        self.codec = Forms(tokenizer, bool(self.settings["in_letters"]), self.settings["unit"])
+        unit_pattern = self.settings["patterns"]["unit"]
+        self.codec = Forms(tokenizer, bool(self.settings["in_letters"]), unit_pattern)
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or self.settings["threads"]
@@ -140,15 +145,25 @@ class Model:
         return PieceOutput(codes.tolist(), float(log_probs.sum()), finished)
 
     def _generate_one(self, source: str) -> Generation:
+        if not isinstance(source, str):
+            raise TypeError("Each source must be a text.")
         if not source.strip() and not self.settings["reads_blanks"]:
             return Generation("")
+        if surrogate := _LONE_SURROGATE.search(source):
+            line = _line_after(source[: surrogate.start()])
+            return _failure(f"Line {line} of the source has half of a character. Remove it.")
 
         # 1. Split and encode the source. The parts are white space and pieces in turn.
         parts = self._split_if_long(source)
         pieces = [self.codec.encode(text) for text in parts[1::2]]
         max_tokens = self.settings["source_tokens"]
-        if not self.settings["cut"] and any(len(piece) > max_tokens for piece in pieces):
-            return _failure(f"The source has more than {max_tokens} tokens in one piece.")
+        too_long = [index for index, piece in enumerate(pieces) if len(piece) > max_tokens]
+        if too_long and not self.settings["cut"]:
+            line = _line_after("".join(parts[: 2 * too_long[0] + 1]))
+            return _failure(
+                f"The text from line {line} of the source is too long: this model reads "
+                f"{max_tokens} tokens (words or parts of words) at once. Shorten it."
+            )
 
         # 2. Put each piece's output in its place.
         outputs = [self.write(self._cut_to_fit(piece)) for piece in pieces]
@@ -156,12 +171,11 @@ class Model:
         text = "".join(parts)
 
         # 3. Check the whole.
-        if self.settings["json_keys"] is not None:
-            reason = fault(text, self.settings["json_keys"])
-            if reason:
-                return _failure(f"The model wrote no valid JSON: {reason}.")
+        json_keys = self.settings["json_keys"]
+        if json_keys is not None and fault(text, json_keys):
+            return _failure(_INVALID_JSON)
         finished = all(output.finished for output in outputs)
-        return Generation(text, finished, self._p_correct(outputs))
+        return Generation(text, finished, self._p_correct(outputs), truncated=bool(too_long))
 
     def _split_if_long(self, source: str) -> list[str]:
         split_above = self.settings["split_above"]  # 0 is never
@@ -195,6 +209,11 @@ def _failure(error: str) -> Generation:
     return Generation("", finished=False, error=error)
 
 
+def _line_after(text: str) -> int:
+    """Returns the number of the line on which the text after this one starts."""
+    return len(_LINE_BREAK.split(text))
+
+
 def _is_looping(output_codes: list[int], source_codes: list[int]) -> bool:
     """Returns whether the output's last tokens recur in it, and more often than in the source."""
     output = [token_of(code) for code in output_codes]
@@ -213,6 +232,7 @@ def _as_row(source: str, generation: Generation) -> dict[str, Any]:
         "source": source,
         "output": generation.text,
         "finished": generation.finished,
+        "truncated": generation.truncated,
         "p_correct": generation.p_correct,
     }
     if generation.error:
