@@ -460,7 +460,9 @@ function isValidJson(text, knownKeys) {
 
 const IS_NODE = typeof process === "object" && Boolean(process.versions?.node);
 
-const INSTALL = `Run "npm install" in the model's folder.`;
+const NO_RUNTIME =
+  `The runtime did not load. Run "npm install" in the model's folder, ` +
+  "and keep the node_modules that it makes with that folder.";
 
 const importUnbundled = (name) => import(/* webpackIgnore: true */ /* @vite-ignore */ name);
 
@@ -472,6 +474,7 @@ export async function load(folder) {
   const tokenizer = await opening("tokenizer.json", (bytes) =>
     newTokenizer(Tokenizer, parseJson(bytes), settings),
   );
+  if (folder && !IS_NODE) ort.env.wasm.wasmPaths ??= await servedWasmPaths(folder);
   const session = await opening("model.onnx", (bytes) => newSession(ort, bytes));
   return new Model(ort, session, tokenizer, settings);
 }
@@ -491,8 +494,17 @@ async function importLibraries() {
   try {
     return await Promise.all([runtime, tokenizers]);
   } catch (error) {
-    throw new LoadError(`The runtime did not load. ${INSTALL}`, { cause: error });
+    throw new LoadError(NO_RUNTIME, { cause: error });
   }
+}
+
+// Vite and webpack bring the runtime's WebAssembly along, but esbuild leaves it in the folder.
+async function servedWasmPaths(folder) {
+  const address = `${folder}/node_modules/onnxruntime-web/dist/ort-wasm-simd-threaded.wasm`;
+  const response = await fetch(address, { method: "HEAD" }).catch(() => null);
+  // The status does not tell, since many servers give their start page for a file that they lack.
+  const isServed = response?.headers.get("content-type") === "application/wasm";
+  return isServed ? { wasm: response.url } : undefined;
 }
 
 function addressOf(folder, name) {
@@ -543,10 +555,7 @@ async function newSession(ort, graph) {
     return await inTurn(() => ort.InferenceSession.create(graph));
   } catch (error) {
     if (!String(error).includes("no available backend")) throw error;
-    const message =
-      `The runtime did not load. ${INSTALL} If you bundle with esbuild, also copy ` +
-      "node_modules/onnxruntime-web/dist/ort-wasm-simd-threaded.wasm beside the bundle.";
-    throw new LoadError(message, { cause: error });
+    throw new LoadError(NO_RUNTIME, { cause: error });
   }
 }
 
