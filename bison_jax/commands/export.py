@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="a folder in state/; default: the latest",
     )
+    flags.add_description(parser)
     parser.set_defaults(overrides=[])
 
 
@@ -67,6 +68,7 @@ def _export_to_onnx(arguments: argparse.Namespace, folder: epath.Path) -> None:
     from bison_jax.inference.saved_model import find_model
 
     saved = find_model(arguments.model or arguments.workdir)
+    saved = saved._replace(settings=flags.with_description(saved.settings, arguments))
     comparison = export(saved, folder, arguments.int8)
     print(f"{checking.as_text(comparison)}\nTo use it, see {arguments.output}/README.md.")
 
@@ -83,4 +85,5 @@ def _export_checkpoint(arguments: argparse.Namespace, folder: epath.Path) -> Non
     with place_of(arguments.workdir) as place:
         config = identity.config_of(place.path)
         flags.apply_overrides(config, arguments.overrides)
+        flags.describe(config, arguments)
         export(place, config, arguments.step, folder)

@@ -1,12 +1,15 @@
 """Declares the flags that several commands share, and parses their values."""
 
 import argparse
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
 from bison_jax.config import Config, override
+from bison_jax.data.files import checked_text
 from bison_jax.decoding.controls import CONTROLS
 from bison_jax.errors import UserError
+from bison_jax.settings import Settings
 
 
 def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
@@ -76,6 +79,31 @@ def add_input_format(parser: argparse.ArgumentParser) -> None:
 def add_encoding_and_sheet(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", metavar="NAME", help="such as cp1252 (UTF-8, 16 or 32)")
     parser.add_argument("--sheet", metavar="NAME", help="of a workbook (the one that fits)")
+
+
+def add_description(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--about", metavar="TEXT", help="what the model does, for pages and card")
+    parser.add_argument("--example", metavar="TEXT", help="a source that they offer to try")
+
+
+def given_description(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Returns what the user gave of --about and --example. A blank text takes the old one away."""
+    description = {}
+    for name in ("about", "example"):
+        text = getattr(arguments, name)
+        if text is not None:
+            description[name] = checked_text(text, f"--{name}") if text.strip() else None
+    return description
+
+
+def with_description(settings: Settings, arguments: argparse.Namespace) -> Settings:
+    return dataclasses.replace(settings, **given_description(arguments))
+
+
+def describe(config: Config, arguments: argparse.Namespace) -> None:
+    """Puts --about and --example into the config, as they are: "none" is a text like any other."""
+    for name, text in given_description(arguments).items():
+        setattr(config.data, name, text)
 
 
 def positive_int(text: str) -> int:

@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config(parser, required=False)
     parser.add_argument("--workdir", metavar="DIR", help="a folder or gs:// path (runs/NAME)")
     flags.add_encoding_and_sheet(parser)
+    flags.add_description(parser)
     parser.add_argument(
         "--dry_run", action="store_true", help="show the data and the expected time, and stop"
     )
@@ -66,6 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
     workdir = arguments.workdir or _default_workdir(arguments)
     results = train(config, workdir, started=started)
     if hosts.index() == 0:
+        _refuse_unsaved_description(arguments, workdir)
         _print_results(arguments, config, workdir, results)
 
 
@@ -73,6 +75,20 @@ def _default_workdir(arguments: argparse.Namespace) -> str:
     """Names the workdir after the file or the config: data/pairs.csv.gz gives runs/pairs."""
     file_name = Path(arguments.file or arguments.config or "").name.removesuffix(".gz")
     return f"runs/{Path(file_name).stem}"
+
+
+def _refuse_unsaved_description(arguments: argparse.Namespace, workdir: str) -> None:
+    """Raises if --about or --example came too late, since a finished run is never changed."""
+    from bison_jax import formats
+    from bison_jax.training.workdir import place_of
+
+    for name, text in flags.given_description(arguments).items():
+        saved = formats.read_settings(place_of(workdir).path / "model")
+        if saved[name] != text:
+            raise UserError(
+                f"The run in {workdir} was finished before, and keeps its own --{name}. Give the "
+                "new one to `bison-jax serve` or `bison-jax export`, or train in another --workdir."
+            )
 
 
 def _print_results(
@@ -117,6 +133,7 @@ def _build_config(arguments: argparse.Namespace) -> Config:
 
     shortcut_words = [f"--config.{key}={value}" for key, value in shortcuts.items()]
     flags.apply_overrides(config, [*shortcut_words, *arguments.overrides])
+    flags.describe(config, arguments)
     return config
 
 

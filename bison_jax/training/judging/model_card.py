@@ -6,6 +6,7 @@ import re
 
 from bison_jax.runtime import VERSION
 from bison_jax.scoring.tally import Scores
+from bison_jax.settings import Settings
 from bison_jax.text import fields
 from bison_jax.training.judging import selection
 from bison_jax.training.running.preparing import Prepared
@@ -44,6 +45,10 @@ Read these before you share it. The licences of the encoder and of the data may 
 _RARE_TOKENS_WARNING = (
     "\n**Without `train.freeze_rare`, as here, they show single rows' tokens too.**\n"
 )
+_ABOUT_LABEL = "What it is for:"
+_EXAMPLE_LABEL = "A source to try:"
+_DESCRIPTION = re.compile(rf"^({_ABOUT_LABEL}|{_EXAMPLE_LABEL})\n\n(    .*\n)+\n", re.MULTILINE)
+_TITLE = re.compile(r"^# .*\n\n", re.MULTILINE)
 
 
 def text(run: Prepared, step: int, results: dict[str, Scores]) -> str:
@@ -66,7 +71,19 @@ def text(run: Prepared, step: int, results: dict[str, Scores]) -> str:
     privacy = _PRIVACY
     if not run.config.train.freeze_rare:
         privacy += _RARE_TOKENS_WARNING
-    return "\n".join([*lines, privacy])
+    return with_description("\n".join([*lines, privacy]), run.model.settings)
+
+
+def with_description(card: str, settings: Settings) -> str:
+    """Returns the card with these settings' `about` and `example` under its title, and no other."""
+    description = ""
+    for label, words in ((_ABOUT_LABEL, settings.about), (_EXAMPLE_LABEL, settings.example)):
+        if words:
+            description += f"{label}\n\n{_as_code_block(words)}\n"
+    card = _DESCRIPTION.sub("", card)
+    title = _TITLE.search(card)
+    place = title.end() if title else 0
+    return card[:place] + description + card[place:]
 
 
 def _origin(run: Prepared) -> tuple[str, bool]:
@@ -122,3 +139,8 @@ def _as_code(text: str) -> str:
     """Puts a user's text in a table's cell, so that nothing in it is markup."""
     plain = re.sub(r"[`|\s]+", " ", text)
     return f"`{plain}`"
+
+
+def _as_code_block(text: str) -> str:
+    """Indents a user's text, so that nothing in it is markup, and no line of it ends the block."""
+    return "".join(f"    {line}\n" for line in text.splitlines())
