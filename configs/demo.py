@@ -8,6 +8,10 @@ def get_config() -> bison_jax.Config:
     config.model.name = "google/bert_uncased_L-2_H-128_A-2"
     config.model.dropout = 0.0
     config.data.task = "demo"
+    config.data.about = (
+        "It reads a rule with two conditions, and asks you about each until it can answer your "
+        "question. It has learnt only made-up rules of the form “You get the … if you … and ….”"
+    )
     config.data.max_source_length = 48
     config.data.max_target_length = 10
     config.train.epochs = 2

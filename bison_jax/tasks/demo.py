@@ -5,6 +5,7 @@ open condition, "No" once one has failed, "Yes" when both hold, and "Irrelevant"
 is about something else.
 """
 
+import contextlib
 import itertools
 import random
 from dataclasses import replace
@@ -12,6 +13,7 @@ from dataclasses import replace
 from bison_jax.config import DataConfig
 from bison_jax.errors import UserError
 from bison_jax.tasks import dailydialog, sharc
+from bison_jax.tasks.conversation import Conversation
 from bison_jax.tasks.sharc.dialogue import Dialogue, FollowUp
 from bison_jax.tasks.splits import Splits, paths
 
@@ -34,12 +36,8 @@ _OTHER_QUESTIONS = ("When does the library open?", "Is the road closed?", "Where
 # The replies that a user may have given so far. A rule has an example for each sequence.
 _REPLY_SEQUENCES = ((), ("Yes",), ("No",), ("Yes", "Yes"), ("Yes", "No"))
 _HELD_OUT_RULES = 20  # for dev, and as many for test
-# A page suggests these as the rule text, the situation and the question.
-_EXAMPLE_REPLIES = (
-    "You get the grant if you keep bees and live in Wales.",
-    "",
-    "Can I get the grant?",
-)
+# A page suggests these as the rule text and the question.
+_EXAMPLE_REPLIES = ("You get the grant if you keep bees and live in Wales.", "Can I get the grant?")
 
 
 def _splits(data: DataConfig) -> Splits:
@@ -89,5 +87,22 @@ def _dialogues_about(
     return dialogues
 
 
-TASK = replace(sharc.TASK, title="synthetic demo", splits=_splits, example_replies=_EXAMPLE_REPLIES)
+def _conversation(columns: list[str]) -> Conversation:
+    """Holds ShARC's conversation, but asks for no situation, since no training row has one."""
+    conversation = sharc.TASK.conversation(columns)
+    rule = yield next(conversation)
+    conversation.send(rule)
+    reply = ""  # to the prompt for a situation
+    with contextlib.suppress(StopIteration):
+        while True:
+            reply = yield conversation.send(reply)
+
+
+TASK = replace(
+    sharc.TASK,
+    title="synthetic demo",
+    splits=_splits,
+    conversation=_conversation,
+    example_replies=_EXAMPLE_REPLIES,
+)
 DIALOGUE_TASK = replace(dailydialog.TASK, title="synthetic dialogue", splits=_splits)
