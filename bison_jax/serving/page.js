@@ -1,37 +1,29 @@
-// The page holds a conversation with the model, and replays how each output was uncovered.
-// Every text from the user or the model enters the page through textContent, and so stays text.
+// The page holds a conversation with the model. With a model of pairs, each has only one answer.
+import {
+  NO_VALID_JSON,
+  answerElement,
+  byId,
+  element,
+  failure,
+  introduction,
+  textElement,
+  tooLongForModel,
+  tooLongForPage,
+} from "./common.mjs";
+import { hideExplanation, showExplanation } from "./explanation.js";
 
-const HINT = "Point at a token, or move to it with Tab, to see what it drew on in the source.";
 const TIMEOUT_SECONDS = 90;
-const STEP_MILLISECONDS = 350;
-const MAX_PLAYBACK_MILLISECONDS = 4000; // A long output is replayed with shorter steps.
-const MAX_SHOWN_CHANCE = 0.99; // The page never promises that an output is right.
-const MAX_HIGHLIGHT = 0.75; // the strength of the colour behind the source's most used segment
 
-let currentTurn = null; // the server's description of the model, with its prompt for the user
+let model = null; // the server's description of it
+let currentTurn = null; // the prompt for the user, and whether a blank reply will do
 let replies = []; // all that was said in this conversation, by both sides
-let transcript = []; // the lines on show, each as { speaker, text, className }
-let lastModelTurn = null; // the replies and the lines from before the model's last output
-let playbackTimer = null;
+// A line of a transcript has a `speaker`, and the user's `text` or the model's `answer` and `note`.
+let transcript = []; // the lines of `replies`
+let lastModelTurn = null; // the replies, the lines and the template that led to the last answer
+let suggestion = ""; // what the page itself last put into the box
 let taskQueue = Promise.resolve();
 let failedTask = null; // It is tried again when the user gives the API key.
 let isSending = false;
-
-function byId(id) {
-  return document.getElementById(id);
-}
-
-function textElement(tag, text, className = "") {
-  const element = document.createElement(tag);
-  element.textContent = text;
-  element.className = className;
-  element.dir = "auto";
-  return element;
-}
-
-function percent(share) {
-  return `${Math.round(100 * share)}%`;
-}
 
 // Requests to the server.
 
@@ -73,6 +65,40 @@ function fetchNextTurn(repliesSoFar) {
   return post("page/turn", { replies: repliesSoFar });
 }
 
+// Returns the answer for a source, with what showExplanation needs.
+async function fetchOutput(source, strategy, template) {
+  const excess = tooLongForPage(source, model.max_characters);
+  if (excess) return { ...failure(excess), strategy, tokens: [], segments: [] };
+
+  const output = await post("page/explain", { source, strategy, template });
+  let error = output.error;
+  if (output.readable !== null) error = tooLongForModel(output.readable, output.is_in_pieces);
+  else if (error && model.json_keys) error = NO_VALID_JSON;
+  return { ...output, error, strategy, originOf: originFinder(output, strategy) };
+}
+
+// Origins take a pass for each token. So of a source in several pieces, only the piece that the
+// user points at is explained, as a source of its own.
+function originFinder({ pieces, origins }, strategy) {
+  const originsByPiece = new Map(pieces.length === 1 ? [[0, origins]] : []);
+
+  async function fetchOrigins(piece) {
+    try {
+      const alone = await post("page/explain", { source: pieces[piece], strategy });
+      return alone.origins;
+    } catch (error) {
+      originsByPiece.delete(piece);
+      throw error;
+    }
+  }
+
+  return async ({ piece, index }) => {
+    if (!originsByPiece.has(piece)) originsByPiece.set(piece, fetchOrigins(piece));
+    const originsOfPiece = await originsByPiece.get(piece);
+    return originsOfPiece[index] ?? null;
+  };
+}
+
 // Runs a task once all earlier ones have ended, and shows its error if it fails.
 function enqueue(task) {
   taskQueue = taskQueue.then(async () => {
@@ -91,53 +117,88 @@ function enqueue(task) {
 
 // The conversation.
 
+function isOfPairs() {
+  return model.source_columns.length > 0;
+}
+
 // Lets the model answer if it is its turn, and then prompts the user.
 // `repliesSoFar` go to the server, and `lines` are how the transcript shows them.
-async function advanceConversation(repliesSoFar, lines) {
+// Returns what the box should then hold.
+async function advanceConversation(repliesSoFar, lines, template = null) {
   let turn = await fetchNextTurn(repliesSoFar);
-  if (currentTurn === null) describeModel(turn);
+  if (model === null) describeModel(turn);
+  let takenBack = null;
 
   if ("source" in turn) {
-    const output = await generateAndShow(turn.source);
-    lastModelTurn = { replies: repliesSoFar, lines };
-    repliesSoFar = [...repliesSoFar, output];
-    turn = await fetchNextTurn(repliesSoFar);
-    // A model of pairs ends after every output, which makes none of them a final answer.
-    const isFinal = !("prompt" in turn) && turn.columns.length === 0;
-    lines = [...lines, modelLine(output, isFinal)];
+    const answer = await generateAndExplain(turn.source, template);
+    lastModelTurn = { replies: repliesSoFar, lines, template };
+    const line = { speaker: "model", answer, note: templateNote(template) };
+    if (answer.error) {
+      // The user gets the reply back, to mend it. Any column of a pair may be at fault.
+      const keptCount = isOfPairs() ? 0 : repliesSoFar.length - 1;
+      showTranscript([...lines, line]);
+      takenBack = repliesSoFar[keptCount];
+      repliesSoFar = repliesSoFar.slice(0, keptCount);
+      lines = lines.slice(0, -1);
+      turn = await fetchNextTurn(repliesSoFar);
+    } else {
+      repliesSoFar = [...repliesSoFar, answer.text];
+      turn = isOfPairs() ? {} : await fetchNextTurn(repliesSoFar);
+      // A model of pairs ends after every output, which makes none of them a final answer.
+      if (!("prompt" in turn) && !isOfPairs()) line.speaker = "model, final answer";
+      lines = [...lines, line];
+      showTranscript(lines);
+    }
+  } else {
+    // The last answer is no longer the last word, so no setting may bring its conversation back.
+    lastModelTurn = null;
+    hideExplanation();
+    showTranscript(lines);
   }
 
   // What ended a conversation stays in view until the next one begins.
-  showTranscript(lines);
   if (!("prompt" in turn)) {
     repliesSoFar = [];
     turn = await fetchNextTurn(repliesSoFar);
   }
   currentTurn = turn;
   replies = repliesSoFar;
+  transcript = replies.length > 0 ? lines : [];
   byId("prompt").textContent = turn.prompt;
   byId("ask").hidden = false;
+  return takenBack ?? model.example_replies[replies.length] ?? "";
 }
 
-function modelLine(output, isFinal) {
-  const classes = ["model"];
-  if (!output.trim()) classes.push("empty");
-  if (isFinal) classes.push("final");
-  return { speaker: "model", text: output, className: classes.join(" ") };
+function templateNote(template) {
+  return template ? `This answer fills the template “${template}”. The next one will not.` : "";
+}
+
+// Explains an output for each chosen strategy, and returns the first.
+async function generateAndExplain(source, template) {
+  const strategies = [byId("first").value, byId("second").value].filter(Boolean);
+  const outputs = await Promise.all(strategies.map((name) => fetchOutput(source, name, template)));
+  // The transcript shows the first answer. To compare two, each stands under its tokens.
+  const cardOf = (output) => (outputs.length > 1 ? answerElement(output) : null);
+  showExplanation(outputs.map((output) => ({ ...output, card: cardOf(output) })));
+  byId("options").hidden = false;
+  return outputs[0];
 }
 
 function showTranscript(lines) {
-  transcript = lines;
   const elements = [];
-  for (const { speaker, text, className } of lines) {
-    elements.push(textElement("dt", speaker), textElement("dd", text, className));
+  for (const { speaker, text, answer, note } of lines) {
+    const said = answer ? answerElement(answer, { note }) : textElement("div", "text", text);
+    elements.push(textElement("dt", "muted", speaker), element("dd", answer ? "model" : "", said));
   }
   byId("said").replaceChildren(...elements);
 }
 
-// Fills in the heading, the menus of strategies and the help, once.
-function describeModel({ name, task, strategies, strategy, columns, target, edits }) {
+// Fills in the heading and the menus of strategies, once.
+function describeModel(description) {
+  const { name, task, strategies, strategy } = description;
+  model = description;
   byId("name").textContent = `${name} (${task})`;
+  byId("introduction").replaceChildren(...introduction(model, tryExample));
 
   const makeOptions = () => strategies.map((strategyName) => new Option(strategyName));
   byId("first").replaceChildren(...makeOptions());
@@ -146,201 +207,79 @@ function describeModel({ name, task, strategies, strategy, columns, target, edit
   byId("one-order").hidden = strategies.length > 1;
   byId("first").parentNode.hidden = strategies.length === 1;
   byId("second").parentNode.hidden = strategies.length === 1;
-
-  let help = "Enter sends, and Shift+Enter starts a new line.";
-  if (columns.length > 0) {
-    const columnNames = columns.map((column) => `“${column}”`).join(", then ");
-    const effect = edits ? "returns it edited" : `writes what it learnt as “${target}”`;
-    const whatToType = `Type a text like those under ${columnNames} in the training file.`;
-    help = `${whatToType} The model ${effect}. ${help}`;
-    const example = edits ? "the ferry leaves at noon" : "ferry, noon";
-    byId("reply").placeholder = `For example: ${example}`;
-  }
-  byId("help").textContent = help;
 }
 
-// Takes the sent text out of the box, and offers the next example unless the user has typed on.
-function resetReplyBox(sentText) {
+// Puts a text into the box in place of an old one. What the user has typed since is kept instead.
+function suggest(text, oldText) {
   const box = byId("reply");
-  const typedSince = box.value.startsWith(sentText) ? box.value.slice(sentText.length) : box.value;
-  const example = currentTurn.examples[replies.length] ?? "";
-  box.value = typedSince || example;
-  box.focus();
+  const typedSince = box.value.startsWith(oldText) ? box.value.slice(oldText.length) : box.value;
+  box.value = typedSince || text;
+  suggestion = text;
 }
 
-function restart() {
+async function beginConversation() {
+  const text = await advanceConversation([], []);
+  byId("options").hidden = true;
+  byId("template").value = "";
+  suggest(text, byId("reply").value);
+  byId("reply").focus();
+}
+
+// The example is the first reply of a new conversation. Any further columns stay empty.
+function tryExample(example) {
   enqueue(async () => {
-    await advanceConversation([], []);
-    lastModelTurn = null;
-    byId("result").hidden = true;
-    byId("notice").textContent = "";
-    byId("template").value = "";
-    resetReplyBox(byId("reply").value);
+    await beginConversation();
+    const blanks = model.source_columns.slice(1).map(() => "");
+    const lines = [{ speaker: currentTurn.prompt, text: example }];
+    suggest(await advanceConversation([example, ...blanks], lines), suggestion);
   });
 }
 
 async function sendReply() {
+  if (isSending) return;
   const typed = byId("reply").value;
-  const isBlank = !typed.trim();
-  if (isSending || (isBlank && !currentTurn.optional)) return;
   isSending = true;
   await enqueue(async () => {
-    // A model of pairs reads white space too.
-    const text = currentTurn.columns.length > 0 ? typed : typed.trim();
-    // The first reply of a conversation clears the transcript of the one before.
-    const lines = replies.length > 0 ? [...transcript] : [];
-    if (!isBlank) lines.push({ speaker: byId("prompt").textContent, text });
-    await advanceConversation([...replies, text], lines);
-    resetReplyBox(typed);
+    refuseUnsendable(typed);
+    const text = isOfPairs() ? typed : typed.trim(); // A model of pairs reads white space too.
+    const lines = [...transcript];
+    if (text.trim()) lines.push({ speaker: currentTurn.prompt, text });
+    // A template holds for one answer.
+    if (typedTemplate() === lastModelTurn?.template) byId("template").value = "";
+    suggest(await advanceConversation([...replies, text], lines, typedTemplate()), typed);
+    byId("reply").focus();
+    byId("said").lastElementChild?.scrollIntoView({ block: "nearest" });
   });
   isSending = false;
+}
+
+function refuseUnsendable(text) {
+  if (!text.trim() && !currentTurn.optional) {
+    byId("reply").focus();
+    throw new Error("The box is empty. Type a text, and then send it.");
+  }
+  const excess = tooLongForPage(text, model.max_characters);
+  if (excess) throw new Error(excess);
+  const repliesWithAnswer = replies.length + 2;
+  if (repliesWithAnswer > model.max_replies) {
+    throw new Error("This conversation is as long as the server takes. Press “Start again”.");
+  }
+}
+
+function typedTemplate() {
+  const template = byId("template").value.trim();
+  const excess = tooLongForPage(template, model.max_characters);
+  if (excess) throw new Error(`The template is too long. ${excess}`);
+  return template || null;
 }
 
 // Takes the model's last turn again, so that the conversation goes on from what is shown.
 function regenerate() {
   enqueue(async () => {
-    if (lastModelTurn) await advanceConversation(lastModelTurn.replies, lastModelTurn.lines);
+    if (!lastModelTurn) return;
+    const text = await advanceConversation(lastModelTurn.replies, lastModelTurn.lines, typedTemplate());
+    if (byId("reply").value === suggestion) suggest(text, suggestion);
   });
-}
-
-// The outputs.
-
-// Shows an output for each chosen strategy, and returns the text of the first.
-async function generateAndShow(source) {
-  const template = byId("template").value.trim() || null;
-  const strategies = [byId("first").value, byId("second").value].filter(Boolean);
-  const outputs = await Promise.all(
-    strategies.map((strategy) => post("page/explain", { source, strategy, template })),
-  );
-  const [first] = outputs;
-  byId("notice").textContent = first.warnings.join(" ");
-  byId("source").replaceChildren(...first.source.map(segmentElement));
-  const articles = outputs.map((output, index) => outputElement(output, strategies[index]));
-  byId("outputs").replaceChildren(...articles);
-
-  // Steps are counted from 0, and a template's tokens have the step -1.
-  const steps = outputs.flatMap((output) => output.tokens).map((token) => token.step);
-  byId("step").max = Math.max(-1, ...steps) + 1;
-  byId("hint").textContent = HINT;
-  byId("result").hidden = false;
-  if (matchMedia("(prefers-reduced-motion)").matches) showStep(totalSteps());
-  else play();
-  return first.output;
-}
-
-// `positions` are those of the segment's tokens, and index the `shares` of an output token.
-function segmentElement([text, positions]) {
-  const element = document.createElement("span");
-  element.textContent = text;
-  element.positions = positions;
-  return element;
-}
-
-function outputElement({ output, tokens, warnings, finished, p_correct }, strategy) {
-  let facts = finished ? "Finished." : "Unfinished.";
-  if (p_correct !== null) {
-    const chance = percent(Math.min(p_correct, MAX_SHOWN_CHANCE));
-    facts += ` Its chance to be exactly right is ${chance}.`;
-  }
-  const element = byId("output").content.cloneNode(true);
-  element.querySelector("h2").textContent = strategy;
-  element.querySelector(".slots").append(...tokens.map(slotElement));
-  element.querySelector(".text").textContent = output || "(an empty output)";
-  element.querySelector(".warnings").textContent = warnings.join(" ");
-  element.querySelector(".facts").textContent = facts;
-  element.querySelector(".copy").onclick = (event) => copyOutput(event.target);
-  return element;
-}
-
-// Copies by a selection, since the clipboard's own interface is missing on a plain HTTP address.
-function copyOutput(button) {
-  showStep(totalSteps());
-  getSelection().selectAllChildren(button.parentNode.querySelector(".text"));
-  const wasCopied = document.execCommand("copy");
-  button.textContent = wasCopied ? "Copied" : "Selected: now copy it";
-}
-
-function isFromTemplate(token) {
-  return token.step < 0;
-}
-
-function slotElement(token) {
-  const slot = byId("slot").content.firstElementChild.cloneNode(true);
-  const caption = isFromTemplate(token) ? "given" : percent(token.probability);
-  slot.token = token;
-  slot.querySelector("bdi").textContent = token.label;
-  slot.querySelector("small").textContent = caption;
-  slot.style.setProperty("--probability", token.probability);
-  slot.classList.toggle("given", isFromTemplate(token));
-  for (const eventName of ["pointerenter", "focus", "click"]) {
-    slot.addEventListener(eventName, () => {
-      if (!slot.disabled) highlightSource(slot); // A slot is disabled while it is covered.
-    });
-  }
-  return slot;
-}
-
-// Lights each segment of the source by its share in the slot's token.
-function highlightSource(slot) {
-  const token = slot.token;
-  const segments = [...byId("source").children];
-  const shares = segments.map((segment) => shareOfSegment(token, segment));
-  const topShare = isFromTemplate(token) ? 0 : Math.max(...shares);
-  segments.forEach((segment, index) => {
-    const strength = topShare > 0 ? (MAX_HIGHLIGHT * shares[index]) / topShare : 0;
-    segment.style.setProperty("--share", strength);
-    segment.classList.toggle("most", topShare > 0 && shares[index] === topShare);
-  });
-  for (const other of document.querySelectorAll(".slot")) {
-    other.classList.toggle("shown", other === slot);
-  }
-  const topSegment = segments[shares.indexOf(topShare)];
-  byId("hint").textContent = describeToken(token, topSegment, topShare);
-}
-
-function shareOfSegment(token, segment) {
-  let share = 0;
-  for (const position of segment.positions) share += token.shares[position] ?? 0;
-  return share;
-}
-
-function describeToken(token, topSegment, topShare) {
-  if (isFromTemplate(token)) return `“${token.label}” is the template's.`;
-  let description = `“${token.label}” was uncovered in step ${token.step + 1}. `;
-  if (topShare > 0) {
-    const relation = token.copied ? "It was copied from" : "In the source it attended most to";
-    description += `${relation} “${topSegment.textContent.trim()}” (${percent(topShare)}).`;
-  }
-  return description;
-}
-
-// The replay of the uncovering.
-
-function totalSteps() {
-  return Number(byId("step").max);
-}
-
-// Shows the outputs as they were after this many steps, and stops a replay that is under way.
-function showStep(stepsTaken) {
-  clearTimeout(playbackTimer);
-  byId("step").value = stepsTaken;
-  byId("count").textContent = `step ${stepsTaken} of ${totalSteps()}`;
-  for (const slot of document.querySelectorAll(".slot")) {
-    slot.disabled = slot.token.step >= stepsTaken;
-    slot.classList.toggle("new", slot.token.step === stepsTaken - 1);
-  }
-  for (const output of byId("outputs").children) {
-    const hasCoveredSlot = output.querySelector(":disabled") !== null;
-    output.querySelector(".text").classList.toggle("pending", hasCoveredSlot);
-  }
-}
-
-function play(stepsTaken = 0) {
-  showStep(stepsTaken);
-  if (stepsTaken < totalSteps()) {
-    const pause = Math.min(STEP_MILLISECONDS, MAX_PLAYBACK_MILLISECONDS / totalSteps());
-    playbackTimer = setTimeout(() => play(stepsTaken + 1), pause);
-  }
 }
 
 // The controls.
@@ -353,7 +292,7 @@ function insteadOfDefault(action) {
   };
 }
 
-byId("restart").onclick = restart;
+byId("restart").onclick = () => enqueue(beginConversation);
 byId("unlock").onsubmit = insteadOfDefault(() => enqueue(failedTask));
 byId("ask").onsubmit = insteadOfDefault(sendReply);
 byId("send").onclick = (event) => {
@@ -370,7 +309,5 @@ byId("reply").onkeydown = (event) => {
 byId("options").onsubmit = insteadOfDefault(regenerate);
 byId("first").onchange = regenerate;
 byId("second").onchange = regenerate;
-byId("step").oninput = () => showStep(Number(byId("step").value));
-byId("play").onclick = () => play();
 
-restart();
+enqueue(beginConversation);

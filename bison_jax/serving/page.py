@@ -1,41 +1,46 @@
 """Answers what page.js asks of the server. None of it is a public interface."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
 
+from bison_jax.codec import Codec
+from bison_jax.data.files import checked_text
+from bison_jax.inference import documents
+from bison_jax.inference.documents import Document
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.model import Model
+from bison_jax.serving import limits
 from bison_jax.serving.bodies import JsonObject
 from bison_jax.serving.engine import Engine
 from bison_jax.tasks.conversation import SourceText
 
 _WHITE_SPACE_SIGNS = str.maketrans({" ": "␣", "\n": "↵", "\r": "↵", "\t": "⇥"})
 _UNKNOWN_TOKENS = ("[UNK]", "<unk>")
-_REPLACEMENT_CHARACTER = "\ufffd"  # what the bytes of an incomplete character decode to
+_REPLACEMENT_CHARACTER = "\ufffd"
 _PARTIAL_CHARACTER_LABEL = "…"
-_SPECIAL_TOKENS_PER_SOURCE = 2  # one before the text, and one after it
 _SHARE_DIGITS = 3
-
-
-class _SourceSegment(NamedTuple):
-    """Holds a stretch of the source's text, which the page can light up as one."""
-
-    text: str
-    positions: list[int]  # of its tokens in the encoded source; none for a gap between tokens
 
 
 def describe_model(model: Model, name: str) -> JsonObject:
     settings = model.settings
     task = model.codec.task
+    statistics = model.codec.statistics
     return {
         "name": name,
         "task": task.title,
         "strategies": model.strategies,
         "strategy": settings.strategy,
-        "examples": task.example_replies,
-        "columns": settings.source_columns if task.is_of_pairs else [],
-        "target": settings.target_column,
-        "edits": model.codec.statistics.split_above > 0,
+        "example_replies": task.example_replies,
+        "max_characters": limits.MAX_CHARACTERS,
+        "max_replies": limits.MAX_TEXTS,
+        # The exported page finds these in settings.json, under the same names.
+        "about": settings.about,
+        "example": settings.example,
+        "source_columns": settings.source_columns if task.is_of_pairs else [],
+        "target_column": settings.target_column,
+        "is_editing": statistics.split_above > 0,
+        "json_keys": statistics.json_keys,
     }
 
 
@@ -64,50 +69,93 @@ def next_turn(model: Model, replies: list[str]) -> JsonObject:
 
 
 async def explain(engine: Engine, source: str, controls: JsonObject) -> JsonObject:
-    """Generates one output, and says what each of its tokens drew on in the source."""
-    (generations,) = await engine.generate([source], controls)
-    generation = generations[0]
+    """Generates one output, and says of each token which piece of the source it is for.
 
-    labels = _token_labels(engine.model, generation)
-    tokens: list[JsonObject] = [
-        {"label": label, "step": step, "probability": math.exp(log_prob), "shares": []}
-        for label, step, log_prob in zip(
-            labels, generation.order, generation.log_probs, strict=True
-        )
-    ]
-    # There are no attributions for a baseline, or for a source that was read in pieces.
-    attributions = await engine.sources_of(generation)
-    for token, (is_copied, shares) in zip(tokens, attributions, strict=False):
-        token["copied"] = is_copied
-        token["shares"] = [round(share, _SHARE_DIGITS) for share in shares.tolist()]
+    If there is only one piece, `origins` says what each token drew on in it. If the source is too
+    long, `readable` is its text up to the limit, and there is no output.
+    """
+    codec = engine.model.codec
+    is_whole = "template" in controls
+    document = documents.read(
+        codec, checked_text(source, "The source"), cut=True, is_whole=is_whole
+    )
+    readable = None if codec.settings.cuts_sources else _readable_part(codec, document)
+    if readable is None:
+        ((generation,),) = await engine.generate([source], controls)
+    else:
+        generation = Generation(source, "", [], [], truncated=False, finished=False)
 
+    by_piece = list(_by_piece(generation, document))
+    tokens = []
+    for piece, of_piece in enumerate(by_piece):
+        tokens += _tokens(codec, of_piece, piece)
+    origins = await engine.sources_of(by_piece[0]) if len(by_piece) == 1 else []
     return {
-        "output": generation.text,
-        "tokens": tokens,
-        "source": _source_segments(engine.model, generation.source),
+        "text": generation.text,
         "finished": generation.finished,
+        "truncated": generation.truncated,
         "p_correct": generation.p_correct,
-        "warnings": _warnings(generation),
+        "error": generation.error,
+        "readable": readable,
+        "is_in_pieces": codec.statistics.split_above > 0 and not is_whole,
+        "pieces": document.texts,
+        "segments": _source_segments(codec, document),
+        "tokens": tokens,
+        "origins": [
+            {"copied": is_copied, "shares": shares.astype(float).round(_SHARE_DIGITS).tolist()}
+            for is_copied, shares in origins
+        ],
     }
 
 
-def _warnings(generation: Generation) -> list[str]:
-    warnings = []
-    if generation.truncated:
-        warnings.append("The source is longer than the model can read, and was cut.")
-    if generation.error:
-        warnings.append(generation.error)
-    elif not generation.finished:
-        warnings.append("The output is unfinished: it reached a limit before the model ended it.")
-    return warnings
+def _readable_part(codec: Codec, document: Document) -> str | None:
+    """Returns the source up to where a piece first passes the limit, or None if all pieces fit."""
+    before = ""
+    for gap, text, encoded in zip(document.gaps, document.texts, document.read, strict=False):
+        before += gap
+        if encoded.was_cut:
+            _, _, end = codec.located_tokens(text)[: documents.max_piece_tokens(codec)][-1]
+            return before + text[:end]
+        before += text
+    return None
 
 
-def _token_labels(model: Model, generation: Generation) -> list[str]:
+def _by_piece(generation: Generation, document: Document) -> Iterator[Generation]:
+    """Yields the generation's tokens for each piece, with that piece as their source."""
+    start = 0
+    for text, length in zip(document.texts, generation.piece_lengths, strict=False):
+        span = slice(start, start + length)
+        yield replace(
+            generation,
+            source=text,
+            token_ids=generation.token_ids[span],
+            codes=generation.codes[span],
+            tokens=generation.tokens[span],
+            order=generation.order[span],
+            log_probs=generation.log_probs[span],
+            pieces=1,
+        )
+        start += length
+
+
+def _tokens(codec: Codec, generation: Generation, piece: int) -> list[JsonObject]:
+    labels = _token_labels(codec, generation)
+    return [
+        {
+            "label": label,
+            "step": generation.order[index],
+            "probability": math.exp(generation.log_probs[index]),
+            "piece": piece,
+            "index": index,  # in its piece
+        }
+        for index, label in enumerate(labels)
+    ]
+
+
+def _token_labels(codec: Codec, generation: Generation) -> list[str]:
     """Labels each token with the text that it adds to the output. White space becomes a sign."""
-    codec = model.codec
-    is_fixed_answer = codec.answers and generation.text in codec.answers
-    if generation.pieces > 1 or is_fixed_answer:
-        # Such a text is not decoded token by token, so the vocabulary's spellings stand in.
+    if generation.text in codec.answers:
+        # A fixed answer is not decoded token by token, so the vocabulary's spellings stand in.
         return [token.removeprefix("##") or token for token in generation.tokens]
 
     labels = []
@@ -131,24 +179,38 @@ def _label_of(token: str, added_text: str) -> str:
     return label
 
 
-def _source_segments(model: Model, source: str) -> list[_SourceSegment]:
-    """Splits the whole source into the stretches of its tokens, and the gaps between them.
+def _source_segments(codec: Codec, document: Document) -> list[JsonObject]:
+    """Splits the whole source into stretches that the page can light up as one."""
+    segments = [_segment(document.gaps[0], piece=None)]
+    for piece, (text, gap) in enumerate(zip(document.texts, document.gaps[1:], strict=False)):
+        segments += _piece_segments(codec, text, piece)
+        segments.append(_segment(gap, piece=None))
+    return segments
 
-    "a b" gives ("a", [1]), (" ", []), ("b", [2]) and ("", []). Several tokens share a segment
+
+def _piece_segments(codec: Codec, text: str, piece: int) -> list[JsonObject]:
+    """Splits a piece into the stretches of its tokens, and the gaps between them.
+
+    "a b" gives "a" at [1], " " at [], "b" at [2] and "" at []. Several tokens share a segment
     where they are the bytes of one character.
     """
-    spans = model.codec.located_tokens(source)
-    max_tokens = model.settings.max_source_length - _SPECIAL_TOKENS_PER_SOURCE
-    spans = spans[-max_tokens:] if model.codec.keeps_source_end else spans[:max_tokens]
+    spans = codec.located_tokens(text)
+    max_tokens = documents.max_piece_tokens(codec)
+    spans = spans[-max_tokens:] if codec.keeps_source_end else spans[:max_tokens]
 
-    segments: list[_SourceSegment] = []
-    offset = 0  # The segments so far hold source[:offset].
+    segments = []
+    offset = 0  # The segments so far hold text[:offset].
     for position, (_, start, end) in enumerate(spans, 1):  # Position 0 is a special token.
         if start > offset:
-            segments.append(_SourceSegment(source[offset:start], []))
+            segments.append(_segment(text[offset:start], piece))
         if end > offset or not segments:
-            segments.append(_SourceSegment(source[max(start, offset) : end], []))
-        segments[-1].positions.append(position)
+            segments.append(_segment(text[max(start, offset) : end], piece))
+        segments[-1]["positions"].append(position)
         offset = max(offset, end)
-    segments.append(_SourceSegment(source[offset:], []))
+    segments.append(_segment(text[offset:], piece))
     return segments
+
+
+def _segment(text: str, piece: int | None) -> JsonObject:
+    """The positions will be those of its tokens in the encoded piece."""
+    return {"text": text, "piece": piece, "positions": []}
