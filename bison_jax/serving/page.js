@@ -1,6 +1,5 @@
 // The page holds a conversation with the model. With a model of pairs, each has only one answer.
 import {
-  NO_VALID_JSON,
   answerElement,
   byId,
   element,
@@ -13,6 +12,7 @@ import {
 import { hideExplanation, showExplanation } from "./explanation.js";
 
 const TIMEOUT_SECONDS = 90;
+const NO_VALID_JSON = "The model wrote no valid JSON for this source. Try other words.";
 
 let model = null; // the server's description of it
 let currentTurn = null; // the prompt for the user, and whether a blank reply will do

@@ -69,10 +69,6 @@ export function failure(error) {
   return { text: "", finished: false, truncated: false, p_correct: null, error };
 }
 
-export const NO_VALID_JSON =
-  "The model wrote no valid JSON for this text. Reword or shorten the text, so that it is more " +
-  "like those that the model was trained on.";
-
 // `readable` is the source up to the place where it, or one of its pieces, passes the model's limit.
 export function tooLongForModel(readable, isInPieces) {
   const lines = readable.trimEnd().split(/\r\n|\r|\n/);

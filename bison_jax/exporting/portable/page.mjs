@@ -1,13 +1,5 @@
 // The page shows the output as the user types. The model runs in worker.mjs, so it blocks no key.
-import {
-  NO_VALID_JSON,
-  answerElement,
-  byId,
-  failure,
-  introduction,
-  tooLongForModel,
-  tooLongForPage,
-} from "./common.mjs";
+import { answerElement, byId, failure, introduction, tooLongForModel, tooLongForPage } from "./common.mjs";
 
 const MAX_SOURCE_CHARACTERS = 200_000;
 
@@ -71,10 +63,8 @@ const HANDLERS = {
   },
 
   answered({ generation, changes }) {
-    const isFaultyJson = generation.error && settings.json_keys;
-    const answer = isFaultyJson ? failure(NO_VALID_JSON) : generation;
     const milliseconds = Math.round(performance.now() - startTime);
-    showOutput(`It took ${milliseconds} ms.`, answerElement(answer, { changes }));
+    showOutput(`It took ${milliseconds} ms.`, answerElement(generation, { changes }));
   },
 };
 
@@ -84,6 +74,6 @@ worker.onmessage = ({ data }) => {
 };
 worker.onerror = () => {
   const cure = "Copy the whole exported folder here again, or export the model again.";
-  HANDLERS.stopped({ error: `The file worker.mjs or changes.mjs did not load. ${cure}` });
+  HANDLERS.stopped({ error: `The file worker.mjs, bison.mjs or changes.mjs did not load. ${cure}` });
 };
 byId("source").oninput = update;

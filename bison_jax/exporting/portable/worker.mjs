@@ -1,4 +1,5 @@
 // Runs the model for page.mjs, piece by piece, and remembers each piece's output.
+import { load } from "./bison.mjs";
 import { changesBetween } from "./changes.mjs";
 
 const MAX_CACHED_PIECES = 20_000;
@@ -6,14 +7,6 @@ const MAX_CACHED_PIECES = 20_000;
 const cache = new Map(); // from a piece's text to { output, changes }, the oldest first
 let latest = null; // the page's last message, as { request, source }
 let isBusy = false;
-
-async function loadModel() {
-  const { load } = await import("./bison.mjs").catch((cause) => {
-    const cure = "In this page's folder, run “npm install”, and then load the page again.";
-    throw new Error(`The file bison.mjs or a library did not load (${cause.message}). ${cure}`);
-  });
-  return load();
-}
 
 // Lets the page's messages in.
 function pause() {
@@ -45,8 +38,9 @@ async function answer(model, { request, source }) {
 
   const outputs = [];
   const changes = [[null, document.gaps[0]]];
-  const total = document.texts.length;
-  for (const [done, text] of document.texts.entries()) {
+  const texts = document.error ? [] : document.texts;
+  const total = texts.length;
+  for (const [done, text] of texts.entries()) {
     if (!cache.has(text)) {
       if (total > 1) postMessage({ kind: "progress", request, done, total });
       await writePiece(model, text);
@@ -93,7 +87,7 @@ function stop(error) {
 }
 
 try {
-  const model = await loadModel();
+  const model = await load();
   self.onmessage = ({ data }) => {
     latest = data;
     answerLatest(model).catch((error) => {
