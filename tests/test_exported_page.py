@@ -18,8 +18,8 @@ TEXT_WITHOUT_TAG = """(tag) => [...document.querySelector("#output .text").child
 # Each new piece of a long text brings one report of progress.
 RECORD_PROGRESS = """() => {
     window.progress = [];
-    const record = (changes) => progress.push(...changes.map((x) => x.addedNodes[0].textContent));
-    new MutationObserver(record).observe(document.getElementById("status"), { childList: true });
+    const line = document.getElementById("status");
+    new MutationObserver(() => progress.push(line.textContent)).observe(line, { childList: true });
 }"""
 LONG_LINE = "a b c d e f g h " * 5
 
@@ -55,8 +55,11 @@ def folder(exported, tmp_path):
     return shutil.copytree(exported, tmp_path / "copy", symlinks=True)
 
 
-def type_in(page, source):
-    page.fill("#source", source)
+def paste(page, source):
+    """Changes the text at once, as pasting does. `fill` would send an event for each line."""
+    page.wait_for_selector("#source")
+    page.eval_on_selector("#source", "(box, text) => { box.value = text; }", source)
+    page.dispatch_event("#source", "input")
     page.wait_for_selector("#output:not(.outdated) .answer")
 
 
@@ -69,7 +72,7 @@ def test_it_shows_its_owners_words_and_marks_changes_as_text(page, editor):
     expect(page.locator("#source")).to_have_value("a B c")
     expect(page.locator(".about")).to_have_text(MARKUP)
     for source in ("<img src=x> B", "é c, d d d. A\nb"):
-        type_in(page, source)
+        paste(page, source)
         assert page.evaluate(TEXT_WITHOUT_TAG, "INS") == source
         assert page.evaluate(TEXT_WITHOUT_TAG, "DEL") == editor.generate([source])[0].text
     assert page.locator("img").count() == 0
@@ -78,12 +81,12 @@ def test_it_shows_its_owners_words_and_marks_changes_as_text(page, editor):
 def test_a_long_text_is_all_marked_and_only_its_changed_piece_runs_again(page):
     lines = [f"{'a b ' * 3}{number} d" for number in range(200)]
     page.evaluate(RECORD_PROGRESS)
-    type_in(page, "\n".join(lines))
+    paste(page, "\n".join(lines))
     assert len(reports_of_progress(page)) == 200
     assert page.evaluate(TEXT_WITHOUT_TAG, "INS") == "\n".join(lines)
 
     lines[150] = "c c d"
-    type_in(page, "\n".join(lines))
+    paste(page, "\n".join(lines))
     assert reports_of_progress(page) == ["Working: 150 of 200 pieces are done."]
 
     assert page.locator("del").count() > 0
@@ -93,7 +96,7 @@ def test_a_long_text_is_all_marked_and_only_its_changed_piece_runs_again(page):
 
 
 def test_a_text_that_is_too_long_is_told_its_line(page):
-    type_in(page, f"a b\n\n{LONG_LINE}\nc")
+    paste(page, f"a b\n\n{LONG_LINE}\nc")
     expect(page.locator(".failed")).to_contain_text("Line 3 has a sentence that is too long")
     expect(page.locator(".failed")).to_contain_text("h a b c d e f”")
 
@@ -102,7 +105,7 @@ def test_it_says_that_a_source_was_truncated(browser, folder):
     settings = json.loads((folder / "settings.json").read_text())
     (folder / "settings.json").write_text(json.dumps(settings | {"cut": "end"}))
     with folder_page(browser, folder) as page:
-        type_in(page, LONG_LINE)
+        paste(page, LONG_LINE)
         expect(page.locator(".answer")).to_contain_text("The source was truncated")
 
 
