@@ -10,7 +10,7 @@ def get_config() -> bison_jax.Config:
     config.data.task = "demo"
     config.data.about = (
         "It reads a rule with two conditions, and asks you about each until it can answer your "
-        "question. It has learnt only made-up rules of the form “You get the … if you … and ….”"
+        "question. It has learnt only a few made-up benefits and conditions."
     )
     config.data.max_source_length = 48
     config.data.max_target_length = 10

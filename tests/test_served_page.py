@@ -34,6 +34,7 @@ def test_it_shows_its_owners_words_and_asks_for_a_source(page):
     expect(page.locator(".about")).to_have_text(MARKUP)
     say(page, " ")
     expect(page.locator("#error")).to_contain_text("Type a text")
+    expect(page.locator("#error")).to_be_in_viewport()
     page.click("text=Try it")
     expect(page.locator("#said .verdict")).to_be_in_viewport()
     assert [body["source"] for body in explained(page)] == ["a b c"]

@@ -64,8 +64,9 @@ async function selectSlot(slot, originOf) {
   const token = slot.token;
   document.querySelector(".slot.shown")?.classList.remove("shown");
   slot.classList.add("shown");
-  highlightOrigin(token, null); // The origin may have to be fetched.
+  highlightOrigin(token, null);
   if (isFromTemplate(token)) return;
+  byId("hint").append(" Looking for its origin…");
   const isStillSelected = () => slot.isConnected && slot.classList.contains("shown");
   try {
     const origin = await originOf(token);

@@ -108,6 +108,7 @@ function enqueue(task) {
       await task();
     } catch (error) {
       byId("error").textContent = error.message;
+      byId("error").scrollIntoView({ block: "nearest" });
       failedTask = task;
     }
     byId("status").textContent = "";

@@ -45,8 +45,9 @@ export function introduction(model, tryExample) {
     const button = element("button", "quiet", "Try it");
     button.type = "button";
     button.onclick = () => tryExample(model.example);
-    const example = textElement("span", "text", model.example);
-    elements.push(element("p", "example", element("span", "muted", "Example"), example, button));
+    const label = element("span", "muted", "Example: ");
+    const example = element("p", "text", label, element("bdi", "", model.example));
+    elements.push(element("div", "example", example, button));
   }
   return elements;
 }
