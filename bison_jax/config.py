@@ -23,6 +23,8 @@ AUTO = "auto"
 BERT_BASE = "google-bert/bert-base-uncased"
 DType = Literal["auto", "float32", "bfloat16"]
 Cut = Literal["nothing", "sources", "targets", "both"]
+# A source has a chat's last message, and with it the system message, the earlier turns, or both.
+ChatParts = Literal["last", "system", "turns", "all"]
 
 _MAX_SEED = 2**31 - 1
 _INTEGER_LIMIT = 2**63
@@ -113,6 +115,8 @@ class DataConfig(_Section):
     target: str = "target"
     encoding: str | None = _setting(None, free=True)  # unset: the files are UTF-8, 16 or 32
     sheet: str | None = _setting(None, free=True)  # unset: the workbook's sheet that fits
+    chat: ChatParts | None = None  # what of a chat is the source; unset: chosen by the data
+    keep_empty_targets: bool = False  # whether an empty target is an answer, and not a gap
     # The tokens of a source, with [CLS] and [SEP]. Unset means all that fit.
     max_source_length: int | None = _setting(None, low=3)
     max_target_length: int | None = _setting(None, low=2)  # T, the number of slots

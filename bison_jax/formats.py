@@ -4,7 +4,7 @@ An old file is brought up to date as it is read, and stays as it is on disk.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from etils import epath
@@ -32,7 +32,7 @@ _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "letters": False,
         "phrases": False,
     },
-    5: {"about": None, "example": None},
+    5: {"about": None, "example": None, "chat": None},
 }
 # The keys that each version added to a run's config, likewise.
 _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
@@ -60,7 +60,7 @@ _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
         "data": {"made_rows": 0, "encoding": None, "sheet": None, "source_dropout": 0.0},
         "train": {"minutes": None, "update": None},
     },
-    5: {"data": {"about": None, "example": None}},
+    5: {"data": {"about": None, "example": None, "chat": None, "keep_empty_targets": False}},
 }
 # Version 4 added these too. They count as chosen, and not as the user's wish, so that an update
 # of an old run does not inherit them.
@@ -89,15 +89,21 @@ class RowRules:
     trains_on_surplus: bool = True  # on held-out rows beyond the limit for a split
     skips_training_rows: bool = True  # when it scores a held-out split
     skips_unlabelled: bool = True  # rows from TFDS whose class is -1
+    skips_rejected: bool = True  # rows that an annotation tool marks so
+    joins_whole_chats: bool = False  # all turns and parts by spaces, even what every row repeats
 
 
 ROW_RULES = RowRules()
 
 
 def row_rules(began_in_format: int) -> RowRules:
-    if began_in_format >= 4:
+    if began_in_format >= 5:
         return ROW_RULES
-    return RowRules(
+    rules_of_4 = RowRules(skips_rejected=False, joins_whole_chats=True)
+    if began_in_format == 4:
+        return rules_of_4
+    return replace(
+        rules_of_4,
         split_key=lambda source: " ".join(source.casefold().split()),
         trains_on_surplus=False,
         skips_training_rows=False,

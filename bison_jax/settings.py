@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from bison_jax.config import Config, Cut, DType, values_of
+from bison_jax.config import ChatParts, Config, Cut, DType, values_of
 
 
 def _from_key(key: str) -> Any:
@@ -20,6 +20,7 @@ class Settings:
     task: str = _from_key("data.task")
     source_column: str = _from_key("data.source")
     target_column: str = _from_key("data.target")
+    chat: ChatParts | None = _from_key("data.chat")  # None if the model does not know
     # The two lengths are None until training has set them.
     max_source_length: int = _from_key("data.max_source_length")
     max_target_length: int = _from_key("data.max_target_length")

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from bison_jax.config import ChatParts
+
 _MAX_SAMPLED_CHARACTERS = 3000  # of each text
 
 
@@ -16,6 +18,7 @@ class Example(NamedTuple):
     id: object = None  # as the file has it
     cue: str | None = None  # what gives the answer away without any reading, as in ShARC
     is_new: bool = False  # whether it is one of the rows that an update adds
+    chat: ChatParts | None = None  # if the row is a chat, the parts of it that are in the source
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,11 @@ def group_by_source(rows: Iterable[Example]) -> list[Group]:
 def references(group: Group) -> list[str]:
     """Returns the rows' targets, with an empty text where a row has none."""
     return [row.target or "" for row in group]
+
+
+def chat_parts_of(rows: Iterable[Example]) -> ChatParts:
+    """Returns what a model that has learnt these rows should read of a chat."""
+    return next((row.chat for row in rows if row.chat), "last")
 
 
 def sample_of(rows: Sequence[Example], max_rows: int) -> list[Example]:

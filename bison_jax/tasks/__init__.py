@@ -3,7 +3,7 @@
 from bison_jax import formats
 from bison_jax.config import DataConfig
 from bison_jax.errors import UserError
-from bison_jax.tasks import dailydialog, demo, pairs, sharc, splits, tfds
+from bison_jax.tasks import dailydialog, demo, empty_targets, pairs, sharc, splits, tfds
 from bison_jax.tasks.base import Task
 
 TASKS = {
@@ -34,7 +34,13 @@ def load_splits(data: DataConfig, rules: formats.RowRules = formats.ROW_RULES) -
         raise UserError("data.made_rows applies only to ShARC. Set it to 0.")
     if data.name is not None and data.task != "tfds":
         raise UserError("data.name applies only to data.task=tfds. Name a file with data.train.")
-    examples = tfds.splits(data, rules) if data.task == "tfds" else task.splits(data)
+    if data.task == "tfds":
+        examples = tfds.splits(data, rules)
+    elif data.task == "pairs":
+        examples = pairs.splits(data, rules)
+    else:
+        examples = task.splits(data)
+    examples["train"] = empty_targets.to_learn_from(examples["train"], data.keep_empty_targets)
     if task.is_of_pairs:
         examples = splits.with_held_out(examples, data, rules)
     return splits.usable(examples, data)

@@ -1,5 +1,6 @@
 """This task reads a user's own files of sources and targets."""
 
+from bison_jax import formats
 from bison_jax.config import DataConfig
 from bison_jax.data import pairs
 from bison_jax.data.examples import ReadRequest
@@ -9,21 +10,21 @@ from bison_jax.tasks.base import Task
 from bison_jax.tasks.splits import Splits, paths
 
 
-def _splits(data: DataConfig) -> Splits:
+def splits(data: DataConfig, rules: formats.RowRules = formats.ROW_RULES) -> Splits:
     if data.train is None:
         raise UserError("data.train is not set. Name your file: --config.data.train=FILE.")
-    splits = {}
+    examples = {}
     for split, path in paths(data).items():
         if path is not None:
             request = ReadRequest(split, data.source, data.target, data.encoding, data.sheet)
-            splits[split] = list(pairs.read(path, request))
-    return splits
+            examples[split] = list(pairs.read(path, request))
+    return examples
 
 
 TASK = Task(
     title="pairs",
     read=pairs.read,
-    splits=_splits,
+    splits=splits,
     metrics=bleu.pairs_scores,
     tally=bleu.pairs_tally,
     selection="chrf",  # It sees case and accents, in any script.

@@ -25,8 +25,7 @@ def paths(data: DataConfig) -> dict[str, str | None]:
 
 
 def usable(splits: Splits, data: DataConfig) -> Splits:
-    """Drops the training rows that have nothing to teach, and refuses a split that is empty."""
-    splits["train"] = _with_targets(splits["train"])
+    """Refuses a split that is empty, and warns of those that look like a mistake."""
     for split, rows in splits.items():
         if not rows:
             path = getattr(data, split) or "The file"
@@ -55,7 +54,7 @@ def with_held_out(splits: Splits, data: DataConfig, rules: formats.RowRules) -> 
     """Takes dev and test out of train, where the config names neither."""
     if len(splits) > 1 or data.eval_limit == 0:
         return splits
-    rows = _with_targets(splits["train"])
+    rows = splits["train"]
     splits = split_by_hash(rows, rules)
     if not splits["train"]:
         return {"train": rows}
@@ -111,10 +110,3 @@ def _hash(text: str) -> float:
     """Returns a number from 0 to 1."""
     digest = hashlib.sha256(text.encode()).digest()
     return int.from_bytes(digest[:6]) / 2**48
-
-
-def _with_targets(rows: list[Example]) -> list[Example]:
-    kept = [row for row in rows if row.target and row.target.strip()]
-    if len(kept) < len(rows):
-        _log.warning("Skipped %d training rows without a target.", len(rows) - len(kept))
-    return kept

@@ -27,6 +27,7 @@ RULES: list[Callable[[Config, Facts], Iterable[Choice]]] = [
     encoders.encoder,
     encoders.revision,
     encoders.no_dropout,
+    tokens.chat_parts,
     tokens.letters,
     tokens.phrases,
     tokens.length_limits,

@@ -17,7 +17,7 @@ from etils import epath
 
 from bison_jax.codec import Codec, codec_class
 from bison_jax.config import Config
-from bison_jax.data.examples import Example, references, sample_of
+from bison_jax.data.examples import Example, chat_parts_of, references, sample_of
 from bison_jax.inference.assembly import assemble, read_network
 from bison_jax.inference.saved_model import SavedModel
 from bison_jax.models import hub
@@ -37,6 +37,7 @@ class TextFacts:
         sample = sample_of(rows, _SAMPLE_ROWS)
         self.sources = [row.source for row in sample]
         self.targets = references(sample)
+        self.chat_parts = chat_parts_of(rows)
 
     @cached_property
     def long_characters(self) -> float:

@@ -21,6 +21,11 @@ _MIN_SLOTS = 2  # a token and [SEP]
 _MIN_SOURCE_LENGTH = 3  # [CLS], a token and [SEP]
 
 
+def chat_parts(config: Config, facts: Facts) -> Iterator[Choice]:
+    reason = "Of a chat, the model reads the parts that its training sources have."
+    yield Choice({"data.chat": facts.profile.texts.chat_parts}, reason)
+
+
 def letters(config: Config, facts: Facts) -> Iterator[Choice]:
     if config.data.letters is not None:
         return
