@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
     _log.info("Type /reset to start again, and /quit or Ctrl-D to leave.")
     with contextlib.suppress(EOFError):
         while True:
-            conversation = model.codec.task.conversation(model.settings.source_columns)
+            conversation = model.codec.task.begin_conversation(model.settings)
             _hold_conversation(conversation, answer)
 
 

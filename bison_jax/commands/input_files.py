@@ -4,6 +4,7 @@ import argparse
 import itertools
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +12,7 @@ from bison_jax.commands import flags
 from bison_jax.data import files, plain_lines
 from bison_jax.data.examples import Example, ReadRequest
 from bison_jax.errors import UserError, check_choice
+from bison_jax.formats import RowRules
 from bison_jax.settings import Settings
 
 if TYPE_CHECKING:
@@ -25,16 +27,15 @@ def task_named(name: str) -> "Task":
 
 
 def request_from_flags(
-    arguments: argparse.Namespace, default_source: str, target: str | None
+    arguments: argparse.Namespace, settings: Settings | None, target: str | None
 ) -> ReadRequest:
-    """Returns what to take from a file, as --source, --encoding and --sheet describe it."""
-    return ReadRequest(
-        split="test",
-        source=arguments.source or default_source,
-        target=target,
-        encoding=arguments.encoding,
-        sheet=arguments.sheet,
-    )
+    """Returns what to take from a file: what the flags say, and else what the model was given."""
+    request = ReadRequest(target=target, encoding=arguments.encoding, sheet=arguments.sheet)
+    if settings is not None:
+        # A model that does not know which parts of a chat it learnt from had all of them.
+        chat = task_named(settings.task).chat_reading(settings.chat or "all")
+        request = replace(request, source=settings.source_column, chat=chat)
+    return replace(request, source=arguments.source or request.source)
 
 
 def read_examples(
@@ -58,7 +59,9 @@ def read_examples(
             )
         flags.refuse_unused(arguments, ("source", "sheet"), "on a data set's own files")
 
-    request = request_from_flags(arguments, settings.source_column, target_column)
+    # A row needs an output even if its old target was rejected.
+    rules = RowRules(skips_rejected=False)
+    request = replace(request_from_flags(arguments, settings, target_column), rules=rules)
     rows = task.read(arguments.input, request)
     first_row = next(rows, None)
     if first_row is None:
@@ -68,7 +71,7 @@ def read_examples(
 
 def paths_of_input(arguments: argparse.Namespace, settings: Settings) -> list[str | None]:
     """Returns --input, and the parallel files of plain lines that it may stand for."""
-    request = request_from_flags(arguments, settings.source_column, None)
+    request = request_from_flags(arguments, settings, None)
     parallel_paths = plain_lines.parallel_files(arguments.input or "", request) or []
     return [arguments.input, *parallel_paths]
 

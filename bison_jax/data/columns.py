@@ -13,7 +13,7 @@ from bison_jax.errors import UserError
 
 _COLUMN_NUMBER = re.compile(r"\s*[0-9]{1,6}\s*")
 _MAX_LISTED_NAMES = 30
-_MAX_LISTED_NAME_LENGTH = 40
+_MAX_LISTED_NAME_LENGTH = 100  # enough for a whole path
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,16 +51,23 @@ def missing(request: ReadRequest, available: Collection[str]) -> list[str]:
     return _absent_names(requested_names(request, available), available)
 
 
-def require(request: ReadRequest, available: Collection[str], place: str, advice: str = "") -> None:
+def require(
+    request: ReadRequest,
+    available: Collection[str],
+    place: str,
+    advice: str = "",
+    offered: Collection[str] | None = None,
+) -> None:
     """Refuses a file that lacks a requested column, or has two of one name among those it needs.
 
-    `advice` is added to the message for a missing column.
+    The message for a missing column lists the `offered` names, or else all, and ends in `advice`.
     """
     if missing_names := missing(request, available):
         name = missing_names[0]
         role = "target" if name in _split_names(request.target, available) else "source"
+        found = list_for_message(offered or available)
         raise UserError(
-            f"{place}: no column {name!r}. Found: {list_for_message(available)}. Name the {role} "
+            f"{place}: no column {name!r}. Found: {found}. Name the {role} "
             f"column with --{role}, or with --config.data.{role} in training.{advice}"
         )
     normalized_names = [normalize_name(name) for name in available]

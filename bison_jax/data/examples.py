@@ -1,11 +1,12 @@
 """Defines what a reader of files is asked for, and what it yields."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from bison_jax.config import ChatParts
+from bison_jax.formats import ROW_RULES, RowRules
 
 _MAX_SAMPLED_CHARACTERS = 3000  # of each text
 
@@ -21,6 +22,17 @@ class Example(NamedTuple):
     chat: ChatParts | None = None  # if the row is a chat, the parts of it that are in the source
 
 
+class Turn(NamedTuple):
+    """Holds one message of a chat."""
+
+    role: str  # "system", "user" or "assistant", or else as the file has it
+    text: str
+
+
+# It makes a source of a chat's turns, for a model whose task has its own kind of conversation.
+Replay = Callable[[Sequence[Turn]], str]
+
+
 @dataclass(frozen=True)
 class ReadRequest:
     """Says what to read from a file. Each reader uses the fields that apply to its format."""
@@ -31,6 +43,8 @@ class ReadRequest:
     encoding: str | None = None  # None detects UTF-8, UTF-16 or UTF-32, by JSON's rules
     sheet: str | None = None  # of a workbook
     every_turn: bool = False  # in DailyDialog, makes each turn a target, and not only the last
+    chat: ChatParts | Replay | None = None  # None reads the parts that differ between the chats
+    rules: RowRules = ROW_RULES
 
 
 # A record is one row of a file, by column name.

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from bison_jax.data import columns, files
+from bison_jax.data import chats, columns, files
 from bison_jax.data.examples import ReadRequest, Record, Records
 from bison_jax.errors import UserError
 
@@ -47,20 +47,22 @@ def parse(text: str, name: str, first_line: int = 1) -> Any:
 
 def is_object(line: str) -> bool:
     """Returns whether the line is one whole JSON object."""
+    return isinstance(_value_or_none(line), dict)
+
+
+def _value_or_none(line: str) -> Any:
     try:
-        return isinstance(json.loads(line), dict)
+        return json.loads(line)
     except (ValueError, RecursionError):
-        return False
+        return None
 
 
 def read(path: str, request: ReadRequest) -> Records:
     """Yields the records of a .json file. An entry's key becomes its id, unless it has one."""
     text = files.read_text(path, request.encoding)
     for place, entry, key in entries(text, path, request):
-        if isinstance(entry, dict):
-            record = entry
-        elif isinstance(entry, list):
-            record = {str(number): cell for number, cell in enumerate(entry, 1)}
+        if isinstance(entry, (dict, list)):
+            record = _as_record(entry)
         elif isinstance(entry, str) and request.target is None:
             record = {request.source: entry}
         else:
@@ -77,14 +79,23 @@ def read_lines(path: str, encoding: str | None = None) -> Records:
 
 
 def parse_lines(lines: Iterable[str], name: str) -> Records:
-    """Yields the JSON object on each line that is not blank."""
+    """Yields the JSON object, or the chat, on each line that is not blank."""
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
         record = parse(line.rstrip(), name, number)
-        if not isinstance(record, dict):
+        if not (isinstance(record, dict) or chats.is_chat(record)):
             raise UserError(f"{name}, line {number}: each line must hold one JSON object.")
-        yield f"line {number}", record
+        yield f"line {number}", _as_record(record)
+
+
+def _as_record(entry: dict[str, Any] | list[Any]) -> Record:
+    """Names what a list holds: it is a chat, or else its members are columns with numbers."""
+    if isinstance(entry, dict):
+        return entry
+    if chats.is_chat(entry):
+        return {"messages": entry}
+    return {str(number): cell for number, cell in enumerate(entry, 1)}
 
 
 def entries(
@@ -96,7 +107,7 @@ def entries(
     columns that `request` names, or if its shape says so.
     """
     first_line, _, other_lines = text.lstrip().partition("\n")
-    if other_lines.strip() and is_object(first_line):
+    if other_lines.strip() and isinstance(_value_or_none(first_line), (dict, list)):
         for place, record in parse_lines(text.split("\n"), name):
             yield place, record, None
         return
@@ -168,8 +179,11 @@ def _table_rows(content: dict[str, Any], name: str, keys_are_columns: bool) -> l
 
 
 def _name_cells(names: list[str], rows: Iterable[Any], file_name: str) -> list[Record]:
+    for name, count in collections.Counter(names).items():
+        if count > 1:
+            raise UserError(f"{file_name}: two columns are named {name!r}. Rename one.")
     try:
-        return [_dict_with_unique_keys(list(zip(names, row, strict=True))) for row in rows]
+        return [dict(zip(names, row, strict=True)) for row in rows]
     except (TypeError, ValueError) as error:
         raise UserError(
             f"{file_name}: its rows or columns differ in length. Mend the file."

@@ -3,15 +3,33 @@
 import itertools
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from bison_jax.data import columns, files, nested, readers
-from bison_jax.data.examples import Example, ReadRequest, Record, Records
+from bison_jax.config import ChatParts
+from bison_jax.data import chats, columns, files, nested, readers, verdicts
+from bison_jax.data.examples import Example, ReadRequest, Record, Records, Replay, Turn
 from bison_jax.errors import UserError
 
 _log = logging.getLogger(__name__)
 
 _RECORDS_THAT_NAME_COLUMNS = 1000  # The keys of these first records count as the file's columns.
+
+
+class _Layout(NamedTuple):
+    """Says in which columns, or at which paths, a file has its sources and its targets."""
+
+    sources: list[str]
+    targets: list[str]
+    has_answers_in_chats: bool = False  # If so, the one source is a chat that ends in the target.
+    has_chats: bool = False
+
+
+class _Row(NamedTuple):
+    place: str
+    source: str | list[Turn]
+    targets: list[str]
+    id: object
 
 
 def read(path: str, request: ReadRequest) -> Iterator[Example]:
@@ -24,37 +42,26 @@ def to_examples(records: Records, name: str, request: ReadRequest) -> Iterator[E
 
     `name` is what errors call the file.
     """
-    # 1. Find the requested columns among the keys of the first records, or else in their chats.
-    records = ((place, nested.add_inner_fields(record)) for place, record in records)
     head = list(itertools.islice(records, _RECORDS_THAT_NAME_COLUMNS))
     if not head:
         return
-    if columns.missing(request, _column_names(head)):
-        head = [(place, nested.add_chat_columns(record, request)) for place, record in head]
-        records = ((place, nested.add_chat_columns(record, request)) for place, record in records)
-    available = _column_names(head)
-    columns.require(request, available, name)
-    requested = columns.requested_names(request, available)
-    source_count = columns.source_count(request, available)
-    source_columns = requested[:source_count]
-    target_columns = requested[source_count:]
+    layout = _find_layout(head, name, request)
+    rows: Iterable[_Row] = _rows(itertools.chain(head, records), layout, name, request)
+    reading = request.chat or "all"
+    if layout.has_chats and (request.chat is None or request.split == "train"):
+        rows = list(rows)
+        reading = _choose_reading(rows, name, request)
 
-    # 2. Make examples from those columns of each record.
     rows_with_several_targets = 0
-    for place_in_file, record in itertools.chain(head, records):
-        place = f"{name}, {place_in_file}"
-        cells = _checked_cells(record, requested, request, place)
-        source_parts = _texts_in_columns(cells, source_columns, place)
-        targets = _texts_in_columns(cells, target_columns, place)
-        source = files.checked_text(_join_texts(source_parts), place)
-        row_id = _row_id(cells.get("id"), place)
+    for row in rows:
+        example = _without_target(row, reading)
         if request.target is None:
-            yield Example(source, None, row_id)
+            yield example
             continue
-        if len(targets) > 1:
+        if len(row.targets) > 1:
             rows_with_several_targets += 1
-        for target in targets or [""]:
-            yield Example(source, target, row_id)
+        for target in row.targets or [""]:
+            yield example._replace(target=target)
 
     if rows_with_several_targets:
         _log.info(
@@ -64,79 +71,175 @@ def to_examples(records: Records, name: str, request: ReadRequest) -> Iterator[E
         )
 
 
-def _column_names(records: list[tuple[str, Record]]) -> list[str]:
+def _find_layout(head: list[tuple[str, Record]], name: str, request: ReadRequest) -> _Layout:
+    """Finds the requested columns among the keys or paths of the first records, or else a chat."""
+    records = [record for _, record in head]
+    keys = _column_names(records)
+    available = keys + _paths_found(head, keys, name, request)
+    chat_columns = [key for key in keys if _holds_chats(records, key)]
+    named_chats = [key for key in chat_columns if columns.normalize_name(key) in chats.COLUMNS]
+
+    is_missing = bool(columns.missing(request, available))
+    if is_missing and named_chats:
+        return _Layout(named_chats[:1], [], has_answers_in_chats=True, has_chats=True)
+    offered = nested.paths_to_texts(records) if is_missing else None
+    columns.require(request, available, name, offered=offered)
+
+    requested = columns.requested_names(request, available)
+    source_count = columns.source_count(request, available)
+    sources = requested[:source_count]
+    has_chats = source_count == 1 and _holds_chats(records, sources[0])
+    is_named_chat = has_chats and columns.normalize_name(sources[0]) in chats.COLUMNS
+    has_answers_in_chats = is_named_chat and request.target is None
+    return _Layout(sources, requested[source_count:], has_answers_in_chats, has_chats)
+
+
+def _column_names(records: list[Record]) -> list[str]:
     """Returns the keys of all the records, with one spelling for each."""
     spellings = {}
-    for _, record in records:
+    for record in records:
         for key in record:
             spellings[columns.normalize_name(key)] = key
     return list(spellings.values())
 
 
-def _checked_cells(
-    record: Record, requested: list[str], request: ReadRequest, place: str
-) -> Record:
-    """Returns the record by normalised names, once it is sure to have each requested one once."""
+def _paths_found(
+    head: list[tuple[str, Record]], keys: list[str], name: str, request: ReadRequest
+) -> list[str]:
+    """Returns the requested names that are no keys, but lead to something in one of the records."""
+    whole_names = [request.source, request.target or ""]  # A path may have a comma in it.
+    candidates = dict.fromkeys([*whole_names, *columns.requested_names(request)])
+    normalized_keys = {columns.normalize_name(key) for key in keys}
+    found = []
+    for path in candidates:
+        if columns.normalize_name(path) not in normalized_keys:
+            values = (nested.value_at(record, path, f"{name}, {place}") for place, record in head)
+            if any(value not in (nested.ABSENT, []) for value in values):
+                found.append(path)
+    return found
+
+
+def _holds_chats(records: list[Record], column: str) -> bool:
+    return any(chats.is_chat(nested.value_at(record, column, column)) for record in records)
+
+
+def _rows(
+    records: Iterable[tuple[str, Record]], layout: _Layout, name: str, request: ReadRequest
+) -> Iterator[_Row]:
+    """Reads each record's cells. Where targets are wanted, it leaves out the rejected records."""
+    used_names = {columns.normalize_name(column) for column in layout.sources + layout.targets}
+    skips_rejected = request.rules.skips_rejected and request.target is not None
+    rejected_count = 0
+    for place_in_file, record in records:
+        place = f"{name}, {place_in_file}"
+        cells: Record | None = _by_normalized_names(record, request, place)
+        if cells and skips_rejected:
+            cells = verdicts.accepted_part(cells, used_names, place)
+        if cells is None:
+            rejected_count += 1
+        else:
+            yield _row(cells, layout, request, place)
+    if rejected_count:
+        _log.warning("Left out %d rows of %s that are marked as rejected.", rejected_count, name)
+
+
+def _by_normalized_names(record: Record, request: ReadRequest, place: str) -> Record:
     cells = {columns.normalize_name(key): value for key, value in record.items()}
     has_equal_names = len(cells) < len(record)
     if has_equal_names and not columns.missing(request, record):
         columns.require(request, record, place)  # It refuses them if they are among those needed.
-    for column in requested:
-        if columns.normalize_name(column) not in cells:
-            raise UserError(
-                f"{place}: no {column!r}. It has {columns.list_for_message(record)}. Mend that "
-                "key, or if the cell is meant to be empty, add it with the value null."
-            )
     return cells
 
 
-def _texts_in_columns(cells: Record, names: list[str], place: str) -> list[str]:
+def _row(cells: Record, layout: _Layout, request: ReadRequest, place: str) -> _Row:
+    separator = " " if request.rules.joins_whole_chats else chats.PART_SEPARATOR
+    row_id = _row_id(cells.get("id"), place)
+    targets = _texts_in_columns(cells, layout.targets, place, separator)
+    messages = _cell(cells, layout.sources[0], place) if layout.has_chats else None
+    if not chats.is_chat(messages):
+        if layout.has_answers_in_chats and messages:
+            raise UserError(
+                f"{place}: {layout.sources[0]!r} must be a list of messages, each with a 'role' "
+                "and a 'content'. Mend it."
+            )
+        source_texts = _texts_in_columns(cells, layout.sources, place, separator)
+        return _Row(place, nested.join_texts(source_texts), targets, row_id)
+
+    turns = chats.read_turns(messages, place, separator)
+    if layout.has_answers_in_chats:
+        turns, answer = chats.split_off_answer(turns, needs_answer=request.target is not None)
+        targets = [files.checked_text(answer, place)]
+    for column in chats.SYSTEM_COLUMNS:
+        if cells.get(column) and not request.rules.joins_whole_chats:
+            turns.insert(0, Turn(chats.SYSTEM, chats.content_text(cells[column], place)))
+    return _Row(place, turns, targets, row_id)
+
+
+def _choose_reading(rows: list[_Row], name: str, request: ReadRequest) -> ChatParts | Replay:
+    """Returns what of each chat is its source: what the request says, or else what differs."""
+    all_turns = [row.source for row in rows if isinstance(row.source, list)]
+    if request.rules.joins_whole_chats:
+        return chats.parts_present(all_turns)
+    reading = request.chat or chats.parts_that_differ(all_turns)
+    if request.split == "train" and not callable(reading):
+        chats.log_parts(all_turns, reading, name)
+    return reading
+
+
+def _without_target(row: _Row, reading: ChatParts | Replay) -> Example:
+    if isinstance(row.source, str):
+        return Example(files.checked_text(row.source, row.place), None, row.id)
+    try:
+        source = chats.source_of(row.source, reading)
+    except UserError as error:
+        raise UserError(f"{row.place}: {error}") from error
+    parts = None if callable(reading) else reading
+    return Example(files.checked_text(source, row.place), None, row.id, chat=parts)
+
+
+def _cell(cells: Record, column: str, place: str) -> object:
+    name = columns.normalize_name(column)
+    value = cells[name] if name in cells else nested.value_at(cells, column, place)
+    if value is nested.ABSENT:
+        raise UserError(
+            f"{place}: no {column!r}. It has {_paths_for_message(cells)}. Mend that "
+            "key, or if the cell is meant to be empty, add it with the value null."
+        )
+    return value
+
+
+def _texts_in_columns(cells: Record, names: list[str], place: str, separator: str) -> list[str]:
     """Returns a text for each of these columns, or one for each member where a cell is a list."""
-    texts: list[str] = []
+    texts = []
     for column in names:
-        value = cells[columns.normalize_name(column)]
-        if isinstance(value, list):
-            texts.extend(_member_text(member, column, place) for member in value)
+        value = _cell(cells, column, place)
+        if chats.is_chat(value):
+            texts += [turn.text for turn in chats.read_turns(value, place, separator)]
+        elif isinstance(value, list) and all(_is_text(member) for member in value):
+            texts += [chats.content_text(member, place, separator=" ") for member in value]
+        elif isinstance(value, (list, dict)):
+            raise UserError(
+                f"{place}: {column!r} must be text, a list of texts, or a field inside an object. "
+                f"Its fields: {_paths_for_message({column: value})}."
+            )
         else:
-            texts.append(_scalar_text(value, column, place))
+            texts.append(nested.plain_text(value, place))
     return texts
 
 
-def _member_text(member: object, column: str, place: str) -> str:
-    """Returns the text of a list's member: a plain value, a chat's turn, or a list of parts."""
-    content = nested.turn_content(member)
-    parts = content if isinstance(content, list) else [content]
-    return _join_texts([_scalar_text(nested.turn_content(part), column, place) for part in parts])
+def _is_text(member: object) -> bool:
+    """Tells whether a list's member is a plain value, a part of a message, or a list of those."""
+    parts = member if isinstance(member, list) else [member]
+    return all(chats.is_text_part(part) or not isinstance(part, (list, dict)) for part in parts)
 
 
-def _scalar_text(value: object, column: str, place: str) -> str:
-    """Returns a plain value as text, and refuses a list or an object."""
-    if isinstance(value, (list, dict)):
-        paths = [f"{column}.{key}" for key in value] if isinstance(value, dict) else []
-        raise UserError(
-            f"{place}: {column!r} must be text, a list of texts, or a field inside an object. "
-            f"Its fields: {columns.list_for_message(paths)}."
-        )
-    # Only NaN differs from itself, and it is how pandas spells an empty cell.
-    if value is None or value != value:
-        return ""
-    if isinstance(value, bytes):
-        text = value.decode(errors="surrogateescape")
-    elif isinstance(value, bool):
-        text = json.dumps(value)
-    else:
-        text = str(value)
-    return files.checked_text(text, place)
-
-
-def _join_texts(texts: list[str]) -> str:
-    """Joins the texts that are not empty, with a space between them."""
-    return " ".join(filter(None, texts))
+def _paths_for_message(record: Record) -> str:
+    return columns.list_for_message(nested.paths_to_texts([record]))
 
 
 def _row_id(value: object, place: str) -> object:
     """Returns a row's id as a value that JSON can hold, or None if the cell is empty."""
     if not isinstance(value, (int, list, dict)):
-        return _scalar_text(value, "id", place) or None
+        return nested.plain_text(value, place) or None
     text = files.checked_text(json.dumps(value, ensure_ascii=False, default=str), place)
     return json.loads(text, parse_constant=lambda constant: None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bison_jax.data import columns, files
+from bison_jax.data import chats, columns, files, verdicts
 from bison_jax.data.examples import ReadRequest, Record, Records
 from bison_jax.errors import UserError, first_line
 from bison_jax.runtime.imports import import_required
@@ -43,7 +43,7 @@ def read(path: str, request: ReadRequest) -> Records:
 
 
 def _columns_to_load(available: list[str], request: ReadRequest, path: str) -> list[str] | None:
-    """Returns the requested columns and the id, or None if all columns must be loaded.
+    """Returns the requested columns and those that bear on them, or None if all must be loaded.
 
     All are needed where the request does not name them plainly: it may give numbers or inner
     fields, or the file may hold chats.
@@ -52,8 +52,9 @@ def _columns_to_load(available: list[str], request: ReadRequest, path: str) -> l
     if not requested.issubset(map(columns.normalize_name, available)):
         return None
     columns.require(request, available, path)
-    used = requested | {"id"}
-    return [name for name in available if columns.normalize_name(name) in used]
+    used = requested | {"id", *chats.SYSTEM_COLUMNS}
+    by_name = {name: columns.normalize_name(name) for name in available}
+    return [name for name, key in by_name.items() if key in used or verdicts.is_verdict_column(key)]
 
 
 def _load_rows(table: Any, names: list[str] | None) -> Iterator[Record]:

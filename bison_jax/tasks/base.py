@@ -1,15 +1,17 @@
 """A task holds all that differs between data sets."""
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from bison_jax.config import DataConfig
-from bison_jax.data.examples import Example, Group, ReadRequest, group_by_source, references
+from bison_jax.config import ChatParts, DataConfig
+from bison_jax.data.examples import Example, Group, ReadRequest, Replay, group_by_source, references
 from bison_jax.scoring import bleu
 from bison_jax.scoring.sari import sari
 from bison_jax.scoring.tally import References, Scores, Tally
-from bison_jax.tasks.conversation import Conversation, without_history
+from bison_jax.settings import Settings
+from bison_jax.tasks.conversation import Conversation, of_chat, replay, without_history
 from bison_jax.tasks.splits import Splits
 from bison_jax.text import pieces
 
@@ -49,6 +51,18 @@ class Task:
     # This starts a conversation, given the names of the source's columns.
     conversation: Callable[[list[str]], Conversation] = without_history
     example_replies: tuple[str, ...] = ()  # to its first prompts, for a page to suggest
+
+    def begin_conversation(self, settings: Settings) -> Conversation:
+        """Begins a conversation with a model of this task."""
+        if self.conversation is without_history and settings.chat and settings.chat != "last":
+            return of_chat(settings.chat)
+        return self.conversation(settings.source_columns)
+
+    def chat_reading(self, parts: ChatParts) -> ChatParts | Replay:
+        """Returns how a model of this task, with these parts in its settings, reads a chat."""
+        if self.conversation is without_history:
+            return parts
+        return functools.partial(replay, self.conversation)
 
     def group(self, rows: Sequence[Example]) -> list[Group]:
         """Groups the rows into the examples to score, and warns of those without a reference."""

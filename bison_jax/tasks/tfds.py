@@ -33,7 +33,7 @@ def splits(data: DataConfig, rules: formats.RowRules = formats.ROW_RULES) -> Spl
         names = _split_names(data, builder)
         sources = {split: _examples(builder, name) for split, name in names.items()}
 
-    request = ReadRequest(source=data.source, target=data.target)
+    request = ReadRequest(source=data.source, target=data.target, rules=rules)
     class_paths = set(_class_paths(builder.info.features)) if rules.skips_unlabelled else set()
     examples: Splits = {}
     for split, source in sources.items():
