@@ -1,13 +1,18 @@
 """The `serve` command answers HTTP requests with a model."""
 
 import argparse
+import contextlib
 import logging
 import os
 import signal
 import socket
+import typing
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import PurePath
 
 from bison_jax.commands import flags
+from bison_jax.config import ChatParts
 from bison_jax.errors import UserError
 from bison_jax.runtime.imports import import_required
 from bison_jax.serving import limits
@@ -34,6 +39,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_strategy(parser)
     flags.add_batch_size(parser)
+    parser.add_argument(
+        "--chat",
+        choices=typing.get_args(ChatParts),
+        help="what of a chat is the source (as in training)",
+    )
+    flags.add_description(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -47,6 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
     from bison_jax.serving.engine import Engine
 
     saved = find_model(arguments.model)
+    settings = flags.with_description(saved.settings, arguments)
+    saved = saved._replace(settings=replace(settings, chat=arguments.chat or settings.chat))
     key = os.environ.get("BISON_API_KEY", "").strip()
     is_public = not is_loopback_host(_host_in_url(arguments.host))
     if is_public and not (key or arguments.allow_anyone):
@@ -56,7 +69,12 @@ def run(arguments: argparse.Namespace) -> None:
         )
 
     # The port is bound first, so that one in use shows before the wait for the model.
-    with _bind(arguments.host, arguments.port) as listener:
+    address_family = socket.AF_INET6 if _is_ipv6(arguments.host) else socket.AF_INET
+    with socket.socket(address_family, proto=socket.IPPROTO_TCP) as listener:
+        with _refusing_address(arguments.host, arguments.port):
+            listener.setsockopt(socket.SOL_SOCKET, _option_to_hold_a_port(), 1)
+            listener.bind((arguments.host, arguments.port))
+
         # 1. Load the model, and build the server.
         origins = tuple(origin_of(url) for url in arguments.allow_origin.split(",") if url)
         defaults = {"strategy": arguments.strategy, "batch_size": arguments.batch_size}
@@ -78,7 +96,8 @@ def run(arguments: argparse.Namespace) -> None:
         # 3. Accept connections. On SIGTERM, uvicorn finishes the requests that it has accepted,
         # and then hands the signal on to the handler that is set here.
         signal.signal(signal.SIGTERM, server.handle_exit)
-        listener.listen()
+        with _refusing_address(arguments.host, arguments.port):
+            listener.listen()  # Another server that started meanwhile may have been quicker.
         host, port = listener.getsockname()[:2]
         _log.info("Ready at http://%s:%d/", _host_in_url(host), port)
         server.run([listener])
@@ -97,16 +116,16 @@ def _host_in_url(host: str) -> str:
     return f"[{host}]" if _is_ipv6(host) else host
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """Returns a socket that holds the port, but does not listen yet."""
-    address_family = socket.AF_INET6 if _is_ipv6(host) else socket.AF_INET
-    listener = socket.socket(address_family, proto=socket.IPPROTO_TCP)
+def _option_to_hold_a_port() -> int:
+    """SO_REUSEADDR lets a server restart at once. On Windows it would take a port in use."""
+    return getattr(socket, "SO_EXCLUSIVEADDRUSE", socket.SO_REUSEADDR)
+
+
+@contextlib.contextmanager
+def _refusing_address(host: str, port: int) -> Iterator[None]:
     try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((host, port))
+        yield
     except (OSError, OverflowError, TypeError) as error:
-        listener.close()
         raise UserError(
             f"Cannot serve at {host}:{port}: {error}. Give another --host or --port."
         ) from error
-    return listener

@@ -3,11 +3,13 @@
 Throughout, `name` and `place` are what an error calls the file, or a spot in it.
 """
 
+import codecs
 import contextlib
 import functools
 import gzip
 import io
 import json
+import logging
 import os
 import re
 import zlib
@@ -16,6 +18,8 @@ from pathlib import Path
 from typing import IO, TextIO, cast
 
 from bison_jax.errors import UserError
+
+_log = logging.getLogger(__name__)
 
 FIELD_LIMIT = 1_000_000  # characters
 LINE_LIMIT = 10_000_000  # characters
@@ -85,11 +89,19 @@ def as_text(file: IO[bytes], name: str, encoding: str | None) -> Iterator[TextIO
     """
     buffered = io.BufferedReader(cast(io.RawIOBase, file), _LINE_END_SAMPLE_BYTES)
     start = buffered.peek()
-    encoding = encoding or json.detect_encoding(start[:4])  # Its rules need four bytes.
+    detected = json.detect_encoding(start[:4])  # Its rules need four bytes.
+    encoding = encoding or detected
     try:
+        codec_name = codecs.lookup(encoding).name
         sample = start.decode(encoding, errors="ignore")
     except (LookupError, UnicodeError) as error:
         raise UserError(f"--encoding {encoding} is unknown. Give one such as cp1252.") from error
+    # One --encoding serves all files of a command, though only some may be in a code page.
+    is_code_page = not codec_name.startswith("utf")
+    if is_code_page and _is_plainly_unicode(start):
+        _log.info("%s is in %s, so it is not read as %s.", name, detected, encoding)
+        encoding = detected
+        sample = start.decode(encoding, errors="ignore")
     # With None, any of CR, LF and CRLF ends a line.
     newline = None if _may_end_lines_with_cr(sample) else "\n"
     with io.TextIOWrapper(buffered, encoding, errors="surrogateescape", newline=newline) as stream:
@@ -163,6 +175,16 @@ def checked_text(text: str, place: str) -> str:
             f"{place}: {text[error.start]!a} is not a whole Unicode character. Remove it."
         ) from error
     return text
+
+
+def _is_plainly_unicode(start: bytes) -> bool:
+    """Tells whether a file starts with a byte order mark, or as UTF-8 that is not all ASCII."""
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return True
+    try:
+        return not codecs.getincrementaldecoder("utf-8")().decode(start).isascii()
+    except UnicodeDecodeError:
+        return False
 
 
 def _may_end_lines_with_cr(sample: str) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from bison_jax.data import chats, columns, files, verdicts
+from bison_jax.data import columns, files, side_columns
 from bison_jax.data.examples import ReadRequest, Record, Records
 from bison_jax.errors import UserError, first_line
 from bison_jax.runtime.imports import import_required
@@ -52,9 +52,11 @@ def _columns_to_load(available: list[str], request: ReadRequest, path: str) -> l
     if not requested.issubset(map(columns.normalize_name, available)):
         return None
     columns.require(request, available, path)
-    used = requested | {"id", *chats.SYSTEM_COLUMNS}
-    by_name = {name: columns.normalize_name(name) for name in available}
-    return [name for name, key in by_name.items() if key in used or verdicts.is_verdict_column(key)]
+    return [
+        name
+        for name in available
+        if columns.normalize_name(name) in requested or side_columns.is_read(name)
+    ]
 
 
 def _load_rows(table: Any, names: list[str] | None) -> Iterator[Record]:

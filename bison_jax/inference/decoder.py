@@ -41,6 +41,7 @@ class Decoder:
     plan: Plan
     params: Params
     journal: Journal | None = None
+    before_round: Callable[[], None] | None = None  # It may raise, to stop work that nobody wants.
 
     def with_plan(self, **changes: Any) -> "Decoder":
         return replace(self, plan=replace(self.plan, **changes))
@@ -71,6 +72,8 @@ class Decoder:
         finished: dict[int, list[Output]] = {}
         next_index = 0
         for in_round in planning.rounds(planned, decoder.plan.lanes):
+            if self.before_round:
+                self.before_round()
             indices = []
             chunks = []
             for members, rows, width in in_round:

@@ -21,11 +21,14 @@ from bison_jax.serving.bodies import JsonObject
 from bison_jax.serving.engine import Engine
 from bison_jax.serving.guard import guarded_router
 
-# Each route of the page has a file in this folder, and a media type.
+# Each route of the page has a file in the package, and a media type.
 _PAGE_FILES = {
-    "/": ("page.html", "text/html"),
-    "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    "/": ("serving/page.html", "text/html"),
+    "/page.css": ("serving/page.css", "text/css"),
+    "/page.js": ("serving/page.js", "text/javascript"),
+    "/explanation.js": ("serving/explanation.js", "text/javascript"),
+    "/common.css": ("web/common.css", "text/css"),
+    "/common.mjs": ("web/common.mjs", "text/javascript"),
 }
 # Nothing is fetched from elsewhere, and no text in the page can become a script.
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:"}
@@ -116,7 +119,7 @@ def _add_unguarded_routes(app: FastAPI) -> None:
 
     async def page_file(request: Request) -> Response:
         file_name, media_type = _PAGE_FILES[request.scope["route"].path]
-        content = (importlib.resources.files(__package__) / file_name).read_bytes()
+        content = (importlib.resources.files("bison_jax") / file_name).read_bytes()
         return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 
     for path in _PAGE_FILES:

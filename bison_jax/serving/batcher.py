@@ -6,6 +6,7 @@ one ran, so an idle server keeps no request waiting.
 
 import asyncio
 import math
+import threading
 import time
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,6 +24,10 @@ class ServerBusy(Exception):
     """The queue is full."""
 
 
+class _Abandoned(Exception):
+    """Every client of a batch has left."""
+
+
 class Ticket(NamedTuple):
     """Describes the work of one request."""
 
@@ -38,7 +43,7 @@ class _QueueEntry(NamedTuple):
 
 
 class Batcher:
-    """Runs tickets in batches. Only the event loop touches its state, so it needs no locks."""
+    """Runs tickets in batches. Only the event loop changes its queue, so it needs no locks."""
 
     def __init__(self, lanes: int = 1) -> None:
         self._lane_count = lanes
@@ -46,6 +51,7 @@ class Batcher:
         self._threads = ThreadPoolExecutor(lanes, "model")
         self._waiting: list[_QueueEntry] = []
         self._load = 0  # the outputs that wait or are under way
+        self._running = threading.local()  # Each lane's thread has its batch here.
 
     async def results(self, ticket: Ticket) -> Sequence[Any]:
         """Queues the ticket, and returns a result for each of its items once it has run."""
@@ -66,6 +72,15 @@ class Batcher:
                 self._load -= ticket.cost
             raise
 
+    def stop_if_abandoned(self) -> None:
+        """A ticket's function calls this now and then. It raises once nobody waits for it."""
+        if all(entry.future.cancelled() for entry in self._running.batch):
+            raise _Abandoned
+
+    def _run_batch(self, batch: list[_QueueEntry]) -> list[Sequence[Any] | Exception]:
+        self._running.batch = batch
+        return _run_tickets([entry.ticket for entry in batch])
+
     def _start_idle_lane(self) -> None:
         self._lane_tasks = [task for task in self._lane_tasks if not task.done()]
         if len(self._lane_tasks) < self._lane_count:
@@ -75,9 +90,8 @@ class Batcher:
         """Runs one batch after another, until nothing waits."""
         while self._waiting:
             batch = self._take_batch()
-            tickets = [entry.ticket for entry in batch]
             start = time.monotonic()
-            outcomes = await asyncio.wrap_future(self._threads.submit(_run_tickets, tickets))
+            outcomes = await asyncio.wrap_future(self._threads.submit(self._run_batch, batch))
             load_per_lane = self._load // self._lane_count  # with this batch still counted
             self._load -= _total_cost(batch)
             for entry, outcome in zip(batch, outcomes, strict=True):

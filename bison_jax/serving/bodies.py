@@ -23,6 +23,22 @@ _MAX_STRATEGY_CHARACTERS = 40
 _MAX_QUOTED_CHARACTERS = 40  # of an unknown field's name, in a refusal
 _SEED_BITS = 31  # so that a seed fits an int32
 _SAMPLING_CONTROLS = ("temperature", "top_k", "top_p")
+# These of OpenAI's fields ask for what the server lacks, unless they have one of these values.
+_NEUTRAL_VALUES: dict[str, list[object]] = {
+    "best_of": [1],
+    "echo": [False],
+    "suffix": [""],
+    "logit_bias": [{}],
+    "frequency_penalty": [0],
+    "presence_penalty": [0],
+    "top_logprobs": [0],
+    "store": [False],
+    "modalities": [["text"], []],
+    "tools": [[]],
+    "tool_choice": ["none", "auto"],
+    "functions": [[]],
+    "function_call": ["none", "auto"],
+}
 
 
 class StrictBody(BaseModel):
@@ -90,6 +106,11 @@ class Score(StrictBody):
     cut: bool | None = None
 
 
+# A schema in it is not read, since a model writes the JSON that it has learnt.
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+
+
 class OpenAiBody(ControlsBody):
     """Takes OpenAI's fields, and our controls, which its client sends as `extra_body`."""
 
@@ -98,29 +119,44 @@ class OpenAiBody(ControlsBody):
     n: Annotated[int, Field(ge=1, le=limits.MAX_OUTPUTS)] = 1
     logprobs: int | bool | None = None
     stream: bool = False
+    response_format: ResponseFormat = ResponseFormat()
     # These are accepted, and make no difference.
     model: str = ""
     user: str = ""
     stream_options: dict[str, Any] = Field({})
-    # These are accepted only with their default values.
+    metadata: dict[str, Any] = Field({})
+    prediction: dict[str, Any] = Field({})
+    parallel_tool_calls: bool = True
+    prompt_cache_key: str = ""
+    prompt_cache_retention: str = ""
+    reasoning_effort: str = ""
+    safety_identifier: str = ""
+    service_tier: str = ""
+    verbosity: str = ""
+    # These are accepted only with their values in `_NEUTRAL_VALUES`.
     best_of: int = 1
     echo: bool = False
     suffix: str = ""
     logit_bias: dict[str, Any] = Field({})
     frequency_penalty: float = 0
     presence_penalty: float = 0
+    top_logprobs: int = 0
+    store: bool = False
+    modalities: list[str] = Field(["text"])
+    tools: list[Any] = Field([])
+    tool_choice: str | dict[str, Any] = "none"
+    functions: list[Any] = Field([])
+    function_call: str | dict[str, Any] = "none"
 
     @field_validator("prompt", "stop", mode="before", check_fields=False)
     @classmethod
     def _wrap_single_text(cls, value: object) -> object:
         return [value] if isinstance(value, str) else value
 
-    @field_validator(
-        "best_of", "echo", "suffix", "logit_bias", "frequency_penalty", "presence_penalty"
-    )
+    @field_validator(*_NEUTRAL_VALUES)
     @classmethod
-    def _require_default(cls, value: object, info: Any) -> object:
-        if value != cls.model_fields[info.field_name].default:
+    def _require_neutral_value(cls, value: object, info: Any) -> object:
+        if value not in _NEUTRAL_VALUES[info.field_name]:
             raise ValueError(f"This server has no {info.field_name}. Leave it out.")
         return value
 
@@ -158,21 +194,9 @@ class Completion(OpenAiBody):
     prompt: NonEmptyTexts
 
 
-# A part of a chat message whose content is a list.
-class Part(BaseModel):
-    type: Literal["text"]
-    text: Text
-
-
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text | list[Part]
-
-    @property
-    def text(self) -> str:
-        if isinstance(self.content, str):
-            return self.content
-        return "".join(part.text for part in self.content)
+    content: Any = Field(description="A text, or a list of parts that are texts.")
 
 
 # The body of /v1/chat/completions.

@@ -1,18 +1,18 @@
 """Answers in OpenAI's formats. A prompt, or what the user said in a chat, is the source."""
 
+import asyncio
 import bisect
-import contextlib
 import secrets
 import time
 from dataclasses import replace
 
+from bison_jax.data import chats
 from bison_jax.errors import UserError
 from bison_jax.inference import documents
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.model import Model
 from bison_jax.serving.bodies import Chat, Completion, JsonObject, Message, OpenAiBody
 from bison_jax.serving.engine import Engine
-from bison_jax.tasks.conversation import SourceText, without_history
 
 _ID_BYTES = 12
 
@@ -34,7 +34,7 @@ async def complete(engine: Engine, model_name: str, body: Completion) -> JsonObj
         "object": "text_completion",
         "created": int(time.time()),
         "model": model_name,
-        "usage": _usage(engine.model, body.prompt, generations),
+        "usage": await asyncio.to_thread(_usage, engine.model, body.prompt, generations),
         "choices": choices,
     }
 
@@ -55,51 +55,36 @@ async def chat(engine: Engine, model_name: str, body: Chat) -> JsonObject:
         "object": "chat.completion.chunk" if body.stream else "chat.completion",
         "created": int(time.time()),
         "model": model_name,
-        "usage": _usage(engine.model, sources, generations),
+        "usage": await asyncio.to_thread(_usage, engine.model, sources, generations),
         "choices": choices,
     }
 
 
 def _source_of_chat(model: Model, messages: list[Message]) -> str:
-    """Returns the last message, or all turns as one source if the model holds conversations.
-
-    System and developer messages are dropped, since the model follows no instructions.
-    """
-    turns = [message for message in messages if message.role in ("user", "assistant")]
-    if not turns or turns[-1].role != "user":
+    """Returns the source that the same chat would have had as a training row."""
+    turns = chats.read_turns([message.model_dump() for message in messages], "messages")
+    roles = [turn.role for turn in turns if turn.role != chats.SYSTEM]
+    if not roles or roles[-1] != chats.USER:
         raise UserError("The last message must have the role user.")
-    if model.codec.task.conversation is without_history:
-        return turns[-1].text
-
-    # Replay the turns. The conversation yields a prompt when it expects the user to speak, and a
-    # `Source` when it expects the model to.
-    conversation = model.codec.task.conversation([])
-    with contextlib.suppress(StopIteration):
-        expected = next(conversation)
-        for number, turn in enumerate(turns, 1):
-            expects_model = isinstance(expected, SourceText)
-            if expects_model and turn.role != "assistant":
-                raise UserError(f"Turn {number} must be the assistant's.")
-            if not expects_model and turn.role != "user":
-                raise UserError(f"Turn {number} must be the user's: {expected}.")
-            expected = conversation.send(turn.text)
-        if not isinstance(expected, SourceText):
-            raise UserError(f"This model needs one more message from the user: {expected}.")
-        return expected
-    raise UserError("This conversation has had its final answer. Begin a new one.")
+    return chats.source_of(turns, model.codec.task.chat_reading(model.settings.chat or "last"))
 
 
 async def _generate(engine: Engine, body: OpenAiBody, sources: list[str]) -> list[Generation]:
-    """Returns a generation for each choice of the answer, and raises if one of them failed."""
+    """Returns a generation for each choice of the answer, and raises if all of them failed."""
+    writes_json = engine.model.codec.statistics.json_keys is not None
+    if body.response_format.type != "text" and not writes_json:
+        raise UserError("This model was not trained to write JSON. Leave response_format out.")
     controls = body.controls()
-    # Without sampling, the n choices for a source are all the same.
-    copies = 1 if "samples" in controls else body.n
     generations: list[Generation] = []
     for generations_of_source in await engine.generate(sources, controls):
+        # Without sampling, the n choices for a source are all the same.
+        copies = 1 if "samples" in controls else body.n
+        if len(generations_of_source) == 1 and generations_of_source[0].error:
+            # A client finds a source's choices by counting, so a failed one has as many.
+            copies *= controls.get("samples", 1) * controls.get("best", 1)
         generations += generations_of_source * copies
-    for generation in generations:
-        if generation.error:
-            raise UserError(generation.error)
+    if all(generation.error for generation in generations):
+        raise UserError(generations[0].error)
     return [_cut_at_stop(engine.model, generation, body.stop) for generation in generations]
 
 
@@ -135,11 +120,14 @@ def _length_without_white_space(text: str) -> int:
 
 def _choice_fields(index: int, generation: Generation) -> JsonObject:
     """Returns the fields that a choice has in both formats."""
-    return {
+    fields = {
         "index": index,
         "finish_reason": "stop" if generation.finished else "length",
         "truncated": generation.truncated,
     }
+    if generation.error:
+        return fields | {"finish_reason": "error", "error": {"message": generation.error}}
+    return fields
 
 
 def _chat_logprobs(generation: Generation) -> JsonObject:
@@ -152,10 +140,12 @@ def _chat_logprobs(generation: Generation) -> JsonObject:
 
 def _usage(model: Model, sources: list[str], generations: list[Generation]) -> JsonObject:
     """Counts the tokens that were read and written."""
+    answered = {generation.source for generation in generations if not generation.error}
     prompt_tokens = 0
     for source in sources:
-        document = documents.read(model.codec, source, cut=True)
-        prompt_tokens += sum(len(piece.ids) for piece in document.read)
+        if source in answered:
+            document = documents.read(model.codec, source, cut=True)
+            prompt_tokens += sum(len(piece.ids) for piece in document.read)
     completion_tokens = sum(len(generation.tokens) for generation in generations)
     return {
         "prompt_tokens": prompt_tokens,

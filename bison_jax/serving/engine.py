@@ -1,13 +1,17 @@
 """The engine checks each request against the limits, and has the model serve them in batches."""
 
+import asyncio
 import functools
 import json
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from bison_jax.errors import UserError
+from bison_jax.inference import documents
 from bison_jax.inference.decoder import Decoder
+from bison_jax.inference.documents import Document
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.likelihood import Likelihood, likelihoods
 from bison_jax.inference.model import Model
@@ -40,25 +44,41 @@ class Engine:
     async def generate(
         self, sources: list[str], controls: dict[str, Any]
     ) -> Sequence[list[Generation]]:
-        """Returns the outputs for each source."""
-        self._check(sources)
+        """Returns the outputs for each source. One that the model cannot read has only an error.
+
+        If it can read none of them, the request is refused.
+        """
         checked = self._decoder(controls).request.controls
-        cost = len(sources) * checked.samples * checked.beams
-        if cost > limits.MAX_OUTPUTS or checked.beams > limits.MAX_BEAMS:
+        outputs_per_piece = checked.samples * checked.beams
+        too_many_outputs = len(sources) * outputs_per_piece > limits.MAX_OUTPUTS
+        if too_many_outputs or checked.beams > limits.MAX_BEAMS:
             raise UserError(
                 f"A request may have {limits.MAX_BEAMS} beams, and {limits.MAX_OUTPUTS} "
                 "sources times samples or beams. Ask for fewer."
             )
+        read = await asyncio.to_thread(self._read, sources, checked.cut, outputs_per_piece)
+        if all(document.error for document in read):
+            raise documents.refusal(read[0], 0)
+
+        # A long document fills a batch by itself, and no more.
+        cost = min(_piece_count(read) * outputs_per_piece, limits.MAX_OUTPUTS)
         # Requests of one kind share a batch. One with a template for each source joins no other.
         has_own_templates = isinstance(controls.get("template"), list)
         kind = object() if has_own_templates else json.dumps(controls, sort_keys=True)
         function = functools.partial(self._generate, controls=controls)
-        return await self._batcher.results(Ticket(kind, function, sources, cost))
+        # A blank holds the place of a source with an error, which would fail the whole batch.
+        readable = ["" if document.error else document.source for document in read]
+        results = await self._batcher.results(Ticket(kind, function, readable, cost))
+        return [
+            [_failure(document)] if document.error else generations
+            for document, generations in zip(read, results, strict=True)
+        ]
 
     async def score(
         self, sources: list[str], targets: list[str], cut: bool | None = None
     ) -> Sequence[Likelihood]:
-        self._check(sources)
+        for source in sources:  # In a batch, such a fault would hold up other requests too.
+            fields.check(source, self.model.codec.task.field_labels)
         if len(sources) != len(targets):
             raise UserError("Give as many targets as sources.")
         pairs = list(zip(sources, targets, strict=True))
@@ -77,10 +97,26 @@ class Engine:
         )
         return origins
 
-    def _check(self, sources: list[str]) -> None:
-        """Checks sources before they join a batch, where a fault would fail other requests too."""
+    def _read(self, sources: list[str], cut: bool | None, outputs_per_piece: int) -> list[Document]:
+        """Reads the sources as the model will, and stops as soon as they make too much work."""
+        max_pieces = limits.MAX_PIECES // outputs_per_piece
+        read = []
         for source in sources:
-            fields.check(source, self.model.codec.task.field_labels)
+            if len(source) > limits.MAX_CHARACTERS:
+                raise UserError(
+                    f"The source has {len(source):,} characters in all, and may have at most "
+                    f"{limits.MAX_CHARACTERS:,}. Shorten it."
+                )
+            try:
+                read.append(documents.read(self.model.codec, source, cut=cut))
+            except UserError as error:
+                read.append(Document(source, error=str(error)))
+            if _piece_count(read) > max_pieces:
+                raise UserError(
+                    f"This is more than {max_pieces:,} lines or sentences, which is the most that "
+                    "the server takes at once. Send the text in several parts."
+                )
+        return read
 
     def _decoder(self, controls: dict[str, Any]) -> Decoder:
         return self._new_decoder(controls) if controls else self._default_decoder
@@ -92,8 +128,9 @@ class Engine:
         return self.model.decoder(strategy, batch_size, **arguments).with_plan(is_served=True)
 
     def _generate(self, sources: list[str], controls: dict[str, Any]) -> list[list[Generation]]:
+        decoder = replace(self._decoder(controls), before_round=self._batcher.stop_if_abandoned)
         by_source: list[list[Generation]] = []
-        for generation in self.model.attempts(sources, self._decoder(controls), is_strict=True):
+        for generation in self.model.attempts(sources, decoder):
             if generation.sample == 0:
                 by_source.append([])
             by_source[-1].append(generation)
@@ -106,3 +143,19 @@ class Engine:
 
     def _origins(self, generations: list[Generation]) -> list[Any]:
         return [self.model.probe.origins(generation) for generation in generations]
+
+
+def _piece_count(read: list[Document]) -> int:
+    return sum(max(len(document.read), 1) for document in read)
+
+
+def _failure(document: Document) -> Generation:
+    return Generation(
+        source=document.source,
+        text="",
+        token_ids=[],
+        order=[],
+        truncated=False,
+        finished=False,
+        error=document.error,
+    )

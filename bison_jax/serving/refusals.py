@@ -16,6 +16,12 @@ _log = logging.getLogger(__name__)
 
 _NOT_AN_OBJECT = 'The body must be a JSON object, such as {"sources": ["..."]}.'
 _OUT_OF_MEMORY = "The device ran out of memory. Start the server with a lower --batch_size."
+# A person at the page can cause these faults, by pydantic's names for them.
+_PLAIN_WORDS = {
+    "string_too_long": "A text may have at most {max_length:,} characters. Shorten it ({field}).",
+    "too_long": "A request may have at most {max_length} {field}. Send fewer.",
+    "string_unicode": "A text has a broken character, such as half an emoji. Remove it ({field}).",
+}
 _ERROR_TYPE_BY_STATUS = {
     401: "authentication_error",
     403: "permission_error",
@@ -76,4 +82,6 @@ def _validation_message(error: RequestValidationError) -> str:
     field_path = ".".join(str(part) for part in fault["loc"][1:])  # The first part is "body".
     if fault["type"] == "json_invalid" or not field_path:
         return _NOT_AN_OBJECT
+    if fault["type"] in _PLAIN_WORDS:
+        return _PLAIN_WORDS[fault["type"]].format(field=field_path, **fault.get("ctx", {}))
     return f"{field_path}: {fault['msg']}."
