@@ -78,6 +78,14 @@ def test_the_demo_asks_for_no_situation():
     assert next_turn(model, ["A rule.", "May I?", "Do you?", "n", "No"]) == {}
 
 
+def test_a_model_of_chats_gets_its_example_after_an_empty_system_message(browser):
+    with served_page(browser, released("format_2", chat="all", example="a b")) as page:
+        page.click("text=Try it")
+        expect(page.locator(".answer")).to_have_count(1)
+        expect(page.locator("#prompt")).to_have_text("you")
+        assert [body["source"] for body in explained(page)] == ["a b"]
+
+
 def test_a_template_and_a_conversation_end_when_the_next_begins(browser):
     with served_page(browser, released("format_2", source_column="subject,body")) as page:
         page.wait_for_selector("#reply")

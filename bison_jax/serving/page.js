@@ -226,13 +226,14 @@ async function beginConversation() {
   byId("reply").focus();
 }
 
-// The example is the first reply of a new conversation. Any further columns stay empty.
+// The example begins a new conversation. Further columns, or a system message, stay empty.
 function tryExample(example) {
   enqueue(async () => {
     await beginConversation();
+    if (!isOfPairs() && currentTurn.optional) await advanceConversation([""], []);
     const blanks = model.source_columns.slice(1).map(() => "");
     const lines = [{ speaker: currentTurn.prompt, text: example }];
-    suggest(await advanceConversation([example, ...blanks], lines), suggestion);
+    suggest(await advanceConversation([...replies, example, ...blanks], lines), suggestion);
   });
 }
 

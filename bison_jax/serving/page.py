@@ -1,5 +1,6 @@
 """Answers what page.js asks of the server. None of it is a public interface."""
 
+import asyncio
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -37,11 +38,19 @@ def describe_model(model: Model, name: str) -> JsonObject:
         # The exported page finds these in settings.json, under the same names.
         "about": settings.about,
         "example": settings.example,
-        "source_columns": settings.source_columns if task.is_of_pairs else [],
+        "source_columns": _columns(model),
         "target_column": settings.target_column,
         "is_editing": statistics.split_above > 0,
         "json_keys": statistics.json_keys,
     }
+
+
+def _columns(model: Model) -> list[str]:
+    """Returns the columns that the page asks for, or none if the model holds a conversation."""
+    reads_more_of_a_chat = model.settings.chat not in (None, "last")
+    if model.codec.task.is_of_pairs and not reads_more_of_a_chat:
+        return model.settings.source_columns
+    return []
 
 
 def next_turn(model: Model, replies: list[str]) -> JsonObject:
@@ -50,8 +59,8 @@ def next_turn(model: Model, replies: list[str]) -> JsonObject:
     The answer has a `source` if it is the model's turn, and a `prompt` if it is the user's. It is
     empty if the conversation has ended.
     """
-    columns = model.settings.source_columns
-    conversation = model.codec.task.conversation(columns)
+    columns = _columns(model)
+    conversation = model.codec.task.begin_conversation(model.settings)
     turn = next(conversation)
     try:
         for reply in replies:
@@ -76,9 +85,8 @@ async def explain(engine: Engine, source: str, controls: JsonObject) -> JsonObje
     """
     codec = engine.model.codec
     is_whole = "template" in controls
-    document = documents.read(
-        codec, checked_text(source, "The source"), cut=True, is_whole=is_whole
-    )
+    checked_text(source, "The source")
+    document = await asyncio.to_thread(documents.read, codec, source, cut=True, is_whole=is_whole)
     readable = None if codec.settings.cuts_sources else _readable_part(codec, document)
     if readable is None:
         ((generation,),) = await engine.generate([source], controls)
