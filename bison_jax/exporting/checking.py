@@ -4,7 +4,7 @@ import dataclasses
 import runpy
 import statistics
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jax import Array
 
 from bison_jax.data.batches import Padded, pad
 from bison_jax.data.examples import Group
+from bison_jax.exporting.node import NodeError, NodeModel
 from bison_jax.inference import documents
 from bison_jax.inference.model import Model
 from bison_jax.method.passes import Query
@@ -21,11 +22,13 @@ from bison_jax.models.layers import Params
 from bison_jax.text.codes import form_of, token_of
 
 ExportedModel = Any  # the `Model` of the folder's own bison.py
+Write = Callable[[str], list[int]]  # gives the codes that a program writes for one piece
 
 _NEAR_TIE_MARGIN = 2e-3  # Rounding can make up such a difference in log-probability.
 _MADE_UP_SOURCES = 40
 _MAX_MADE_UP_WORDS = 8  # in a source
 _MAX_MADE_UP_VOCABULARY = 5000  # the first tokens, which their words are drawn from
+_MAX_SOURCES_IN_NODE = 100  # that it writes outputs for. It encodes them all.
 _REPORTED_SCORES = ("exact_match", "sari", "chrf", "bleu_4")
 
 
@@ -44,18 +47,22 @@ def measure(
 
     outputs = []
     seconds = []
-    counts = {"equal": 0, "near_ties": 0, "different": 0}
-    for source, original in zip(sources, originals, strict=True):
+    for source in sources:
         start = time.perf_counter()
         [generation] = exported.generate([source])
         seconds.append(time.perf_counter() - start)
         outputs.append(generation.text)
-        if generation.text == original:
-            counts["equal"] += 1
-        elif not is_int8 and _is_near_tie(greedy, exported, source):
-            counts["near_ties"] += 1
-        else:
-            counts["different"] += 1
+
+    def write(piece: str) -> list[int]:
+        [encoded] = model.codec.encode_sources([piece])
+        return list(exported.write(encoded.ids[1:-1]).codes)  # It adds the special tokens itself.
+
+    counts = _compare(greedy, sources, originals, outputs, None if is_int8 else write)
+    try:
+        node = NodeModel(folder)
+        in_node = _measure_node(greedy, exported, node, sources, originals, is_int8)
+    except NodeError as error:
+        in_node = {"not_run": str(error)}
 
     folder_bytes = sum(file.stat().length for file in folder.iterdir())
     results: dict[str, Any] = {
@@ -64,6 +71,7 @@ def measure(
         **counts,
         "milliseconds": round(1000 * statistics.median(seconds), 2),
         "megabytes": round(folder_bytes / 1e6, 1),
+        "node": in_node,
     }
     if dev:
         results["original"] = _dev_scores(model, originals, dev)
@@ -71,29 +79,83 @@ def measure(
     return results
 
 
+def is_wrong(results: dict[str, Any]) -> bool:
+    """Returns whether a program differs from the model by more than its weights explain."""
+    in_node = results["node"]
+    if in_node.get("other_codes"):
+        return True
+    has_differences = results["different"] or in_node.get("different")
+    return bool(has_differences) and results["weights"] == "float32"
+
+
 def as_text(results: dict[str, Any]) -> str:
     """Returns what `measure` gave as a few sentences."""
-    equal = results["equal"]
-    near_ties = results["near_ties"]
-    total = equal + near_ties + results["different"]
-    agreement = (
-        f"{equal:,} of {total:,} outputs on {results['sources']} sources "
-        "equal the model's greedy ones"
-    )
-    if near_ties:
-        agreement += f", and {near_ties} differ by a near tie"
     lines = [
-        f"{agreement}.",
+        _agreement(results, f"on {results['sources']} sources"),
+        _node_agreement(results["node"]),
         f"One takes {results['milliseconds']:g} ms on one core, as the median. "
         f"The folder has {results['megabytes']:g} MB, with weights in {results['weights']}.",
     ]
-    if "original" in results and equal < total:
+    if "original" in results and (results["near_ties"] or results["different"]):
         changes = [
             f"{name} {score} to {results['exported'][name]}"
             for name, score in results["original"].items()
         ]
         lines.append(f"On dev, that takes {', '.join(changes)}.")
     return "\n".join(lines)
+
+
+def _agreement(counts: dict[str, Any], which: str) -> str:
+    equal = counts["equal"]
+    near_ties = counts["near_ties"]
+    total = equal + near_ties + counts["different"]
+    agreement = f"{equal:,} of {total:,} outputs {which} equal the model's greedy ones"
+    if near_ties:
+        agreement += f", and {near_ties} differ by a near tie"
+    return f"{agreement}."
+
+
+def _node_agreement(in_node: dict[str, Any]) -> str:
+    if "not_run" in in_node:
+        return f"bison.mjs was not checked, since {in_node['not_run']}."
+    if in_node["other_codes"]:
+        return f"Node gives {in_node['other_codes']:,} sources other codes than Python does."
+    return _agreement(in_node, "in Node")
+
+
+def _measure_node(
+    model: Model,
+    exported: ExportedModel,
+    node: NodeModel,
+    sources: list[str],
+    originals: list[str],
+    is_int8: bool,
+) -> dict[str, Any]:
+    encoded = zip(node.encode(sources), map(exported.codec.encode, sources), strict=True)
+    other_codes = sum(in_node != in_python for in_node, in_python in encoded)
+    if other_codes:
+        return {"other_codes": other_codes}
+    sources = sources[:_MAX_SOURCES_IN_NODE]
+    originals = originals[:_MAX_SOURCES_IN_NODE]
+    outputs = node.generate(sources)
+    counts = _compare(model, sources, originals, outputs, None if is_int8 else node.write)
+    return {"other_codes": 0, **counts}
+
+
+def _compare(
+    model: Model, sources: list[str], originals: list[str], outputs: list[str], write: Write | None
+) -> dict[str, int]:
+    """Counts the outputs by how they differ. Without `write`, none counts as a near tie."""
+    counts = {"equal": 0, "near_ties": 0, "different": 0}
+    for source, original, output in zip(sources, originals, outputs, strict=True):
+        if output == original:
+            counts["equal"] += 1
+        # One difference fails the export, so that the slow search for more ties can end.
+        elif write and not counts["different"] and _is_near_tie(model, write, source):
+            counts["near_ties"] += 1
+        else:
+            counts["different"] += 1
+    return counts
 
 
 def _without_json_check(model: Model) -> Model:
@@ -118,16 +180,15 @@ def _made_up_sources(model: Model) -> list[str]:
     return [" ".join(random.choice(words, length)) for length in lengths]
 
 
-def _is_near_tie(model: Model, exported: ExportedModel, source: str) -> bool:
+def _is_near_tie(model: Model, write: Write, source: str) -> bool:
     """Returns whether each piece that differs does so first where the model could hardly choose."""
     document = documents.read(model.codec, source, cut=None)
     originals = model.attempts(document.texts, model.decoder(), is_whole=True)
     end_token = model.codec.special.sep
     margins = []
-    for piece, original in zip(document.read, originals, strict=True):
+    for text, piece, original in zip(document.texts, document.read, originals, strict=True):
         model_codes = [*original.codes, end_token]
-        # The export adds the two special tokens itself.
-        exported_codes = [*exported.write(piece.ids[1:-1]).codes, end_token]
+        exported_codes = [*write(text), end_token]
         for slot, (first, second) in enumerate(zip(model_codes, exported_codes, strict=False)):
             if first != second:
                 margins.append(_margin(model, piece.ids, model_codes[:slot], first, second))

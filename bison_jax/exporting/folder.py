@@ -16,13 +16,24 @@ from bison_jax.inference.model import Model
 from bison_jax.inference.saved_model import SavedModel
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.layouts.stream import StreamLayout
-from bison_jax.runtime import storage
+from bison_jax.runtime import new_folder, storage
+from bison_jax.training.judging import model_card
 from bison_jax.training.running import arithmetic
 
 _log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
-_COPIED_FILES = ("requirements.txt", "bison.mjs", "package.json", "index.html")
+_COPIED_FILES = (
+    "exporting/portable/requirements.txt",
+    "exporting/portable/bison.mjs",
+    "exporting/portable/package.json",
+    "exporting/portable/index.html",
+    "exporting/portable/page.mjs",
+    "exporting/portable/worker.mjs",
+    "exporting/portable/changes.mjs",
+    "web/common.mjs",
+    "web/common.css",
+)
 _MAX_ONNX_BYTES = 2**31
 _MAX_WIDTH_FOR_ONE_THREAD = 256  # The products of such a model are too small to share out.
 _ALL_THREADS = 0  # as ONNX Runtime takes it
@@ -32,20 +43,31 @@ _USAGE_SECTION = """\
 
 | in | run in this folder |
 |---|---|
-| Python | `pip install -r requirements.txt`, and then `python bison.py < sources.txt` |
-| Node 20 or later | `npm install`, and then `node bison.mjs < sources.txt` |
+| Python 3.10+ | `pip install -r requirements.txt`, and then `python bison.py < sources.txt` |
+| Node 20+ | `npm install`, and then `node bison.mjs < sources.txt` |
 | a browser | `npm install`, and then `python -m http.server -b 127.0.0.1`, or any static server |
 
 In a program, `bison.load(folder).generate(sources)` gives objects with `text`, `finished`,
-`p_correct` and `error`. It writes greedily, one source at a time.
+`truncated`, `p_correct` and `error`. It writes greedily, one source at a time. In JavaScript:
+
+```js
+import { load } from "./model/bison.mjs";
+
+const model = await load();
+const [generation] = await model.generate(["a source"]);
+```
+
+That works in Node, in a page or a worker, and under Vite and webpack 5. esbuild copies no files,
+so serve this folder whole and give its address, as in `load("/model")`.
 
 """
 _TRAINING_DATA_SECTION = """\
 ## What it holds of the training data
 
-`settings.json` has the phrases and the keys of JSON that three or more targets hold. The weights
-show which tokens three or more rows hold, and may write targets that they learnt by heart. The
-licences of the encoder and of the data may apply too.
+`settings.json` has the names of the columns, and the phrases and the keys of JSON that the targets
+of three or more sources hold. The weights show which tokens three or more sources' rows hold, and
+may write targets that they learnt by heart. The licences of the encoder and of the data may apply
+too.
 """
 
 
@@ -54,14 +76,13 @@ def export(saved: SavedModel, folder: epath.Path, is_int8: bool) -> dict[str, An
     _require_exportable(saved.without_weights(), is_int8)
     float32_settings = dataclasses.replace(saved.settings, dtype="float32")
     model = saved._replace(settings=float32_settings).load()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with storage.replacing(folder) as partial:
+    with new_folder.making(folder) as partial:
         partial.mkdir()
         write(model, partial, is_int8)
         _log.info("Checking the export against the model.")
         dev = saved.dev_examples()[0]
         results = checking.measure(model, partial, dev, is_int8)
-        if results["different"] and not is_int8:
+        if checking.is_wrong(results):
             raise RunError(f"The export is wrong, and was not kept. {checking.as_text(results)}")
         storage.write_json(partial / "check.json", results)
         storage.write_text(partial / CARD_FILE, _readme(saved, results))
@@ -78,9 +99,9 @@ def write(model: Model, folder: epath.Path, is_int8: bool = False) -> None:
     storage.write_text(folder / "settings.json", json.dumps(_settings(model) | tokenizer_settings))
 
     (folder / "bison.py").write_bytes(bundling.standalone_program().encode())
-    portable = resources.files(__package__) / "portable"
-    for name in _COPIED_FILES:
-        (folder / name).write_bytes((portable / name).read_bytes())
+    for path in _COPIED_FILES:
+        file = resources.files("bison_jax") / path
+        (folder / file.name).write_bytes(file.read_bytes())
 
 
 def _require_exportable(model: Model, is_int8: bool) -> None:
@@ -149,6 +170,7 @@ def _readme(saved: SavedModel, results: dict[str, Any]) -> str:
     """Returns a README that begins as the model's own does, with the training and the scores."""
     path = saved.folder / CARD_FILE
     card = path.read_bytes().decode() if path.exists() else "# A text generator\n\n"
-    beginning, _, _ = card.partition("## How to use it")
+    card = model_card.with_description(card, saved.settings)
+    beginning, _, _ = card.partition("\n## How to use it")  # An owner's words never start a line.
     check_section = f"## What the export measured\n\n{checking.as_text(results)}\n\n"
-    return beginning + _USAGE_SECTION + check_section + _TRAINING_DATA_SECTION
+    return beginning + "\n" + _USAGE_SECTION + check_section + _TRAINING_DATA_SECTION

@@ -45,7 +45,9 @@ const NON_SPACE = new RegExp(`[^${SPACE}]`, "v");
 const TRAILING_SPACE = new RegExp(`(?<!${SPACE})${SPACE}*$`, "v");
 const LINE_BREAK = /\r\n|[\r\n]/;
 const LONE_SURROGATE = /[\ud800-\udfff]/u;
-const LETTER_WITH_ACCENTS = /\P{M}\p{M}+/gu;
+const LETTER_WITH_ACCENTS = /(\P{M}\p{M})(\p{M}*)/gu;
+// BERT reads these Chinese characters, which take two UTF-16 units, as words like all others.
+const RARE_CHINESE = /[\u{20000}-\u{2a6df}\u{2a700}-\u{2b81f}\u{2b920}-\u{2ceaf}\u{2f800}-\u{2fa1f}]/gu;
 const MAX_COMPOSED_BYTES = 5; // of a letter with its accents, for SentencePiece to take it as one
 const UTF8_CHARACTER =
   /[\0-\x7f]|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}/g;
@@ -86,11 +88,11 @@ const characterCount = (text) => [...text].length;
 const isBlank = (text) => !NON_SPACE.test(text);
 const withoutLeadingSpace = (text) => text.replace(/^ /, "");
 
-// Does what SentencePiece's table does: a short letter takes its accents in, and then each
+// Does what SentencePiece's table does: a short letter takes its first accent in, and then each
 // character is looked up.
 function normalise(text, replacements) {
-  const composed = text.replace(LETTER_WITH_ACCENTS, (letter) =>
-    toUtf8(letter).length <= MAX_COMPOSED_BYTES ? letter.normalize("NFC") : letter,
+  const composed = text.replace(LETTER_WITH_ACCENTS, (letter, start, rest) =>
+    toUtf8(letter).length <= MAX_COMPOSED_BYTES ? start.normalize("NFC") + rest : letter,
   );
   return Array.from(composed, (character) => replacements[character] ?? character).join("");
 }
@@ -101,9 +103,13 @@ function newTokenizer(Tokenizer, tokenizerJson, settings) {
   const normalizer = tokenizer.normalizer;
   if (settings.normalised) {
     tokenizer.normalizer = (text) => normalise(text, settings.normalised);
-  } else if (settings.is_uncased) {
-    // Only JavaScript would make a Σ at the end of a word ς.
-    tokenizer.normalizer = (text) => normalizer(text.replaceAll("Σ", "σ"));
+  } else if (normalizer) {
+    tokenizer.normalizer = (text) => {
+      // Only JavaScript would make a Σ at the end of a word ς.
+      const withSigmas = settings.is_uncased ? text.replaceAll("Σ", "σ") : text;
+      const splitsChinese = tokenizerJson.normalizer.handle_chinese_chars;
+      return normalizer(splitsChinese ? withSigmas.replace(RARE_CHINESE, " $& ") : withSigmas);
+    };
   }
   return tokenizer;
 }
