@@ -1,12 +1,13 @@
 """Makes the exported bison.py stand alone, by pasting in the modules of this package that it uses.
 
 The result is one file that imports nothing from its folder, so it cannot clash with an installed
-bison_jax or with another exported model. Its modules share one namespace, which sets three rules
-for them. tests/test_export.py checks them.
+bison_jax or with another exported model. Its modules share one namespace, which sets some rules
+for them. The tests of the export check them.
 
 - They import from this package only as `from bison_jax.folder.module import name`, without `as`.
 - No two of them define the same name, even a private one.
 - Besides, they import only the standard library and what portable/requirements.txt lists.
+- They run on Python 3.10, which is older than the rest of this package needs.
 """
 
 import re

@@ -29,6 +29,8 @@ _MADE_UP_SOURCES = 40
 _MAX_MADE_UP_WORDS = 8  # in a source
 _MAX_MADE_UP_VOCABULARY = 5000  # the first tokens, which their words are drawn from
 _MAX_SOURCES_IN_NODE = 100  # that it writes outputs for. It encodes them all.
+# Both programs encode this too, since the dev sources may all be plain.
+_VARIED_TEXT = "Hi, iPhone-USERS!\n  ΟΔΟΣ café 12 你好 🐝"
 _REPORTED_SCORES = ("exact_match", "sari", "chrf", "bleu_4")
 
 
@@ -119,7 +121,7 @@ def _node_agreement(in_node: dict[str, Any]) -> str:
     if "not_run" in in_node:
         return f"bison.mjs was not checked, since {in_node['not_run']}."
     if in_node["other_codes"]:
-        return f"Node gives {in_node['other_codes']:,} sources other codes than Python does."
+        return f"Node gives {in_node['other_codes']:,} of the texts other codes than Python does."
     return _agreement(in_node, "in Node")
 
 
@@ -131,7 +133,8 @@ def _measure_node(
     originals: list[str],
     is_int8: bool,
 ) -> dict[str, Any]:
-    encoded = zip(node.encode(sources), map(exported.codec.encode, sources), strict=True)
+    texts = [*sources, _VARIED_TEXT]
+    encoded = zip(node.encode(texts), map(exported.codec.encode, texts), strict=True)
     other_codes = sum(in_node != in_python for in_node, in_python in encoded)
     if other_codes:
         return {"other_codes": other_codes}
