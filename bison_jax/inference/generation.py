@@ -33,8 +33,8 @@ class Generation:
     # batch, so they are not compared.
     log_probs: list[float] = field(default_factory=list, repr=False, compare=False)
     sample: int = 0  # which of the source's samples, or of its best outputs, this is
-    # The sum of the log-probabilities, including the closing token's.
-    score: float = field(default=0.0, repr=False, compare=False)
+    # The sum of the log-probabilities, including the closing token's. None if there is an error.
+    score: float | None = field(default=0.0, repr=False, compare=False)
     finished: bool = True  # false if the output reached a limit before the model ended it
     # The chance that the text is exactly right, calibrated on the dev set. None if it is unknown.
     p_correct: float | None = field(default=None, compare=False)
@@ -43,6 +43,10 @@ class Generation:
     # The remaining fields are for the package itself.
     codes: list[int] = field(default_factory=list, repr=False, compare=False)  # tokens with forms
     pieces: int = field(default=1, repr=False, compare=False)  # that the source was read in
+
+    def __post_init__(self) -> None:
+        if self.error:  # The sum over no tokens would be 0, which is the best score.
+            object.__setattr__(self, "score", None)
 
     def _repr_html_(self) -> str:
         note = ""
@@ -80,7 +84,6 @@ def to_row(generation: Generation, controls: Mapping[str, Any], log_probs: bool)
 
     The controls with which it was generated decide whether it has a `sample` and a `score`.
     """
-    p_correct = generation.p_correct
     row: dict[str, Any] = {
         "source": generation.source,
         "output": generation.text,
@@ -88,12 +91,11 @@ def to_row(generation: Generation, controls: Mapping[str, Any], log_probs: bool)
         "order": generation.order,
         "truncated": generation.truncated,
         "finished": generation.finished,
-        "p_correct": None if p_correct is None else round(p_correct, _P_CORRECT_DIGITS),
+        "p_correct": _rounded(generation.p_correct, _P_CORRECT_DIGITS),
     }
     if generation.error:
         row["output"] = None
         row["error"] = generation.error
-        return row
 
     samples = controls.get("samples", 1)
     best = controls.get("best", 1)
@@ -102,8 +104,12 @@ def to_row(generation: Generation, controls: Mapping[str, Any], log_probs: bool)
     if log_probs:
         row["log_probs"] = [round(value, _LOG_PROB_DIGITS) for value in generation.log_probs]
     if log_probs or "beams" in controls or best > 1:
-        row["score"] = round(generation.score, _LOG_PROB_DIGITS)
+        row["score"] = _rounded(generation.score, _LOG_PROB_DIGITS)
     return row
+
+
+def _rounded(number: float | None, digits: int) -> float | None:
+    return None if number is None else round(number, digits)
 
 
 def to_json_line(row: dict[str, Any], row_id: object) -> str:
