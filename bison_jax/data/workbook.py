@@ -24,6 +24,9 @@ _ERROR_TYPE = "e"
 _FORMULA_TYPE = "f"
 _NUMBER_TYPE = "n"  # It is also the type of an empty cell.
 
+# A workbook gives these formats, such as Japanese dates, by number. openpyxl calls them General.
+_REGIONAL_FORMAT_IDS = {*range(27, 37), *range(50, 82)}
+
 
 class _Book(NamedTuple):
     """Holds a workbook twice, since openpyxl loads either the formulas or their saved results."""
@@ -161,10 +164,17 @@ def _cell_text(result: Any, formula: Any) -> str:
             f"{_UNREADABLE_PREFIX}{formula.coordinate} holds a formula without its result. "
             "Open the workbook in a spreadsheet program, and save it there."
         )
+    is_number = result.data_type == _NUMBER_TYPE and result.value is not None
+    if is_number and result.style_array.numFmtId in _REGIONAL_FORMAT_IDS:
+        return _unsupported_format(result.coordinate, "a regional format")
     try:
         return cells.display_text(result.value, result.number_format or "General")
     except (cells.UnsupportedFormatError, ArithmeticError):
-        return (
-            f"{_UNREADABLE_PREFIX}{result.coordinate} has the format {result.number_format!r}, "
-            "which cannot be shown here. Save the sheet as CSV UTF-8."
-        )
+        return _unsupported_format(result.coordinate, f"the format {result.number_format!r:.80}")
+
+
+def _unsupported_format(coordinate: str, description: str) -> str:
+    return (
+        f"{_UNREADABLE_PREFIX}{coordinate} has {description}, which cannot be shown here. "
+        "Save the sheet as CSV UTF-8."
+    )
