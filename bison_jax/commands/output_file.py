@@ -78,7 +78,7 @@ def _open_partial_file(path: Path) -> Iterator[Destination]:
         try:
             # Opening does not empty them, so that a command with a mistake in it wipes nothing.
             with (
-                partial_path.open("r+", encoding="utf-8") as rows,
+                partial_path.open("r+", encoding="utf-8", newline="\n") as rows,
                 journal_path.open("rb+") as journal,
             ):
                 yield Destination(rows, journal)
@@ -111,5 +111,8 @@ def _lock(path: Path) -> Iterator[None]:
     try:
         yield
     finally:
-        Path(lock.lock_file).unlink(missing_ok=True)
+        # Once released, the file may be another writer's lock, so it is removed while it is held.
+        # Windows forbids that, and there the release itself removes it.
+        with contextlib.suppress(OSError):
+            Path(lock.lock_file).unlink()
         lock.release()
