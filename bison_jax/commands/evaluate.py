@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from bison_jax.commands.generate import warn_of_limits
 from bison_jax.data import predictions, sheets
 from bison_jax.data.examples import Example, Group, ReadRequest, references
 from bison_jax.errors import UserError
+from bison_jax.inference.generation import Generation
 from bison_jax.scoring.alignment import align, examples_to_score
 
 if TYPE_CHECKING:
@@ -103,12 +104,17 @@ def run(arguments: argparse.Namespace) -> None:
     # 3. Collect the outputs of each system: the one to score, and then the one of --compare.
     # The files are read first, so that their faults show before the wait for the model.
     systems = []
+    errors: dict[str, str] = {}  # by source, for the system to score
     for path in (arguments.predictions, arguments.compare):
         if path is not None:
-            file = predictions.read(path, arguments.encoding)
+            file = predictions.read(path)
             systems.append(align(file, rows, all_groups, len(groups), task.has_own_ids))
+            if path == arguments.predictions:
+                errors = _errors_by_source(file.predictions)
     if saved is not None:
-        systems.insert(0, _generate_outputs(saved, groups, arguments.batch_size, controls))
+        generations = _generate(saved, groups, arguments.batch_size, controls)
+        systems.insert(0, [[generation.text] for generation in generations])
+        errors = _errors_by_source(generations)
     groups, outputs_by_system = examples_to_score(groups, *systems)
     outputs = outputs_by_system[0]
 
@@ -118,7 +124,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.compare is not None:
         scores["difference"] = context.difference(task, outputs, outputs_by_system[1], groups)
     if arguments.rows is not None:
-        _write_rows(arguments.rows, context.worst_first(task, outputs, groups))
+        scored_rows = context.worst_first(task, outputs, groups)
+        _write_rows(arguments.rows, [_with_error(row, errors) for row in scored_rows])
     print(json.dumps(scores) if arguments.json else display.as_text(scores))
 
 
@@ -154,16 +161,29 @@ def _train_reader(
     return read_train
 
 
-def _generate_outputs(
+def _generate(
     saved: "SavedModel", groups: list[Group], batch_size: int | None, controls: dict[str, Any]
-) -> list[list[str]]:
-    """Returns a list with one output for each group, which is the shape that `align` gives."""
+) -> list[Generation]:
     sources = [group[0].source for group in groups]
     generations = saved.load().generate(sources, batch_size=batch_size, progress=True, **controls)
     truncated = sum(generation.truncated for generation in generations)
     unfinished = sum(not (generation.finished or generation.error) for generation in generations)
     warn_of_limits(truncated, unfinished)
-    return [[generation.text] for generation in generations]
+    return generations
+
+
+def _errors_by_source(
+    outputs: Sequence[Generation | predictions.PredictionEntry],
+) -> dict[str, str]:
+    return {each.source: each.error for each in outputs if each.error and each.source is not None}
+
+
+def _with_error(row: dict[str, Any], errors_by_source: dict[str, str]) -> dict[str, Any]:
+    """Tells a failed output from an empty one, which is what it was scored as."""
+    error = errors_by_source.get(row["source"])
+    if error is None or row["output"]:
+        return row
+    return row | {"output": None, "error": error}
 
 
 def _refuse_lists_as_targets(path: str, targets: list[str], outputs: list[str]) -> None:

@@ -17,6 +17,7 @@ class PredictionEntry(NamedTuple):
     place: str  # where it stands in the file, for errors
     source: str | None = None
     id: object = None
+    error: str | None = None  # why the output is empty, if the model failed on its source
 
 
 class PredictionFile(NamedTuple):
@@ -25,10 +26,9 @@ class PredictionFile(NamedTuple):
     by_id: bool = False  # ShARC's official list may come in any order, and with gaps.
 
 
-def read(path: str, encoding: str | None = None) -> PredictionFile:
-    """Reads all predictions. The encoding is for plain lines, as JSON is never in a code page."""
+def read(path: str) -> PredictionFile:
     extension = files.extension(path)
-    text = files.read_text(path, None if "json" in extension else encoding)
+    text = _read_unicode(path)
     files.check_entry_count(text.count("\n"), "lines", path)
     lines = text.removesuffix("\n").split("\n") if text else []
 
@@ -47,6 +47,17 @@ def read(path: str, encoding: str | None = None) -> PredictionFile:
     return PredictionFile(path, _from_plain_lines(lines, path))
 
 
+def _read_unicode(path: str) -> str:
+    """Returns the file's text. A program wrote it, so it is not in the gold's code page."""
+    with files.open_text(path, None, files.WHOLE_FILE_LIMIT) as stream:
+        try:
+            return files.read_all(stream, path)
+        except UserError as error:  # Its advice would be to name the encoding.
+            raise UserError(
+                f"{path} is not UTF-8. Save it as UTF-8, since --encoding is not for predictions."
+            ) from error
+
+
 def _from_plain_lines(lines: list[str], path: str) -> list[PredictionEntry]:
     predictions = []
     for number, line in enumerate(lines, 1):
@@ -57,11 +68,13 @@ def _from_plain_lines(lines: list[str], path: str) -> list[PredictionEntry]:
 
 
 def _from_generated_record(record: Record, place: str, path: str) -> PredictionEntry:
+    error = None
     if "error" in record and record.get("output") is None:
         output = ""  # A source that failed is scored as an empty output.
+        error = str(record["error"])
     else:
         output = json_files.text_field(record, "output", f"{path}, {place}")
-    return PredictionEntry(output, place, record.get("source"), record.get("id"))
+    return PredictionEntry(output, place, record.get("source"), record.get("id"), error)
 
 
 def _from_sharc_json(entries: object, path: str) -> list[PredictionEntry]:

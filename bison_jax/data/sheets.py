@@ -12,7 +12,7 @@ _MAX_ROWS = 100_000
 _MAX_CELL_CHARACTERS = 32_000  # A cell holds 32,767.
 
 _COLUMNS_WITH_SET_WIDTH = "ABCDEFGHIJ"
-_WIDE_COLUMNS = ("source", "references", "output")
+_WIDE_COLUMNS = ("source", "references", "output", "error")
 _WIDE_WIDTH = 60  # characters
 _NARROW_WIDTH = 14
 
@@ -22,7 +22,7 @@ _NEEDS_ESCAPE = re.compile("[\0-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)
 
 
 def to_xlsx(sheets: Mapping[str, Iterable[Mapping[str, Any]]]) -> bytes:
-    """Returns an .xlsx file with the rows under each title. A first row's keys are the header."""
+    """Returns an .xlsx file with the rows under each title. The rows' keys are the header."""
     openpyxl = import_required("openpyxl", "A workbook")
     book = openpyxl.Workbook(write_only=True)
     alignment = openpyxl.styles.Alignment(wrap_text=True, vertical="top")
@@ -39,12 +39,11 @@ def to_xlsx(sheets: Mapping[str, Iterable[Mapping[str, Any]]]) -> bytes:
     for title, rows in sheets.items():
         sheet = book.create_sheet(title)
         sheet.freeze_panes = "A2"  # The header stays in view.
-        names: list[str] = []
-        for row in itertools.islice(rows, _MAX_ROWS):
-            if not names:
-                names = list(row)
-                _write_header(sheet, names)
-            sheet.append([make_cell(sheet, row.get(name, "")) for name in names])
+        first_rows = list(itertools.islice(rows, _MAX_ROWS))
+        names = list(dict.fromkeys(name for row in first_rows for name in row))
+        _write_header(sheet, names)
+        for row in first_rows:
+            sheet.append([make_cell(sheet, row.get(name)) for name in names])
 
     content = io.BytesIO()
     book.save(content)
@@ -60,6 +59,8 @@ def _write_header(sheet: Any, names: list[str]) -> None:
 
 def _cell_text(value: object) -> str:
     """Returns the value as text that a cell can hold. A list has a line for each member."""
+    if value is None:
+        return ""
     text = "\n".join(map(str, value)) if isinstance(value, list) else str(value)
     text = _NEEDS_ESCAPE.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
     if len(text) > _MAX_CELL_CHARACTERS:

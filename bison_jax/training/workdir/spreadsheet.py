@@ -11,7 +11,7 @@ from bison_jax.runtime import storage
 from bison_jax.runtime.imports import import_optional
 
 FILE = "outputs.xlsx"
-_COLUMNS = ("source", "references", "output")
+_COLUMNS = ("source", "references", "output", "error")  # Only a failed output has an error.
 
 
 def is_possible() -> bool:
@@ -30,4 +30,4 @@ def write(workdir: epath.Path, splits: Sequence[str]) -> None:
 
 def _read_rows(workdir: epath.Path, split: str) -> Iterator[dict[str, Any]]:
     for _, record in json_files.read_lines(str(workdir / predictions_file(split))):
-        yield {column: record[column] for column in _COLUMNS}
+        yield {column: record[column] for column in _COLUMNS if column in record}
