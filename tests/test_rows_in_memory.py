@@ -60,3 +60,8 @@ def test_classes_have_their_names_in_lists_and_objects(form):
     rows = datasets.Dataset.from_dict(cells, datasets.Features(features)).with_format(form)
     assert [row[:2] for row in examples(rows)] == [("spam ham", "ham"), ("spam ham", "spam")]
     assert targets(rows, target="inner.kind") == ["spam"]
+
+
+def test_a_row_may_be_a_bare_chat():
+    chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+    assert [row[:2] for row in examples([chat])] == [("a", "b")]

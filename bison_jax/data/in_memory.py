@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bison_jax.data import columns
+from bison_jax.data import chats, columns, side_columns
 from bison_jax.data.examples import ReadRequest, Record
 from bison_jax.errors import UserError
 
@@ -55,6 +55,8 @@ def _as_iterable(rows: Any, argument_name: str) -> Iterable[Any]:
 
 
 def _as_record(row: Any, wanted_columns: list[str], place: str) -> Record:
+    if chats.is_chat(row):
+        return {"messages": row}
     if isinstance(row, (list, tuple, np.ndarray)) and len(row) == len(wanted_columns):
         return dict(zip(wanted_columns, row, strict=True))
     if isinstance(row, Mapping):
@@ -63,13 +65,13 @@ def _as_record(row: Any, wanted_columns: list[str], place: str) -> Record:
 
 
 def _without_unused_columns(record: Record, wanted_columns: list[str]) -> Record:
-    """Returns the wanted columns and the id, or the whole record if it lacks a wanted column."""
+    """Returns the wanted and the side columns, or the whole record if it lacks a wanted one."""
     wanted = {columns.normalize_name(column) for column in wanted_columns}
     used = {}
     missing = set(wanted)
     for column, value in record.items():
         name = columns.normalize_name(column)
-        if name in wanted or name == "id":
+        if name in wanted or side_columns.is_read(column):
             used[column] = value
             missing.discard(name)
     return record if missing else used

@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from bison_jax.data import cells, columns, files, tables
+from bison_jax.data import cells, columns, files, side_columns, tables
 from bison_jax.data.examples import ReadRequest, Record, Records
 from bison_jax.errors import UserError, check_choice, first_line
 from bison_jax.runtime.imports import import_required
@@ -65,12 +65,12 @@ def _load(openpyxl: Any, content: bytes, path: str) -> _Book:
 
 
 def _check_readable(record: Record, request: ReadRequest, place: str) -> None:
-    """Refuses a record that has an unreadable cell in a requested column, or as its id."""
-    used = {columns.normalize_name(name) for name in columns.requested_names(request, record)} | {
-        "id"
-    }
+    """Refuses a record that has an unreadable cell in a requested column, or in a side column."""
+    requested = {columns.normalize_name(name) for name in columns.requested_names(request, record)}
     for name, text in record.items():
-        if text.startswith(_UNREADABLE_PREFIX) and columns.normalize_name(name) in used:
+        if not text.startswith(_UNREADABLE_PREFIX):
+            continue
+        if columns.normalize_name(name) in requested or side_columns.is_read(name):
             raise UserError(f"{place}: {text.removeprefix(_UNREADABLE_PREFIX)}")
 
 

@@ -43,6 +43,7 @@ class Generation:
     # The remaining fields are for the package itself.
     codes: list[int] = field(default_factory=list, repr=False, compare=False)  # tokens with forms
     pieces: int = field(default=1, repr=False, compare=False)  # that the source was read in
+    piece_lengths: list[int] = field(default_factory=list, repr=False, compare=False)  # in tokens
 
     def __post_init__(self) -> None:
         if self.error:  # The sum over no tokens would be 0, which is the best score.

@@ -28,7 +28,7 @@ PathName = str | os.PathLike[str]
 @log.to_standard_error()
 def train(
     rows_by_split: Mapping[str, Any],  # For each split: a path, rows in memory, or None.
-    column_names: Mapping[str, str | None],  # by their config keys, such as "data.source"
+    values: Mapping[str, object],  # by their config keys, such as "data.source"
     minutes: float,
     workdir: PathName | None,
     update: PathName | None,
@@ -38,7 +38,7 @@ def train(
 
     Rows from memory are kept in the workdir, so that the run can be resumed or updated.
     """
-    config = _make_config(column_names, minutes, update)
+    config = _make_config(values, minutes, update)
     request = ReadRequest("train", config.data.source, config.data.target)
     # The default workdir is named for the config and the rows, so that the same call resumes.
     digest = hashlib.sha256(repr(config).encode())
@@ -73,13 +73,11 @@ def train(
     return workdir
 
 
-def _make_config(
-    column_names: Mapping[str, str | None], minutes: float, update: PathName | None
-) -> Config:
+def _make_config(values: Mapping[str, object], minutes: float, update: PathName | None) -> Config:
     check_value("train.minutes", minutes, name="minutes")
     config = updating.config_for(os.fspath(update)) if update else Config()
-    given_names = {key: name for key, name in column_names.items() if name is not None}
-    config = with_values(config, given_names)
+    given_values = {key: value for key, value in values.items() if value is not None}
+    config = with_values(config, given_values)
     config.train.minutes = minutes
     return config
 
