@@ -80,8 +80,8 @@ def _check_whole_number(value: object, low: int, high: int) -> None:
 
 
 def _check_fraction(value: object) -> None:
-    if not isinstance(value, (int, float)) or not 0 <= value <= 1:
-        raise ValueError(f"{value!r:.40} is no number from 0 to 1")
+    if not isinstance(value, (int, float)) or not 0 <= value < 1:
+        raise ValueError(f"{value!r:.40} is no number that is at least 0 and below 1")
 
 
 class Tokens(NamedTuple):
