@@ -115,17 +115,18 @@ def _generate(model: Model, config: Config, held_out: HeldOut) -> list[Generatio
 
 def _calibration(generations: list[Generation], dev: HeldOut) -> Calibration | None:
     """Fits the chances to the outputs that were written in one piece, for unseen sources."""
-    fitted = []
+    texts = []
+    scores = []
     golds = []
     for generation, group, is_seen in zip(generations, *dev, strict=True):
-        if generation.finished and generation.pieces == 1 and not is_seen:
-            fitted.append(generation)
+        is_whole = generation.finished and generation.pieces == 1
+        if is_whole and generation.score is not None and not is_seen:
+            texts.append(generation.text)
+            scores.append(generation.score)
             golds.append(references(group))
-    cleaned_pairs = zip(
-        *normalize_texts([generation.text for generation in fitted], golds), strict=True
-    )
+    cleaned_pairs = zip(*normalize_texts(texts, golds), strict=True)
     is_right = [is_exact(output, wanted) for output, wanted in cleaned_pairs]
-    return Calibration.of([generation.score for generation in fitted], is_right)
+    return Calibration.of(scores, is_right)
 
 
 def _with_chances(model: Model, generations: list[Generation]) -> list[Generation]:
@@ -134,7 +135,8 @@ def _with_chances(model: Model, generations: list[Generation]) -> list[Generatio
     updated = []
     for generation, is_accepted in zip(generations, accepted, strict=True):
         # Of a source in several pieces, only the sum of their scores is known here.
-        scores = [generation.score] if generation.pieces == 1 else []
+        score = generation.score
+        scores = [score] if score is not None and generation.pieces == 1 else []
         p_correct = chances.p_correct(
             model.calibration, scores, finished=generation.finished, accepted=is_accepted
         )
