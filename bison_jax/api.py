@@ -36,18 +36,24 @@ def fit(
     target: str | None = None,
     dev: Any = None,
     update: str | os.PathLike[str] | None = None,
+    keep_empty_targets: bool = False,
 ) -> "Model":
     """Trains the best model that this machine can in this many minutes, and logs how good it is.
 
     `pairs` and `dev` are a path, a list of pairs or of dicts, a DataFrame or a Dataset. `source`
-    and `target` name columns, and `update` a run that is to keep what it knew.
+    and `target` name columns, and `update` a run that is to keep what it knew. With
+    `keep_empty_targets`, an empty target means that the right answer is nothing.
     """
     started = time.monotonic()
     from bison_jax.training import fitting
 
-    columns = {"data.source": source, "data.target": target}
+    settings = {
+        "data.source": source,
+        "data.target": target,
+        "data.keep_empty_targets": keep_empty_targets or None,  # None leaves it to a parent.
+    }
     rows = {"train": pairs, "dev": dev}
-    trained = fitting.train(rows, columns, minutes, workdir, update, started)
+    trained = fitting.train(rows, settings, minutes, workdir, update, started)
     return load(trained)
 
 
