@@ -91,6 +91,11 @@ class RowRules:
     skips_unlabelled: bool = True  # rows from TFDS whose class is -1
     skips_rejected: bool = True  # rows that an annotation tool marks so
     joins_whole_chats: bool = False  # all turns and parts by spaces, even what every row repeats
+    # Otherwise the rule of text/privacy.py counts rows. The shapes of a checkpoint depend on it.
+    counts_distinct_sources: bool = True
+    # Otherwise an update holds corrections out like any rows, and knows them only by equal sources.
+    trains_on_corrections: bool = True
+    checks_old_rows: bool = True  # of an update, against the fingerprint of its parent
 
 
 ROW_RULES = RowRules()
@@ -99,7 +104,13 @@ ROW_RULES = RowRules()
 def row_rules(began_in_format: int) -> RowRules:
     if began_in_format >= 5:
         return ROW_RULES
-    rules_of_4 = RowRules(skips_rejected=False, joins_whole_chats=True)
+    rules_of_4 = RowRules(
+        skips_rejected=False,
+        joins_whole_chats=True,
+        counts_distinct_sources=False,
+        trains_on_corrections=False,
+        checks_old_rows=False,
+    )
     if began_in_format == 4:
         return rules_of_4
     return replace(

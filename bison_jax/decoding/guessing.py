@@ -15,7 +15,7 @@ from jaxtyping import Bool, Int
 from bison_jax.data.batches import Padded
 from bison_jax.method import cursor
 from bison_jax.method.cursor import Cursor
-from bison_jax.text.privacy import MIN_ROWS_TO_SAVE
+from bison_jax.text.privacy import MIN_SOURCES_TO_SAVE
 
 # An entry of the guide is a context's key, its guess, and how often that was right, in percent.
 Entries = Int[np.ndarray, "N 3"]
@@ -102,7 +102,11 @@ def as_table(entries: Entries) -> Int[np.ndarray, "size 3"]:
     return table
 
 
-def learn(sources: Padded[np.ndarray], targets: Padded[np.ndarray]) -> Entries:
+def learn(
+    sources: Padded[np.ndarray],
+    targets: Padded[np.ndarray],
+    source_numbers: np.ndarray | None = None,  # of text/privacy.py. Without them, all differ.
+) -> Entries:
     """Returns the entries of a guide for these training rows."""
     # 1. List the N written tokens, each with its row, its context and what it could have copied.
     is_written = np.arange(targets.ids.shape[1]) < targets.lengths[:, None]
@@ -115,7 +119,8 @@ def learn(sources: Padded[np.ndarray], targets: Padded[np.ndarray]) -> Entries:
 
     # 2. Count how often each guess was right in each context.
     all_pairs, pair_rows = _right_guesses(keys, copies, tokens, rows)
-    pairs, counts = _count_common_pairs(all_pairs, pair_rows)
+    pair_sources = pair_rows if source_numbers is None else source_numbers[pair_rows]
+    pairs, counts = _count_common_pairs(all_pairs, pair_sources)
     pair_keys = pairs >> _GUESS_BITS
     guesses = pairs % 2**_GUESS_BITS + LOWEST_GUESS
 
@@ -151,17 +156,17 @@ def _right_guesses(
     return np.concatenate(pairs).ravel(), np.concatenate(pair_rows).repeat(len(_CONTEXT_KINDS))
 
 
-def _count_common_pairs(pairs: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _count_common_pairs(pairs: np.ndarray, sources: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns the distinct pairs in ascending order, and how often each occurs.
 
-    A pair that fewer than three rows have is left out, since it may be a secret.
+    A pair that fewer than three sources have is left out, since it may be a secret.
     """
-    order = np.argsort(pairs, kind="stable")  # Equal pairs stay in the order of their rows.
+    order = np.lexsort((sources, pairs))  # Equal pairs are in the order of their sources.
     distinct_pairs, firsts, counts = np.unique(pairs[order], return_index=True, return_counts=True)
     lasts = firsts + counts - 1
-    row_changes_so_far = np.append(0, np.cumsum(np.diff(rows[order]) != 0))
-    row_counts = 1 + row_changes_so_far[lasts] - row_changes_so_far[firsts]
-    is_common = row_counts >= MIN_ROWS_TO_SAVE
+    changes_so_far = np.append(0, np.cumsum(np.diff(sources[order]) != 0))
+    source_counts = 1 + changes_so_far[lasts] - changes_so_far[firsts]
+    is_common = source_counts >= MIN_SOURCES_TO_SAVE
     return distinct_pairs[is_common], counts[is_common]
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bison_jax.text.codes import token_of
-from bison_jax.text.privacy import MIN_ROWS_TO_SAVE
+from bison_jax.text.privacy import MIN_SOURCES_TO_SAVE
 
 Phrase = tuple[int, ...]  # of codes
 
@@ -33,7 +33,8 @@ def learn(
 ) -> list[Phrase]:
     """Finds phrases by merging pairs of neighbours, the most frequent pair first.
 
-    `first_token` is an id past all other tokens, from which the merged pairs are numbered.
+    `first_token` is an id past all other tokens, from which the merged pairs are numbered. Each
+    row must be of another source, as privacy.py explains.
     """
     joined = _join_targets(sources, targets)
     phrase_by_token: dict[int, Phrase] = {}
@@ -87,7 +88,7 @@ def _next_pair(joined: _JoinedTargets) -> tuple[int, int] | None:
     most_frequent_first = np.argsort(-pair_counts[candidates], kind="stable")
     for index in candidates[most_frequent_first]:
         rows_with_pair = set(rows[starts[pair_at_start == pairs[index]]])
-        if len(rows_with_pair) >= MIN_ROWS_TO_SAVE:
+        if len(rows_with_pair) >= MIN_SOURCES_TO_SAVE:
             return int(members[0, index]), int(members[1, index])
     return None
 

@@ -4,14 +4,16 @@ import collections
 from collections.abc import Sequence
 from typing import Any
 
-from bison_jax.text.privacy import MIN_ROWS_TO_SAVE
+import numpy as np
+
+from bison_jax.text import privacy
 from bison_jax.text.strict_json import fault, parse
 
 _MAX_ODD_SHARE = 0.01  # of the targets, that may be no JSON or may hold a rare key
 _ABSENT = object()  # stands for the value of a missing key, which differs from null
 
 
-def keys_of(targets: Sequence[str]) -> list[str] | None:
+def keys_of(targets: Sequence[str], source_numbers: np.ndarray) -> list[str] | None:
     """Returns the keys that an output may have, or None unless the targets are JSON.
 
     Rare keys are not saved. Where many targets hold one, the list is empty, which allows any key.
@@ -26,11 +28,10 @@ def keys_of(targets: Sequence[str]) -> list[str] | None:
             invalid_count += 1
             if invalid_count > max_odd_targets:
                 return None
-        else:
-            key_sets.append(keys)
+            keys = set()
+        key_sets.append(keys)
 
-    target_counts = collections.Counter(key for keys in key_sets for key in keys)
-    common_keys = {key for key, count in target_counts.items() if count >= MIN_ROWS_TO_SAVE}
+    common_keys = privacy.safe_to_save(lambda row: key_sets[row], source_numbers)
     targets_with_rare_keys = sum(not keys.issubset(common_keys) for keys in key_sets)
     if targets_with_rare_keys > max_odd_targets:
         return []

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from bison_jax.codec.spelled import contexts
-from bison_jax.text.privacy import MIN_ROWS_TO_SAVE
+from bison_jax.text.privacy import MIN_SOURCES_TO_SAVE
 from bison_jax.text.words import Word
 
 # Spellings are copied from a source only if the training targets kept this share of theirs.
@@ -56,42 +56,50 @@ def _is_entry_of(entry: object, value_type: type) -> bool:
     return value != "" and 0 <= value_count <= context_count < _COUNT_LIMIT
 
 
+class _Counts:
+    """Counts the observations for one table. Two tables may have contexts of the same name."""
+
+    def __init__(self) -> None:
+        self._observations: Counter[Observation] = Counter()
+        self._rows_by_context: Counter[str] = Counter()
+
+    def add_row(self, observations: list[Observation]) -> None:
+        self._observations.update(observations)
+        self._rows_by_context.update({context for context, _ in observations})
+
+    def table_to_save(self) -> CountTable:
+        return {
+            context: entry
+            for context, entry in tabulate(self._observations).items()
+            if self._rows_by_context[context] >= MIN_SOURCES_TO_SAVE
+        }
+
+
 def learn_spelling(pairs: Iterable[tuple[list[Word], list[Word]]], parent: Spelling) -> Spelling:
     """Learns from the words of sources and their targets.
 
-    A context that they do not show keeps its entry in `parent`.
+    Each pair must be of another source, as text/privacy.py explains. A context that they do not
+    show keeps its entry in `parent`.
     """
-    form_counts: Counter[Observation] = Counter()
-    space_counts: Counter[Observation] = Counter()
-    capital_counts: Counter[Observation] = Counter()
-    rows_by_context: Counter[str] = Counter()
+    forms = _Counts()
+    spaces = _Counts()
+    capitals = _Counts()
     # These count how often a target agrees with its source (True), and how often not (False).
     form_agreement: Counter[bool] = Counter()
     space_agreement: Counter[bool] = Counter()
 
-    def count_row(counts: Counter[Observation], observations: list[Observation]) -> None:
-        counts.update(observations)
-        rows_by_context.update({context for context, _ in observations})
-
-    def table_to_save(counts: Counter[Observation]) -> CountTable:
-        return {
-            context: entry
-            for context, entry in tabulate(counts).items()
-            if rows_by_context[context] >= MIN_ROWS_TO_SAVE
-        }
-
     for source, target in pairs:
         self_spelt = contexts.self_spelt_indices(target)
-        count_row(form_counts, _observe_forms(target, self_spelt))
-        count_row(space_counts, _observe_spaces(target))
-        count_row(capital_counts, _observe_capitals(target))
+        forms.add_row(_observe_forms(target, self_spelt))
+        spaces.add_row(_observe_spaces(target))
+        capitals.add_row(_observe_capitals(target))
         form_agreement.update(_compare_forms(source, [target[i] for i in self_spelt]))
         space_agreement.update(_compare_spaces(source, target))
 
     return Spelling(
-        forms=parent.forms | _without_needless_neighbours(table_to_save(form_counts)),
-        spaces=parent.spaces | table_to_save(space_counts),
-        capitals=parent.capitals | table_to_save(capital_counts),
+        forms=parent.forms | _without_needless_neighbours(forms.table_to_save()),
+        spaces=parent.spaces | spaces.table_to_save(),
+        capitals=parent.capitals | capitals.table_to_save(),
         copies_forms=form_agreement[True] >= _MIN_AGREEMENT_TO_COPY * form_agreement.total(),
         copies_spaces=space_agreement[True] >= _MIN_AGREEMENT_TO_COPY * space_agreement.total(),
     )

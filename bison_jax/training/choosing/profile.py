@@ -22,7 +22,7 @@ from bison_jax.inference.assembly import assemble, read_network
 from bison_jax.inference.saved_model import SavedModel
 from bison_jax.models import hub
 from bison_jax.settings import Settings
-from bison_jax.text import fit, pieces
+from bison_jax.text import fit, pieces, privacy
 from bison_jax.text.codes import token_of
 from bison_jax.training.start import backbone_name, effective_settings, start_folder
 
@@ -34,10 +34,17 @@ class TextFacts:
     """These facts are of the texts as they are written, in a sample of the rows."""
 
     def __init__(self, rows: Sequence[Example]) -> None:
+        self._rows = rows
         sample = sample_of(rows, _SAMPLE_ROWS)
         self.sources = [row.source for row in sample]
         self.targets = references(sample)
         self.chat_parts = chat_parts_of(rows)
+
+    @cached_property
+    def rows_to_fit(self) -> list[Example]:
+        """Returns the rows that a codec learns from, which are from the whole file."""
+        numbers = privacy.source_numbers(row.source for row in self._rows)
+        return privacy.one_per_source(self._rows, numbers)
 
     @cached_property
     def long_characters(self) -> float:
@@ -112,7 +119,7 @@ class TokenFacts:
 
     @cached_property
     def _codec(self) -> Codec:
-        return self._unfitted.fit(self._rows)
+        return self._unfitted.fit(self._texts.rows_to_fit)
 
     @cached_property
     def _encoded_sample(self) -> tuple[list[list[int]], list[list[int]]]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bison_jax import formats
 from bison_jax.codec import Codec, answers
 from bison_jax.codec.data_statistics import DataStatistics
 from bison_jax.config import Config
@@ -24,7 +25,7 @@ from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.placeholders import teaches_every_token
 from bison_jax.runtime import devices
 from bison_jax.tasks.splits import Splits
-from bison_jax.text import fit, records
+from bison_jax.text import fit, privacy, records
 from bison_jax.training.choosing.choose import choose, choose_basics
 from bison_jax.training.choosing.facts import gather_facts
 from bison_jax.training.choosing.recipe import Recipe
@@ -74,14 +75,15 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
     start = open_start(config, parent or find_parent(config))
 
     # 1. The codec learns its phrases or its spelling, and the texts become tokens.
-    codec = start.model.codec.fit(rows)
+    source_numbers = _source_numbers(recipe, rows)
+    codec = start.model.codec.fit(privacy.one_per_source(rows, source_numbers))
     _warn_of_an_unsuitable_tokenizer(recipe, codec, rows)
     corpora = {split: tokenize(examples, codec) for split, examples in data.items()}
 
     # 2. The head is cut to the tokens that the targets need.
     is_rare = None
     if config.train.freeze_rare:
-        is_rare = vocabulary.rare_tokens(codec, corpora["train"])
+        is_rare = vocabulary.rare_tokens(codec, corpora["train"], source_numbers)
     if codec.settings.vocabulary == "targets":
         codec = _with_cut_head(codec, corpora, is_rare, start.parent)
         corpora["train"] = corpora["train"].respelled(codec)
@@ -90,7 +92,7 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
     kept_rows = _rows_that_fit(codec, corpora["train"])
     train = corpora["train"].only(kept_rows)
     corpora["train"] = train
-    codec = replace(codec, statistics=_statistics(codec, rows, train, start.parent))
+    codec = replace(codec, statistics=_statistics(codec, rows, source_numbers, train, start.parent))
     splits = {split: framed(corpus, codec) for split, corpus in corpora.items()}
     _log_row_counts(codec, splits)
     _log_fixed_answers(codec, rows)
@@ -99,7 +101,8 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
     model = start.model.with_codec(codec)
     model.decoder(config.decode.strategy)  # This refuses a strategy that it cannot follow.
     if model.network.uncovers_token_by_token:
-        model = replace(model, guide=learn_guide(splits["train"].sources, splits["train"].targets))
+        _, sources, targets = splits["train"]
+        model = replace(model, guide=learn_guide(sources, targets, source_numbers[kept_rows]))
 
     # 5. The rows are dealt into batches.
     is_new = np.array([rows[index].is_new for index in kept_rows])
@@ -123,6 +126,13 @@ def starting_point(config: Config) -> Start:
     parent = find_parent(config)
     config, _ = choose_basics(config, parent.settings if parent else None)
     return open_start(config, parent)
+
+
+def _source_numbers(recipe: Recipe, rows: list[Example]) -> np.ndarray:
+    """Returns the numbers by which the rule of text/privacy.py tells the rows' sources apart."""
+    if not formats.row_rules(recipe.began_in_format).counts_distinct_sources:
+        return np.arange(len(rows))
+    return privacy.source_numbers(row.source for row in rows)
 
 
 def _warn_of_an_unsuitable_tokenizer(recipe: Recipe, codec: Codec, rows: list[Example]) -> None:
@@ -181,11 +191,15 @@ def _rows_that_fit(codec: Codec, train: Corpus) -> np.ndarray:
 
 
 def _statistics(
-    codec: Codec, rows: list[Example], train: Corpus, parent: SavedModel | None
+    codec: Codec,
+    rows: list[Example],
+    source_numbers: np.ndarray,
+    train: Corpus,
+    parent: SavedModel | None,
 ) -> DataStatistics:
     json_keys = None
     if codec.has_forms and not codec.answers:
-        json_keys = records.keys_of(references(rows))
+        json_keys = records.keys_of(references(rows), source_numbers)
     is_one_text = codec.task.is_of_pairs and len(codec.settings.source_columns) == 1
     may_split = is_one_text and not codec.answers and json_keys is None
     lengths = (train.sources.lengths, train.targets.lengths)
@@ -211,19 +225,24 @@ def _joined_keys(keys: Sequence[str], parents_keys: Sequence[str] | None) -> tup
     return tuple(sorted(set(keys) | set(parents_keys)))
 
 
-def learn_guide(sources: Sequence[list[int]], targets: Sequence[list[int]]) -> guessing.Entries:
+def learn_guide(
+    sources: Sequence[list[int]], targets: Sequence[list[int]], source_numbers: np.ndarray
+) -> guessing.Entries:
     """Learns to guess drafts, from pairs all over the file. Of long pairs, fewer are read."""
 
+    def sampled_rows(max_pairs: int) -> range:
+        return range(0, len(sources), math.ceil(len(sources) / max_pairs))
+
     def sample(column: Sequence[list[int]], max_pairs: int) -> Padded[np.ndarray]:
-        stride = math.ceil(len(column) / max_pairs)
-        texts = [column[index] for index in range(0, len(column), stride)]
+        texts = [column[row] for row in sampled_rows(max_pairs)]
         return pad(texts, len(texts), max(len(ids) for ids in texts))
 
     source_width = sample(sources, _MIN_GUIDE_PAIRS).ids.shape[1]
     target_width = sample(targets, _MIN_GUIDE_PAIRS).ids.shape[1]
     pairs = _MAX_GUIDE_WORK // (source_width * target_width)
     pairs = min(max(pairs, _MIN_GUIDE_PAIRS), _MAX_GUIDE_PAIRS)
-    return guessing.learn(sample(sources, pairs), sample(targets, pairs))
+    sampled_numbers = source_numbers[sampled_rows(pairs)]
+    return guessing.learn(sample(sources, pairs), sample(targets, pairs), sampled_numbers)
 
 
 def _rows_of_an_epoch(is_new: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Chooses the tokens that a cut head has, and the tokens whose embeddings train.
 
-A token that fewer than three rows hold may be part of a secret. So the head does not list it, and
-its embedding stays the backbone's, like that of a token which no row holds.
+A token that comes with fewer than three sources may be part of a secret. So the head does not list
+it, and its embedding stays the backbone's, like that of a token which no row holds.
 """
 
 import collections
@@ -10,7 +10,7 @@ import logging
 import numpy as np
 
 from bison_jax.codec import Codec
-from bison_jax.text.privacy import MIN_ROWS_TO_SAVE
+from bison_jax.text import privacy
 from bison_jax.training.running.corpus import Corpus
 
 _log = logging.getLogger(__name__)
@@ -23,12 +23,13 @@ _MAX_SPELT_SHARE = 0.02
 _MAX_LOST_SHARE = 0.002
 
 
-def rare_tokens(codec: Codec, train: Corpus) -> np.ndarray:
-    """Returns [V] booleans that mark the tokens which too few training rows hold."""
-    row_counts: collections.Counter[int] = collections.Counter()
-    for row in range(train.row_count):
-        row_counts.update(set(train.sources.tokens(row) + train.targets.tokens(row)))
-    common = [token for token, count in row_counts.items() if count >= MIN_ROWS_TO_SAVE]
+def rare_tokens(codec: Codec, train: Corpus, source_numbers: np.ndarray) -> np.ndarray:
+    """Returns [V] booleans that mark the tokens which the rows of too few sources hold."""
+
+    def tokens_of(row: int) -> list[int]:
+        return train.sources.tokens(row) + train.targets.tokens(row)
+
+    common = privacy.safe_to_save(tokens_of, source_numbers)
     return ~np.isin(np.arange(codec.size), [*common, *codec.special, *codec.label_tokens])
 
 

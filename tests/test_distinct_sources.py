@@ -1,0 +1,89 @@
+"""The rule of three counts distinct sources, in every table that is saved with a model."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pytest
+from support import WORDS
+
+from bison_jax.codec.spelled.spelling import Spelling, learn_spelling
+from bison_jax.data.examples import Example
+from bison_jax.text import privacy, records
+from bison_jax.text.codes import token_of
+from bison_jax.text.words import Word
+from bison_jax.training.running import vocabulary
+from bison_jax.training.running.preparing import choose_and_prepare, prepare
+
+USUAL = [Example(f"{a} {b}", '{"d": "e f"}') for a in "abc" for b in "abc"]
+SECRET = '{"j": "k l"}'
+SECRET_TOKENS = {WORDS.index(word) for word in "jkl"}
+ONE_SOURCE = ["g h", "g h", "G H", " g  h\r\n", "gh", "g\u00a0h"]
+THREE_SOURCES = ["g h", "h g", "g g"] * 2
+
+
+@pytest.fixture(autouse=True)
+def head_does_not_grow(monkeypatch):
+    """It would grow by the tokeniser's first tokens, which here are all that there are."""
+    monkeypatch.setattr(vocabulary, "_needed_growth", lambda *_: 0)
+
+
+def prepared(config, sources):
+    data = {"train": [*USUAL, *(Example(source, SECRET) for source in sources)]}
+    return choose_and_prepare(config, data), data
+
+
+def tables_with_the_secret(run):
+    codec = run.model.codec
+    guesses = run.model.guide[:, 1]
+    tokens_by_table = {
+        "head": codec.vocabulary,
+        "trained embeddings": run.trainable.tokens[~run.trainable.is_held],
+        "phrases": [token_of(code) for phrase in codec.phrases for code in phrase],
+        "guide": token_of(guesses[guesses >= 0]),
+    }
+    return {name for name, tokens in tokens_by_table.items() if SECRET_TOKENS & set(tokens)}
+
+
+@pytest.mark.parametrize(
+    ("phrases", "tables"),
+    [(True, {"phrases"}), (False, {"head", "trained embeddings", "guide"})],
+)
+def test_no_table_holds_what_one_source_repeats(config, phrases, tables):
+    config.data.phrases = phrases
+    run, data = prepared(config, ONE_SOURCE)
+    assert tables_with_the_secret(run) == set()
+    assert "j" not in run.model.codec.statistics.json_keys
+    # The checkpoints of a run that began in format 4 have the shapes of its own tables.
+    older = prepare(dataclasses.replace(run.recipe, began_in_format=4), data)
+    assert tables_with_the_secret(older) >= tables
+
+
+def test_the_spelling_holds_what_three_sources_have_and_not_what_one_repeats(config):
+    config.data.exact_text = False
+    for sources, is_saved in ((ONE_SOURCE, False), (THREE_SOURCES, True)):
+        run, _ = prepared(config, sources)
+        assert ("= k" in run.model.codec.spelling.forms) == is_saved
+        assert bool(tables_with_the_secret(run)) == is_saved
+
+
+def test_a_key_counts_once_for_all_references_of_a_source():
+    targets = ['{"a": 1}'] * 900 + [json.dumps({key: 1}) for key in ("secret", "b")] * 3
+    sources = [*map(str, range(900)), "x", "1", "X", "2", "x ", "3"]
+    assert records.keys_of(targets, privacy.source_numbers(sources)) == ["a", "b"]
+
+
+def test_a_pair_of_rows_is_not_counted_again_under_another_table():
+    def spelling_of(*texts):
+        targets = [[Word(word.lower(), word, True) for word in text.split()] for text in texts]
+        return learn_spelling([([], target) for target in targets], Spelling())
+
+    # "= ." is the full stop's own context for its form, and a context of the capital after it.
+    assert "= ." not in spelling_of("a = . B", "c = . D").forms
+    assert "= ." not in spelling_of("a = . B", "c .", "d .").capitals
+    assert "= ." in spelling_of("a = . B", "c = . D", "e = . F").capitals
+
+
+def test_sources_are_numbered_without_regard_to_case_white_space_or_normal_form():
+    numbers = privacy.source_numbers(["Straße é", "b", "STRASSE\te\u0301 ", "strasse e"])
+    np.testing.assert_array_equal(numbers, [0, 1, 0, 2])
