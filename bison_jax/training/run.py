@@ -40,11 +40,12 @@ def train(
     *,
     started: float | None = None,  # the monotonic time from which train.minutes count
     is_one_of_many: bool = False,  # It may then be given a key that is meant for the others.
+    may_use_kept_rows: bool = False,  # A resumed run then needs none of the files that it named.
 ) -> dict[str, Scores]:
     """Trains into a workdir, or resumes the run there, and returns the scores by split."""
     started = started or time.monotonic()
     checks.validate(config)
-    with _opened(config, workdir) as (data, store, signals):
+    with _opened(config, workdir, may_use_kept_rows) as (data, store, signals):
         results = store.claim()
         if results is not None:
             _log.info("The run in %s is finished.", store.path)
@@ -70,7 +71,7 @@ def train(
             f"{config.train.learning_rate:g}, on {devices.all_device_count()} {devices.platform()} "
             f"device(s), into {store.path}."
         )
-        store.begin(run, weights, selection.best_steps(config, store.history))
+        store.begin(run, data, weights, selection.best_steps(config, store.history))
 
         # 2. It trains, and dev picks the model to keep.
         dev = held_out.get("dev")
@@ -98,14 +99,14 @@ def train(
 
 @contextlib.contextmanager
 def _opened(
-    config: Config, workdir: str | os.PathLike[str]
+    config: Config, workdir: str | os.PathLike[str], may_use_kept_rows: bool
 ) -> Iterator[tuple[Splits, Store, StopSignals]]:
     """Reads the data and opens the workdir. At the end it waits until all writes are whole."""
     devices.start()  # This comes before our handlers, since JAX installs one for SIGTERM.
     place = place_of(workdir)
     signals = StopSignals()
     with log.to_standard_error(), signals.installed(), log.silenced(hosts.index() > 0):
-        data = updating.splits_of(config, row_rules_of(place.path))
+        data = updating.splits_for(place.path, config, may_use_kept_rows)
         devices.enable_compilation_cache()
         with Store(place, Identity(config, fingerprint(data))) as store:
             try:

@@ -1,17 +1,20 @@
 """An update teaches a run new rows. To keep what it knew, it trains on the old ones too."""
 
-import collections
-import logging
+import os
+import shlex
+
+from etils import epath
 
 from bison_jax import formats
 from bison_jax.config import Config, unset, with_values
 from bison_jax.errors import UserError
+from bison_jax.runtime import storage
 from bison_jax.tasks import TASKS, load_splits
-from bison_jax.tasks.splits import Splits
-from bison_jax.training import configs
-from bison_jax.training.workdir import identity, place_of
+from bison_jax.tasks.splits import Splits, fingerprint, paths
+from bison_jax.training import configs, corrections
+from bison_jax.training.workdir import identity, kept_rows, place_of
 
-_log = logging.getLogger(__name__)
+_UPDATE_SUFFIX = "-update-"  # stands before an update's number, in the name of its workdir
 
 # An update does not inherit these: the files, the encoder's name and the length of the run.
 _KEYS_NOT_INHERITED = (
@@ -36,41 +39,94 @@ def config_for(workdir: str) -> Config:
     return with_values(_config_of_pairs(workdir), unset(_KEYS_NOT_INHERITED) | values)
 
 
+def next_workdir(workdir: str) -> str:
+    """Returns a workdir for an update: runs/a gives runs/a-update-1, and that runs/a-update-2."""
+    name = workdir.rstrip("/" + os.sep)
+    if os.path.basename(name) in (os.curdir, os.pardir):
+        name = os.path.abspath(name)
+    stem, _, number = name.rpartition(_UPDATE_SUFFIX)
+    if stem and number.isdecimal():
+        return f"{stem}{_UPDATE_SUFFIX}{int(number) + 1}"
+    return f"{name}{_UPDATE_SUFFIX}1"
+
+
+def splits_for(workdir: epath.Path, config: Config, may_use_kept_rows: bool) -> Splits:
+    """Returns the examples of a run that begins or resumes in this workdir.
+
+    Kept rows stand in only for the very files that the run there named. Other files are read, so
+    that a run on other examples is refused.
+    """
+    if may_use_kept_rows and paths(config.data) == paths(configs.of_run(os.fspath(workdir)).data):
+        kept = _kept_rows(workdir)
+        if kept:
+            return kept
+    parent = config.train.update
+    if parent and _real_path(parent) == _real_path(os.fspath(workdir)):
+        raise UserError(
+            f"An update needs a workdir of its own, and {parent} is the run that it updates. "
+            f"Add --workdir {shlex.quote(next_workdir(parent))}"
+        )
+    return splits_of(config, identity.row_rules_of(workdir))
+
+
 def splits_of(config: Config, rules: formats.RowRules = formats.ROW_RULES) -> Splits:
-    """Returns a run's examples. An update has its own, and then all those of the run before it."""
-    new = load_splits(config.data, rules)
-    if config.train.update is None:
-        return new
-    old = _old_splits(config.train.update)
-    if "test" not in old and config.data.test is None:  # A handful of rows would tell nothing.
-        new["train"] += new.pop("test", [])
-    corrected = _corrected_sources(old, new)
-    _log.info(
-        f"The update has {len(new['train'])} new training rows, and {len(old['train'])} old ones. "
-        f"It replaces the targets of {len(corrected)} old sources."
-    )
-    merged = {}
-    for split in ("train", "dev", "test"):
-        rows = [row._replace(is_new=True) for row in new.get(split, [])]
-        for row in old.get(split, []):
-            if row.source not in corrected:
-                rows.append(row._replace(is_new=False))
-        if rows:
-            merged[split] = rows
-    return merged
+    """Reads a run's examples. An update has its own, and then all those of the run before it."""
+    parent = config.train.update
+    if parent is None:
+        return load_splits(config.data, rules)
+    return corrections.added_to(_old_splits(parent, rules), config.data, rules)
 
 
-def _old_splits(workdir: str) -> Splits:
-    config = _config_of_pairs(workdir)
-    rules = identity.row_rules_of(place_of(workdir).path)
+def _old_splits(parent: str, rules: formats.RowRules) -> Splits:
+    """Returns exactly the rows that the run in a workdir had."""
+    config = _config_of_pairs(parent)
+    workdir = place_of(parent).path
+    kept = _kept_rows(workdir)
+    if kept:
+        return kept
     try:
-        return splits_of(config, rules)
+        old = _read_again(config, parent, children=())
+        if rules.checks_old_rows and fingerprint(old) != identity.data_fingerprint_of(workdir):
+            files = ", ".join(path for path in paths(config.data).values() if path)
+            if config.train.update:
+                files += f", or those of {config.train.update},"
+            raise UserError(f"The rows of {files or config.data.name} are not those that it had.")
     except UserError as error:
         raise UserError(
-            f"The old data of {workdir} is gone or changed, and without it an update would forget "
+            f"The old data of {parent} is gone or changed, and without it an update would forget "
             f"what the model knew. {error} Put it back; or, to accept that, use "
-            f"--config.train.init_from={workdir} in place of --update."
+            f"--config.train.init_from={parent} in place of --update."
         ) from error
+    return old
+
+
+def _kept_rows(workdir: epath.Path) -> Splits:
+    """Returns the rows that a workdir keeps, or none unless they are those that its run had."""
+    kept = kept_rows.read(workdir)
+    return kept if fingerprint(kept) == identity.data_fingerprint_of(workdir) else {}
+
+
+def _read_again(config: Config, workdir: str, children: tuple[str, ...]) -> Splits:
+    """Reads the files of a run that has kept no rows, and those of the runs before it.
+
+    `children` has the real paths of the updates that have led here.
+    """
+    rules = identity.row_rules_of(place_of(workdir).path)
+    parent = config.train.update
+    if parent is None:
+        return load_splits(config.data, rules)
+    children = (*children, _real_path(workdir))
+    if _real_path(parent) in children:
+        raise UserError(f"The run that {workdir} updated is no longer at {parent}.")
+    old = _kept_rows(place_of(parent).path) or _read_again(
+        _config_of_pairs(parent), parent, children
+    )
+    return corrections.added_to(old, config.data, rules)
+
+
+def _real_path(workdir: str) -> str:
+    path = place_of(workdir).path
+    return os.fspath(path) if storage.is_remote(path) else os.path.realpath(path)
 
 
 def _config_of_pairs(workdir: str) -> Config:
@@ -78,17 +134,3 @@ def _config_of_pairs(workdir: str) -> Config:
     if not TASKS[config.data.task].is_of_pairs:
         raise UserError(f"{workdir} is no run on pairs. Use train.init_from in place of --update.")
     return config
-
-
-def _corrected_sources(old: Splits, new: Splits) -> set[str]:
-    """Returns the old sources whose target a new row replaces.
-
-    Where an old source has several targets, a new one is taken as one more.
-    """
-    new_sources = {row.source for rows in new.values() for row in rows}
-    old_targets: dict[str, set[str | None]] = collections.defaultdict(set)
-    for rows in old.values():
-        for row in rows:
-            if row.source in new_sources:
-                old_targets[row.source].add(row.target)
-    return {source for source, targets in old_targets.items() if len(targets) == 1}

@@ -16,6 +16,7 @@ from bison_jax.runtime.log import printable
 from bison_jax.runtime.storage import read_json_lines
 from bison_jax.scoring.overlap import is_exact
 from bison_jax.scoring.tally import Scores
+from bison_jax.training import updating
 from bison_jax.training.judging import selection
 from bison_jax.training.running.history import History
 from bison_jax.training.workdir import place_of
@@ -61,7 +62,7 @@ def text(workdir: str | os.PathLike[str], results: dict[str, Scores]) -> str:
         *_wrap(" ".join(_sentences_on_trust(scores, split))),
         *_worst_outputs(predictions),
         "",
-        *_wrap(_advice(scores, main_score, history, quoted_workdir)),
+        *_advice(scores, main_score, history, os.fspath(workdir)),
         usage,
     ]
     return "\n".join(printable(line) for line in lines)
@@ -185,10 +186,10 @@ def _worst_outputs(predictions: list[dict[str, Any]]) -> Iterator[str]:
         yield from _wrap(outcome, label="  output  ", max_lines=2)
 
 
-def _advice(scores: Scores, main_score: str, history: History, quoted_workdir: str) -> str:
-    """Returns what the user should try next."""
+def _advice(scores: Scores, main_score: str, history: History, workdir: str) -> list[str]:
+    """Returns the lines on what the user should try next."""
     if scores["exact_match"] >= _NEARLY_PERFECT_EXACT_MATCH:
-        return "Next, try it on sources that are unlike those of your file."
+        return ["Next, try it on sources that are unlike those of your file."]
 
     dev_losses = [record["dev_loss"] for record in history.scorings("dev") if "dev_loss" in record]
     if dev_losses and dev_losses[-1] > min(dev_losses):
@@ -198,11 +199,14 @@ def _advice(scores: Scores, main_score: str, history: History, quoted_workdir: s
 
     baselines = [scores[baseline] for baseline in _BASELINE_TITLES if baseline in scores]
     if any(baseline[main_score] >= scores[main_score] for baseline in baselines):
-        return f"It does not beat the trivial methods. If the sources tell the targets, {cure}."
-    return (
-        f"To do better, {cure}. Or correct wrong outputs, and teach it those: "
-        f"bison-jax train corrections.csv --update {quoted_workdir}"
-    )
+        return _wrap(
+            f"It does not beat the trivial methods. If the sources tell the targets, {cure}."
+        )
+    flags = shlex.join(["--update", workdir, "--workdir", updating.next_workdir(workdir)])
+    return [
+        *_wrap(f"To do better, {cure}. Or correct wrong outputs, and teach it those:"),
+        f"  bison-jax train corrections.csv {flags}",  # not wrapped, so that it can be pasted
+    ]
 
 
 def _wrap(paragraph: str, label: str = "", max_lines: int | None = None) -> list[str]:

@@ -81,6 +81,13 @@ def saved_recipe(workdir: epath.Path, config: Config) -> Recipe | None:
 
 
 @hosts.on_first
+def data_fingerprint_of(workdir: epath.Path) -> dict[str, str]:
+    """Returns each split's fingerprint, of the run there."""
+    saved = _read(workdir)
+    return saved["data_fingerprint"] if saved else {}
+
+
+@hosts.on_first
 def _began_in_format(workdir: epath.Path) -> int:
     saved = _read(workdir)
     return saved["began_in_format"] if saved else formats.VERSION
@@ -222,9 +229,10 @@ def _folders_from_here(saved: dict[str, Any]) -> dict[str, str]:
 
 
 def _find_file(path: str, directory: str, workdir: epath.Path) -> str:
-    """Looks for a data file from here, from where the run began, and in its workdir."""
+    """Looks for a data file from where the run began, in its workdir, and from here."""
+    from_there = path if directory == os.getcwd() else os.path.join(directory, path)
     in_workdir = os.path.join(workdir, os.path.basename(path))  # `fit` keeps its rows there.
-    for candidate in (path, os.path.join(directory, path), in_workdir):
+    for candidate in (from_there, in_workdir):
         if glob.glob(f"{glob.escape(candidate)}*"):  # Parallel files are named by their stem.
             return candidate
     return path

@@ -26,11 +26,12 @@ from bison_jax.models.tensor_files import saved_step
 from bison_jax.runtime import storage
 from bison_jax.runtime.hosts import on_first
 from bison_jax.scoring.tally import Scores
+from bison_jax.tasks.splits import Splits
 from bison_jax.training.choosing.recipe import Recipe
 from bison_jax.training.running.history import History, Logs, Record
 from bison_jax.training.running.preparing import Prepared
 from bison_jax.training.running.step import TrainState
-from bison_jax.training.workdir import checkpoints, spreadsheet
+from bison_jax.training.workdir import checkpoints, kept_rows, spreadsheet
 from bison_jax.training.workdir.identity import Identity, saved_recipe
 from bison_jax.training.workdir.place import Place
 
@@ -121,9 +122,13 @@ class Store(contextlib.ExitStack):
         return saved_recipe(self.folder, self._identity.config)
 
     @on_first
-    def begin(self, run: Prepared, weights: str | None, keep: Collection[int]) -> None:
+    def begin(
+        self, run: Prepared, data: Splits, weights: str | None, keep: Collection[int]
+    ) -> None:
         """Records the run. Until the config is known to work, the user can still mend it."""
         self._identity.write(self.folder, run, weights)
+        if run.model.codec.task.is_of_pairs and not kept_rows.is_whole(self.path):
+            kept_rows.write(self.folder, data)
         checkpoints.prune(self.folder / "state", keep)
         self._logs = self.enter_context(contextlib.closing(Logs(self.folder, self.history)))
         self._place.copy_out()  # A place that cannot be written shows now, and not hours later.
