@@ -12,7 +12,6 @@ from bison_jax.data.examples import Example
 from bison_jax.text import privacy, records
 from bison_jax.text.codes import token_of
 from bison_jax.text.words import Word
-from bison_jax.training.running import vocabulary
 from bison_jax.training.running.preparing import choose_and_prepare, prepare
 
 USUAL = [Example(f"{a} {b}", '{"d": "e f"}') for a in "abc" for b in "abc"]
@@ -20,12 +19,6 @@ SECRET = '{"j": "k l"}'
 SECRET_TOKENS = {WORDS.index(word) for word in "jkl"}
 ONE_SOURCE = ["g h", "g h", "G H", " g  h\r\n", "gh", "g\u00a0h"]
 THREE_SOURCES = ["g h", "h g", "g g"] * 2
-
-
-@pytest.fixture(autouse=True)
-def head_does_not_grow(monkeypatch):
-    """It would grow by the tokeniser's first tokens, which here are all that there are."""
-    monkeypatch.setattr(vocabulary, "_needed_growth", lambda *_: 0)
 
 
 def prepared(config, sources):
@@ -64,7 +57,7 @@ def test_the_spelling_holds_what_three_sources_have_and_not_what_one_repeats(con
     for sources, is_saved in ((ONE_SOURCE, False), (THREE_SOURCES, True)):
         run, _ = prepared(config, sources)
         assert ("= k" in run.model.codec.spelling.forms) == is_saved
-        assert bool(tables_with_the_secret(run)) == is_saved
+        assert ("guide" in tables_with_the_secret(run)) == is_saved
 
 
 def test_a_key_counts_once_for_all_references_of_a_source():

@@ -189,6 +189,13 @@ def test_the_reports_command_for_an_update_names_a_new_workdir_each_time():
     assert named == ["my runs/corrections-update-1", "my runs/corrections-update-2"]
 
 
+def test_a_file_name_that_is_used_each_week_gives_a_new_workdir_each_week():
+    workdirs = ["runs/pairs"]
+    for _ in range(3):
+        workdirs.append(updating.apart_from(workdirs[-1], "runs/fixes"))
+    assert workdirs[1:] == ["runs/fixes", "runs/fixes-update-1", "runs/fixes-update-2"]
+
+
 @pytest.fixture
 def released(tmp_path, monkeypatch):
     """A workdir of format 4, which began in another folder than the current one."""

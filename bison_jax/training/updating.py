@@ -41,13 +41,24 @@ def config_for(workdir: str) -> Config:
 
 def next_workdir(workdir: str) -> str:
     """Returns a workdir for an update: runs/a gives runs/a-update-1, and that runs/a-update-2."""
+    stem, number = _stem_and_number(workdir)
+    return f"{stem}{_UPDATE_SUFFIX}{number + 1}"
+
+
+def apart_from(parent: str, workdir: str) -> str:
+    """Returns the workdir, or the next one if the parent is there or is named after it."""
+    stem, _ = _stem_and_number(parent)
+    return next_workdir(parent) if _real_path(stem) == _real_path(workdir) else workdir
+
+
+def _stem_and_number(workdir: str) -> tuple[str, int]:
     name = workdir.rstrip("/" + os.sep)
     if os.path.basename(name) in (os.curdir, os.pardir):
         name = os.path.abspath(name)
     stem, _, number = name.rpartition(_UPDATE_SUFFIX)
     if stem and number.isdecimal():
-        return f"{stem}{_UPDATE_SUFFIX}{int(number) + 1}"
-    return f"{name}{_UPDATE_SUFFIX}1"
+        return stem, int(number)
+    return name, 0
 
 
 def splits_for(workdir: epath.Path, config: Config, may_use_kept_rows: bool) -> Splits:

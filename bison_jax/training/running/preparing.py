@@ -70,12 +70,13 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
     A caller that has fetched the parent already passes it on.
     """
     config = recipe.config
+    rules = formats.row_rules(recipe.began_in_format)
     rows = data["train"]
     strategies.resolve(config.decode.strategy)  # A typo shows before the wait for the tokens.
     start = open_start(config, parent or find_parent(config))
 
     # 1. The codec learns its phrases or its spelling, and the texts become tokens.
-    source_numbers = _source_numbers(recipe, rows)
+    source_numbers = _source_numbers(rows, rules)
     codec = start.model.codec.fit(privacy.one_per_source(rows, source_numbers))
     _warn_of_an_unsuitable_tokenizer(recipe, codec, rows)
     corpora = {split: tokenize(examples, codec) for split, examples in data.items()}
@@ -85,7 +86,11 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
     if config.train.freeze_rare:
         is_rare = vocabulary.rare_tokens(codec, corpora["train"], source_numbers)
     if codec.settings.vocabulary == "targets":
-        codec = _with_cut_head(codec, corpora, is_rare, start.parent)
+        outlying = []
+        if is_rare is not None and rules.counts_distinct_sources:
+            outlying = vocabulary.outlying_rows(codec, corpora["train"], is_rare, source_numbers)
+        tokens = vocabulary.head_tokens(codec, corpora, is_rare, outlying)
+        codec = _with_cut_head(codec, tokens, start.parent)
         corpora["train"] = corpora["train"].respelled(codec)
 
     # 3. Rows that are too long are left out, and the codec notes what the others are like.
@@ -128,9 +133,9 @@ def starting_point(config: Config) -> Start:
     return open_start(config, parent)
 
 
-def _source_numbers(recipe: Recipe, rows: list[Example]) -> np.ndarray:
+def _source_numbers(rows: list[Example], rules: formats.RowRules) -> np.ndarray:
     """Returns the numbers by which the rule of text/privacy.py tells the rows' sources apart."""
-    if not formats.row_rules(recipe.began_in_format).counts_distinct_sources:
+    if not rules.counts_distinct_sources:
         return np.arange(len(rows))
     return privacy.source_numbers(row.source for row in rows)
 
@@ -147,12 +152,9 @@ def _warn_of_an_unsuitable_tokenizer(recipe: Recipe, codec: Codec, rows: list[Ex
         _log.warning("%s", complaint)
 
 
-def _with_cut_head(
-    codec: Codec, corpora: dict[str, Corpus], is_rare: np.ndarray | None, parent: SavedModel | None
-) -> Codec:
-    tokens = vocabulary.head_tokens(codec, corpora, is_rare)
+def _with_cut_head(codec: Codec, tokens: set[int], parent: SavedModel | None) -> Codec:
     if parent:  # All that it could write can still be written.
-        tokens.update(parent.without_weights().codec.vocabulary or range(codec.size))
+        tokens = tokens.union(parent.without_weights().codec.vocabulary or range(codec.size))
     return codec.with_vocabulary(tokens)
 
 

@@ -6,6 +6,7 @@ it, and its embedding stays the backbone's, like that of a token which no row ho
 
 import collections
 import logging
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -33,21 +34,46 @@ def rare_tokens(codec: Codec, train: Corpus, source_numbers: np.ndarray) -> np.n
     return ~np.isin(np.arange(codec.size), [*common, *codec.special, *codec.label_tokens])
 
 
-def head_tokens(codec: Codec, corpora: dict[str, Corpus], is_rare: np.ndarray | None) -> set[int]:
+def outlying_rows(
+    codec: Codec, train: Corpus, is_rare: np.ndarray, source_numbers: np.ndarray
+) -> list[int]:
+    """Returns the rows of the two sources whose targets have most rare tokens.
+
+    A head does not grow for the sake of so few sources, if bytes can spell their targets.
+    """
+    if not codec.has_forms:
+        return []
+    rare_set = set(np.flatnonzero(is_rare).tolist())
+    counts = np.zeros(source_numbers.max() + 1, int)
+    for row, number in enumerate(source_numbers):
+        rare = [token for token in train.targets.tokens(row) if token in rare_set]
+        if rare:
+            counts[number] += len(codec.uncopied(train.sources.tokens(row), rare))
+    outliers = np.argsort(-counts, kind="stable")[: privacy.MIN_SOURCES_TO_SAVE - 1]
+    return np.flatnonzero(np.isin(source_numbers, outliers)).tolist()
+
+
+def head_tokens(
+    codec: Codec, corpora: dict[str, Corpus], is_rare: np.ndarray | None, outlying: Iterable[int]
+) -> set[int]:
     """Returns the tokens of a cut head.
 
     They are the training targets' tokens that cannot be copied. If `is_rare` is given, the rare
     ones are left out, and the head grows until it lacks only a few. It grows by the tokeniser's
-    first tokens, which are its most frequent and tell nothing about the data.
+    first tokens, which are its most frequent and tell nothing about the data. What the
+    `outlying` training rows lack does not make it grow.
     """
     uncopied: dict[str, collections.Counter[int]] = {}
     for split in ("train", "dev"):
         if split in corpora:
-            uncopied[split] = _count_uncopied_tokens(codec, corpora[split])
+            uncopied[split] = _count_uncopied_tokens(
+                codec, corpora[split], range(corpora[split].row_count)
+            )
 
     head = {token for token in uncopied["train"] if is_rare is None or not is_rare[token]}
     head |= codec.always_in_head
     if is_rare is not None:
+        uncopied["train"] -= _count_uncopied_tokens(codec, corpora["train"], outlying)
         growth = _needed_growth(codec, corpora, uncopied, head)
         head.update(range(growth))
     if not codec.task.writes_unknown:
@@ -65,10 +91,12 @@ def used_tokens(codec: Codec, train: Corpus) -> np.ndarray | None:
     return np.unique(used)
 
 
-def _count_uncopied_tokens(codec: Codec, corpus: Corpus) -> collections.Counter[int]:
+def _count_uncopied_tokens(
+    codec: Codec, corpus: Corpus, rows: Iterable[int]
+) -> collections.Counter[int]:
     """Counts how often each token is in a target and cannot be copied from the source."""
     counts: collections.Counter[int] = collections.Counter()
-    for row in range(corpus.row_count):
+    for row in rows:
         source = codec.as_source(corpus.sources.tokens(row))
         target = codec.as_target(corpus.targets.tokens(row))
         counts.update(codec.uncopied(source.ids, target.ids))
