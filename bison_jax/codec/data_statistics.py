@@ -1,6 +1,5 @@
 """A model keeps some facts about its training rows. None of them is a limit on length."""
 
-import collections
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -9,9 +8,8 @@ from typing import Self
 import numpy as np
 
 from bison_jax.data.examples import Example, references, sample_of
-from bison_jax.text import pieces, splitting
+from bison_jax.text import pieces, privacy, splitting
 from bison_jax.text.caution import Caution
-from bison_jax.text.privacy import MIN_ROWS_TO_SAVE
 from bison_jax.text.splitting import Splitting
 
 _SPECIAL_TOKENS_IN_SOURCE = 2  # [CLS] and [SEP]
@@ -110,10 +108,9 @@ def _splitting(sample: Sequence[Example], median_length: float, long_length: flo
 
 
 def _caution(sample: Sequence[Example], long_length: float) -> Caution:
-    source_counts: collections.Counter[str] = collections.Counter()
-    for source in {row.source for row in sample}:
-        source_counts.update(set(f" {source}"))  # A text counts as following a space.
-    alphabet = [x for x, count in source_counts.items() if count >= MIN_ROWS_TO_SAVE]
+    numbers = privacy.source_numbers(row.source for row in sample)
+    # A text counts as following a space.
+    alphabet = privacy.safe_to_save(lambda index: f" {sample[index].source}", numbers)
     changes_lines = [row.source.count("\n") != (row.target or "").count("\n") for row in sample]
     return Caution(
         doubt_above=int(long_length),

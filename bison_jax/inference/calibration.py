@@ -4,7 +4,7 @@ An export copies this module into its bison.py.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ class Calibration(NamedTuple):
     bias: float
 
     @classmethod
-    def of(cls, scores: Sequence[float], is_right: Sequence[bool]) -> Self | None:
+    def of(cls, scores: Sequence[float], is_right: Sequence[bool]) -> "Calibration | None":
         """Fits the regression to scored outputs. Returns None if they are too few to tell."""
         right_count = sum(is_right)
         wrong_count = len(is_right) - right_count

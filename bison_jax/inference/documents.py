@@ -41,6 +41,7 @@ class Document(NamedTuple):
         codes: list[int] = []
         order: list[int] = []
         log_probs: list[float] = []
+        piece_lengths: list[int] = []
         score = 0.0
         is_finished = self.error is None
         for index, output in enumerate(outputs):
@@ -56,6 +57,7 @@ class Document(NamedTuple):
             shown = output.spelled_as(codec.shown_tokens(output.token_ids))
             first_step = len(order)  # A piece's steps are numbered on from the pieces before it.
             codes += shown.token_ids
+            piece_lengths.append(len(shown.token_ids))
             order += [first_step + step for step in shown.order]
             log_probs += shown.log_probs
             score += output.score
@@ -86,6 +88,7 @@ class Document(NamedTuple):
             error=self.error,
             codes=codes,
             pieces=len(outputs),
+            piece_lengths=piece_lengths,
         )
 
     def _faulty_generation(self, fault: str, sample: int) -> Generation:

@@ -54,26 +54,25 @@ def undo_doubtful_edits(
     bytes_of: Callable[[int], bytes],
     caution: Caution,
 ) -> tuple[list[int], list[float]]:
-    """Returns the output's codes and their log-probabilities. A code that is put back has 0.
-
-    An edit that breaks a character is always undone.
-    """
+    """Returns the output's codes and their log-probabilities. A code that is put back has 0."""
     if not caution.doubt_above:
+        return output, list(log_probs[:-1])
+    source_utf8 = b"".join(map(bytes_of, source))
+    output_utf8 = b"".join(map(bytes_of, output))
+    is_long = len(source_utf8.decode(errors="ignore").strip()) > caution.doubt_above
+    is_usual = _is_familiar(source_utf8, caution) and not is_long
+    if is_usual and not _does_damage(source_utf8, output_utf8, caution):
         return output, list(log_probs[:-1])
     old = _words(source, bytes_of)
     new = _words(output, bytes_of)
-    is_long = len(b"".join(old.texts).decode(errors="ignore").strip()) > caution.doubt_above
 
     def is_doubtful(edit: _Edit) -> bool:
         replaced = b"".join(old.texts[edit.source_start : edit.source_end])
         written = b"".join(new.texts[edit.output_start : edit.output_end])
-        if written.decode(errors="ignore").encode() != written:
-            return True
-        if caution.keeps_lines and written.count(b"\n") != replaced.count(b"\n"):
+        if _does_damage(replaced, written, caution):
             return True
         nearby = b"".join(old.texts[max(edit.source_start - 1, 0) : edit.source_end + 1])
-        is_familiar = all(x in caution.alphabet for x in nearby.decode(errors="ignore"))
-        if is_familiar and not is_long:
+        if _is_familiar(nearby, caution) and not is_long:
             return False
         # The code after the edit counts too, since that is how the model chooses to skip words.
         chosen = log_probs[new.starts[edit.output_start] : new.starts[edit.output_end] + 1]
@@ -88,6 +87,17 @@ def undo_doubtful_edits(
         codes[place] = original
         kept_log_probs[place] = [0.0] * len(original)
     return codes, kept_log_probs
+
+
+def _does_damage(replaced: bytes, written: bytes, caution: Caution) -> bool:
+    """Returns whether an edit breaks a character, or changes lines that are to be kept."""
+    if written.decode(errors="ignore").encode() != written:
+        return True
+    return caution.keeps_lines and written.count(b"\n") != replaced.count(b"\n")
+
+
+def _is_familiar(utf8: bytes, caution: Caution) -> bool:
+    return all(character in caution.alphabet for character in set(utf8.decode(errors="ignore")))
 
 
 def _is_sure(probability: float, replaced_words: int) -> bool:

@@ -16,20 +16,13 @@ from bison_jax.text.pieces import break_spans, split
 Span = tuple[int, int]  # the offsets at which a part of a text starts and ends
 
 LINE_ENDS = re.compile(r"([\n\r\v\f\x85\u2028\u2029]+)")
+
 # A marker starts an item of a list, a heading or a quotation. Several may follow each other.
-MARKERS = re.compile(
-    r"""
-    (?:
-        \s*
-        (?: [-+*>\#\u00b7\u2013\u2014\u2022\u2023\u2190-\u2bff\ufe0f\U0001f300-\U0001faff]+
-        | \(? (?: [0-9]{1,3} (?: \.[0-9]{1,3} )* | [a-zA-Z] | [ivx]{2,4} | [IVX]{2,4} ) [.)]
-        | \[ (?: [ xX] | [0-9]{1,3} ) \]
-        )
-        \s
-    )+
-    """,
-    re.VERBOSE,
-)
+# Bullets are also dashes, arrows, shapes and emoji.
+_BULLET = "[-+*>#\u00b7\u2013\u2014\u2022\u2023\u2190-\u2bff\ufe0f\U0001f300-\U0001faff]+"
+_NUMBERING = r"\(?(?:[0-9]{1,3}(?:\.[0-9]{1,3})*|[a-zA-Z]|[ivx]{2,4}|[IVX]{2,4})[.)]"
+_BOX = r"\[(?:[ xX]|[0-9]{1,3})\]"
+MARKERS = re.compile(rf"(?:\s*(?:{_BULLET}|{_NUMBERING}|{_BOX})\s)+")
 
 
 class Splitting(NamedTuple):
@@ -52,7 +45,7 @@ def split_source(source: str, splitting: Splitting, fits: Callable[[str], bool])
     """Returns gaps and pieces in turn, with a gap at both ends. They join to the source.
 
     The model reads the pieces, and the gaps pass through. `fits` tells whether it can read a text
-    whole. "1. Who?\n---" may give "1. ", "Who?" and "\n---".
+    whole. "1. Who? :)" may give "1. ", "Who?" and " :)".
     """
     if not splitting.split_above or not source.strip():
         return ["", source, ""]
@@ -78,7 +71,8 @@ def split_source(source: str, splitting: Splitting, fits: Callable[[str], bool])
 def sentence_gaps(line: str) -> Iterator[Span]:
     """Yields the white space after each sentence that has surely ended.
 
-    In a line with capitals, "Inc. was" and "Jan. 5" go on. A marker is no sentence.
+    In a line with capitals, "Inc. was" and "Jan. 5" go on. So does any line after "...". A marker
+    is no sentence.
     """
     start = _markers_end(line, 0)
     has_capitals = line[start:].lstrip()[:1].isupper()
@@ -87,7 +81,8 @@ def sentence_gaps(line: str) -> Iterator[Span]:
             continue
         start = _markers_end(line, gap_end)
         first = line[gap_end]
-        goes_on = has_capitals and (first.islower() or first.isdecimal())
+        goes_on = has_capitals and (first.islower() or "0" <= first <= "9")
+        goes_on |= line.endswith(("..", "…"), 0, gap_start)
         if start > gap_end or not goes_on:
             yield gap_start, gap_end
 
