@@ -63,3 +63,13 @@ def test_a_place_that_cannot_hold_a_folder_is_refused_at_once(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match="Cannot make"):
         make(tmp_path / "file/out", fail)
+
+
+def test_a_checkpoint_is_exported_in_the_same_way(trained, tmp_path, command):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out.partial").mkdir()
+    inode = (tmp_path / "out").stat().st_ino
+    status, _, _ = command("export", "--workdir", trained, "--output", tmp_path / "out")
+    assert status == 0
+    assert {"out/model.safetensors", "out/README.md", "out.partial"} <= set(names(tmp_path))
+    assert (tmp_path / "out").stat().st_ino == inode

@@ -65,7 +65,7 @@ _TRAINING_DATA_SECTION = """\
 ## What it holds of the training data
 
 `settings.json` has the names of the columns, and the phrases and the keys of JSON that the targets
-of three or more sources hold. The weights show which tokens three or more sources' rows hold, and
+of three or more sources hold. The weights show which tokens come with three or more sources, and
 may write targets that they learnt by heart. The licences of the encoder and of the data may apply
 too.
 """

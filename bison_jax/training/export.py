@@ -9,7 +9,7 @@ from bison_jax.config import Config
 from bison_jax.errors import UserError
 from bison_jax.formats import CARD_FILE
 from bison_jax.inference.saved_model import save_model
-from bison_jax.runtime import storage
+from bison_jax.runtime import new_folder, storage
 from bison_jax.tasks import splits
 from bison_jax.training import updating
 from bison_jax.training.judging import model_card
@@ -17,7 +17,6 @@ from bison_jax.training.running.preparing import prepare
 from bison_jax.training.workdir import checkpoints
 from bison_jax.training.workdir.identity import (
     Identity,
-    row_rules_of,
     saved_recipe,
     weights_fingerprint,
 )
@@ -36,7 +35,7 @@ def export(place: Place, config: Config, step: int | None, folder: epath.Path) -
         raise UserError(f"{place.path} has no checkpoint of step {step}. It has: {listed}.")
 
     # A checkpoint has only the weights that train, so the data and the backbone are read again.
-    data = updating.splits_of(config, row_rules_of(place.path))
+    data = updating.splits_for(place.path, config, may_use_kept_rows=True)
     identity = Identity(config, splits.fingerprint(data))
     identity.check(place.path)
     recipe = saved_recipe(place.path, config)
@@ -51,7 +50,7 @@ def export(place: Place, config: Config, step: int | None, folder: epath.Path) -
     trained = checkpoints.trained_params(place.folder / "state", step)
     params = run.trainable.merge(shares._replace(trained=trained))
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    save_model(folder, dataclasses.replace(run.model, params=params), step)
-    storage.write_text(folder / CARD_FILE, model_card.text(run, step, {}))
+    with new_folder.making(folder) as partial:
+        save_model(partial, dataclasses.replace(run.model, params=params), step)
+        storage.write_text(partial / CARD_FILE, model_card.text(run, step, {}))
     _log.info("The model of step %d is in %s.", step, folder)
