@@ -9,7 +9,7 @@ import re
 import sys
 from collections.abc import Callable
 
-from bison_jax.text import forms, pieces
+from bison_jax.text import forms, pieces, splitting
 
 # These stand for a class: brackets with a named class in them, or else a named class alone.
 _NAMED_CLASS = re.compile(r"\[[^\]]*\\[dsw][^\]]*\]|\\[dsw]", re.IGNORECASE)
@@ -22,6 +22,8 @@ def patterns() -> dict[str, str]:
     return {
         "unit": _spelled_out(forms.unit_pattern()),
         "abbreviation": _spelled_out(pieces.ABBREVIATION.pattern),
+        "markers": _spelled_out(splitting.MARKERS.pattern),
+        "letter": _class_of(str.isalpha),
         "alphanumeric": _class_of(str.isalnum),
         "capital": _class_of(str.isupper),
         "small_letter": _class_of(str.islower),

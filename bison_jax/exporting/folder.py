@@ -64,10 +64,9 @@ so serve this folder whole and give its address, as in `load("/model")`.
 _TRAINING_DATA_SECTION = """\
 ## What it holds of the training data
 
-`settings.json` has the names of the columns, and the phrases and the keys of JSON that the targets
-of three or more sources hold. The weights show which tokens come with three or more sources, and
-may write targets that they learnt by heart. The licences of the encoder and of the data may apply
-too.
+`settings.json` has the names of the columns, and the characters, phrases and keys of JSON that come
+with three or more sources. The weights show which tokens do, and may write targets that they learnt
+by heart. The licences of the encoder and of the data may apply too.
 """
 
 
@@ -149,8 +148,8 @@ def _settings(model: Model) -> dict[str, Any]:
         "threads": 1 if is_narrow else _ALL_THREADS,
         "reads_blanks": statistics.reads_blanks,
         "is_editing": statistics.split_above > 0,
-        "split_above": statistics.split_above,
-        "piece_length": documents.splitting_of(codec).piece_length,
+        "splitting": documents.splitting_of(codec)._asdict(),
+        "caution": documents.caution_of(codec)._asdict(),
         "json_keys": statistics.json_keys,
         "calibration": model.calibration,
         "in_letters": model.settings.letters,

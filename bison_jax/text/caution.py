@@ -59,7 +59,7 @@ def undo_doubtful_edits(
         return output, list(log_probs[:-1])
     source_utf8 = b"".join(map(bytes_of, source))
     output_utf8 = b"".join(map(bytes_of, output))
-    is_long = len(source_utf8.decode(errors="ignore").strip()) > caution.doubt_above
+    is_long = len(source_utf8.decode(errors="ignore").removeprefix(" ")) > caution.doubt_above
     is_usual = _is_familiar(source_utf8, caution) and not is_long
     if is_usual and not _does_damage(source_utf8, output_utf8, caution):
         return output, list(log_probs[:-1])

@@ -13,6 +13,10 @@ const FIRST_TRY_SLOTS = 512; // They are doubled until the output ends, loops, o
 const LOOP_TAIL_TOKENS = 8; // An output loops if so many of its last tokens repeat.
 const SECOND_TRY_NGRAM = 4; // After a loop, no n-gram of this size may occur twice.
 const NO_NGRAM_BAN = 2 ** 30; // No output has an n-gram of this size.
+// An edit is sure if its probability is at least this, and if the words that it replaces, times
+// the probability that it is wrong, are few.
+const MIN_SURE_PROBABILITY = 0.75;
+const MAX_EXPECTED_LOST_WORDS = 1.5;
 const MIN_SCORE = -30;
 const MAX_SCORE = -1e-4; // Nearer to 0, the digits of a score are noise.
 const CACHE_SIZE = 2 ** 16; // in units
@@ -44,6 +48,11 @@ const ABBREVIATION_WINDOW = 8; // UTF-16 units, which hold the longest and the l
 const NON_SPACE = new RegExp(`[^${SPACE}]`, "v");
 const TRAILING_SPACE = new RegExp(`(?<!${SPACE})${SPACE}*$`, "v");
 const LINE_BREAK = /\r\n|[\r\n]/;
+const LINE_ENDS = /([\n\r\v\f\x85\u2028\u2029]+)/;
+const ELLIPSIS = /(?:\.\.|…)$/;
+// These two bytes of UTF-8 stand side by side within a word. A character from U+3000 on starts a
+// word, since its script may have no spaces.
+const WITHIN_A_WORD = /^[0-9A-Za-z\x80-\xff][0-9A-Za-z\x80-\xe2]$/;
 const LONE_SURROGATE = /[\ud800-\udfff]/u;
 const LETTER_WITH_ACCENTS = /(\P{M}\p{M})(\p{M}*)/gu;
 // BERT reads these Chinese characters, which take two UTF-16 units, as words like all others.
@@ -60,6 +69,11 @@ function compilePatterns(patterns) {
     // it. Any other character of white space is a unit too.
     unit: new RegExp(patterns.unit, "gu"),
     abbreviation: new RegExp(patterns.abbreviation, "u"),
+    markers: new RegExp(patterns.markers, "uy"),
+    letter: new RegExp(patterns.letter, "u"),
+    alphanumeric: new RegExp(patterns.alphanumeric, "u"),
+    startsWithCapital: new RegExp(`^${SPACE}*${capital}`, "u"),
+    smallLetterOrDigit: new RegExp(`${small}|[0-9]`, "uy"),
     startsAlphanumeric: new RegExp(`^${patterns.alphanumeric}`, "u"),
     hasCapital: new RegExp(patterns.has_capital, "u"),
     // It matches before a capital that is next to a small letter: "i|Phone" and "HTML|Parser".
@@ -78,14 +92,18 @@ function toUtf8(text) {
   return byteString(new TextEncoder().encode(text));
 }
 
-// Bytes that make no character read as U+FFFD.
+// Bytes that make no character are left out. A decoder writes U+FFFD for them, so the text is
+// first split where it has that character itself.
 function fromUtf8(utf8) {
-  const bytes = Uint8Array.from(utf8, (byte) => byte.charCodeAt(0));
-  return new TextDecoder("utf-8", { ignoreBOM: true }).decode(bytes);
+  const decoder = new TextDecoder("utf-8", { ignoreBOM: true });
+  const decode = (part) => decoder.decode(Uint8Array.from(part, (byte) => byte.charCodeAt(0)));
+  const parts = utf8.split("\xef\xbf\xbd").map((part) => decode(part).replaceAll("\ufffd", ""));
+  return parts.join("\ufffd");
 }
 
 const characterCount = (text) => [...text].length;
 const isBlank = (text) => !NON_SPACE.test(text);
+const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const withoutLeadingSpace = (text) => text.replace(/^ /, "");
 
 // Does what SentencePiece's table does: a short letter takes its first accent in, and then each
@@ -133,11 +151,11 @@ class Forms {
   }
 
   decode(codes) {
-    const utf8 = codes.map((code) => this.#decodeCode(code)).join("");
+    const utf8 = codes.map((code) => this.bytesOf(code)).join("");
     return withoutLeadingSpace(fromUtf8(utf8));
   }
 
-  #decodeCode(code) {
+  bytesOf(code) {
     const { first_byte: firstByte, first_phrase: firstPhrase, phrases } = this.settings;
     const token = tokenOf(code);
     const form = formOf(code);
@@ -244,6 +262,238 @@ class Forms {
   }
 }
 
+// ---- Splitting ----
+// text/splitting.py, which bison.py holds, explains the rules. A span is a start and an end.
+
+// Takes a source apart into pieces that are like the training sources of a model that edits.
+class Splitter {
+  constructor(splitting, patterns, fits) {
+    this.splitting = splitting;
+    this.patterns = patterns;
+    this.fits = fits;
+  }
+
+  // Returns gaps and pieces in turn, with a gap at both ends. They join to the source.
+  split(source) {
+    if (!this.splitting.split_above || isBlank(source)) return ["", source, ""];
+    const whatIsRead = this.#whatIsRead;
+    let spans = [[0, source.length]];
+    for (const divide of [this.#atLines, this.#atSentences, whatIsRead, this.#atLength, whatIsRead]) {
+      spans = spans.flatMap(([offset, stop]) => {
+        const divided = divide.call(this, source.slice(offset, stop));
+        return divided.map(([start, end]) => [offset + start, offset + end]);
+      });
+    }
+    const offsets = [0, ...spans.flat()];
+    return offsets.map((offset, index) => source.slice(offset, offsets[index + 1]));
+  }
+
+  // Divides at every line, or else around the lines that pass through and before markers.
+  #atLines(text) {
+    const parts = text.split(LINE_ENDS); // lines and their ends in turn
+    const gaps = [];
+    let offset = 0;
+    for (let index = 1; index < parts.length; index += 2) {
+      const [line, ends, nextLine] = parts.slice(index - 1, index + 2);
+      const gapStart = offset + line.length;
+      offset = gapStart + ends.length;
+      const startsItem = this.splitting.passes_markers && this.#markersEnd(nextLine, 0) > 0;
+      const isBesideUnread = this.#passes(line) || this.#passes(nextLine);
+      if (this.splitting.by_line || startsItem || isBesideUnread) gaps.push([gapStart, offset]);
+    }
+    return between(gaps, 0, text.length);
+  }
+
+  // Divides after each sentence that has surely ended.
+  #atSentences(line) {
+    if (!this.splitting.by_sentence) return [[0, line.length]];
+    const { startsWithCapital, smallLetterOrDigit } = this.patterns;
+    let start = this.#markersEnd(line, 0);
+    const hasCapitals = startsWithCapital.test(line.slice(start));
+    const gaps = [];
+    for (const [gapStart, gapEnd] of this.#breakSpans(line, start, line.search(TRAILING_SPACE))) {
+      if (gapStart < start) continue; // It is within the markers of this sentence.
+      start = this.#markersEnd(line, gapEnd);
+      const startsSmall = matchEnd(smallLetterOrDigit, line, gapEnd) > gapEnd;
+      const followsEllipsis = ELLIPSIS.test(line.slice(Math.max(gapStart - 2, 0), gapStart));
+      const goesOn = (hasCapitals && startsSmall) || followsEllipsis;
+      if (start > gapEnd || !goesOn) gaps.push([gapStart, gapEnd]);
+    }
+    return between(gaps, 0, line.length);
+  }
+
+  // Returns the text's span without what passes through, unless that is all of it.
+  #whatIsRead(text) {
+    let start = this.splitting.passes_markers ? this.#markersEnd(text, 0) : 0;
+    let end = text.length;
+    const rest = text.slice(start);
+    if (isBlank(rest) || this.#passes(rest)) return [];
+    if (this.splitting.passes_spaces) {
+      start += rest.search(NON_SPACE);
+      end = text.search(TRAILING_SPACE);
+    }
+    return [[start, end]];
+  }
+
+  // Divides a long text. Its lines and sentences stay together up to the length of a piece.
+  #atLength(text) {
+    const { split_above: splitAbove, piece_length: pieceLength } = this.splitting;
+    if (characterCount(text) <= splitAbove && this.fits(text)) return [[0, text.length]];
+    const start = text.search(NON_SPACE);
+    const stop = text.search(TRAILING_SPACE);
+    const breaks = this.#breakSpans(text, start, stop);
+    const gaps = [];
+    for (const [index, gap] of breaks.entries()) {
+      // The piece ends at this gap if the next sentence would make it too long.
+      const pieceStart = gaps.at(-1)?.[1] ?? start;
+      const nextGapStart = breaks[index + 1]?.[0] ?? stop;
+      if (characterCount(text.slice(pieceStart, nextGapStart)) > pieceLength) gaps.push(gap);
+    }
+    return between(gaps, start, stop);
+  }
+
+  #breakSpans(text, start, stop) {
+    const spans = [];
+    for (const match of text.slice(0, stop).matchAll(BREAK)) {
+      const end = match.index + match[0].length;
+      const before = text.slice(Math.max(match.index - ABBREVIATION_WINDOW, 0), match.index);
+      if (match[0] === " " && this.patterns.abbreviation.test(before)) continue;
+      if (match.index >= start && end < stop) spans.push([match.index, end]);
+    }
+    return spans;
+  }
+
+  #markersEnd(text, start) {
+    return matchEnd(this.patterns.markers, text, start);
+  }
+
+  #passes(text) {
+    if (isBlank(text) || this.patterns.letter.test(text)) return false;
+    const isNumber = this.patterns.alphanumeric.test(text);
+    return isNumber ? this.splitting.passes_numbers : this.splitting.passes_symbols;
+  }
+}
+
+// Returns the spans from `start` to `stop` that the gaps leave.
+function between(gaps, start, stop) {
+  const starts = [start, ...gaps.map(([, gapEnd]) => gapEnd)];
+  return starts.map((spanStart, index) => [spanStart, gaps[index]?.[0] ?? stop]);
+}
+
+// Returns where a sticky pattern ends that matches at this offset, or else the offset.
+function matchEnd(pattern, text, offset) {
+  pattern.lastIndex = offset;
+  return pattern.test(text) ? pattern.lastIndex : offset;
+}
+
+// ---- Caution ----
+// text/caution.py, which bison.py holds, explains the rules. Words are byte strings here.
+
+// Returns the output's codes, with the source's own in the place of each doubtful edit.
+function undoDoubtfulEdits(source, { codes: output, logProbs }, codec, caution) {
+  if (!caution.doubt_above) return output;
+  const old = wordsOf(source, codec);
+  const written = wordsOf(output, codec);
+  const sourceUtf8 = old.texts.join("");
+  const sourceText = withoutLeadingSpace(fromUtf8(sourceUtf8));
+  const isLong = characterCount(sourceText) > caution.doubt_above;
+  const isUsual = isFamiliar(sourceUtf8, caution) && !isLong;
+  if (isUsual && !doesDamage(sourceUtf8, written.texts.join(""), caution)) return output;
+
+  function isDoubtful({ sourceStart, sourceEnd, outputStart, outputEnd }) {
+    const replaced = old.texts.slice(sourceStart, sourceEnd).join("");
+    const replacement = written.texts.slice(outputStart, outputEnd).join("");
+    if (doesDamage(replaced, replacement, caution)) return true;
+    const nearby = old.texts.slice(Math.max(sourceStart - 1, 0), sourceEnd + 1).join("");
+    if (isFamiliar(nearby, caution) && !isLong) return false;
+    // The code after the edit counts too, since that is how the model chooses to skip words.
+    const chosen = logProbs.slice(written.starts[outputStart], written.starts[outputEnd] + 1);
+    return !isSure(Math.exp(sum(chosen)), sourceEnd - sourceStart);
+  }
+
+  const codes = [...output];
+  // From the right, so that the indices of the edits still to come stay as they are.
+  for (const edit of editsOf(old.texts, written.texts).filter(isDoubtful).reverse()) {
+    const original = source.slice(old.starts[edit.sourceStart], old.starts[edit.sourceEnd]);
+    const start = written.starts[edit.outputStart];
+    codes.splice(start, written.starts[edit.outputEnd] - start, ...original);
+  }
+  return codes;
+}
+
+// Returns whether an edit breaks a character, or changes lines that are to be kept.
+function doesDamage(replaced, written, caution) {
+  if (toUtf8(fromUtf8(written)) !== written) return true;
+  return caution.keeps_lines && written.split("\n").length !== replaced.split("\n").length;
+}
+
+function isFamiliar(utf8, caution) {
+  return [...fromUtf8(utf8)].every((character) => caution.alphabet.includes(character));
+}
+
+function isSure(probability, replacedWords) {
+  const expectedLostWords = (1 - probability) * replacedWords;
+  return probability >= MIN_SURE_PROBABILITY && expectedLostWords <= MAX_EXPECTED_LOST_WORDS;
+}
+
+// Returns the `texts` of the words, and the index at which each `starts`, with the end of the last.
+function wordsOf(codes, codec) {
+  const texts = [];
+  const starts = [];
+  for (const [index, code] of codes.entries()) {
+    const utf8 = codec.bytesOf(code);
+    if (texts.length > 0 && WITHIN_A_WORD.test(texts.at(-1).slice(-1) + utf8.slice(0, 1))) {
+      texts[texts.length - 1] += utf8;
+    } else {
+      texts.push(utf8);
+      starts.push(index);
+    }
+  }
+  return { texts, starts: [...starts, codes.length] };
+}
+
+// Returns the edits from the left. Each starts as late as it can, where the model left the copy.
+function editsOf(source, output) {
+  const edits = [];
+  let sourceStart = 0;
+  let outputStart = 0;
+  while (true) {
+    while (sourceStart < source.length && source[sourceStart] === output[outputStart]) {
+      sourceStart += 1;
+      outputStart += 1;
+    }
+    if (sourceStart === source.length && outputStart === output.length) return edits;
+
+    // The edit ends at the longest run of equal words, or at the longest before that, and so on.
+    const edit = { sourceStart, sourceEnd: source.length, outputStart, outputEnd: output.length };
+    for (let run; (run = longestRun(source, output, edit)); ) [edit.sourceEnd, edit.outputEnd] = run;
+    edits.push(edit);
+    sourceStart = edit.sourceEnd;
+    outputStart = edit.outputEnd;
+  }
+}
+
+// Returns where the first longest run of equal words within an edit starts on both sides, or null.
+function longestRun(source, output, { sourceStart, sourceEnd, outputStart, outputEnd }) {
+  let best = null;
+  let bestLength = 0;
+  let lengths = new Map(); // of the runs that end at the last source word, by the output's word
+  for (let sourceIndex = sourceStart; sourceIndex < sourceEnd; sourceIndex++) {
+    const nextLengths = new Map();
+    for (let outputIndex = outputStart; outputIndex < outputEnd; outputIndex++) {
+      if (source[sourceIndex] !== output[outputIndex]) continue;
+      const length = (lengths.get(outputIndex - 1) ?? 0) + 1;
+      nextLengths.set(outputIndex, length);
+      if (length > bestLength) {
+        best = [sourceIndex + 1 - length, outputIndex + 1 - length];
+        bestLength = length;
+      }
+    }
+    lengths = nextLengths;
+  }
+  return best;
+}
+
 // ---- Generating ----
 
 // All models share one runtime, which can do one thing at a time.
@@ -263,6 +513,8 @@ class Model {
     this.settings = settings;
     this.patterns = compilePatterns(settings.patterns);
     this.codec = new Forms(tokenizer, settings, this.patterns);
+    const fits = (text) => this.codec.encode(text).length <= settings.source_tokens;
+    this.splitter = new Splitter(settings.splitting, this.patterns, fits);
   }
 
   // Returns one generation for each source, in order. Calls may overlap.
@@ -295,7 +547,7 @@ class Model {
       return { ...document, error: `Line ${line} of the source has half of a character. Remove it.` };
     }
 
-    const parts = this.#splitIfLong(source); // white space and pieces in turn
+    const parts = this.splitter.split(source); // gaps and pieces in turn
     const gaps = parts.filter((_, index) => index % 2 === 0);
     const texts = parts.filter((_, index) => index % 2 === 1);
     const tooLong = texts.findIndex((text) => this.codec.encode(text).length > maxTokens);
@@ -313,7 +565,10 @@ class Model {
     const piece = this.codec.encode(text);
     const fitted = cut === "start" ? piece.slice(-maxTokens) : piece.slice(0, maxTokens);
     const output = await this.#writeCodes(fitted);
-    return { ...output, text: this.codec.decode(output.codes) };
+    const codes = output.finished
+      ? undoDoubtfulEdits(fitted, output, this.codec, this.settings.caution)
+      : output.codes;
+    return { ...output, text: this.codec.decode(codes) };
   }
 
   // Returns the generation of a document, from the output of each of its pieces.
@@ -325,16 +580,6 @@ class Model {
     if (jsonKeys && !isValidJson(text, jsonKeys)) return failure(INVALID_JSON);
     const finished = outputs.every((output) => output.finished);
     return { text, finished, truncated, p_correct: this.#pCorrect(outputs), error };
-  }
-
-  #splitIfLong(source) {
-    const { split_above: splitAbove, source_tokens: maxTokens } = this.settings;
-    if (splitAbove > 0 && !isBlank(source)) {
-      if (characterCount(source) > splitAbove || this.codec.encode(source).length > maxTokens) {
-        return split(source, this.settings.piece_length, this.patterns);
-      }
-    }
-    return ["", source, ""];
   }
 
   // Returns the output for the codes of one piece. If it loops, there is a second try.
@@ -350,7 +595,7 @@ class Model {
     }
   }
 
-  // Returns the codes, the sum of their log-probabilities, and whether the model ended them.
+  // Returns the codes, their log-probabilities with the sum, and whether the model ended them.
   async #runGraph(piece, slots, noRepeatNgram) {
     const { start: startToken, end: endToken } = this.settings;
     const source = [startToken, ...piece, endToken];
@@ -361,10 +606,10 @@ class Model {
     };
     const results = await inTurn(() => this.session.run(inputs));
     const codes = Array.from(results.codes.data, Number);
-    const score = results.log_probs.data.reduce((sum, logProb) => sum + logProb);
+    const logProbs = Array.from(results.log_probs.data);
     const finished = codes.at(-1) === endToken;
     if (finished) codes.pop();
-    return { codes, score, finished };
+    return { codes, logProbs, score: sum(logProbs), finished };
   }
 
   #int64Tensor(values, shape) {
@@ -393,36 +638,6 @@ function failure(error) {
 // Returns the number of the line on which the text after this one starts.
 function lineAfter(text) {
   return text.split(LINE_BREAK).length;
-}
-
-// Returns white space and pieces in turn, with white space at both ends. They join to the text.
-// Lines and sentences stay together in a piece while it has at most `maxCharacters`.
-function split(text, maxCharacters, patterns) {
-  let start = text.search(NON_SPACE);
-  const stop = text.search(TRAILING_SPACE);
-  const gaps = breakSpans(text, start, stop, patterns);
-  const parts = [text.slice(0, start)];
-  for (const [index, gap] of gaps.entries()) {
-    // The piece ends at this gap if the next sentence would make it too long.
-    const nextGapStart = gaps[index + 1]?.start ?? stop;
-    if (characterCount(text.slice(start, nextGapStart)) > maxCharacters) {
-      parts.push(text.slice(start, gap.start), text.slice(gap.start, gap.end));
-      start = gap.end;
-    }
-  }
-  parts.push(text.slice(start, stop), text.slice(stop));
-  return parts;
-}
-
-function breakSpans(text, start, stop, patterns) {
-  const spans = [];
-  for (const match of text.slice(0, stop).matchAll(BREAK)) {
-    const span = { start: match.index, end: match.index + match[0].length };
-    const before = text.slice(Math.max(span.start - ABBREVIATION_WINDOW, 0), span.start);
-    if (match[0] === " " && patterns.abbreviation.test(before)) continue;
-    if (span.start >= start && span.end < stop) spans.push(span);
-  }
-  return spans;
 }
 
 // Returns whether the output's last tokens recur in it, and more often than in the source.

@@ -19,9 +19,10 @@ import onnxruntime
 import tokenizers
 
 from bison_jax.inference.calibration import Calibration
+from bison_jax.text.caution import Caution, undo_doubtful_edits
 from bison_jax.text.codes import token_of
 from bison_jax.text.forms import Forms
-from bison_jax.text.pieces import split
+from bison_jax.text.splitting import Splitting, split_source
 from bison_jax.text.strict_json import fault
 
 FORMAT_VERSION = 2
@@ -48,8 +49,12 @@ class Generation(NamedTuple):
 
 class PieceOutput(NamedTuple):
     codes: list[int]  # without the closing token
-    score: float  # the sum of the log-probabilities, with the closing token's
+    log_probs: list[float]  # with the closing token's
     finished: bool
+
+    @property
+    def score(self) -> float:
+        return sum(self.log_probs)
 
 
 class ExportedTokenizer:
@@ -142,7 +147,7 @@ class Model:
         finished = bool(codes[-1] == end_token)
         if finished:
             codes = codes[:-1]
-        return PieceOutput(codes.tolist(), float(log_probs.sum()), finished)
+        return PieceOutput(codes.tolist(), log_probs.tolist(), finished)
 
     def _generate_one(self, source: str) -> Generation:
         if not isinstance(source, str):
@@ -153,8 +158,8 @@ class Model:
             line = _line_after(source[: surrogate.start()])
             return _failure(f"Line {line} of the source has half of a character. Remove it.")
 
-        # 1. Split and encode the source. The parts are white space and pieces in turn.
-        parts = self._split_if_long(source)
+        # 1. Split and encode the source. The parts are gaps and pieces in turn.
+        parts = split_source(source, Splitting(**self.settings["splitting"]), self._fits)
         pieces = [self.codec.encode(text) for text in parts[1::2]]
         max_tokens = self.settings["source_tokens"]
         too_long = [index for index, piece in enumerate(pieces) if len(piece) > max_tokens]
@@ -166,8 +171,9 @@ class Model:
             )
 
         # 2. Put each piece's output in its place.
-        outputs = [self.write(self._cut_to_fit(piece)) for piece in pieces]
-        parts[1::2] = [self.codec.decode(output.codes) for output in outputs]
+        pieces = [self._cut_to_fit(piece) for piece in pieces]
+        outputs = [self.write(piece) for piece in pieces]
+        parts[1::2] = map(self._text_of, pieces, outputs)
         text = "".join(parts)
 
         # 3. Check the whole.
@@ -177,13 +183,18 @@ class Model:
         finished = all(output.finished for output in outputs)
         return Generation(text, finished, self._p_correct(outputs), truncated=bool(too_long))
 
-    def _split_if_long(self, source: str) -> list[str]:
-        split_above = self.settings["split_above"]  # 0 is never
-        if split_above and source.strip():
-            max_tokens = self.settings["source_tokens"]
-            if len(source) > split_above or len(self.codec.encode(source)) > max_tokens:
-                return list(split(source, self.settings["piece_length"]))
-        return ["", source, ""]
+    def _fits(self, text: str) -> bool:
+        max_tokens: int = self.settings["source_tokens"]
+        return len(self.codec.encode(text)) <= max_tokens
+
+    def _text_of(self, piece: list[int], output: PieceOutput) -> str:
+        codes = output.codes
+        if output.finished:
+            caution = Caution(**self.settings["caution"])
+            codes, _ = undo_doubtful_edits(
+                piece, codes, output.log_probs, self.codec.bytes_of, caution
+            )
+        return self.codec.decode(codes)
 
     def _cut_to_fit(self, piece: list[int]) -> list[int]:
         max_tokens = self.settings["source_tokens"]
@@ -192,7 +203,7 @@ class Model:
         return piece[:max_tokens]
 
     def _p_correct(self, outputs: list[PieceOutput]) -> float | None:
-        if not self.settings["calibration"]:
+        if not (self.settings["calibration"] and outputs):
             return None
         if not all(output.finished for output in outputs):
             return 0.0
