@@ -191,6 +191,7 @@ def after_caution(source, output, chances, caution=CAUTION):
         (LONG, f"{LONG} a", {len(LONG): 0.6}, LONG),
         ("a b c", "a c", {2: 0.1}, "a c"),  # Training has prepared the model for this source.
         ("a Жук b", "a ук b", {2: 0.6}, "a Жук b"),
+        ("a Жук b", "a Жук", {8: 0.85}, "a Жук b"),
         ("a Жук b", "a b", {}, "a b"),
         ("a Жук b c d", "a Жук b c", {12: 0.6}, "a Жук b c"),
         ("a नम b", b"k \xa4\xae b", {}, "k नम b"),

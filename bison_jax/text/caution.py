@@ -17,6 +17,8 @@ from typing import NamedTuple
 # the probability that it is wrong, are few.
 _MIN_SURE_PROBABILITY = 0.75
 _MAX_EXPECTED_LOST_WORDS = 1.5
+# Of a character that it never saw, a model knows less than its probabilities say.
+_MIN_PROBABILITY_IF_UNFAMILIAR = 0.9
 
 # These two bytes of UTF-8 stand side by side within a word. A character from U+3000 on starts a
 # word, since its script may have no spaces.
@@ -71,12 +73,14 @@ def undo_doubtful_edits(
         written = b"".join(new.texts[edit.output_start : edit.output_end])
         if _does_damage(replaced, written, caution):
             return True
-        nearby = b"".join(old.texts[max(edit.source_start - 1, 0) : edit.source_end + 1])
-        if _is_familiar(nearby, caution) and not is_long:
-            return False
         # The code after the edit counts too, since that is how the model chooses to skip words.
         chosen = log_probs[new.starts[edit.output_start] : new.starts[edit.output_end] + 1]
-        return not _is_sure(math.exp(sum(chosen)), edit.source_end - edit.source_start)
+        probability = math.exp(sum(chosen))
+        is_sure = _is_sure(probability, edit.source_end - edit.source_start)
+        nearby = b"".join(old.texts[max(edit.source_start - 1, 0) : edit.source_end + 1])
+        if _is_familiar(nearby, caution):
+            return is_long and not is_sure
+        return probability < _MIN_PROBABILITY_IF_UNFAMILIAR or not is_sure
 
     codes = list(output)
     kept_log_probs = list(log_probs[:-1])

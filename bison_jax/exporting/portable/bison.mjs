@@ -17,6 +17,7 @@ const NO_NGRAM_BAN = 2 ** 30; // No output has an n-gram of this size.
 // the probability that it is wrong, are few.
 const MIN_SURE_PROBABILITY = 0.75;
 const MAX_EXPECTED_LOST_WORDS = 1.5;
+const MIN_PROBABILITY_IF_UNFAMILIAR = 0.9;
 const MIN_SCORE = -30;
 const MAX_SCORE = -1e-4; // Nearer to 0, the digits of a score are noise.
 const CACHE_SIZE = 2 ** 16; // in units
@@ -404,11 +405,13 @@ function undoDoubtfulEdits(source, { codes: output, logProbs }, codec, caution) 
     const replaced = old.texts.slice(sourceStart, sourceEnd).join("");
     const replacement = written.texts.slice(outputStart, outputEnd).join("");
     if (doesDamage(replaced, replacement, caution)) return true;
-    const nearby = old.texts.slice(Math.max(sourceStart - 1, 0), sourceEnd + 1).join("");
-    if (isFamiliar(nearby, caution) && !isLong) return false;
     // The code after the edit counts too, since that is how the model chooses to skip words.
     const chosen = logProbs.slice(written.starts[outputStart], written.starts[outputEnd] + 1);
-    return !isSure(Math.exp(sum(chosen)), sourceEnd - sourceStart);
+    const probability = Math.exp(sum(chosen));
+    const isUnsure = !isSure(probability, sourceEnd - sourceStart);
+    const nearby = old.texts.slice(Math.max(sourceStart - 1, 0), sourceEnd + 1).join("");
+    if (isFamiliar(nearby, caution)) return isLong && isUnsure;
+    return probability < MIN_PROBABILITY_IF_UNFAMILIAR || isUnsure;
   }
 
   const codes = [...output];
