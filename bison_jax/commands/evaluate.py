@@ -134,14 +134,9 @@ def _with_bleu_tokenizer(task: "Task", tokenizer_name: str) -> "Task":
 
 def _gold_request(arguments: argparse.Namespace, saved: "SavedModel | None") -> ReadRequest:
     """Returns what to take from the gold file. The columns default to the model's."""
-    if saved is None:
-        defaults = ReadRequest()
-    else:
-        defaults = ReadRequest(
-            source=saved.settings.source_column, target=saved.settings.target_column
-        )
-    target = arguments.target or defaults.target
-    return input_files.request_from_flags(arguments, defaults.source, target)
+    settings = saved.settings if saved else None
+    default_target = settings.target_column if settings else ReadRequest().target
+    return input_files.request_from_flags(arguments, settings, arguments.target or default_target)
 
 
 def _train_reader(

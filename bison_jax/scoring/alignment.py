@@ -127,10 +127,17 @@ def _first_mismatch(
             return f"{prediction.place}: the id is {prediction.id!r}, not the gold {row.id!r}"
         if ids_suffice and prediction.id is not None:
             continue
-        if prediction.source is not None and prediction.source != row.source:
+        if prediction.source is not None and not _is_source_of(row, prediction.source):
             gold_source = row.source[:_MAX_QUOTED_LENGTH]
             return f"{prediction.place}: the source is not the gold one, {gold_source!r}"
     return None
+
+
+def _is_source_of(row: Example, source: object) -> bool:
+    """Of a chat, the model may have read more or less than the gold row has, but the same end."""
+    if row.chat and isinstance(source, str):
+        return source.endswith(row.source) or row.source.endswith(source)
+    return source == row.source
 
 
 def _answers_by_id(
