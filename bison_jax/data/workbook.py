@@ -9,7 +9,7 @@ import zipfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from bison_jax.data import cells, columns, files, tables
+from bison_jax.data import cells, columns, files, side_columns, tables
 from bison_jax.data.examples import ReadRequest, Record, Records
 from bison_jax.errors import UserError, check_choice, first_line
 from bison_jax.runtime.imports import import_required
@@ -23,6 +23,9 @@ _MERGED_RANGE = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)"')
 _ERROR_TYPE = "e"
 _FORMULA_TYPE = "f"
 _NUMBER_TYPE = "n"  # It is also the type of an empty cell.
+
+# A workbook gives these formats, such as Japanese dates, by number. openpyxl calls them General.
+_REGIONAL_FORMAT_IDS = {*range(27, 37), *range(50, 82)}
 
 
 class _Book(NamedTuple):
@@ -62,12 +65,12 @@ def _load(openpyxl: Any, content: bytes, path: str) -> _Book:
 
 
 def _check_readable(record: Record, request: ReadRequest, place: str) -> None:
-    """Refuses a record that has an unreadable cell in a requested column, or as its id."""
-    used = {columns.normalize_name(name) for name in columns.requested_names(request, record)} | {
-        "id"
-    }
+    """Refuses a record that has an unreadable cell in a requested column, or in a side column."""
+    requested = {columns.normalize_name(name) for name in columns.requested_names(request, record)}
     for name, text in record.items():
-        if text.startswith(_UNREADABLE_PREFIX) and columns.normalize_name(name) in used:
+        if not text.startswith(_UNREADABLE_PREFIX):
+            continue
+        if columns.normalize_name(name) in requested or side_columns.is_read(name):
             raise UserError(f"{place}: {text.removeprefix(_UNREADABLE_PREFIX)}")
 
 
@@ -161,10 +164,17 @@ def _cell_text(result: Any, formula: Any) -> str:
             f"{_UNREADABLE_PREFIX}{formula.coordinate} holds a formula without its result. "
             "Open the workbook in a spreadsheet program, and save it there."
         )
+    is_number = result.data_type == _NUMBER_TYPE and result.value is not None
+    if is_number and result.style_array.numFmtId in _REGIONAL_FORMAT_IDS:
+        return _unsupported_format(result.coordinate, "a regional format")
     try:
         return cells.display_text(result.value, result.number_format or "General")
     except (cells.UnsupportedFormatError, ArithmeticError):
-        return (
-            f"{_UNREADABLE_PREFIX}{result.coordinate} has the format {result.number_format!r}, "
-            "which cannot be shown here. Save the sheet as CSV UTF-8."
-        )
+        return _unsupported_format(result.coordinate, f"the format {result.number_format!r:.80}")
+
+
+def _unsupported_format(coordinate: str, description: str) -> str:
+    return (
+        f"{_UNREADABLE_PREFIX}{coordinate} has {description}, which cannot be shown here. "
+        "Save the sheet as CSV UTF-8."
+    )
