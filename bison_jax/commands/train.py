@@ -65,7 +65,8 @@ def run(arguments: argparse.Namespace) -> None:
     from bison_jax.training.run import train
 
     workdir = arguments.workdir or _default_workdir(arguments)
-    results = train(config, workdir, started=started)
+    is_named_by_workdir = not (arguments.file or arguments.config)
+    results = train(config, workdir, started=started, may_use_kept_rows=is_named_by_workdir)
     if hosts.index() == 0:
         _refuse_unsaved_description(arguments, workdir)
         _print_results(arguments, config, workdir, results)
@@ -73,8 +74,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _default_workdir(arguments: argparse.Namespace) -> str:
     """Names the workdir after the file or the config: data/pairs.csv.gz gives runs/pairs."""
+    from bison_jax.training import updating
+
     file_name = Path(arguments.file or arguments.config or "").name.removesuffix(".gz")
-    return f"runs/{Path(file_name).stem}"
+    workdir = f"runs/{Path(file_name).stem}"
+    return updating.apart_from(arguments.update, workdir) if arguments.update else workdir
 
 
 def _refuse_unsaved_description(arguments: argparse.Namespace, workdir: str) -> None:

@@ -15,12 +15,7 @@ from bison_jax.training import updating
 from bison_jax.training.judging import model_card
 from bison_jax.training.running.preparing import prepare
 from bison_jax.training.workdir import checkpoints
-from bison_jax.training.workdir.identity import (
-    Identity,
-    row_rules_of,
-    saved_recipe,
-    weights_fingerprint,
-)
+from bison_jax.training.workdir.identity import Identity, saved_recipe, weights_fingerprint
 from bison_jax.training.workdir.place import Place
 
 _log = logging.getLogger(__name__)
@@ -36,7 +31,7 @@ def export(place: Place, config: Config, step: int | None, folder: epath.Path) -
         raise UserError(f"{place.path} has no checkpoint of step {step}. It has: {listed}.")
 
     # A checkpoint has only the weights that train, so the data and the backbone are read again.
-    data = updating.splits_of(config, row_rules_of(place.path))
+    data = updating.splits_for(place.path, config, may_use_kept_rows=True)
     identity = Identity(config, splits.fingerprint(data))
     identity.check(place.path)
     recipe = saved_recipe(place.path, config)

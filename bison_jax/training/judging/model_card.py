@@ -35,12 +35,12 @@ Read these before you share it. The licences of the encoder and of the data may 
 
 | file | holds |
 |---|---|
-| `spelling.json`, if it is there | words and word pairs that three or more targets hold |
-| `vocabulary.json`, if it is there | tokens of the targets that three or more rows hold |
-| `phrases.json`, if it is there | runs of tokens that three or more targets hold |
-| `guide.json`, if it is there | tokens that followed others in three or more targets |
+| `spelling.json`, if it is there | words and word pairs in the targets of three or more sources |
+| `vocabulary.json`, if it is there | tokens of the targets that come with three or more sources |
+| `phrases.json`, if it is there | runs of tokens in the targets of three or more sources |
+| `guide.json`, if it is there | tokens that follow others in targets of three or more sources |
 | `bison.json` | the names of the columns, common keys of JSON targets, and any fixed answers |
-| the weights | which tokens three or more rows hold, and any targets learnt by heart |
+| the weights | which tokens come with three or more sources, and any targets learnt by heart |
 """
 _RARE_TOKENS_WARNING = (
     "\n**Without `train.freeze_rare`, as here, they show single rows' tokens too.**\n"
