@@ -78,7 +78,7 @@ def test_it_shows_its_owners_words_and_marks_changes_as_text(page, editor):
     assert page.locator("img").count() == 0
 
 
-def test_a_long_text_is_all_marked_and_only_its_changed_piece_runs_again(page):
+def test_a_long_text_shows_progress_and_only_its_changed_piece_runs_again(page):
     lines = [f"{'a b ' * 3}{number} d" for number in range(200)]
     page.evaluate(RECORD_PROGRESS)
     paste(page, "\n".join(lines))
@@ -89,11 +89,6 @@ def test_a_long_text_is_all_marked_and_only_its_changed_piece_runs_again(page):
     paste(page, "\n".join(lines))
     assert reports_of_progress(page) == ["Working: 150 of 200 pieces are done."]
 
-    assert page.locator("del").count() > 0
-    page.evaluate("getSelection().selectAllChildren(document.querySelector('#output .text'))")
-    page.keyboard.press("Control+C")
-    assert clipboard(page) == page.evaluate(TEXT_WITHOUT_TAG, "DEL")
-
 
 def test_a_text_that_is_too_long_is_told_its_line(page):
     paste(page, f"a b\n\n{LONG_LINE}\nc")
@@ -101,12 +96,16 @@ def test_a_text_that_is_too_long_is_told_its_line(page):
     expect(page.locator(".failed")).to_contain_text("h a b c d e f”")
 
 
-def test_it_says_that_a_source_was_truncated(browser, folder):
+def test_a_truncated_end_is_told_and_struck_out_and_is_not_copied(browser, folder):
     settings = json.loads((folder / "settings.json").read_text())
     (folder / "settings.json").write_text(json.dumps(settings | {"cut": "end"}))
     with folder_page(browser, folder) as page:
-        paste(page, LONG_LINE)
+        paste(page, "a b c d e f g h a b\n" * 200 + LONG_LINE)
         expect(page.locator(".answer")).to_contain_text("The source was truncated")
+        expect(page.locator("del").last).to_contain_text("d e f g h")
+        page.evaluate("getSelection().selectAllChildren(document.querySelector('#output .text'))")
+        page.keyboard.press("Control+C")
+        assert clipboard(page) == page.evaluate(TEXT_WITHOUT_TAG, "DEL")
 
 
 @pytest.mark.parametrize(

@@ -25,13 +25,11 @@ _CONFIG_KEY_BY_SHORTCUT = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s FILE [--minutes 5] [--source COLUMN] [--target COLUMN] [...]\n"
+        "%(prog)s FILE [...]    (pairs in CSV, TSV, JSON, Parquet or Excel)\n"
         "       %(prog)s --config FILE_OR_NAME [--config.KEY=VALUE ...] [...]\n"
         "       %(prog)s --workdir DIR    (resumes; so does the first command again)"
     )
-    parser.add_argument(
-        "file", nargs="?", metavar="FILE", help="your pairs: CSV, TSV, JSON, Parquet or Excel"
-    )
+    parser.add_argument("file", nargs="?", metavar="FILE", help=argparse.SUPPRESS)
     parser.add_argument("--minutes", metavar="N", help="for the whole command (5, with a FILE)")
     parser.add_argument("--source", metavar="COLUMN", help="what the model reads (source)")
     parser.add_argument("--target", metavar="COLUMN", help="what it writes (target)")
