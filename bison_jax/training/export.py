@@ -9,13 +9,17 @@ from bison_jax.config import Config
 from bison_jax.errors import UserError
 from bison_jax.formats import CARD_FILE
 from bison_jax.inference.saved_model import save_model
-from bison_jax.runtime import storage
+from bison_jax.runtime import new_folder, storage
 from bison_jax.tasks import splits
 from bison_jax.training import updating
 from bison_jax.training.judging import model_card
 from bison_jax.training.running.preparing import prepare
 from bison_jax.training.workdir import checkpoints
-from bison_jax.training.workdir.identity import Identity, saved_recipe, weights_fingerprint
+from bison_jax.training.workdir.identity import (
+    Identity,
+    saved_recipe,
+    weights_fingerprint,
+)
 from bison_jax.training.workdir.place import Place
 
 _log = logging.getLogger(__name__)
@@ -46,7 +50,7 @@ def export(place: Place, config: Config, step: int | None, folder: epath.Path) -
     trained = checkpoints.trained_params(place.folder / "state", step)
     params = run.trainable.merge(shares._replace(trained=trained))
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    save_model(folder, dataclasses.replace(run.model, params=params), step)
-    storage.write_text(folder / CARD_FILE, model_card.text(run, step, {}))
+    with new_folder.making(folder) as partial:
+        save_model(partial, dataclasses.replace(run.model, params=params), step)
+        storage.write_text(partial / CARD_FILE, model_card.text(run, step, {}))
     _log.info("The model of step %d is in %s.", step, folder)
