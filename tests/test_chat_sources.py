@@ -108,6 +108,12 @@ def test_chats_may_have_any_usual_shape(shape, tmp_path):
         assert read(path) == [("q0", "a0"), ("q1", "a1")]
 
 
+def test_a_chats_provenance_is_not_taken_for_its_source(tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"source": "forum", "messages": messages("u:q", "a:a")}])
+    assert read(path) == [("q", "a")]
+    assert sources_for(settings_of("last"), path) == ["q"]
+
+
 def test_a_chat_may_be_spread_over_columns(tmp_path):
     rows = [{"p": messages("s:Be brief.", f"u:q{n}"), "c": messages(f"a:a{n}")} for n in range(2)]
     assert read(write(tmp_path / "a.jsonl", rows), source="p", target="c")[0] == ("q0", "a0")

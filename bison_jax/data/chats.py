@@ -56,7 +56,7 @@ def is_text_part(value: object) -> TypeGuard[dict[str, Any]]:
         return False
     if "type" not in value:
         return list(value) == ["text"]
-    return value["type"] in _TEXT_TYPES and any(key in value for key in _TEXT_KEYS)
+    return _type_of(value) in _TEXT_TYPES and any(key in value for key in _TEXT_KEYS)
 
 
 def read_turns(
@@ -65,7 +65,7 @@ def read_turns(
     """Reads messages in any of the usual shapes. `separator` joins the parts of a message."""
     turns = []
     for number, message in enumerate(messages, 1):
-        role = str(_first_value(message, _ROLE_KEYS)).lower()
+        role = str(_first_value(message, _ROLE_KEYS)).strip().lower()
         content = _first_value(message, _CONTENT_KEYS)
         text = content_text(content, f"{place}, message {number}", separator)
         turns.append(Turn(_ROLE_BY_SYNONYM.get(role, role), text))
@@ -183,11 +183,18 @@ def _part_text(part: object, place: str) -> str:
     value = _first_value(part, _TEXT_KEYS) if is_text_part(part) else part
     if not isinstance(value, (list, dict)):
         return nested.plain_text(value, place)
-    if isinstance(value, dict) and "type" in value:
-        found = f"a part of the type {str(value['type'])[:_MAX_QUOTED_CHARACTERS]!r}"
+    part_type = _type_of(value) if isinstance(value, dict) else ""
+    if part_type in _TEXT_TYPES:
+        found = "a part without a 'text'"
+    elif part_type:
+        found = f"a part of the type {part_type[:_MAX_QUOTED_CHARACTERS]!r}"
     else:
         found = "a JSON value"
     raise UserError(f"{place}: it has {found}, and a model reads only text. Give it as text.")
+
+
+def _type_of(part: dict[str, Any]) -> str:
+    return str(part.get("type", "")).strip().lower()
 
 
 def _first_value(fields: dict[str, Any], keys: Iterable[str]) -> object:

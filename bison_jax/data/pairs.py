@@ -76,12 +76,13 @@ def _find_layout(head: list[tuple[str, Record]], name: str, request: ReadRequest
     records = [record for _, record in head]
     keys = _column_names(records)
     available = keys + _paths_found(head, keys, name, request)
-    chat_columns = [key for key in keys if _holds_chats(records, key)]
-    named_chats = [key for key in chat_columns if columns.normalize_name(key) in chats.COLUMNS]
-
     is_missing = bool(columns.missing(request, available))
-    if is_missing and named_chats:
-        return _Layout(named_chats[:1], [], has_answers_in_chats=True, has_chats=True)
+    # Beside a chat, "source" says where it comes from, unless there is a "target" too.
+    lacks_pairs = request.source == ReadRequest().source and columns.missing(ReadRequest(), keys)
+    if is_missing or (request.target is None and lacks_pairs):
+        for key in keys:
+            if columns.normalize_name(key) in chats.COLUMNS and _holds_chats(records, key):
+                return _Layout([key], [], has_answers_in_chats=True, has_chats=True)
     offered = nested.paths_to_texts(records) if is_missing else None
     columns.require(request, available, name, offered=offered)
 
