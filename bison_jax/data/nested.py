@@ -85,7 +85,7 @@ def _value_in_list(members: list[Any], path: str, place: str, depth: int) -> obj
     if named and rest:
         members = named
         path = rest
-    values = []
+    values: list[object] = []
     names = set()
     for member in members:
         value = value_at(member, path, place, depth)
