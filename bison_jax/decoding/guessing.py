@@ -105,6 +105,7 @@ def as_table(entries: Entries) -> Int[np.ndarray, "size 3"]:
 def learn(
     sources: Padded[np.ndarray],
     targets: Padded[np.ndarray],
+    *,
     source_numbers: np.ndarray | None = None,  # of text/privacy.py. Without them, all differ.
 ) -> Entries:
     """Returns the entries of a guide for these training rows."""

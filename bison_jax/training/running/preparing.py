@@ -243,8 +243,8 @@ def learn_guide(
     target_width = sample(targets, _MIN_GUIDE_PAIRS).ids.shape[1]
     pairs = _MAX_GUIDE_WORK // (source_width * target_width)
     pairs = min(max(pairs, _MIN_GUIDE_PAIRS), _MAX_GUIDE_PAIRS)
-    sampled_numbers = source_numbers[sampled_rows(pairs)]
-    return guessing.learn(sample(sources, pairs), sample(targets, pairs), sampled_numbers)
+    numbers = source_numbers[sampled_rows(pairs)]
+    return guessing.learn(sample(sources, pairs), sample(targets, pairs), source_numbers=numbers)
 
 
 def _rows_of_an_epoch(is_new: np.ndarray) -> np.ndarray:
