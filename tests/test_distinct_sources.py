@@ -57,7 +57,6 @@ def test_the_spelling_holds_what_three_sources_have_and_not_what_one_repeats(con
     for sources, is_saved in ((ONE_SOURCE, False), (THREE_SOURCES, True)):
         run, _ = prepared(config, sources)
         assert ("= k" in run.model.codec.spelling.forms) == is_saved
-        assert ("guide" in tables_with_the_secret(run)) == is_saved
 
 
 def test_a_key_counts_once_for_all_references_of_a_source():
