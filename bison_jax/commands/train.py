@@ -25,13 +25,11 @@ _CONFIG_KEY_BY_SHORTCUT = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s FILE [--minutes 5] [--source COLUMN] [--target COLUMN] [...]\n"
+        "%(prog)s FILE [...]    (pairs in CSV, TSV, JSON, Parquet or Excel)\n"
         "       %(prog)s --config FILE_OR_NAME [--config.KEY=VALUE ...] [...]\n"
         "       %(prog)s --workdir DIR    (resumes; so does the first command again)"
     )
-    parser.add_argument(
-        "file", nargs="?", metavar="FILE", help="your pairs: CSV, TSV, JSON, Parquet or Excel"
-    )
+    parser.add_argument("file", nargs="?", metavar="FILE", help=argparse.SUPPRESS)
     parser.add_argument("--minutes", metavar="N", help="for the whole command (5, with a FILE)")
     parser.add_argument("--source", metavar="COLUMN", help="what the model reads (source)")
     parser.add_argument("--target", metavar="COLUMN", help="what it writes (target)")
@@ -65,7 +63,8 @@ def run(arguments: argparse.Namespace) -> None:
     from bison_jax.training.run import train
 
     workdir = arguments.workdir or _default_workdir(arguments)
-    results = train(config, workdir, started=started)
+    is_named_by_workdir = not (arguments.file or arguments.config)
+    results = train(config, workdir, started=started, may_use_kept_rows=is_named_by_workdir)
     if hosts.index() == 0:
         _refuse_unsaved_description(arguments, workdir)
         _print_results(arguments, config, workdir, results)
@@ -73,8 +72,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _default_workdir(arguments: argparse.Namespace) -> str:
     """Names the workdir after the file or the config: data/pairs.csv.gz gives runs/pairs."""
+    from bison_jax.training import updating
+
     file_name = Path(arguments.file or arguments.config or "").name.removesuffix(".gz")
-    return f"runs/{Path(file_name).stem}"
+    workdir = f"runs/{Path(file_name).stem}"
+    return updating.apart_from(arguments.update, workdir) if arguments.update else workdir
 
 
 def _refuse_unsaved_description(arguments: argparse.Namespace, workdir: str) -> None:
