@@ -23,6 +23,8 @@ AUTO = "auto"
 BERT_BASE = "google-bert/bert-base-uncased"
 DType = Literal["auto", "float32", "bfloat16"]
 Cut = Literal["nothing", "sources", "targets", "both"]
+# A source has a chat's last message, and with it the system message, the earlier turns, or both.
+ChatParts = Literal["last", "system", "turns", "all"]
 
 _MAX_SEED = 2**31 - 1
 _INTEGER_LIMIT = 2**63
@@ -113,6 +115,8 @@ class DataConfig(_Section):
     target: str = "target"
     encoding: str | None = _setting(None, free=True)  # unset: the files are UTF-8, 16 or 32
     sheet: str | None = _setting(None, free=True)  # unset: the workbook's sheet that fits
+    chat: ChatParts | None = None  # what of a chat is the source; unset: chosen by the data
+    keep_empty_targets: bool = False  # whether an empty target is an answer, and not a gap
     # The tokens of a source, with [CLS] and [SEP]. Unset means all that fit.
     max_source_length: int | None = _setting(None, low=3)
     max_target_length: int | None = _setting(None, low=2)  # T, the number of slots
@@ -128,6 +132,9 @@ class DataConfig(_Section):
     made_rows: int = _setting(0, low=0, high=100)  # ShARC: the rows added for each training row
     # The share of a source's tokens that training drops.
     source_dropout: float = _setting(0.0, low=0, high=0.9)
+    # The owner's words on what the model does, and a source to try. Its pages and card show them.
+    about: str | None = _setting(None, free=True)
+    example: str | None = _setting(None, free=True)
 
 
 @dataclass

@@ -25,13 +25,11 @@ _CONFIG_KEY_BY_SHORTCUT = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s FILE [--minutes 5] [--source COLUMN] [--target COLUMN] [...]\n"
+        "%(prog)s FILE [...]    (pairs in CSV, TSV, JSON, Parquet or Excel)\n"
         "       %(prog)s --config FILE_OR_NAME [--config.KEY=VALUE ...] [...]\n"
         "       %(prog)s --workdir DIR    (resumes; so does the first command again)"
     )
-    parser.add_argument(
-        "file", nargs="?", metavar="FILE", help="your pairs: CSV, TSV, JSON, Parquet or Excel"
-    )
+    parser.add_argument("file", nargs="?", metavar="FILE", help=argparse.SUPPRESS)
     parser.add_argument("--minutes", metavar="N", help="for the whole command (5, with a FILE)")
     parser.add_argument("--source", metavar="COLUMN", help="what the model reads (source)")
     parser.add_argument("--target", metavar="COLUMN", help="what it writes (target)")
@@ -42,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_config(parser, required=False)
     parser.add_argument("--workdir", metavar="DIR", help="a folder or gs:// path (runs/NAME)")
     flags.add_encoding_and_sheet(parser)
+    flags.add_description(parser)
     parser.add_argument(
         "--dry_run", action="store_true", help="show the data and the expected time, and stop"
     )
@@ -64,15 +63,34 @@ def run(arguments: argparse.Namespace) -> None:
     from bison_jax.training.run import train
 
     workdir = arguments.workdir or _default_workdir(arguments)
-    results = train(config, workdir, started=started)
+    is_named_by_workdir = not (arguments.file or arguments.config)
+    results = train(config, workdir, started=started, may_use_kept_rows=is_named_by_workdir)
     if hosts.index() == 0:
+        _refuse_unsaved_description(arguments, workdir)
         _print_results(arguments, config, workdir, results)
 
 
 def _default_workdir(arguments: argparse.Namespace) -> str:
     """Names the workdir after the file or the config: data/pairs.csv.gz gives runs/pairs."""
+    from bison_jax.training import updating
+
     file_name = Path(arguments.file or arguments.config or "").name.removesuffix(".gz")
-    return f"runs/{Path(file_name).stem}"
+    workdir = f"runs/{Path(file_name).stem}"
+    return updating.apart_from(arguments.update, workdir) if arguments.update else workdir
+
+
+def _refuse_unsaved_description(arguments: argparse.Namespace, workdir: str) -> None:
+    """Raises if --about or --example came too late, since a finished run is never changed."""
+    from bison_jax import formats
+    from bison_jax.training.workdir import place_of
+
+    for name, text in flags.given_description(arguments).items():
+        saved = formats.read_settings(place_of(workdir).path / "model")
+        if saved[name] != text:
+            raise UserError(
+                f"The run in {workdir} was finished before, and keeps its own --{name}. Give the "
+                "new one to `bison-jax serve` or `bison-jax export`, or train in another --workdir."
+            )
 
 
 def _print_results(
@@ -117,6 +135,7 @@ def _build_config(arguments: argparse.Namespace) -> Config:
 
     shortcut_words = [f"--config.{key}={value}" for key, value in shortcuts.items()]
     flags.apply_overrides(config, [*shortcut_words, *arguments.overrides])
+    flags.describe(config, arguments)
     return config
 
 
