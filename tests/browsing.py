@@ -42,7 +42,7 @@ def untrained_editor(backbone):
     }
     start = starting_point(with_values(bison_jax.Config(), values))
     codec = start.model.codec
-    statistics = replace(codec.statistics, split_above=10, reads_blanks=False)
+    statistics = replace(codec.statistics, split_above=10, passes_markers=True, passes_symbols=True)
     codec = replace(codec.with_vocabulary(codec.always_in_head), statistics=statistics)
     start = start._replace(model=start.model.with_codec(codec))
     model = start.model.with_params(start.initial_params())

@@ -53,7 +53,7 @@ def test_a_text_that_is_too_long_is_told_its_line_and_is_kept(page):
 
 
 def test_a_token_of_a_split_source_lights_its_origin_in_its_own_piece(page):
-    source = "a b c d\n\nd c b a\ne a"
+    source = "1. a b c d\n---\nd c b a\ne a"
     say(page, source)
     assert page.inner_text("#source") == source
     before_origin = """(origin) => {
@@ -64,10 +64,12 @@ def test_a_token_of_a_split_source_lights_its_origin_in_its_own_piece(page):
     }"""
     page.locator(".slot", has_text="e").first.hover()
     expect(page.locator("#hint")).to_contain_text("It was copied from “e”")
-    assert page.eval_on_selector("#source .most", before_origin) == "a b c d\n\nd c b a\n"
+    assert page.eval_on_selector("#source .most", before_origin) == "1. a b c d\n---\nd c b a\n"
     page.locator(".slot").first.hover()
     expect(page.locator("#source .most")).to_have_text("a")
-    assert page.eval_on_selector("#source .most", before_origin) == ""
+    assert page.eval_on_selector("#source .most", before_origin) == "1. "
+    say(page, "---")
+    expect(page.locator(".answer .text")).to_have_text("---")
 
 
 def test_the_demo_asks_for_no_situation():
