@@ -5,7 +5,7 @@ ORACLE := .venv-oracle
 BIN := $(VENV)/bin
 PORTABLE := bison_jax/exporting/portable
 
-.PHONY: demo serve test slow-tests lint oracle libtpu stacks colab-stack newest-stack benchmark
+.PHONY: demo serve test slow-tests lint oracle libtpu bundlers oldest stacks colab-stack newest-stack benchmark
 
 # A fifth of compiling goes on malloc and page faults. So glibc is told to keep freed memory, small
 # blocks above all, and to ask for huge pages. Other C libraries ignore this.
@@ -33,7 +33,7 @@ lint: $(VENV)/.lint node_modules
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	node_modules/.bin/eslint $(PORTABLE)
+	node_modules/.bin/eslint bison_jax
 
 # What an exported folder needs in JavaScript, and its linter.
 node_modules: $(PORTABLE)/package.json
@@ -46,6 +46,21 @@ benchmark: $(VENV)/.benchmark
 
 # PyTorch and FlaxBert, for the parity tests. FlaxBert needs transformers 4, so they live apart.
 oracle: $(ORACLE)/.ready
+
+# The bundlers that an exported folder is tested with.
+bundlers: .bundlers/node_modules
+
+.bundlers/node_modules:
+	npm install --silent --prefix .bundlers --no-package-lock --ignore-scripts esbuild vite@8 webpack@5
+
+# The oldest Python and libraries that an exported folder names.
+OLD_PYTHON ?= python3.10
+oldest: .venv-oldest/.ready
+
+.venv-oldest/.ready: $(PORTABLE)/requirements.txt
+	$(OLD_PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet --no-compile $$(sed -nE 's/>=([0-9.]+).*/==\1.0/p' $<)
+	touch $@
 
 # The TPU compiler that suits the installed JAX, for the tests of `plan`. It lives apart, since
 # JAX would load it in every process and look for a TPU.

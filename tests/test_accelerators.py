@@ -300,8 +300,9 @@ for _ in range(12):
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="Only glibc is told.")
 def test_a_cpu_keeps_a_large_steps_memory_up_to_a_ceiling():
     """So it is not paged in for every step."""
+    as_for_a_user = {"XLA_FLAGS": "", "GLIBC_TUNABLES": ""}
     kept, given_back = (
-        min(map(int, python("-c", _PAGING, most, env={"XLA_FLAGS": ""}).stdout.split()))
+        min(map(int, python("-c", _PAGING, most, env=as_for_a_user).stdout.split()))
         for most in (2**31, 2**24)
     )
     assert kept < given_back / 10

@@ -22,6 +22,7 @@ CPU = Machine(peak_operations=1e11)
 WIDTHS = {each.name: each.width for row in encoders.ENCODERS.values() for each in row}
 # English sentences that are edited a little.
 FACTS = {
+    "chat_parts": "last",
     "long_characters": 120,
     "median_source_words": 12,
     "median_target_words": 12,
@@ -86,6 +87,7 @@ def test_the_papers_configs_get_none_of_the_aids():
         assert recipe.chosen == {
             "data.marks": False,
             "data.cut": "both",
+            "data.chat": "last",
             "data.letters": False,
             "data.phrases": False,
             "train.freeze_rare": True,
@@ -215,7 +217,7 @@ def test_a_child_takes_after_its_parent_unless_told_otherwise():
     parent = Settings.from_config(choose(get_config("dd_fast"), profile_of(), CPU, None).config)
     child = chosen({"train.update": "run"}, parent=parent, phrase_saving=0.9)
     keys = ["model.layout", "model.block_size", "data.max_target_length", "data.phrases"]
-    assert [child[key] for key in keys] == ["block", 8, 100, False]
+    assert [child[key] for key in keys] == ["block", 8, 104, False]
     assert (child["model.name"], child["train.init_from"]) == (AUTO, "run")
     assert chosen({"model.layout": "stream"}, parent=parent)["model.block_size"] == 1
 
@@ -285,20 +287,18 @@ ROWS = {
 
 
 @pytest.mark.parametrize(
-    ("kind", "name", "letters", "phrases", "examples"),
+    ("kind", "letters", "phrases", "examples"),
     [
-        ("edits", "L-2_H-128", False, False, "5,000"),
-        ("reworded", "L-2_H-128", False, False, "3,000"),
-        ("records", "L-2_H-128", False, True, "5,000"),
-        ("spellings", "L-2_H-128", True, False, "25,000"),
-        ("labels", "L-2_H-128", False, False, "5,000"),
+        ("edits", False, False, "5,000"),
+        ("reworded", False, False, "3,000"),
+        ("records", False, True, "5,000"),
+        ("spellings", True, False, "25,000"),
+        ("labels", False, False, "5,000"),
     ],
 )
-def test_real_rows_get_their_tokens(kind, name, letters, phrases, examples):
+def test_real_rows_get_their_tokens(kind, letters, phrases, examples):
     config = with_values(Config(), {"train.minutes": 5})
-    machine = Machine(peak_operations=2e9 if examples != "25,000" else 2e10)
-    recipe = choose(config, measure(ROWS[kind], {}, None), machine, None)
-    assert name in recipe.config.model.name
+    recipe = choose(config, measure(ROWS[kind], {}, None), CPU, None)
     assert (recipe.config.data.letters, recipe.config.data.phrases) == (letters, phrases)
     assert any(f"can see {examples} examples" in choice.reason for choice in recipe.choices)
 

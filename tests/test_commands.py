@@ -99,7 +99,7 @@ def test_a_models_files_cannot_make_it_import_code(trained, tmp_path):
 
 
 def test_stream_reads_only_a_window_ahead(trained, monkeypatch):
-    monkeypatch.setattr("bison_jax.inference.model._WINDOW", 8)
+    monkeypatch.setattr("bison_jax.inference.writing.WINDOW_SIZE", 8)
     counter = itertools.count()
     stream = bison_jax.load(trained).stream("a b" for _ in counter)
     assert len(list(itertools.islice(stream, 10))) == 10

@@ -270,7 +270,9 @@ def test_only_a_large_encoders_full_buckets_get_further_widths(
     encoder_width, layout, rows, width, narrower
 ):
     network = bison(layout, dataclasses.replace(ENCODER, width=encoder_width))
-    assert decoder_of(network, "left_to_right", T, 194).narrower(rows, width) == narrower
+    assert (
+        decoder_of(network, "left_to_right", T, 194).plan.narrower_widths(rows, width) == narrower
+    )
 
 
 @pytest.mark.parametrize(("lengths", "width"), [([1, 4], 4), ([5, 2], 8), ([3, 9], 16)])

@@ -2,15 +2,11 @@
 
 import ast
 import collections
-import contextlib
-import functools
-import http.server
 import json
 import runpy
 import shutil
 import subprocess
 import sys
-import threading
 from dataclasses import replace
 
 import hypothesis
@@ -20,7 +16,7 @@ import onnx
 import pytest
 import small_encoders
 from etils import epath
-from support import CASES, MULTILINGUAL, QUIET_BROWSER, ROOT, TEXT, TINY, need, python
+from support import CASES, MULTILINGUAL, ROOT, TEXT, TINY, need, python
 
 import bison_jax
 from bison_jax.config import with_values
@@ -304,47 +300,6 @@ def test_a_moved_folder_is_imported_with_no_other_module_of_its_own(editor, tmp_
     text, modules = json.loads(process.stdout)
     assert text == editor.generate(["a b"])[0].text
     assert modules == ["bison"]
-
-
-@contextlib.contextmanager
-def serving(folder):
-    """Serves the folder on the loopback, and yields its address."""
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}/"
-        finally:
-            server.shutdown()
-
-
-def test_the_page_marks_changes_and_asks_no_other_host(editor, editor_folder):
-    from playwright.sync_api import expect, sync_playwright
-
-    chromium = shutil.which("chromium")
-    need(chromium, "needs Chromium")
-    link_node_modules(editor_folder)
-    phone = {"width": 360, "height": 700}
-    output_without_tag = """(tag) => [...document.getElementById("output").childNodes]
-        .filter((node) => node.nodeName !== tag)
-        .map((node) => node.textContent)
-        .join("")"""
-
-    with serving(editor_folder) as address, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=QUIET_BROWSER)
-        page = browser.new_page(viewport=phone)
-        requested_urls = []
-        page.on("request", lambda request: requested_urls.append(request.url))
-        page.goto(address)
-        for source in ("<img src=x onerror=a()> B", 30 * "ab", "é c, d d d. A\nb"):
-            page.evaluate("document.getElementById('status').textContent = ''")
-            page.fill("#source", source)
-            expect(page.locator("#status")).to_contain_text("It took", timeout=60_000)
-            assert page.evaluate(output_without_tag, "INS") == source
-            assert page.evaluate(output_without_tag, "DEL") == editor.generate([source])[0].text
-            assert page.evaluate("document.documentElement.scrollWidth") <= phone["width"]
-        assert page.locator("img").count() == 0
-        assert all(url.startswith(address) for url in requested_urls)
 
 
 def test_the_command_checks_itself_and_keeps_no_wrong_export(

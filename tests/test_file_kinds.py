@@ -93,7 +93,7 @@ def test_json_may_be_a_table_as_pandas_saves_it(table, tmp_path):
 def test_chats_and_nested_fields_may_be_in_parquet(tmp_path):
     turns = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]
     content = parquet([{"conversations": turns, "t": {"en": "c", "fr": "d"}}])
-    assert read(tmp_path, "a.parquet", content) == BOTH[:1]
+    assert read(tmp_path, "a.parquet", content) == [Example("a", "b", chat="last")]
     assert read(tmp_path, "a.parquet", content, source="t.en", target="t.fr") == BOTH[1:]
 
 
@@ -101,8 +101,9 @@ def test_a_chat_that_ends_in_a_question_is_all_source(tmp_path):
     parts = [{"type": "text", "text": "c"}]
     turns = zip(("user", "assistant", "user"), ("a", "b", parts), strict=True)
     line = json.dumps({"messages": [{"role": role, "content": text} for role, text in turns]})
-    assert read(tmp_path, "a.jsonl", line, target=None) == [Example("a b c")]
-    assert read(tmp_path, "a.jsonl", line) == BOTH[:1]
+    assert read(tmp_path, "a.jsonl", line, target=None) == [Example("c", chat="last")]
+    assert read(tmp_path, "a.jsonl", line, target=None, chat="all")[0].source == "a b c"
+    assert read(tmp_path, "a.jsonl", line) == [Example("a", "b", chat="last")]
 
 
 def test_parallel_files_keep_their_lines_together(tmp_path):

@@ -12,7 +12,6 @@ from support import WORDS, make_config, write_table
 
 import bison_jax
 from bison_jax import UserError
-from bison_jax.inference import model as model_module
 from bison_jax.inference.decoder import Decoder
 from bison_jax.inference.jobs import Output
 from bison_jax.tasks import load_splits
@@ -87,7 +86,7 @@ def test_only_a_task_that_edits_goes_piece_by_piece(source, target, follows):
 
 
 def test_a_document_keeps_the_white_space_between_its_pieces(editor, monkeypatch):
-    monkeypatch.setattr(model_module, "_WINDOW", 16)
+    monkeypatch.setattr("bison_jax.inference.writing.WINDOW_SIZE", 16)
     gaps = random.Random(0).choices([" ", "\n", "\r\n\r\n", " \n\t", "  "], k=40)
     document = "\t" + "".join(x + gap for x, gap in zip(sentences(40, 1), gaps, strict=True))
     long, blank, short = editor.generate([document, " \n", "b a c?"])
@@ -174,7 +173,8 @@ def test_rows_that_do_not_fit_are_left_out_or_refused_and_cut_only_if_asked(
         prepared([("b", LONG)] * 4, max_source_length=20)
     assert prepared([(LONG, LONG)] * 4, cut="both").splits["train"].targets.cut == 4
     assert prepared([(LONG, "b")] * 4, max_source_length=20).model.settings.cuts_sources
-    assert prepared([("", "b")]).model.codec.statistics.reads_blanks
+    assert not prepared([("", "b")]).model.codec.statistics.reads_blanks
+    assert prepared([("", "b")] * 3).model.codec.statistics.reads_blanks
 
 
 def test_a_child_starts_from_its_parents_layout_and_limits(paper, backbone, pairs):

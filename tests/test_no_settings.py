@@ -160,7 +160,7 @@ def test_an_update_learns_the_new_and_keeps_the_old(fitted, tmp_path, command):
     # Its own parent's rows come with it.
     again = with_values(updating.config_for(str(tmp_path / "run")), {"data.train": file})
     assert len(updating.splits_of(again)["train"]) > 340
-    gone = shutil.copytree(workdir, tmp_path / "gone", ignore=shutil.ignore_patterns("train_rows*"))
+    gone = shutil.copytree(workdir, tmp_path / "gone", ignore=shutil.ignore_patterns("*rows.*"))
     status, _, log = command("train", file, "--update", gone, "--workdir", tmp_path / "other")
     assert status == 2 and "old data" in log and "init_from" in log
 

@@ -49,7 +49,7 @@ def test_limits_are_the_encoders_and_the_sheet_keeps_text_as_text(config, tmp_pa
     assert (long.truncated, long.log_probs) == (True, its_end.log_probs)
 
     header, first, _ = openpyxl.load_workbook(workdir / "outputs.xlsx")["dev"].iter_rows()
-    assert [cell.value for cell in header] == ["source", "references", "output"]
+    assert [cell.value for cell in header] == ["source", "references", "output", "error"]
     assert [(cell.value, cell.data_type) for cell in first[:2]] == [("=1+1", "s"), ("007\n@a", "s")]
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import bison_jax
@@ -26,11 +27,15 @@ def test_a_fault_is_named(text, fault):
     assert found is None if fault is None else fault in found
 
 
+def keys_of(targets):
+    return records.keys_of(targets, np.arange(len(targets)))
+
+
 def test_only_common_keys_are_kept_and_only_where_the_others_are_few():
     usual = ['{"a": 1}'] * 200
-    assert records.keys_of([*usual, '{"secret": 1}', "broken"]) == ["a"]
-    assert records.keys_of([f'{{"{n}": 1}}' for n in range(9)] + usual) == []
-    assert records.keys_of(["text"] * 9 + usual) is None
+    assert keys_of([*usual, '{"secret": 1}', "broken"]) == ["a"]
+    assert keys_of([f'{{"{n}": 1}}' for n in range(9)] + usual) == []
+    assert keys_of(["text"] * 9 + usual) is None
 
 
 def test_each_field_is_scored_where_either_side_has_it():

@@ -46,7 +46,8 @@ def test_a_released_model_writes_the_same_tokens(run):
         if "seed" in call and model.codec.answers:  # A sampled decision is drawn otherwise now.
             pairs = [x for x in zip(found, outputs, strict=True) if x[0][2] != [0] != x[1][2]]
             found, outputs = zip(*pairs, strict=True)
-        assert found == outputs
+        # Bytes that make no character were once shown as U+FFFD, and are now left out.
+        assert list(found) == [[text.replace("\ufffd", ""), *rest] for text, *rest in outputs]
     if "scores" in wanted:
         scores = [each.score for each in model.generate(record.sources(run))]
         assert scores == pytest.approx(wanted["scores"], abs=1e-4)
@@ -69,8 +70,8 @@ def test_a_stopped_workdir_resumes_by_itself_to_the_losses_of_an_unbroken_run(
     saved = json.loads(Path(run, "stopped/config.json").read_text())
     assert saved["format_version"] == formats.VERSION
     assert saved["bucket_count"] == (12 if run == "format_4_minutes" else 4)
-    by_chrf = run in record.COMMANDS and run != "format_3_decisions"
-    assert saved["selection"] == ("chrf" if by_chrf else "bleu_4")
+    usual = "chrf" if run in record.COMMANDS else "bleu_4"
+    assert saved["selection"] == ("combined" if run == "format_3_decisions" else usual)
     assert bison_jax.load(f"{run}/stopped").codec.settings.task == saved["data"]["task"]
 
 

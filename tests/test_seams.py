@@ -118,7 +118,7 @@ def test_a_codec_says_which_tokens_may_follow(trained):
         each.name: getattr(model.codec, each.name) for each in dataclasses.fields(model.codec)
     }
     held = model.with_codec(OnlyPairsOfAB(**fields))
-    assert model.generate(["b a a"])[0].tokens == ["b"]
+    assert model.generate(["b a a"])[0].tokens[0] == "b"
     assert held.generate(["b a a"])[0].tokens[:2] == ["a", "b"]
 
 

@@ -49,7 +49,9 @@ def test_a_rare_token_is_like_one_that_no_row_holds(config, tmp_path, kind):
 
 def test_the_guide_counts_rows_and_not_places():
     def guesses(rows):
-        return set(learn_guide([[15, 1, 12]] * rows, [[7] * 9] * rows)[:, 1].tolist())
+        return set(
+            learn_guide([[15, 1, 12]] * rows, [[7] * 9] * rows, np.arange(rows))[:, 1].tolist()
+        )
 
     assert (guesses(2), guesses(3)) == (set(), {7})
 

@@ -6,7 +6,6 @@ import http.client
 import json
 import os
 import re
-import shutil
 import socket
 import subprocess
 import sys
@@ -18,8 +17,8 @@ from dataclasses import replace
 import openai
 import pytest
 import uvicorn
-from playwright.sync_api import expect, sync_playwright
-from support import QUIET_BROWSER, need
+from browsing import chromium, page_at
+from playwright.sync_api import expect
 
 import bison_jax
 from bison_jax.serving import batcher, limits
@@ -137,9 +136,9 @@ def test_openais_client_works(server, model):
         (b" " * (limits.MAX_BODY_BYTES + 1), 413, "larger than"),
         (iter([b" " * limits.MAX_BODY_BYTES, b" "]), 413, "larger than"),
         ({"sources": "a"}, 422, "sources: Input should be a valid list"),
-        ({"sources": ["a"] * 65}, 422, "at most 64 items"),
-        ({"sources": ["a" * 20_001]}, 422, "at most 20000 characters"),
-        ({"sources": ["\ud800"]}, 422, "unicode string"),
+        ({"sources": ["a"] * 65}, 422, "at most 64 sources"),
+        ({"sources": ["a" * 20_001]}, 422, "at most 20,000 characters"),
+        ({"sources": ["\ud800"]}, 422, "a broken character"),
         ({"sources": ["a"], "\ud800": 1}, 422, "Unknown field"),
         ({"sources": ["a", "b"], "samples": 129}, 422, "fewer"),
         ({"sources": ["a"], "beams": "2"}, 422, "beams: Input should be a valid integer"),
@@ -312,18 +311,8 @@ def test_lanes_share_the_load_and_run_at_once():
 
 
 def test_the_page_works_by_keyboard_on_a_phone_and_keeps_text_as_text(server, model):
-    need(shutil.which("chromium"), "needs Chromium")
-    source, address = "b <img src=x onerror=alert(1)> 🙂", f"http://127.0.0.1:{server.port}/"
-    expect.set_options(timeout=120_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=QUIET_BROWSER
-        )
-        page = browser.new_page(viewport={"width": 360, "height": 700}, reduced_motion="reduce")
-        requests, errors = [], []
-        page.on("request", lambda request: requests.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(address)
+    source = "b <img src=x onerror=alert(1)> 🙂"
+    with chromium() as browser, page_at(browser, f"http://127.0.0.1:{server.port}/") as page:
 
         def enter(field, text):
             expect(page.locator("#status")).to_be_empty()
@@ -333,7 +322,7 @@ def test_the_page_works_by_keyboard_on_a_phone_and_keeps_text_as_text(server, mo
 
         enter("#key", KEY)
         enter("#reply", source)
-        expect(page.locator("#said dd")).to_have_text([source, model.generate([source])[0].text])
+        expect(page.locator("#said .text")).to_have_text([source, model.generate([source])[0].text])
         expect(page.locator("#source")).to_have_text(source)
         page.focus("#template")
         enter("#template", "_ c _")
@@ -353,7 +342,6 @@ def test_the_page_works_by_keyboard_on_a_phone_and_keeps_text_as_text(server, mo
         expect(page.locator("#hint")).to_contain_text("attended most to")
         assert page.locator("#source .most").count() >= 1
         assert page.evaluate("[document.images.length, document.body.scrollWidth]") == [0, 360]
-        assert (errors, {url.startswith(address) for url in requests}) == ([], {True})
 
 
 def test_sigterm_lets_an_accepted_request_finish(server):

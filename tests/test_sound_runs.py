@@ -108,7 +108,8 @@ def test_decisions_are_refused_in_any_layout_whose_source_sees_the_slots(config,
 
 
 def test_new_tokens_train_under_lora(config, tmp_path):
-    write_table(tmp_path / "a.csv", [("source", "target"), *[("a b", "a\nb")] * 15])
+    rows = [("a" + count * " b", "a\nb") for count in (1, 2, 3)] * 5
+    write_table(tmp_path / "a.csv", [("source", "target"), *rows])
     config.data.train, config.data.eval_limit, config.model.lora_rank = tmp_path / "a.csv", 0, 2
     bison_jax.train_and_evaluate(config, tmp_path / "run")
     model, start = (
@@ -218,7 +219,7 @@ def test_p_correct_is_the_share_of_such_outputs_that_were_right(trained, tmp_pat
 
 
 def test_dev_calibrates_the_model_that_is_kept(config, trained, monkeypatch):
-    monkeypatch.setattr("bison_jax.inference.calibration._FEWEST", 1)
+    monkeypatch.setattr("bison_jax.inference.calibration._MIN_RIGHT_AND_WRONG", 1)
     model, sources = bison_jax.load(trained), ["a b c", "b c d", "c d a"]
     targets = [model.generate(sources)[0].text, "no", "no"]
     dev = HeldOut([[Example(*row)] for row in zip(sources, targets, strict=True)], [False] * 3)

@@ -12,7 +12,7 @@ from bison_jax.data import pairs
 from bison_jax.data.examples import Example, ReadRequest
 from bison_jax.models import hub
 from bison_jax.text import fit
-from bison_jax.text.privacy import MIN_ROWS_TO_SAVE
+from bison_jax.text.privacy import MIN_SOURCES_TO_SAVE
 from bison_jax.text.tokenizer import Tokenizer, basic_tokens
 
 
@@ -28,7 +28,7 @@ def learn_spelling(tokenizer, rows):
 
 def round_trip(tokenizer, text, source="", taught=()):
     """Encodes and decodes a text, with the spelling of the `taught` sources and targets."""
-    rows = [Example(*pair) for pair in taught] * MIN_ROWS_TO_SAVE
+    rows = [Example(*pair) for pair in taught] * MIN_SOURCES_TO_SAVE
     spelling = learn_spelling(tokenizer, rows) if rows else Spelling()
     (ids,) = tokenizer.encode([text])
     return detokenize(tokenizer, ids, spelling, source)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from bison_jax.config import Config, override
 from bison_jax.errors import UserError, suggest
 from bison_jax.training import configs
-from bison_jax.training.choosing.checks import validate
 
 DATA_SETS = {"sharc": "ShARC", "dd": "DailyDialog"}  # their titles, by their shipped configs
 
@@ -160,6 +159,8 @@ def config_of(run: Run, scale: Scale, overrides: Sequence[tuple[str, str]]) -> C
     `overrides` are the user's, such as ("dd.train.steps", "100"), and win over the scale's values.
     Within each of the two, the narrower scope wins.
     """
+    from bison_jax.training.choosing.checks import validate  # `--help` need not wait for JAX.
+
     config = configs.read(run.data)
     values: dict[str, Any] = {
         "train.seed": run.seed,
