@@ -21,7 +21,8 @@ def main() -> None:
     model = bison_jax.load(arguments.model)
     settings = model.settings
     task = TASKS[settings.task]
-    request = ReadRequest("dev", settings.source_column, settings.target_column)
+    request = ReadRequest("dev", settings.source_column)
+    request = request.with_targets(settings.target_column, settings.fields, settings.lists)
     groups = task.group(list(task.read(arguments.gold, request)))
     texts = [group[0].source for group in groups]
     jobs = [Job(source.ids) for source in model.codec.encode_sources(texts)]

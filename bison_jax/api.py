@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from bison_jax.config import Config
@@ -34,6 +35,8 @@ def fit(
     workdir: str | os.PathLike[str] | None = None,
     source: str | None = None,
     target: str | None = None,
+    fields: str | Sequence[str] | None = None,
+    lists: str | None = None,
     dev: Any = None,
     update: str | os.PathLike[str] | None = None,
     keep_empty_targets: bool = False,
@@ -41,7 +44,8 @@ def fit(
     """Trains the best model that this machine can in this many minutes, and logs how good it is.
 
     `pairs` and `dev` are a path, a list of pairs or of dicts, a DataFrame or a Dataset. `source`
-    and `target` name columns, and `update` a run that is to keep what it knew. With
+    and `target` name columns, or `fields` those that make up a record. `lists="answer"` takes a
+    list of texts as one answer. `update` names a run that is to keep what it knew. With
     `keep_empty_targets`, an empty target means that the right answer is nothing.
     """
     started = time.monotonic()
@@ -50,6 +54,8 @@ def fit(
     settings = {
         "data.source": source,
         "data.target": target,
+        "data.fields": fields,
+        "data.lists": lists,
         "data.keep_empty_targets": keep_empty_targets or None,  # None leaves it to a parent.
     }
     rows = {"train": pairs, "dev": dev}

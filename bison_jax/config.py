@@ -25,6 +25,7 @@ DType = Literal["auto", "float32", "bfloat16"]
 Cut = Literal["nothing", "sources", "targets", "both"]
 # A source has a chat's last message, and with it the system message, the earlier turns, or both.
 ChatParts = Literal["last", "system", "turns", "all"]
+Lists = Literal["answer", "references"]
 
 _MAX_SEED = 2**31 - 1
 _INTEGER_LIMIT = 2**63
@@ -58,7 +59,7 @@ class _Section:
 
 def _as_stored(name: str, value: object) -> object:
     """Converts a list or a number to text, for the keys that accept those but store text."""
-    if name in ("source", "target") and isinstance(value, (list, tuple)):
+    if name in ("source", "target", "fields") and isinstance(value, (list, tuple)):
         return ",".join(str(column) for column in value)
     if name == "decisions" and isinstance(value, (list, tuple)):
         # The answers are quoted as in CSV, so that one may contain a comma.
@@ -113,6 +114,8 @@ class DataConfig(_Section):
     test: str | None = _setting(None, free=True)
     source: str = "source"  # a column's name, or several with commas between them
     target: str = "target"
+    fields: str | None = None  # columns that are the fields of one record, in the target's place
+    lists: Lists | None = None  # what a list of texts is as a target; unset: several references
     encoding: str | None = _setting(None, free=True)  # unset: the files are UTF-8, 16 or 32
     sheet: str | None = _setting(None, free=True)  # unset: the workbook's sheet that fits
     chat: ChatParts | None = None  # what of a chat is the source; unset: chosen by the data
@@ -127,6 +130,7 @@ class DataConfig(_Section):
     seed: int = _setting(0, low=0, high=_MAX_SEED)  # draws ShARC's dev rules and the demo's data
     exact_text: bool = True  # gives tokens their case and spacing, and bytes for all else
     marks: bool | None = None  # exact text as in format 3; unset: only after such a parent
+    records: bool | None = None  # a token for each field of JSON; unset: chosen by the data
     letters: bool | None = None  # a token for each character; unset: chosen by the data
     phrases: bool | None = None  # a token for each fixed run in the targets; unset: likewise
     made_rows: int = _setting(0, low=0, high=100)  # ShARC: the rows added for each training row

@@ -32,7 +32,14 @@ _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "letters": False,
         "phrases": False,
     },
-    5: {"about": None, "example": None, "chat": None},
+    5: {
+        "about": None,
+        "example": None,
+        "chat": None,
+        "fields": None,
+        "lists": None,
+        "records": False,
+    },
 }
 # The keys that each version added to a run's config, likewise.
 _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
@@ -60,7 +67,16 @@ _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
         "data": {"made_rows": 0, "encoding": None, "sheet": None, "source_dropout": 0.0},
         "train": {"minutes": None, "update": None},
     },
-    5: {"data": {"about": None, "example": None, "chat": None, "keep_empty_targets": False}},
+    5: {
+        "data": {
+            "about": None,
+            "example": None,
+            "chat": None,
+            "keep_empty_targets": False,
+            "fields": None,
+            "lists": None,
+        }
+    },
 }
 # Version 4 added these too. They count as chosen, and not as the user's wish, so that an update
 # of an old run does not inherit them.
@@ -68,6 +84,7 @@ _CHOICES_BEFORE_4: dict[str, dict[str, Any]] = {
     "data": {"marks": True, "cut": "both", "letters": False, "phrases": False},
     "train": {"freeze_rare": False, "optimizer": "adam"},
 }
+_CHOICES_BEFORE_5: dict[str, dict[str, Any]] = {"data": {"records": False}}
 _BUCKET_COUNT_BEFORE_4 = 4
 
 # Up to version 3 the cursor's weights were among the pointer's, and a baseline's frozen encoder
@@ -96,6 +113,8 @@ class RowRules:
     # Otherwise an update holds corrections out like any rows, and knows them only by equal sources.
     trains_on_corrections: bool = True
     checks_old_rows: bool = True  # of an update, against the fingerprint of its parent
+    # Otherwise a chat's tool calls are left out, and lists and columns pass for references unasked.
+    reads_records: bool = True
 
 
 ROW_RULES = RowRules()
@@ -110,6 +129,7 @@ def row_rules(began_in_format: int) -> RowRules:
         counts_distinct_sources=False,
         trains_on_corrections=False,
         checks_old_rows=False,
+        reads_records=False,
     )
     if began_in_format == 4:
         return rules_of_4
@@ -148,6 +168,8 @@ def upgrade_run(saved: dict[str, Any], path: epath.Path) -> dict[str, Any]:
         saved = _with_keys(saved, _ADDED_KEYS.get(version, {}))
         if version == 4:
             saved = _to_version_4(saved)
+        if version == 5:
+            saved = _with_choices(saved, _CHOICES_BEFORE_5)
     decode = saved.get("decode", {})
     strategy = _followed_strategy(decode.get("strategy"), saved.get("model", {}))
     if strategy == decode.get("strategy"):
@@ -184,9 +206,12 @@ def _with_keys(saved: dict[str, Any], added: dict[str, dict[str, Any]]) -> dict[
 
 def _to_version_4(saved: dict[str, Any]) -> dict[str, Any]:
     saved = {"from_data": [], "bucket_count": _BUCKET_COUNT_BEFORE_4} | saved
-    saved = _with_keys(_with_selection(saved), _CHOICES_BEFORE_4)
-    chosen_keys = [*saved["from_data"], *flatten(_CHOICES_BEFORE_4)]
-    return saved | {"from_data": chosen_keys, "began_in_format": saved["format_version"]}
+    saved = _with_choices(_with_selection(saved), _CHOICES_BEFORE_4)
+    return saved | {"began_in_format": saved["format_version"]}
+
+
+def _with_choices(saved: dict[str, Any], choices: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    return _with_keys(saved, choices) | {"from_data": [*saved["from_data"], *flatten(choices)]}
 
 
 def _with_selection(saved: dict[str, Any]) -> dict[str, Any]:

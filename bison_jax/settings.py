@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from bison_jax.config import ChatParts, Config, Cut, DType, values_of
+from bison_jax.config import ChatParts, Config, Cut, DType, Lists, values_of
 
 
 def _from_key(key: str) -> Any:
@@ -20,6 +20,8 @@ class Settings:
     task: str = _from_key("data.task")
     source_column: str = _from_key("data.source")
     target_column: str = _from_key("data.target")
+    fields: str | None = _from_key("data.fields")
+    lists: Lists | None = _from_key("data.lists")
     chat: ChatParts | None = _from_key("data.chat")  # None if the model does not know
     # The two lengths are None until training has set them.
     max_source_length: int = _from_key("data.max_source_length")
@@ -28,6 +30,7 @@ class Settings:
     keep_source: str = _from_key("data.keep_source")
     exact_text: bool = _from_key("data.exact_text")
     marks: bool = _from_key("data.marks")
+    records: bool | None = _from_key("data.records")
     letters: bool | None = _from_key("data.letters")
     phrases: bool | None = _from_key("data.phrases")
     slot_layers: int | None = _from_key("model.slot_layers")

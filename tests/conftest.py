@@ -12,6 +12,12 @@ runpy.run_path(str(_STARTUP / "sitecustomize.py"))
 _python_path = [str(_STARTUP), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _python_path))
 
+# Checkpoints are many small files, which a disk is slow to sync and to delete.
+if os.path.isdir("/dev/shm"):
+    _memory = os.statvfs("/dev/shm")
+    if _memory.f_bavail * _memory.f_frsize > 2**32 and not _memory.f_flag & os.ST_NOEXEC:
+        os.environ.setdefault("PYTEST_DEBUG_TEMPROOT", "/dev/shm")
+
 # Set before JAX is imported. The workers and their subprocesses share the compiled programs.
 # They are kept for the next run too, in a folder that git ignores and that can be deleted.
 os.environ["JAX_COMPILATION_CACHE_DIR"] = str((Path(__file__).parent / "../.jax_cache").resolve())
@@ -66,12 +72,6 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True, scope="session")
 def shared_steps():
     with sharing.shared_steps():
-        yield
-
-
-@pytest.fixture
-def one_shape():
-    with sharing.one_shape():
         yield
 
 

@@ -6,7 +6,6 @@ import sys
 from unittest import mock
 
 from bison_jax.runtime import devices
-from bison_jax.training.choosing import steps
 from bison_jax.training.running import trainer
 
 # The modules whose code runs while a step is traced.
@@ -33,16 +32,6 @@ _KEYS_OUTSIDE_THE_STEP = {
     "steps",
     "update",
 }
-
-
-@contextlib.contextmanager
-def one_shape():
-    """Pads all batches of a new run to one shape, so that it compiles one step and not up to four.
-
-    It suits a run in this process that is not about shapes, and is compared with no other kind.
-    """
-    with mock.patch.object(steps, "bucket_count", return_value=1):
-        yield
 
 
 @contextlib.contextmanager

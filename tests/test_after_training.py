@@ -42,7 +42,6 @@ def test_a_merged_update_computes_what_lora_trained():
 ADDED = ("pointer", "cursor", "before", "unwritten", "forms", "form_signs")
 
 
-@pytest.mark.usefixtures("one_shape")
 def test_lora_above_a_frozen_layer_resumes_and_any_checkpoint_becomes_a_model(
     config, backbone, tmp_path, command, script_scores
 ):

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from support import ROOT, TINY
 
-from bison_jax import Config, get_config
+from bison_jax import Config, UserError, get_config
 from bison_jax.config import AUTO, BERT_BASE, values_of, with_values
 from bison_jax.data.examples import Example
 from bison_jax.settings import Settings
@@ -23,6 +23,7 @@ WIDTHS = {each.name: each.width for row in encoders.ENCODERS.values() for each i
 # English sentences that are edited a little.
 FACTS = {
     "chat_parts": "last",
+    "record_share": 0.0,
     "long_characters": 120,
     "median_source_words": 12,
     "median_target_words": 12,
@@ -88,6 +89,7 @@ def test_the_papers_configs_get_none_of_the_aids():
             "data.marks": False,
             "data.cut": "both",
             "data.chat": "last",
+            "data.records": False,
             "data.letters": False,
             "data.phrases": False,
             "train.freeze_rare": True,
@@ -114,6 +116,18 @@ def test_phrases_must_save_a_fifth_and_need_the_default_layout():
     assert chosen(phrase_saving=0.19)["data.phrases"] is False
     assert chosen({"model.layout": "block"}, phrase_saving=0.9)["data.phrases"] is False
     assert chosen({"data.phrases": False}, phrase_saving=0.9)["data.phrases"] is False
+
+
+def test_records_need_most_targets_and_the_default_recipe():
+    values = chosen(record_share=0.7, phrase_saving=0.9, held_out={"dev": 9}, **WORD_FORMS)
+    keys = ["data.records", "data.phrases", "data.letters", "train.select"]
+    assert [values[key] for key in keys] == [True, False, False, "exact_match"]
+    assert not chosen(record_share=0.3)["data.records"]
+    assert not chosen({"model.layout": "full"}, record_share=1)["data.records"]
+    with pytest.raises(UserError, match="Records need one stream"):
+        chosen({"model.pointer": False, "data.records": True})
+    with pytest.raises(UserError, match="only if its parent did"):
+        chosen({"data.records": True}, parent=Settings.from_config(recipe_of().config))
 
 
 def test_the_kind_of_text_picks_the_row_of_encoders():
@@ -246,7 +260,7 @@ def test_a_small_file_is_not_learnt_by_heart():
 def test_a_longer_run_has_more_shapes():
     counts = [recipe_of({"train.minutes": minutes}).bucket_count for minutes in (0.1, 5, 30, 600)]
     assert counts == [1, 4, 10, 12]
-    assert recipe_of().bucket_count == 4
+    assert recipe_of().bucket_count == 3
     assert recipe_of({"model.name": BERT_BASE}, rows=100).bucket_count == 6
     assert recipe_of({"model.name": BERT_BASE}).bucket_count == 12
 
@@ -291,7 +305,7 @@ ROWS = {
     [
         ("edits", False, False, "5,000"),
         ("reworded", False, False, "3,000"),
-        ("records", False, True, "5,000"),
+        ("records", False, False, "5,000"),
         ("spellings", True, False, "25,000"),
         ("labels", False, False, "5,000"),
     ],
@@ -300,6 +314,7 @@ def test_real_rows_get_their_tokens(kind, letters, phrases, examples):
     config = with_values(Config(), {"train.minutes": 5})
     recipe = choose(config, measure(ROWS[kind], {}, None), CPU, None)
     assert (recipe.config.data.letters, recipe.config.data.phrases) == (letters, phrases)
+    assert recipe.config.data.records == (kind == "records")
     assert any(f"can see {examples} examples" in choice.reason for choice in recipe.choices)
 
 

@@ -9,7 +9,7 @@ from support import WORDS
 
 from bison_jax.codec.spelled.spelling import Spelling, learn_spelling
 from bison_jax.data.examples import Example
-from bison_jax.text import privacy, records
+from bison_jax.text import json_keys, privacy
 from bison_jax.text.codes import token_of
 from bison_jax.text.words import Word
 from bison_jax.training.running.preparing import choose_and_prepare, prepare
@@ -40,13 +40,14 @@ def tables_with_the_secret(run):
 
 @pytest.mark.parametrize(
     ("phrases", "tables"),
-    [(True, {"phrases"}), (False, {"head", "trained embeddings", "guide"})],
+    [(True, {"phrases"}), (False, {"head", "trained embeddings", "guide"}), (None, set())],
 )
 def test_no_table_holds_what_one_source_repeats(config, phrases, tables):
     config.data.phrases = phrases
+    config.data.records = phrases is None
     run, data = prepared(config, ONE_SOURCE)
     assert tables_with_the_secret(run) == set()
-    assert "j" not in run.model.codec.statistics.json_keys
+    assert "j" not in run.model.codec.json_keys
     # The checkpoints of a run that began in format 4 have the shapes of its own tables.
     older = prepare(dataclasses.replace(run.recipe, began_in_format=4), data)
     assert tables_with_the_secret(older) >= tables
@@ -62,7 +63,7 @@ def test_the_spelling_holds_what_three_sources_have_and_not_what_one_repeats(con
 def test_a_key_counts_once_for_all_references_of_a_source():
     targets = ['{"a": 1}'] * 900 + [json.dumps({key: 1}) for key in ("secret", "b")] * 3
     sources = [*map(str, range(900)), "x", "1", "X", "2", "x ", "3"]
-    assert records.keys_of(targets, privacy.source_numbers(sources)) == ["a", "b"]
+    assert json_keys.keys_of(targets, privacy.source_numbers(sources)) == ["a", "b"]
 
 
 def test_a_pair_of_rows_is_not_counted_again_under_another_table():

@@ -45,14 +45,14 @@ def test_train_goes_from_a_file_to_a_report_with_nothing_but_the_minutes(tmp_pat
     status, results, log = command("train", file, "--minutes", 0.25, "--workdir", tmp_path / "run")
     assert status == 0, log
     assert f"The texts are English. The encoder is {TINY}" in log
-    assert "The targets have fixed parts" in log
+    assert "The targets are records" in log
     assert "To use it: bison-jax generate" in log
 
     planned = int(re.search(r"0\.25 minutes allow (\d+) steps", log)[1])
     config = json.loads((tmp_path / "run/config.json").read_text())
     assert config["train"]["steps"] == planned == logged(tmp_path / "run")[-1]["step"]
     assert json.loads(results).keys() == {"dev", "test"}
-    assert bison_jax.load(tmp_path / "run").codec.phrases
+    assert bison_jax.load(tmp_path / "run").codec.json_keys == ("first_word", "last_word")
 
 
 @pytest.mark.parametrize(
@@ -125,10 +125,11 @@ def fitted(backbone, tmp_path_factory):
 
 def test_fit_gives_a_model_whose_choices_are_saved(fitted, command):
     model, workdir = fitted
-    assert [x.text for x in model.generate(["c a b a a"])] == ['{"it": "c"}']
-    assert len(model.generate(["c a b a a"])[0].tokens) == 3
+    (generation,) = model.generate(["c a b a a"])
+    assert (generation.text, generation.value) == ('{"it": "c"}', {"it": "c"})
+    assert generation.tokens == ["<it>", "c"]
     saved = json.loads((workdir / "config.json").read_text())
-    assert {"model.name", "model.slot_layers", "data.phrases", "train.steps"} < {
+    assert {"model.name", "model.slot_layers", "data.records", "train.steps"} < {
         *saved["from_data"]
     }
     assert 200 < saved["train"]["steps"] <= 300
@@ -136,11 +137,20 @@ def test_fit_gives_a_model_whose_choices_are_saved(fitted, command):
     assert (
         status == 0 and len(said.splitlines()) < 25 and max(map(len, said.splitlines()[:-2])) <= 100
     )
-    assert said.split()[6] == "exact_match" and "valid JSON" in said
+    assert said.split()[6] == "exact_match" and "valid_json" in said
 
 
-def test_damaged_phrases_are_refused(fitted, tmp_path):
-    folder = shutil.copytree(fitted[1] / "model", tmp_path / "model")
+def test_generate_writes_a_table_with_the_inputs_columns_and_the_fields(fitted, tmp_path, command):
+    file = write_table(tmp_path / "in.csv", [("No.", "Source"), ("007", "c a b a a")])
+    flags = ("--model", fitted[1], "--input", file)
+    assert command("generate", *flags, "--output", tmp_path / "out.csv")[0] == 0
+    header, row = (tmp_path / "out.csv").read_text().splitlines()
+    assert (header, row[:16]) == ("No.,Source,it,p_correct,error", "007,c a b a a,c,")
+    assert json.loads(command("generate", *flags)[1])["value"] == {"it": "c"}
+
+
+def test_damaged_phrases_are_refused(tmp_path):
+    folder = shutil.copytree(CASES.parent / "released/format_4/model", tmp_path / "model")
     for text in ('{"codes": [[1, 2]]}', '{"codes": [[9999999]]}', "{}"):
         (folder / "phrases.json").write_text(text)
         with pytest.raises(bison_jax.UserError, match=r"phrases\.json is damaged"):
@@ -149,9 +159,15 @@ def test_damaged_phrases_are_refused(fitted, tmp_path):
 
 def test_an_update_learns_the_new_and_keeps_the_old(fitted, tmp_path, command):
     generator, workdir = random.Random(1), fitted[1]
-    new = [("k " + " ".join(generator.choices("abcdef", k=4)), '{"it": "l"}') for _ in range(40)]
+    new = [("k " + " ".join(generator.choices("abcdef", k=4)), '{"j": true}') for _ in range(40)]
     file = write_table(tmp_path / "more.csv", [("source", "target"), *new])
-    flags = ("--config.train.steps", 200, "--workdir", tmp_path / "run")
+    flags = (
+        "--config.train.steps",
+        200,
+        "--config.train.eval_every=100",
+        "--workdir",
+        tmp_path / "run",
+    )
     status, said, log = command("train", file, "--update", workdir, *flags)
     results = json.loads(said)
     assert status == 0 and "old dev examples, exact_match went from 100.0 to 100.0" in log
@@ -168,6 +184,7 @@ def test_an_update_learns_the_new_and_keeps_the_old(fitted, tmp_path, command):
 def test_training_further_says_what_was_forgotten(fitted, tmp_path, command):
     file = write_table(tmp_path / "more.csv", [("source", "target"), *[("a b", '{"it": "l"}')] * 9])
     flags = (f"--config.train.init_from={fitted[1]}", "--config.train.steps=40", "--dev", file)
+    flags += ("--config.train.eval_every=40",)
     status, said, log = command("train", file, *flags, "--workdir", tmp_path / "run")
     before, after = selection.old_dev_scores(json.loads(said))
     assert status == 0 and before["exact_match"] == 100 > 50 > after["exact_match"]

@@ -8,7 +8,6 @@ import shutil
 import numpy as np
 import pytest
 import safetensors.numpy
-import sharing
 from released.record import RUNS, sources
 from rouge_score.rouge_scorer import RougeScorer
 from support import ROOT, VOCABULARY, WORDS, logged, write_table
@@ -43,8 +42,7 @@ def copying_config(backbone, folder):
 def run(backbone, tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipe")
     config = copying_config(backbone, folder)
-    with sharing.one_shape():
-        results = bison_jax.train_and_evaluate(config, folder / "run")
+    results = bison_jax.train_and_evaluate(config, folder / "run")
     return config, folder / "run", results
 
 
@@ -80,7 +78,6 @@ def test_rows_that_no_example_uses_are_not_in_the_optimiser_and_stay_as_they_wer
     assert len(state.params["words"]["embedding"]) == len(changed) + len(head) - len(words)
 
 
-@pytest.mark.usefixtures("one_shape")
 def test_a_stopped_run_resumes_to_the_same_logs_and_one_pointer_file(run, tmp_path, monkeypatch):
     config, workdir, results = run
     advance = Trainer.advance
@@ -151,7 +148,6 @@ def shortest(outputs, references):
     return -sum(map(len, outputs)) - len(references[0][0])
 
 
-@pytest.mark.usefixtures("one_shape")
 def test_a_child_keeps_its_parents_head_and_is_picked_by_the_users_function(
     run, backbone, tmp_path, caplog
 ):

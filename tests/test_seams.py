@@ -15,8 +15,6 @@ from support import DESCRIPTION, ENCODER, as_in_the_paper, make_config
 
 import bison_jax
 from bison_jax.codec import CODECS
-from bison_jax.codec.base import TokenGrammar
-from bison_jax.codec.formed import FormedCodec
 from bison_jax.codec.spelled import SpelledCodec
 from bison_jax.decoding.searches import SEARCHES, Search
 from bison_jax.decoding.searches.uncover import Uncover
@@ -97,29 +95,6 @@ def test_a_new_family_is_saved_as_itself(run):
 
 def test_a_new_place_gets_the_whole_run(run):
     assert all((run[0] / name).exists() for name in ("results.json", "state/12.json"))
-
-
-class OnlyPairsOfAB(FormedCodec):
-    """Its outputs are "a b", "a b a b" and so on."""
-
-    @property
-    def grammar(self):
-        a, b, end, other = range(4)
-        classes = np.full(self.size, other)
-        classes[[0, 1, self.special.sep]] = a, b, end
-        may_follow = np.zeros((5, 4), bool)
-        may_follow[[-1, a, b, b], [a, b, a, end]] = True
-        return TokenGrammar(classes, may_follow)
-
-
-def test_a_codec_says_which_tokens_may_follow(trained):
-    model = bison_jax.load(trained)
-    fields = {
-        each.name: getattr(model.codec, each.name) for each in dataclasses.fields(model.codec)
-    }
-    held = model.with_codec(OnlyPairsOfAB(**fields))
-    assert model.generate(["b a a"])[0].tokens[0] == "b"
-    assert held.generate(["b a a"])[0].tokens[:2] == ["a", "b"]
 
 
 def test_a_source_that_fails_a_check_keeps_its_output_and_has_no_chance(trained):

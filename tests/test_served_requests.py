@@ -2,10 +2,12 @@
 
 import argparse
 import asyncio
+import json
 import socket
 import threading
 from dataclasses import replace
 
+import openai
 import pytest
 from fastapi.testclient import TestClient
 
@@ -143,8 +145,29 @@ def test_neutral_values_are_accepted_and_others_are_refused(engine_of):
     neutral = {"tools": [], "tool_choice": "auto", "store": False, "top_logprobs": 0}
     neutral |= {"response_format": {"type": "text"}, "modalities": ["text"], "metadata": {"a": "b"}}
     assert post(engine, CHAT, messages=HELLO, **neutral)[0] == 200
-    for name, value in {"tools": [{}], "tool_choice": "required", "top_logprobs": 2}.items():
+    for name, value in {"functions": [{}], "top_logprobs": 2}.items():
         assert f"no {name}" in refusal(engine, CHAT, messages=HELLO, **{name: value})
+
+
+def test_openais_client_reads_tool_calls_and_no_call_is_given_that_the_request_rules_out(engine_of):
+    engine = echoing(engine_of())
+    call = {"name": "dim", "arguments": {"level": 10}}
+    messages = [{"role": "user", "content": json.dumps([call, call])}]
+    dim, other = ({"type": "function", "function": {"name": name}} for name in ("dim", "other"))
+    with TestClient(make_app(engine, "m", Access()), base_url="http://localhost") as http:
+        answer = http.post(CHAT, json={"messages": messages, "tools": [dim, other]}).json()
+    (choice,) = openai.types.chat.ChatCompletion.model_validate(answer).choices
+    assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
+    called = [(x.function.name, x.function.arguments) for x in choice.message.tool_calls]
+    assert called == [("dim", '{"level": 10}')] * 2
+
+    _, answer = post(engine, CHAT, messages=messages, tools=[dim], tool_choice="none")
+    assert answer["choices"][0]["message"]["content"] == messages[0]["content"]
+    assert "called 'dim'" in refusal(engine, CHAT, messages=messages, tools=[other])
+    assert "called 'dim'" in refusal(
+        engine, CHAT, messages=messages, tools=[dim], tool_choice=other
+    )
+    assert "called no tool" in refusal(engine, CHAT, messages=HELLO, tool_choice="required")
 
 
 @pytest.mark.parametrize("kind", ["json_object", "json_schema"])

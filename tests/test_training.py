@@ -53,7 +53,6 @@ def test_tensorboard_has_the_logged_losses(trained):
 
 
 @pytest.mark.parametrize("layout", ["full", "block"])
-@pytest.mark.usefixtures("one_shape")
 def test_it_learns_the_task_from_random_weights(paper_config, tmp_path, layout):
     paper_config.model.layout, paper_config.model.block_size = layout, 2 if layout == "block" else 1
     paper_config.model.pretrained, paper_config.model.dropout = False, 0.0

@@ -2,12 +2,14 @@
 
 from bison_jax.codec.base import Codec
 from bison_jax.codec.formed import FormedCodec
+from bison_jax.codec.records import RecordCodec
 from bison_jax.codec.spelled import SpelledCodec
 from bison_jax.codec.spelled.marked import MarkedCodec
 from bison_jax.settings import Settings
 
 # The first that `suits` a model's settings is taken.
 CODECS: list[type[Codec]] = [
+    RecordCodec,
     FormedCodec,
     MarkedCodec,
     SpelledCodec,

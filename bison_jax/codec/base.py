@@ -15,7 +15,7 @@ import abc
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, NamedTuple, Self
+from typing import ClassVar, Self
 
 import numpy as np
 from etils import epath
@@ -26,7 +26,7 @@ from bison_jax.data.examples import Example
 from bison_jax.settings import Settings
 from bison_jax.tasks import TASKS
 from bison_jax.tasks.base import Task
-from bison_jax.text import fields, strict_json, template
+from bison_jax.text import fields, privacy, strict_json, template
 from bison_jax.text.codes import token_of
 from bison_jax.text.phrases import Phrase
 from bison_jax.text.tokenizer import Encoded, LocatedToken, SpecialTokens, Tokenizer
@@ -36,13 +36,6 @@ from bison_jax.text.words import Word
 _SPARE_TOKENS = 128  # The word at a cut may get other tokens than it has in the whole text.
 _GUESSED_CHARACTERS_PER_TOKEN = 8
 _GUESS_GROWTH = 4  # the factor by which a guess grows if it gave too few tokens
-
-
-class TokenGrammar(NamedTuple):
-    """`Grammar` in decoding/rules.py has the same fields, and explains them."""
-
-    classes: np.ndarray
-    may_follow: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -103,13 +96,22 @@ class Codec(abc.ABC):
         return target_ids
 
     @property
-    def grammar(self) -> TokenGrammar | None:
-        """Says which tokens may follow which, if not all may. Every search then keeps to that."""
-        return None
+    def json_keys(self) -> tuple[str, ...] | None:
+        """These are the keys that are known of the outputs, or None unless those are JSON."""
+        return self.statistics.json_keys
+
+    @property
+    def field_tokens(self) -> Sequence[int]:
+        """These tokens stand for the fields of a record."""
+        return ()
 
     def fit(self, rows: Sequence[Example]) -> Self:
         """Returns the codec with what it learns from the training rows added to what it knew."""
         return self
+
+    def fit_to_all(self, rows: Sequence[Example], source_numbers: np.ndarray) -> Self:
+        """Fits the codec to rows of which some may share a source, as text/privacy.py asks."""
+        return self.fit(privacy.one_per_source(rows, source_numbers))
 
     def phrase_saving(self, rows: Sequence[Example]) -> float:
         """Returns the share of the targets' tokens that this codec's phrases save."""

@@ -57,7 +57,7 @@ class FormedCodec(Codec):
         return len(self.source_tokens([text])[0])
 
     def target_tokens(self, sources: Sequence[str], targets: Sequence[str]) -> list[list[int]]:
-        encoded_targets = [self._substitute_phrases(self.forms.encode(text)) for text in targets]
+        encoded_targets = list(map(self.encode_target, sources, targets))
         if self.vocabulary is None:
             return encoded_targets
         encoded_sources = self._encode_unchecked_sources(sources)
@@ -65,6 +65,10 @@ class FormedCodec(Codec):
             self.respelled(source.ids, target_ids)
             for source, target_ids in zip(encoded_sources, encoded_targets, strict=False)
         ]
+
+    def encode_target(self, source: str, target: str) -> list[int]:
+        """Returns a target's codes, whether or not the head can write them."""
+        return self._substitute_phrases(self.forms.encode(target))
 
     def text_of(self, token_ids: Sequence[int], source: str, typed: Mapping[int, Word]) -> str:
         return self.forms.decode(token_ids)

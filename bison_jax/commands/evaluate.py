@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from bison_jax.commands import flags, input_files, output_file
 from bison_jax.commands.generate import warn_of_limits
+from bison_jax.config import DataConfig
 from bison_jax.data import predictions, sheets
 from bison_jax.data.examples import Example, Group, ReadRequest, references
 from bison_jax.errors import UserError
 from bison_jax.inference.generation import Generation
+from bison_jax.records.values import parse_record
 from bison_jax.scoring.alignment import align, examples_to_score
 
 if TYPE_CHECKING:
@@ -51,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target", metavar="COLUMN", help="for pairs (the model's, or else 'target')"
     )
+    flags.add_fields_and_lists(parser, hidden=True)
     flags.add_encoding_and_sheet(parser)
     parser.add_argument(
         "--tokenize", metavar="NAME", help="sacreBLEU's, such as 13a or zh (by the script)"
@@ -63,7 +66,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strategy", help=argparse.SUPPRESS)
     parser.add_argument("--batch_size", type=flags.positive_int, help=argparse.SUPPRESS)
     flags.add_controls(parser, without=("samples", "best"))
-    parser.epilog = "With --model: --strategy NAME, --batch_size N, and generate's controls."
+    parser.epilog = (
+        "For pairs: --fields and --lists, as for train. "
+        "With --model: --strategy NAME, --batch_size N, and generate's controls."
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -78,7 +84,11 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.model is None:
         flags.refuse_unused(arguments, [*controls, "batch_size"], "on --predictions")
     if not task.is_of_pairs:
-        flags.refuse_unused(arguments, ("source", "target", "sheet"), f"on {task.title}")
+        flags.refuse_unused(
+            arguments, ("source", "target", "fields", "lists", "sheet"), f"on {task.title}"
+        )
+    if arguments.fields:
+        flags.refuse_unused(arguments, ("target",), "beside --fields")
     if arguments.rows is not None:
         _prepare_rows_path(arguments)
     if arguments.tokenize is not None:
@@ -104,10 +114,11 @@ def run(arguments: argparse.Namespace) -> None:
     # 3. Collect the outputs of each system: the one to score, and then the one of --compare.
     # The files are read first, so that their faults show before the wait for the model.
     systems = []
+    gold_record = parse_record(rows[0].target or "")
     errors: dict[str, str] = {}  # by source, for the system to score
     for path in (arguments.predictions, arguments.compare):
         if path is not None:
-            file = predictions.read(path)
+            file = predictions.read(path, gold_record)
             systems.append(align(file, rows, all_groups, len(groups), task.has_own_ids))
             if path == arguments.predictions:
                 errors = _errors_by_source(file.predictions)
@@ -142,8 +153,14 @@ def _with_bleu_tokenizer(task: "Task", tokenizer_name: str) -> "Task":
 def _gold_request(arguments: argparse.Namespace, saved: "SavedModel | None") -> ReadRequest:
     """Returns what to take from the gold file. The columns default to the model's."""
     settings = saved.settings if saved else None
-    default_target = settings.target_column if settings else ReadRequest().target
-    return input_files.request_from_flags(arguments, settings, arguments.target or default_target)
+    target = arguments.target or DataConfig.target
+    fields = arguments.fields
+    if settings and not (arguments.target or fields):
+        target = settings.target_column
+        fields = settings.fields
+    lists = arguments.lists or (settings.lists if settings else None)
+    request = input_files.request_from_flags(arguments, settings, target)
+    return request.with_targets(target, fields, lists)
 
 
 def _train_reader(

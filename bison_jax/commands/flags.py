@@ -2,10 +2,11 @@
 
 import argparse
 import dataclasses
+import typing
 from collections.abc import Sequence
 from typing import Any
 
-from bison_jax.config import Config, override
+from bison_jax.config import Config, Lists, override
 from bison_jax.data.files import checked_text
 from bison_jax.decoding.controls import CONTROLS
 from bison_jax.errors import UserError
@@ -79,6 +80,13 @@ def add_input_format(parser: argparse.ArgumentParser) -> None:
 def add_encoding_and_sheet(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--encoding", metavar="NAME", help="such as cp1252 (UTF-8, 16 or 32)")
     parser.add_argument("--sheet", metavar="NAME", help="of a workbook (the one that fits)")
+
+
+def add_fields_and_lists(parser: argparse.ArgumentParser, hidden: bool = False) -> None:
+    fields_help = argparse.SUPPRESS if hidden else "columns to write as one record, as in city,zip"
+    lists_help = argparse.SUPPRESS if hidden else "a target list is one answer, or references"
+    parser.add_argument("--fields", metavar="COLUMNS", help=fields_help)
+    parser.add_argument("--lists", metavar="KIND", choices=typing.get_args(Lists), help=lists_help)
 
 
 def add_description(parser: argparse.ArgumentParser) -> None:

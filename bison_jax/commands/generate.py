@@ -1,15 +1,15 @@
-"""The `generate` command writes a JSON line for each output of a text, or of a file of sources."""
+"""The `generate` command writes a row for each output of a text, or of a file of sources."""
 
 import argparse
 import dataclasses
 import inspect
 import itertools
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bison_jax.commands import flags, input_files, output_file
+from bison_jax.commands import flags, input_files, output_file, output_table
 from bison_jax.data.examples import Example
 from bison_jax.errors import UserError
 from bison_jax.inference.generation import Generation, to_json_line, to_row
@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     text_or_input = parser.add_mutually_exclusive_group(required=True)
     text_or_input.add_argument("--text", help="one source")
     text_or_input.add_argument("--input", metavar="FILE", help="a file of sources")
-    parser.add_argument("--output", metavar="FILE.jsonl", help="default: standard output")
+    parser.add_argument("--output", metavar="FILE", help=".jsonl, .csv, .tsv, .xlsx or .parquet")
     flags.add_input_format(parser)
     flags.add_strategy(parser)
     flags.add_limit(parser)
@@ -78,16 +78,20 @@ def run(arguments: argparse.Namespace) -> None:
         input_files.refuse_overwriting(arguments.output, inputs)
     if arguments.template_column and ("template" in controls or arguments.input is None):
         raise UserError("--template_column needs --input, and no --template beside it.")
-    examples = _read_examples(arguments, saved)
+    table = output_table.table_for(arguments.output)
+    examples = _read_examples(arguments, saved, keeps_cells=table is not None)
 
     # 2. Generate and write. The model reads ahead of the writing, so each has its own iterator.
     examples_to_write, examples_for_model = itertools.tee(examples)
     problems = _ProblemCounts()
-    with output_file.open_output(arguments.output or "-") as destination:
+    to_bytes = table.to_bytes if table else None
+    with output_file.open_output(arguments.output or "-", to_bytes) as destination:
         journal = None
         if destination.journal is not None:
             journal = Journal(destination.journal, _job_identity(saved, arguments, controls))
         model = dataclasses.replace(saved.load(), journal=journal)
+        if table:
+            table.fields = _field_names(model)
         generations = _generate(model, examples_for_model, arguments, controls)
         row_number = 0
         for generation in generations:
@@ -98,6 +102,8 @@ def run(arguments: argparse.Namespace) -> None:
                 row_number += 1
             problems.add(generation, row_number)
             row = to_row(generation, controls, arguments.log_probs)
+            if table:
+                table.add(example, row)
             destination.rows.write(to_json_line(row, example.id))
             destination.rows.flush()
 
@@ -119,11 +125,23 @@ def warn_of_limits(truncated_sources: int, unfinished_outputs: int) -> None:
         _log.warning("%d outputs reached a limit before the model ended them.", unfinished_outputs)
 
 
-def _read_examples(arguments: argparse.Namespace, saved: "SavedModel") -> Iterable[Example]:
+def _field_names(model: "Model") -> Sequence[str]:
+    """Returns the top-level keys of the model's records, in the order of its training file."""
+    if model.settings.fields:
+        names = [name.strip() for name in model.settings.fields.split(",")]
+        return [name for name in names if not name.isdecimal()]  # A number only gives a place.
+    return (model.codec.field_tokens and model.codec.json_keys) or ()
+
+
+def _read_examples(
+    arguments: argparse.Namespace, saved: "SavedModel", keeps_cells: bool
+) -> Iterable[Example]:
     """Returns the examples to write for. With --template_column, a target holds the template."""
     if arguments.input is None:
         return [Example(arguments.text)]
-    examples = input_files.read_examples(arguments, saved.settings, arguments.template_column)
+    examples = input_files.read_examples(
+        arguments, saved.settings, arguments.template_column, keeps_cells
+    )
     return itertools.islice(examples, arguments.limit)
 
 

@@ -39,7 +39,10 @@ def request_from_flags(
 
 
 def read_examples(
-    arguments: argparse.Namespace, settings: Settings, target_column: str | None = None
+    arguments: argparse.Namespace,
+    settings: Settings,
+    target_column: str | None = None,
+    keeps_cells: bool = False,
 ) -> Iterator[Example]:
     """Returns the rows of --input, for a model with these settings.
 
@@ -61,7 +64,8 @@ def read_examples(
 
     # A row needs an output even if its old target was rejected.
     rules = RowRules(skips_rejected=False)
-    request = replace(request_from_flags(arguments, settings, target_column), rules=rules)
+    request = request_from_flags(arguments, settings, target_column)
+    request = replace(request, rules=rules, keeps_cells=keeps_cells)
     rows = task.read(arguments.input, request)
     first_row = next(rows, None)
     if first_row is None:

@@ -10,7 +10,7 @@ import os
 import shutil
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, NamedTuple, TextIO
 
@@ -35,9 +35,10 @@ class Destination(NamedTuple):
 
 
 @contextlib.contextmanager
-def open_output(output: str) -> Iterator[Destination]:
+def open_output(output: str, to_bytes: Callable[[], bytes] | None = None) -> Iterator[Destination]:
     """Opens a file, a device, or the standard output for "-".
 
+    If `to_bytes` is given, a file ends up with what that returns, in place of the rows.
     A path that cannot be opened raises UserError, and a write that fails later raises RunError.
     """
     if output in _STANDARD_OUTPUT_NAMES:
@@ -47,7 +48,7 @@ def open_output(output: str) -> Iterator[Destination]:
     is_device = path.exists() and not path.is_file()  # such as a pipe; a folder fails to open
     was_opened = False
     try:
-        opening = _open_device(path) if is_device else _open_partial_file(path.resolve())
+        opening = _open_device(path) if is_device else _open_partial_file(path.resolve(), to_bytes)
         with opening as destination:
             was_opened = True
             yield destination
@@ -64,7 +65,7 @@ def _open_device(path: Path) -> Iterator[Destination]:
 
 
 @contextlib.contextmanager
-def _open_partial_file(path: Path) -> Iterator[Destination]:
+def _open_partial_file(path: Path, to_bytes: Callable[[], bytes] | None) -> Iterator[Destination]:
     """Opens the partial file and the journal, and moves the former to `path` on success."""
     partial_path = Path(f"{path}.partial")
     journal_path = Path(f"{path}.resume")
@@ -83,6 +84,8 @@ def _open_partial_file(path: Path) -> Iterator[Destination]:
             ):
                 yield Destination(rows, journal)
                 rows.truncate()
+            if to_bytes:
+                partial_path.write_bytes(to_bytes())
             if path.exists():
                 shutil.copymode(path, partial_path)
             partial_path.replace(path)

@@ -17,6 +17,8 @@ _CONFIG_KEY_BY_SHORTCUT = {
     "minutes": "train.minutes",
     "source": "data.source",
     "target": "data.target",
+    "fields": "data.fields",
+    "lists": "data.lists",
     "dev": "data.dev",
     "encoding": "data.encoding",
     "sheet": "data.sheet",
@@ -33,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--minutes", metavar="N", help="for the whole command (5, with a FILE)")
     parser.add_argument("--source", metavar="COLUMN", help="what the model reads (source)")
     parser.add_argument("--target", metavar="COLUMN", help="what it writes (target)")
+    flags.add_fields_and_lists(parser)
     parser.add_argument("--dev", metavar="FILE", help="rows to score on (some of FILE)")
     parser.add_argument(
         "--update", metavar="DIR", help="a run to teach these rows, keeping what it knew"
@@ -132,6 +135,12 @@ def _build_config(arguments: argparse.Namespace) -> Config:
     has_steps_or_epochs = "train.steps" in overridden_keys or "train.epochs" in overridden_keys
     if arguments.file and not arguments.config and not has_steps_or_epochs:
         config.train.minutes = configs.USUAL_MINUTES
+
+    # An update's file may have its answers in other columns than its parent's had.
+    if arguments.update and arguments.target:
+        config.data.fields = None
+    if arguments.update and arguments.fields:
+        config.data.target = Config().data.target
 
     shortcut_words = [f"--config.{key}={value}" for key, value in shortcuts.items()]
     flags.apply_overrides(config, [*shortcut_words, *arguments.overrides])

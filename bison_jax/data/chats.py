@@ -9,6 +9,9 @@ from bison_jax.config import ChatParts
 from bison_jax.data import nested
 from bison_jax.data.examples import Replay, Turn
 from bison_jax.errors import UserError
+from bison_jax.formats import ROW_RULES, RowRules
+from bison_jax.records import tool_calls
+from bison_jax.records.values import json_text, parse_record
 
 _log = logging.getLogger(__name__)
 
@@ -30,6 +33,7 @@ _ROLE_BY_SYNONYM = {
     "gpt": ASSISTANT,
     "model": ASSISTANT,
 }
+_ROLE_OF_A_CALL = "function_call"  # in ShareGPT's format
 _TEXT_KEYS = ("text", "value", "content")
 _TEXT_TYPES = ("text", "input_text", "output_text")
 _MAX_QUOTED_CHARACTERS = 40
@@ -42,7 +46,7 @@ def is_turn(value: object) -> TypeGuard[dict[str, Any]]:
     if not isinstance(value, dict):
         return False
     has_role = any(key in value for key in _ROLE_KEYS)
-    has_content = any(key in value for key in (*_CONTENT_KEYS, "tool_calls"))
+    has_content = any(key in value for key in (*_CONTENT_KEYS, "tool_calls", "function_call"))
     return has_role and has_content
 
 
@@ -60,16 +64,31 @@ def is_text_part(value: object) -> TypeGuard[dict[str, Any]]:
 
 
 def read_turns(
-    messages: Iterable[dict[str, Any]], place: str, separator: str = PART_SEPARATOR
+    messages: Iterable[dict[str, Any]], place: str, rules: RowRules = ROW_RULES
 ) -> list[Turn]:
-    """Reads messages in any of the usual shapes. `separator` joins the parts of a message."""
+    """Reads messages in any of the usual shapes. Beside a tool call, any text is left out."""
+    separator = " " if rules.joins_whole_chats else PART_SEPARATOR
     turns = []
     for number, message in enumerate(messages, 1):
         role = str(_first_value(message, _ROLE_KEYS)).strip().lower()
         content = _first_value(message, _CONTENT_KEYS)
-        text = content_text(content, f"{place}, message {number}", separator)
-        turns.append(Turn(_ROLE_BY_SYNONYM.get(role, role), text))
+        where = f"{place}, message {number}"
+        calls = _calls_in(message, role, content, where) if rules.reads_records else None
+        if calls:
+            turns.append(Turn(ASSISTANT, json_text(calls), is_call=True))
+        else:
+            text = content_text(content, where, separator)
+            turns.append(Turn(_ROLE_BY_SYNONYM.get(role, role), text))
     return turns
+
+
+def _calls_in(message: dict[str, Any], role: str, content: object, place: str) -> Any:
+    if role == _ROLE_OF_A_CALL and isinstance(content, str):
+        message = {"tool_calls": parse_record(content) or content}
+    try:
+        return tool_calls.in_message(message, content if isinstance(content, list) else [])
+    except ValueError as error:
+        raise UserError(f"{place}: {error}. Mend it.") from error
 
 
 def content_text(content: object, place: str, separator: str = PART_SEPARATOR) -> str:
@@ -82,8 +101,13 @@ def content_text(content: object, place: str, separator: str = PART_SEPARATOR) -
 def split_off_answer(turns: list[Turn], needs_answer: bool) -> tuple[list[Turn], str]:
     """Returns the turns before the last answer, and that answer.
 
-    Unless an answer is needed, a chat that ends in a question is all source.
+    Unless an answer is needed, a chat that ends in a question is all source. Where the last
+    question is answered by a tool call, that is the answer, and not what is said of its result.
     """
+    last_question = max((i for i, turn in enumerate(turns) if turn.role == USER), default=0)
+    for index in range(last_question, len(turns)):
+        if turns[index].is_call:
+            return turns[:index], turns[index].text
     for index in reversed(range(len(turns))):
         role = turns[index].role
         if role == ASSISTANT:

@@ -65,6 +65,8 @@ def require(
     if missing_names := missing(request, available):
         name = missing_names[0]
         role = "target" if name in _split_names(request.target, available) else "source"
+        if role == "target" and request.has_fields:
+            role = "fields"
         found = list_for_message(offered or available)
         raise UserError(
             f"{place}: no column {name!r}. Found: {found}. Name the {role} "

@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from bison_jax.config import ChatParts
+from bison_jax.config import ChatParts, Lists
 from bison_jax.formats import ROW_RULES, RowRules
 
 _MAX_SAMPLED_CHARACTERS = 3000  # of each text
@@ -20,6 +20,7 @@ class Example(NamedTuple):
     cue: str | None = None  # what gives the answer away without any reading, as in ShARC
     is_new: bool = False  # whether it is one of the rows that an update adds
     chat: ChatParts | None = None  # if the row is a chat, the parts of it that are in the source
+    cells: dict[str, Any] | None = None  # all that the row has, if that was asked for
 
 
 class Turn(NamedTuple):
@@ -27,6 +28,7 @@ class Turn(NamedTuple):
 
     role: str  # "system", "user" or "assistant", or else as the file has it
     text: str
+    is_call: bool = False  # If it calls tools, its text is the record of the calls.
 
 
 # It makes a source of a chat's turns, for a model whose task has its own kind of conversation.
@@ -40,11 +42,18 @@ class ReadRequest:
     split: str = "test"  # picks a file out of an archive or folder: train, dev or test
     source: str = "source"  # column names; commas separate several
     target: str | None = "target"  # None reads sources only
+    has_fields: bool = False  # whether the target's columns are the fields of one record
+    lists: Lists | None = None  # what a list is as a target. None lets the rows decide.
+    keeps_cells: bool = False
     encoding: str | None = None  # None detects UTF-8, UTF-16 or UTF-32, by JSON's rules
     sheet: str | None = None  # of a workbook
     every_turn: bool = False  # in DailyDialog, makes each turn a target, and not only the last
     chat: ChatParts | Replay | None = None  # None reads the parts that differ between the chats
     rules: RowRules = ROW_RULES
+
+    def with_targets(self, target: str, fields: str | None, lists: Lists | None) -> "ReadRequest":
+        """Returns the request for these targets. Fields take the place of the target's column."""
+        return replace(self, target=fields or target, has_fields=bool(fields), lists=lists)
 
 
 # A record is one row of a file, by column name.

@@ -8,6 +8,7 @@ from typing import Any
 from bison_jax.data import chats, columns, files
 from bison_jax.data.examples import ReadRequest, Record, Records
 from bison_jax.errors import UserError
+from bison_jax.records.values import Number
 
 _MAX_LISTED_KEYS = 10
 _MAX_QUOTED_LENGTH = 60  # characters of a wrong value, in an error
@@ -24,7 +25,9 @@ def _dict_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 _DECODER = json.JSONDecoder(
-    object_pairs_hook=_dict_with_unique_keys, parse_float=str, parse_constant=lambda constant: None
+    object_pairs_hook=_dict_with_unique_keys,
+    parse_float=Number,
+    parse_constant=lambda constant: None,
 )
 
 

@@ -5,7 +5,7 @@ A step into a list is a position, which counts from 0. Any other step is taken i
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from bison_jax.data import columns, files
@@ -66,6 +66,25 @@ def plain_text(value: object, place: str) -> str:
     else:
         text = str(value)
     return files.checked_text(text, place)
+
+
+def keys_and_values(members: object, place: str) -> str:
+    """Returns an object as a source, such as "name: Aromi; food: Thai, Indian; place: (...)"."""
+
+    def as_text(value: object, depth: int) -> str:
+        if depth == 0:
+            raise UserError(
+                f"{place}: the source is nested more than {_MAX_DEPTH} deep. Flatten it."
+            )
+        if isinstance(value, Mapping):
+            texts = {key: as_text(member, depth - 1) for key, member in value.items()}
+            joined = "; ".join(f"{key}: {text}" for key, text in texts.items() if text)
+            return f"({joined})" if joined and depth < _MAX_DEPTH else joined
+        if isinstance(value, (list, tuple)):
+            return ", ".join(filter(None, (as_text(member, depth - 1) for member in value)))
+        return plain_text(value, place)
+
+    return files.checked_text(as_text(members, _MAX_DEPTH), place)
 
 
 def join_texts(texts: Iterable[str]) -> str:

@@ -4,12 +4,13 @@ import itertools
 import json
 import logging
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from bison_jax.config import ChatParts
-from bison_jax.data import chats, columns, files, nested, readers, verdicts
+from bison_jax.data import chats, columns, files, nested, readers, targets, verdicts
 from bison_jax.data.examples import Example, ReadRequest, Record, Records, Replay, Turn
 from bison_jax.errors import UserError
+from bison_jax.records.values import json_text
 
 _log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ class _Layout(NamedTuple):
     targets: list[str]
     has_answers_in_chats: bool = False  # If so, the one source is a chat that ends in the target.
     has_chats: bool = False
+    has_lists_as_answers: bool = False  # Otherwise a list in a target holds references.
 
 
 class _Row(NamedTuple):
@@ -30,6 +32,7 @@ class _Row(NamedTuple):
     source: str | list[Turn]
     targets: list[str]
     id: object
+    cells: Record | None = None
 
 
 def read(path: str, request: ReadRequest) -> Iterator[Example]:
@@ -46,6 +49,8 @@ def to_examples(records: Records, name: str, request: ReadRequest) -> Iterator[E
     if not head:
         return
     layout = _find_layout(head, name, request)
+    if layout.targets and not request.has_fields:
+        layout = _with_kind_of_targets(layout, [record for _, record in head], name, request)
     rows: Iterable[_Row] = _rows(itertools.chain(head, records), layout, name, request)
     reading = request.chat or "all"
     if layout.has_chats and (request.chat is None or request.split == "train"):
@@ -54,7 +59,7 @@ def to_examples(records: Records, name: str, request: ReadRequest) -> Iterator[E
 
     rows_with_several_targets = 0
     for row in rows:
-        example = _without_target(row, reading)
+        example = _without_target(row, reading)._replace(cells=row.cells)
         if request.target is None:
             yield example
             continue
@@ -79,7 +84,7 @@ def _find_layout(head: list[tuple[str, Record]], name: str, request: ReadRequest
     is_missing = bool(columns.missing(request, available))
     # Beside a chat, "source" says where it comes from, unless there is a "target" too.
     lacks_pairs = request.source == ReadRequest().source and columns.missing(ReadRequest(), keys)
-    if is_missing or (request.target is None and lacks_pairs):
+    if (is_missing and not request.has_fields) or (request.target is None and lacks_pairs):
         for key in keys:
             if columns.normalize_name(key) in chats.COLUMNS and _holds_chats(records, key):
                 return _Layout([key], [], has_answers_in_chats=True, has_chats=True)
@@ -93,6 +98,27 @@ def _find_layout(head: list[tuple[str, Record]], name: str, request: ReadRequest
     is_named_chat = has_chats and columns.normalize_name(sources[0]) in chats.COLUMNS
     has_answers_in_chats = is_named_chat and request.target is None
     return _Layout(sources, requested[source_count:], has_answers_in_chats, has_chats)
+
+
+def _with_kind_of_targets(
+    layout: _Layout, records: list[Record], name: str, request: ReadRequest
+) -> _Layout:
+    """Settles what lists mean, and refuses references that look like the parts of one answer."""
+
+    def cells_of(column: str) -> list[object]:
+        return [nested.value_at(record, column, name) for record in records]
+
+    if request.lists or not request.rules.reads_records:
+        return layout._replace(has_lists_as_answers=request.lists == "answer")
+    cells = {column: cells_of(column) for column in layout.targets}
+    if len(cells) > 1:
+        targets.refuse_unlike_columns(cells, name)
+    if any(targets.is_list_of_objects(cell) for column in cells.values() for cell in column):
+        return layout._replace(has_lists_as_answers=True)
+    if not layout.has_chats:
+        column = layout.targets[0]
+        targets.refuse_tags(cells_of(layout.sources[0]), cells[column], column, name)
+    return layout
 
 
 def _column_names(records: list[Record]) -> list[str]:
@@ -138,6 +164,8 @@ def _rows(
             cells = verdicts.accepted_part(cells, used_names, place)
         if cells is None:
             rejected_count += 1
+        elif request.keeps_cells:
+            yield _row(cells, layout, request, place)._replace(cells=record)
         else:
             yield _row(cells, layout, request, place)
     if rejected_count:
@@ -153,9 +181,8 @@ def _by_normalized_names(record: Record, request: ReadRequest, place: str) -> Re
 
 
 def _row(cells: Record, layout: _Layout, request: ReadRequest, place: str) -> _Row:
-    separator = " " if request.rules.joins_whole_chats else chats.PART_SEPARATOR
     row_id = _row_id(cells.get("id"), place)
-    targets = _texts_in_columns(cells, layout.targets, place, separator)
+    answers = _answers(cells, layout, request, place)
     messages = _cell(cells, layout.sources[0], place) if layout.has_chats else None
     if not chats.is_chat(messages):
         if layout.has_answers_in_chats and messages:
@@ -163,17 +190,19 @@ def _row(cells: Record, layout: _Layout, request: ReadRequest, place: str) -> _R
                 f"{place}: {layout.sources[0]!r} must be a list of messages, each with a 'role' "
                 "and a 'content'. Mend it."
             )
-        source_texts = _texts_in_columns(cells, layout.sources, place, separator)
-        return _Row(place, nested.join_texts(source_texts), targets, row_id)
+        texts = []
+        for column in layout.sources:
+            texts += _source_texts(_cell(cells, column, place), place, request)
+        return _Row(place, nested.join_texts(texts), answers, row_id)
 
-    turns = chats.read_turns(messages, place, separator)
+    turns = chats.read_turns(messages, place, request.rules)
     if layout.has_answers_in_chats:
         turns, answer = chats.split_off_answer(turns, needs_answer=request.target is not None)
-        targets = [files.checked_text(answer, place)]
+        answers = [files.checked_text(answer, place)]
     for column in chats.SYSTEM_COLUMNS:
         if cells.get(column) and not request.rules.joins_whole_chats:
             turns.insert(0, Turn(chats.SYSTEM, chats.content_text(cells[column], place)))
-    return _Row(place, turns, targets, row_id)
+    return _Row(place, turns, answers, row_id)
 
 
 def _choose_reading(rows: list[_Row], name: str, request: ReadRequest) -> ChatParts | Replay:
@@ -198,9 +227,13 @@ def _without_target(row: _Row, reading: ChatParts | Replay) -> Example:
     return Example(files.checked_text(source, row.place), None, row.id, chat=parts)
 
 
-def _cell(cells: Record, column: str, place: str) -> object:
+def _value_under(cells: Record, column: str, place: str) -> Any:
     name = columns.normalize_name(column)
-    value = cells[name] if name in cells else nested.value_at(cells, column, place)
+    return cells[name] if name in cells else nested.value_at(cells, column, place)
+
+
+def _cell(cells: Record, column: str, place: str) -> Any:
+    value = _value_under(cells, column, place)
     if value is nested.ABSENT:
         raise UserError(
             f"{place}: no {column!r}. It has {_paths_for_message(cells)}. Mend that "
@@ -209,29 +242,44 @@ def _cell(cells: Record, column: str, place: str) -> object:
     return value
 
 
-def _texts_in_columns(cells: Record, names: list[str], place: str, separator: str) -> list[str]:
-    """Returns a text for each of these columns, or one for each member where a cell is a list."""
-    texts = []
-    for column in names:
+def _answers(cells: Record, layout: _Layout, request: ReadRequest, place: str) -> list[str]:
+    """Returns each of a row's references. One that is a JSON value becomes its text."""
+    if request.has_fields:
+        values = {column: _value_under(cells, column, place) for column in layout.targets}
+        present = {column: x for column, x in values.items() if x is not nested.ABSENT}
+        return [files.checked_text(targets.record_of_fields(present, place), place)]
+
+    answers = []
+    for column in layout.targets:
         value = _cell(cells, column, place)
-        if chats.is_chat(value):
-            texts += [turn.text for turn in chats.read_turns(value, place, separator)]
-        elif isinstance(value, list) and all(_is_text(member) for member in value):
-            texts += [chats.content_text(member, place, separator=" ") for member in value]
-        elif isinstance(value, (list, dict)):
-            raise UserError(
-                f"{place}: {column!r} must be text, a list of texts, or a field inside an object. "
-                f"Its fields: {_paths_for_message({column: value})}."
-            )
+        is_one_list = layout.has_lists_as_answers and isinstance(value, list)
+        if is_one_list or isinstance(value, dict):
+            answers.append(files.checked_text(json_text(value), place))
+        elif not targets.is_list_of_objects(value):
+            answers += _texts_in_cell(value, place, request)
+        elif request.lists:
+            answers += [files.checked_text(json_text(member), place) for member in value]
         else:
-            texts.append(nested.plain_text(value, place))
-    return texts
+            raise UserError(
+                f"{place}: {column!r} is a list of objects, unlike those of the first rows. If "
+                "each list is one answer, add --lists answer."
+            )
+    return answers
 
 
-def _is_text(member: object) -> bool:
-    """Tells whether a list's member is a plain value, a part of a message, or a list of those."""
-    parts = member if isinstance(member, list) else [member]
-    return all(chats.is_text_part(part) or not isinstance(part, (list, dict)) for part in parts)
+def _source_texts(value: Any, place: str, request: ReadRequest) -> list[str]:
+    if isinstance(value, dict) or targets.is_list_of_objects(value):
+        return [nested.keys_and_values(value, place)]
+    return _texts_in_cell(value, place, request)
+
+
+def _texts_in_cell(value: Any, place: str, request: ReadRequest) -> list[str]:
+    """Returns a cell's text, or one for each member where it is a list."""
+    if chats.is_chat(value):
+        return [turn.text for turn in chats.read_turns(value, place, request.rules)]
+    if isinstance(value, list):
+        return [chats.content_text(member, place, separator=" ") for member in value]
+    return [nested.plain_text(value, place)]
 
 
 def _paths_for_message(record: Record) -> str:

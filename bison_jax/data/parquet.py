@@ -49,7 +49,7 @@ def _columns_to_load(available: list[str], request: ReadRequest, path: str) -> l
     fields, or the file may hold chats.
     """
     requested = {columns.normalize_name(name) for name in columns.requested_names(request)} - {"id"}
-    if not requested.issubset(map(columns.normalize_name, available)):
+    if request.keeps_cells or not requested.issubset(map(columns.normalize_name, available)):
         return None
     columns.require(request, available, path)
     return [

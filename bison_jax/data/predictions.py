@@ -5,6 +5,7 @@ from typing import NamedTuple
 from bison_jax.data import files, json_files
 from bison_jax.data.examples import Record
 from bison_jax.errors import UserError
+from bison_jax.records.values import parse_record
 
 _JSON_LINES_EXTENSIONS = (".jsonl", ".ndjson")
 _TABLE_EXTENSIONS = (".csv", ".tsv", ".parquet", ".xlsx")
@@ -26,12 +27,15 @@ class PredictionFile(NamedTuple):
     by_id: bool = False  # ShARC's official list may come in any order, and with gaps.
 
 
-def read(path: str) -> PredictionFile:
+def read(path: str, gold_record: object = None) -> PredictionFile:
+    """Reads the outputs. Where the gold is records, such as this one, so may the lines be."""
     extension = files.extension(path)
     text = _read_unicode(path)
     files.check_entry_count(text.count("\n"), "lines", path)
     lines = text.removesuffix("\n").split("\n") if text else []
 
+    if gold_record is not None and lines and _is_bare_record(lines, gold_record):
+        return PredictionFile(path, _from_plain_lines(lines, path))
     # The content decides before the name, since `generate > out.txt` is JSON Lines too.
     if extension in _JSON_LINES_EXTENSIONS or (lines and json_files.is_object(lines[0])):
         records = json_files.parse_lines(lines, path)
@@ -45,6 +49,16 @@ def read(path: str) -> PredictionFile:
             f"{path} is a table. Give predictions as .jsonl, or as plain lines in .txt."
         )
     return PredictionFile(path, _from_plain_lines(lines, path))
+
+
+def _is_bare_record(lines: list[str], gold_record: object) -> bool:
+    """Tells whether the lines are records themselves, and not rows that hold an output."""
+    first = next(filter(None, map(parse_record, lines)), None)
+    if not isinstance(first, dict):
+        return isinstance(first, list)
+    gold_keys = gold_record if isinstance(gold_record, dict) else {}
+    is_a_row = any(key in first and key not in gold_keys for key in ("output", "source"))
+    return not is_a_row
 
 
 def _read_unicode(path: str) -> str:

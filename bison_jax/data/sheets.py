@@ -8,7 +8,7 @@ from typing import Any
 
 from bison_jax.runtime.imports import import_required
 
-_MAX_ROWS = 100_000
+MAX_ROWS = 100_000
 _MAX_CELL_CHARACTERS = 32_000  # A cell holds 32,767.
 
 _COLUMNS_WITH_SET_WIDTH = "ABCDEFGHIJ"
@@ -39,9 +39,10 @@ def to_xlsx(sheets: Mapping[str, Iterable[Mapping[str, Any]]]) -> bytes:
     for title, rows in sheets.items():
         sheet = book.create_sheet(title)
         sheet.freeze_panes = "A2"  # The header stays in view.
-        first_rows = list(itertools.islice(rows, _MAX_ROWS))
+        first_rows = list(itertools.islice(rows, MAX_ROWS))
         names = list(dict.fromkeys(name for row in first_rows for name in row))
-        _write_header(sheet, names)
+        _set_widths(sheet, names)
+        sheet.append([make_cell(sheet, name) for name in names])
         for row in first_rows:
             sheet.append([make_cell(sheet, row.get(name)) for name in names])
 
@@ -50,11 +51,10 @@ def to_xlsx(sheets: Mapping[str, Iterable[Mapping[str, Any]]]) -> bytes:
     return content.getvalue()
 
 
-def _write_header(sheet: Any, names: list[str]) -> None:
+def _set_widths(sheet: Any, names: list[str]) -> None:
     for letter, name in zip(_COLUMNS_WITH_SET_WIDTH, names, strict=False):
         width = _WIDE_WIDTH if name in _WIDE_COLUMNS else _NARROW_WIDTH
         sheet.column_dimensions[letter].width = width
-    sheet.append(names)
 
 
 def _cell_text(value: object) -> str:

@@ -13,7 +13,8 @@ from jaxtyping import Bool, Float, Int
 
 from bison_jax.decoding.canvas import Canvas
 from bison_jax.decoding.controls import MAX_INT32
-from bison_jax.method.passes import IMPOSSIBLE
+from bison_jax.method.passes import IMPOSSIBLE, Prediction
+from bison_jax.models.layers import row_log_softmax
 from bison_jax.runtime.arrays import first_true
 from bison_jax.text.codes import code_of, token_of
 from bison_jax.text.tokenizer import SpecialTokens
@@ -56,27 +57,6 @@ class Blanks(struct.PyTreeNode):
         return starts_word[:, None] & self.continuations[tokens]
 
 
-class Grammar(struct.PyTreeNode):
-    """A grammar sorts the tokens into G classes, and says which class may follow which.
-
-    `may_follow[a, b]` is true if a token of class b may follow one of class a. The last row is for
-    the first slot. [SEP] has a class like any token, which says where an output may end. Only the
-    slot before is looked at, so a grammar holds for outputs that are written from left to right.
-    """
-
-    classes: Int[Array, "V"]
-    may_follow: Bool[Array, "G+1 G"]
-
-    def bans(
-        self, tokens: Int[Array, "C"], slots: Int[Array, "K"], slot_ids: Int[Array, "T"]
-    ) -> Bool[Array, "K C"]:
-        classes = jnp.asarray(self.classes)
-        start_row = len(self.may_follow) - 1
-        rows = jnp.append(start_row, classes[token_of(slot_ids)])  # shifted by one slot
-        rows = rows.at[slots].get(mode="clip")
-        return ~jnp.asarray(self.may_follow)[rows[:, None], classes[tokens]]
-
-
 class Rules(struct.PyTreeNode):
     """Every search bans and picks tokens through these methods, which take one example."""
 
@@ -86,7 +66,6 @@ class Rules(struct.PyTreeNode):
     min_length: int = 0
     sampling: Sampling | None = None
     blanks: Blanks | None = None  # only with templates
-    grammar: Grammar | None = None
 
     def writable(self, logits: Float[Array, "K C"], tokens: Int[Array, "C"]) -> Float[Array, "K C"]:
         """Bans the tokens that are never written.
@@ -95,15 +74,18 @@ class Rules(struct.PyTreeNode):
         """
         return jnp.where(jnp.isin(tokens, jnp.array(self.banned)), IMPOSSIBLE, logits)
 
+    def log_probs(self, prediction: Prediction) -> Float[Array, "... C"]:
+        """Returns the log-probabilities that an output is scored by, with any penalties."""
+        log_probs = row_log_softmax(self.writable(prediction.logits, prediction.tokens))
+        return log_probs if prediction.penalties is None else log_probs + prediction.penalties
+
     def allowed(
         self, logits: Float[Array, "K C"], tokens: Array, slots: Int[Array, "K"], canvas: Canvas
     ) -> Float[Array, "K C"]:
-        """Bans what the minimum length, a template or the grammar rules out in these slots."""
+        """Bans what the minimum length or a template rules out in these slots."""
         is_banned = (slots < self.min_length)[:, None] & (tokens == self.special.sep)
         if self.blanks is not None:
             is_banned |= self.blanks.bans(tokens, slots, canvas.is_from_template(self.special.mask))
-        if self.grammar is not None:
-            is_banned |= self.grammar.bans(tokens, slots, canvas.slot_ids)
         return jnp.where(is_banned, IMPOSSIBLE, logits)
 
     def without_repeats(
@@ -174,9 +156,11 @@ class Rules(struct.PyTreeNode):
         return code_of(tokens, picked), log_probs[jnp.arange(len(tokens)), picked]
 
 
-def log_prob(logits: Float[Array, "C"], tokens: Int[Array, "C"], token: Array) -> Float[Array, ""]:
+def log_prob(
+    log_probs: Float[Array, "C"], tokens: Int[Array, "C"], token: Array
+) -> Float[Array, ""]:
     """Returns a token's log-probability, which is hugely negative if it has no column."""
-    return jnp.where(tokens == token, logits, IMPOSSIBLE).max() - jax.nn.logsumexp(logits)
+    return jnp.where(tokens == token, log_probs, IMPOSSIBLE).max()
 
 
 def _cutoff(logits: Array, weights: Array, needed: Array | float, is_set: bool) -> Array:

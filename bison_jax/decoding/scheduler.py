@@ -133,14 +133,14 @@ def _group_by_example(
     result: Pass, query: Query, hypothesis_count: int
 ) -> tuple[Prediction, Bool[Array, "B"]]:
     """Returns the prediction and `is_ready` with a row for each example, not each hypothesis."""
-    # All but the logits and forms are the same for an example's hypotheses.
+    # All but the logits, forms and penalties are the same for an example's hypotheses.
     prediction = jax.tree.map(lambda x: x[::hypothesis_count], result.prediction)
     is_ready = result.is_ready[::hypothesis_count]
-    logits, forms = jax.tree.map(
+    logits, forms, penalties = jax.tree.map(
         lambda x: x.reshape(*query.read.shape, -1),
-        (result.prediction.logits, result.prediction.forms),
+        (result.prediction.logits, result.prediction.forms, result.prediction.penalties),
     )
-    return prediction._replace(logits=logits, forms=forms), is_ready
+    return prediction._replace(logits=logits, forms=forms, penalties=penalties), is_ready
 
 
 def _zeros(row_count: int, shapes: Any) -> Any:

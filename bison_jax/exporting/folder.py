@@ -8,6 +8,7 @@ from typing import Any
 
 from etils import epath
 
+from bison_jax.codec import RecordCodec
 from bison_jax.errors import RunError, UserError
 from bison_jax.exporting import bundling, characters, checking, greedy
 from bison_jax.formats import CARD_FILE
@@ -48,7 +49,8 @@ _USAGE_SECTION = """\
 | a browser | `npm install`, and then `python -m http.server -b 127.0.0.1`, or any static server |
 
 In a program, `bison.load(folder).generate(sources)` gives objects with `text`, `finished`,
-`truncated`, `p_correct` and `error`. It writes greedily, one source at a time. In JavaScript:
+`truncated`, `p_correct`, `error` and, for a record, `value`. It writes greedily, one source at a
+time. In JavaScript:
 
 ```js
 import { load } from "./model/bison.mjs";
@@ -64,9 +66,10 @@ so serve this folder whole and give its address, as in `load("/model")`.
 _TRAINING_DATA_SECTION = """\
 ## What it holds of the training data
 
-`settings.json` has the names of the columns, and the characters, phrases and keys of JSON that come
-with three or more sources. The weights show which tokens do, and may write targets that they learnt
-by heart. The licences of the encoder and of the data may apply too.
+`settings.json` has the names of the columns, and the characters, phrases, keys and labels that come
+with three or more sources. Of rarer keys it has short checksums. The weights show which tokens are
+common, and may write targets that they learnt by heart.
+The licences of the encoder and of the data may apply too.
 """
 
 
@@ -122,8 +125,6 @@ def _reason_to_refuse(model: Model) -> str | None:
         return f"has the {model.settings.layout} layout, and not one stream"
     if not model.codec.has_forms:
         return "spells by rules or marks, and not by forms"
-    if model.codec.grammar is not None:
-        return "limits which tokens may follow each other"
     if model.codec.answers:
         return "has a head for model.decisions"
     if model.codec.task.field_labels:
@@ -150,7 +151,8 @@ def _settings(model: Model) -> dict[str, Any]:
         "is_editing": statistics.split_above > 0,
         "splitting": documents.splitting_of(codec)._asdict(),
         "caution": documents.caution_of(codec)._asdict(),
-        "json_keys": statistics.json_keys,
+        "json_keys": codec.json_keys,
+        "records": codec.schema.as_json() if isinstance(codec, RecordCodec) else None,
         "calibration": model.calibration,
         "in_letters": model.settings.letters,
         "barred": [*codec.special, tokenizer.unknown],

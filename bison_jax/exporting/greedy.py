@@ -27,7 +27,7 @@ from bison_jax.method.heads.base import SourceFeatures
 from bison_jax.method.hints import tracks
 from bison_jax.method.hints.tracks import Tracks
 from bison_jax.method.passes import IMPOSSIBLE
-from bison_jax.models.layers import Cache, Params, row_log_softmax
+from bison_jax.models.layers import Cache, Params
 from bison_jax.text.codes import code_of
 
 _NO_COLUMN = -1
@@ -151,7 +151,7 @@ def _step(
         params, sources, source_features, state.cache, state.next_tracks, slot
     )
     tokens = prediction.tokens[0]
-    log_probs = row_log_softmax(rules.writable(prediction.logits[0], tokens)[0])
+    log_probs = rules.log_probs(prediction._replace(tokens=tokens))[0, 0]
     column = _without_repeats(log_probs, state, no_repeat_ngram).argmax()
     token = tokens[column]
 

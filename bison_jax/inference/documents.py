@@ -8,6 +8,7 @@ from bison_jax.codec import Codec, FormedCodec
 from bison_jax.errors import UserError
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.jobs import Output
+from bison_jax.records.values import python_value
 from bison_jax.text.caution import Caution, undo_doubtful_edits
 from bison_jax.text.codes import token_of
 from bison_jax.text.splitting import Splitting, split_source
@@ -86,6 +87,7 @@ class Document(NamedTuple):
             score=score,
             finished=is_finished,
             error=self.error,
+            value=None if codec.json_keys is None else python_value(text),
             codes=codes,
             pieces=len(outputs),
             piece_lengths=piece_lengths,

@@ -39,6 +39,9 @@ class Generation:
     # The chance that the text is exactly right, calibrated on the dev set. None if it is unknown.
     p_correct: float | None = field(default=None, compare=False)
     error: str | None = None  # why there is no output; the text is then empty
+    value: Any = field(
+        default=None, repr=False, compare=False
+    )  # the text parsed, if it is a record
 
     # The remaining fields are for the package itself.
     codes: list[int] = field(default_factory=list, repr=False, compare=False)  # tokens with forms
@@ -97,6 +100,8 @@ def to_row(generation: Generation, controls: Mapping[str, Any], log_probs: bool)
     if generation.error:
         row["output"] = None
         row["error"] = generation.error
+    if generation.value is not None:
+        row["value"] = generation.value
 
     samples = controls.get("samples", 1)
     best = controls.get("best", 1)

@@ -1,7 +1,7 @@
 """A model takes texts and gives generations. The modules that it calls know nothing of it."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from bison_jax.codec import Codec
 from bison_jax.config import check_value
 from bison_jax.data.files import checked_text
+from bison_jax.data.nested import keys_and_values
 from bison_jax.decoding import guessing
 from bison_jax.decoding.controls import Controls
 from bison_jax.decoding.strategies import StrategyLike
@@ -27,6 +28,7 @@ from bison_jax.inference.request import make_request, strategy_names
 from bison_jax.inference.writing import WINDOW_SIZE, Writer
 from bison_jax.method.network import Network
 from bison_jax.models.layers import Params
+from bison_jax.records.values import json_text
 from bison_jax.runtime import runner
 from bison_jax.settings import Settings
 
@@ -195,12 +197,14 @@ class Model:
 
 def _checked_texts(side: str, texts: Iterable[str]) -> Iterator[str]:
     """Refuses a single text at once, and a member that is no text when its turn comes."""
-    if isinstance(texts, str):
+    if isinstance(texts, (str, Mapping)):
         raise UserError(f"{side.lower()}s must be a list of texts. Write [text] for a single one.")
     return (_checked_text(f"{side} {number}", text) for number, text in enumerate(texts, 1))
 
 
 def _checked_text(name: str, text: object) -> str:
+    if isinstance(text, Mapping):
+        return keys_and_values(text, name) if name.startswith("Source") else json_text(dict(text))
     if not isinstance(text, str):
         raise UserError(f"{name} must be text, not {type(text).__name__}.")
     return checked_text(text, name)

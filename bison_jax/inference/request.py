@@ -12,7 +12,7 @@ from bison_jax.config import check_value
 from bison_jax.data.files import checked_text
 from bison_jax.decoding import strategies
 from bison_jax.decoding.controls import MAX_INT32, Controls
-from bison_jax.decoding.rules import Blanks, Grammar, Rules, Sampling
+from bison_jax.decoding.rules import Blanks, Rules, Sampling
 from bison_jax.decoding.searches import SEARCHES, Search
 from bison_jax.decoding.searches.deciding import Deciding
 from bison_jax.decoding.searches.forced import Forced
@@ -150,6 +150,11 @@ def strategy_names(codec: Codec, network: Network) -> list[str]:
 def read_template(codec: Codec, request: DecodeRequest, given: Any) -> template.Template:
     """Reads and checks a template, which is a text with blanks or a list of token ids."""
     special = codec.special
+    if codec.field_tokens:
+        raise UserError(
+            "This model writes records field by field, so it cannot fill a template. For one that "
+            "spells its JSON out, train with --config.data.records=false."
+        )
     if isinstance(given, str):
         parsed = codec.template_of(checked_text(given, "The template"))
     else:
@@ -190,7 +195,6 @@ def _rules(codec: Codec, controls: Controls, max_length: int) -> Rules:
         no_repeat_ngram=controls.no_repeat_ngram,
         min_length=controls.min_length,
         sampling=sampling if controls.is_sampling else None,
-        grammar=_grammar(codec),
     )
     if controls.template is None:
         return rules
@@ -203,11 +207,6 @@ def _rules(codec: Codec, controls: Controls, max_length: int) -> Rules:
         banned=(*rules.banned, *range(tokenizer.first_mark, codec.size)),
         blanks=Blanks(continuations, first_starts_word=not tokenizer.keeps_spelling),
     )
-
-
-def _grammar(codec: Codec) -> Grammar | None:
-    arrays: Any = codec.grammar
-    return None if arrays is None else Grammar(*arrays)
 
 
 def _strategy(codec: Codec, network: Network, given: StrategyLike | None) -> strategies.Strategy:

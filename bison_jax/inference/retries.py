@@ -2,7 +2,8 @@
 
 1. One that ran out of slots is written again with more.
 2. One that loops is written again with a ban on repeats.
-3. One that should be JSON and is not gives way to the best beams that are.
+3. Where a model spells JSON out, one that is no JSON gives way to the best beams that are.
+   A model that writes records needs no such try.
 """
 
 import functools

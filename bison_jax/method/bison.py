@@ -26,7 +26,7 @@ from bison_jax.codec import Codec
 from bison_jax.config import ModelConfig, PlaceholdersConfig
 from bison_jax.data.batches import Batch, Padded
 from bison_jax.errors import UserError
-from bison_jax.method.heads import build_head
+from bison_jax.method.heads import build_head, records
 from bison_jax.method.heads.base import SOURCE_STATES, Head, HeadInput, SourceFeatures
 from bison_jax.method.heads.vocabulary import FullHead
 from bison_jax.method.hints import build_hints, tracks
@@ -381,6 +381,8 @@ class Bison(Network):
 
     def complete_params(self, params: Params, seed: int) -> Params:
         params = super().complete_params(params, seed)
+        if records.NAME in params:
+            params = records.with_rows_for_new_fields(params, field_count=len(self.phrases))
         phrase_tokens = [list(map(token_of, phrase)) for phrase in self.phrases]
         return masked_lm.grow_vocabulary(params, self.config.vocab_size, seed, phrase_tokens)
 

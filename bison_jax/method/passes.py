@@ -40,6 +40,8 @@ class Prediction(NamedTuple):
     # Given a token for each slot, this returns the log-probabilities [..., forms] of its forms.
     # It is a `jax.tree_util.Partial`, and so also a tree of arrays [B, K, ...].
     forms: Callable[[Array], Array] | None = None
+    # A search adds these to the log-probabilities. They are 0, or negative for breaking a rule.
+    penalties: Float[Array, "B K C"] | None = None
 
     @classmethod
     def of_all_tokens(cls, logits: Float[Array, "B K V"]) -> "Prediction":

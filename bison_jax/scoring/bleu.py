@@ -9,7 +9,7 @@ import numpy as np
 from sacrebleu.metrics import BLEU, CHRF
 
 from bison_jax.errors import UserError, check_choice
-from bison_jax.scoring import overlap
+from bison_jax.scoring import overlap, records
 from bison_jax.scoring.tally import References, Scores, Tally, combine
 from bison_jax.text.tokenizer import basic_tokens
 
@@ -68,7 +68,7 @@ def pairs_scores(
     for name, metric in (("chrf", CHRF()), ("sacrebleu", sacrebleu)):
         scores[name] = round(metric.corpus_score(outputs, reference_streams).score, 2)
         scores[f"{name}_signature"] = str(metric.get_signature())
-    return scores | pairs_tally(outputs, references).scores()
+    return scores | pairs_tally(outputs, references).scores() | records.scores(outputs, references)
 
 
 def normalize_texts(

@@ -2,6 +2,8 @@
 
 import json
 
+from bison_jax.runtime.log import printable
+from bison_jax.scoring import records
 from bison_jax.scoring.tally import Scores
 
 
@@ -29,6 +31,12 @@ def as_text(scores: Scores) -> str:
 
     if confusion := scores.get("confusion"):
         paragraphs.append(_confusion_table(confusion))
+
+    if fields := scores.get("fields"):
+        rows = [[printable(key), _format_cell(share)] for key, share in fields.items()]
+        paragraphs.append(_format_table([["field", "right"], *rows]))
+    if mistakes := scores.get("mistakes"):
+        paragraphs.append("\n".join(printable(records.as_words(each)) for each in mistakes))
 
     notes = [f"{name}  {value}" for name, value in scores.items() if isinstance(value, str)]
     if notes:

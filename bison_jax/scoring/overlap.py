@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bison_jax.runtime.imports import import_optional
+from bison_jax.scoring import records
 from bison_jax.scoring.tally import References, Tally
 
 # Thai, Lao, Tibetan, Burmese, Khmer and Japanese kana are written without spaces between words.
@@ -33,8 +34,11 @@ def tally(outputs: Sequence[str], references: References) -> Tally:
 
 
 def is_exact(output: str, golds: Sequence[str]) -> bool:
-    """Returns whether the output equals one of its references, but for white space at the ends."""
-    return output.strip() in [gold.strip() for gold in golds]
+    """Returns whether the output equals one of its references, but for white space at the ends.
+
+    Records are compared by their values.
+    """
+    return output.strip() in [gold.strip() for gold in golds] or records.is_equal(output, golds)
 
 
 def _mean_scores(sums: np.ndarray) -> dict[str, float]:

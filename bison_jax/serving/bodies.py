@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
 
+from bison_jax.data.nested import keys_and_values
 from bison_jax.decoding.controls import CONTROLS
 from bison_jax.errors import suggest
 from bison_jax.serving import limits
@@ -34,8 +35,6 @@ _NEUTRAL_VALUES: dict[str, list[object]] = {
     "top_logprobs": [0],
     "store": [False],
     "modalities": [["text"], []],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
     "functions": [[]],
     "function_call": ["none", "auto"],
 }
@@ -98,6 +97,13 @@ class Generate(ControlsBody):
     sources: NonEmptyTexts
     log_probs: bool = False
 
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _read_objects(cls, sources: object) -> object:
+        if not isinstance(sources, list):
+            return sources
+        return [keys_and_values(x, "sources") if isinstance(x, dict) else x for x in sources]
+
 
 # The body of /score.
 class Score(StrictBody):
@@ -111,6 +117,15 @@ class ResponseFormat(BaseModel):
     type: Literal["text", "json_object", "json_schema"] = "text"
 
 
+class Function(BaseModel):
+    name: str
+
+
+# Only its name is read, since a model makes the calls that it has learnt.
+class Tool(BaseModel):
+    function: Function
+
+
 class OpenAiBody(ControlsBody):
     """Takes OpenAI's fields, and our controls, which its client sends as `extra_body`."""
 
@@ -120,6 +135,8 @@ class OpenAiBody(ControlsBody):
     logprobs: int | bool | None = None
     stream: bool = False
     response_format: ResponseFormat = ResponseFormat()
+    tools: list[Tool] = Field([])
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     # These are accepted, and make no difference.
     model: str = ""
     user: str = ""
@@ -143,8 +160,6 @@ class OpenAiBody(ControlsBody):
     top_logprobs: int = 0
     store: bool = False
     modalities: list[str] = Field(["text"])
-    tools: list[Any] = Field([])
-    tool_choice: str | dict[str, Any] = "none"
     functions: list[Any] = Field([])
     function_call: str | dict[str, Any] = "none"
 
@@ -195,8 +210,9 @@ class Completion(OpenAiBody):
 
 
 class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: Any = Field(description="A text, or a list of parts that are texts.")
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Any = Field(None, description="A text, or a list of parts that are texts.")
+    tool_calls: list[Any] | None = None
 
 
 # The body of /v1/chat/completions.

@@ -11,7 +11,9 @@ from bison_jax.errors import UserError
 from bison_jax.inference import documents
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.model import Model
-from bison_jax.serving.bodies import Chat, Completion, JsonObject, Message, OpenAiBody
+from bison_jax.records import tool_calls
+from bison_jax.records.values import json_text
+from bison_jax.serving.bodies import Chat, Completion, JsonObject, Message, OpenAiBody, Tool
 from bison_jax.serving.engine import Engine
 
 _ID_BYTES = 12
@@ -48,6 +50,10 @@ async def chat(engine: Engine, model_name: str, body: Chat) -> JsonObject:
     for index, generation in enumerate(generations):
         choice = _choice_fields(index, generation)
         choice[message_key] = {"role": "assistant", "content": generation.text}
+        calls = _tool_calls(engine.model, body, generation)
+        if calls:
+            choice[message_key] |= {"content": None, "tool_calls": calls}
+            choice["finish_reason"] = "tool_calls"
         choice["logprobs"] = _chat_logprobs(generation) if body.logprobs else None
         choices.append(choice)
     return {
@@ -58,6 +64,36 @@ async def chat(engine: Engine, model_name: str, body: Chat) -> JsonObject:
         "usage": await asyncio.to_thread(_usage, engine.model, sources, generations),
         "choices": choices,
     }
+
+
+def _tool_calls(model: Model, body: Chat, generation: Generation) -> list[JsonObject]:
+    """Returns the calls that an output makes, unless the request wants it as text.
+
+    A model cannot be steered to other tools, so a call that the request rules out is refused.
+    """
+    is_unasked = not body.tools and body.tool_choice == "auto"
+    wants_text = body.tool_choice == "none" or body.response_format.type != "text"
+    if wants_text or not generation.finished or (is_unasked and not model.codec.field_tokens):
+        return []
+    calls = tool_calls.in_output(generation.text)
+    if not calls and body.tool_choice != "auto":
+        raise UserError("The model called no tool for this message, which tool_choice demands.")
+    offered = [body.tool_choice] if isinstance(body.tool_choice, Tool) else body.tools
+    for call in calls:
+        if offered and call["name"] not in [tool.function.name for tool in offered]:
+            raise UserError(
+                f"The model called {call['name']!r}, which the request does not allow. It knows "
+                "only the tools of its training rows. Offer those, or leave tools out."
+            )
+    return [
+        {
+            "index": index,
+            "id": f"call_{secrets.token_hex(_ID_BYTES)}",
+            "type": "function",
+            "function": {"name": call["name"], "arguments": json_text(call["arguments"])},
+        }
+        for index, call in enumerate(calls)
+    ]
 
 
 def _source_of_chat(model: Model, messages: list[Message]) -> str:
@@ -71,9 +107,12 @@ def _source_of_chat(model: Model, messages: list[Message]) -> str:
 
 async def _generate(engine: Engine, body: OpenAiBody, sources: list[str]) -> list[Generation]:
     """Returns a generation for each choice of the answer, and raises if all of them failed."""
-    writes_json = engine.model.codec.statistics.json_keys is not None
+    writes_json = engine.model.codec.json_keys is not None
     if body.response_format.type != "text" and not writes_json:
         raise UserError("This model was not trained to write JSON. Leave response_format out.")
+    asks_for_tools = body.tools or body.tool_choice not in ("auto", "none")
+    if asks_for_tools and not isinstance(body, Chat):
+        raise UserError("This route has no tools. Leave them out, or use the chat route.")
     controls = body.controls()
     generations: list[Generation] = []
     for generations_of_source in await engine.generate(sources, controls):

@@ -41,7 +41,7 @@ def describe_model(model: Model, name: str) -> JsonObject:
         "source_columns": _columns(model),
         "target_column": settings.target_column,
         "is_editing": statistics.split_above > 0,
-        "json_keys": statistics.json_keys,
+        "json_keys": model.codec.json_keys,
     }
 
 

@@ -80,6 +80,6 @@ class Task:
         golds = [references(group) for group in groups]
         scores = self.metrics(outputs, golds)
         first_golds = [alternatives[0] for alternatives in golds]
-        if self.is_of_pairs and pieces.are_edits(sources, first_golds):
+        if self.is_of_pairs and "field_f1" not in scores and pieces.are_edits(sources, first_golds):
             return scores | {"sari": sari(sources, outputs, golds)}
         return scores

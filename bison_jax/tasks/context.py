@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sacrebleu.metrics import CHRF
 
 from bison_jax.data.examples import Group, references
-from bison_jax.scoring import bleu, lookup, sharc, tally
+from bison_jax.scoring import bleu, lookup, records, sharc, tally
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks.base import Task
 from bison_jax.text.tokenizer import basic_tokens
@@ -26,6 +26,7 @@ def context(
     Besides the outputs' variety and the task's details, they are:
 
     - "intervals": how sure each score is;
+    - "fields" and "mistakes": how each field fares, where the references are records;
     - "copy": the scores of returning each source, for a user's own pairs;
     - "shortcuts": the scores of answering by an example's cue alone, if it has one;
     - "novel": the scores on the sources that are unlike all training sources;
@@ -34,10 +35,12 @@ def context(
     The last three need the training rows.
     """
     sources = [group[0].source for group in groups]
-    counts = task.tally(outputs, [references(group) for group in groups])
+    golds = [references(group) for group in groups]
+    counts = task.tally(outputs, golds)
     scores = _variety(outputs) | task.details(counts)
     scores["intervals"] = tally.intervals(counts)
     if task.is_of_pairs:
+        scores |= records.details(outputs, golds)
         scores["copy"] = task.score(sources, groups)
     if train is None:
         return scores

@@ -17,12 +17,11 @@ def splits(data: DataConfig, rules: formats.RowRules = formats.ROW_RULES) -> Spl
         raise UserError("data.train is not set. Name your file: --config.data.train=FILE.")
     request = ReadRequest(
         source=data.source,
-        target=data.target,
         encoding=data.encoding,
         sheet=data.sheet,
         chat=None if rules.joins_whole_chats else data.chat,
         rules=rules,
-    )
+    ).with_targets(data.target, data.fields, data.lists)
     examples = {}
     for split, path in paths(data).items():
         if path is not None:

@@ -33,7 +33,8 @@ def splits(data: DataConfig, rules: formats.RowRules = formats.ROW_RULES) -> Spl
         names = _split_names(data, builder)
         sources = {split: _examples(builder, name) for split, name in names.items()}
 
-    request = ReadRequest(source=data.source, target=data.target, rules=rules)
+    request = ReadRequest(source=data.source, rules=rules)
+    request = request.with_targets(data.target, data.fields, data.lists)
     class_paths = set(_class_paths(builder.info.features)) if rules.skips_unlabelled else set()
     examples: Splits = {}
     for split, source in sources.items():

@@ -85,6 +85,7 @@ class Tokenizer:
         self.unknown: Any = _ABSENT_TOKEN if has_only_eos else self._token_in_role("unk")
         self.first_mark = _NO_MARKS
         self.phrases: Sequence[bytes] = ()  # their texts, each with the space before it
+        self._spellings: list[bytes] = []  # until they are asked for
 
         algorithm = type(self._backend.model).__name__
         normalizer = self._backend.normalizer
@@ -197,6 +198,13 @@ class Tokenizer:
         if self.keeps_spelling:
             return piece.removeprefix(_SENTENCEPIECE_SPACE).encode()
         return (piece.removeprefix(CONTINUATION) or piece).encode()
+
+    @property
+    def spellings(self) -> list[bytes]:
+        """Lists the `spelling` of every token. The copies of a tokeniser share the list."""
+        if not self._spellings:
+            self._spellings[:] = [self.spelling(token) for token in range(self.size)]
+        return self._spellings
 
     def raw_text(self, token_ids: list[int]) -> str:
         """Decodes tokens as the tokenizers library does, which knows no marks or phrases.

@@ -39,7 +39,8 @@ def train(
     Rows from memory are kept in the workdir, so that the run can be resumed or updated.
     """
     config = _make_config(values, minutes, update)
-    request = ReadRequest("train", config.data.source, config.data.target)
+    request = ReadRequest("train", config.data.source)
+    request = request.with_targets(config.data.target, config.data.fields, config.data.lists)
     # The default workdir is named for the config and the rows, so that the same call resumes.
     digest = hashlib.sha256(repr(config).encode())
     row_files: list[epath.Path] = []

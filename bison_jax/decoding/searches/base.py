@@ -52,7 +52,7 @@ class Search(abc.ABC, Generic[SearchState]):
     def step(self, state: SearchState, prediction: Prediction, key: Array) -> SearchState:
         """Returns the state after the model's answer.
 
-        The prediction's logits and forms have the query's axes. The rest of it has no axis B.
+        The prediction's logits, forms and penalties have the query's axes. The rest has no axis B.
         """
 
     @abc.abstractmethod

@@ -56,7 +56,9 @@ class BeamSearch(Search[BeamState], struct.PyTreeNode):
 
         # 1. Score the continuations [N, C]. A finished hypothesis has one: itself, unchanged.
         allowed_log_probs = functools.partial(self._allowed_log_probs, tokens=tokens, slot=slot)
-        log_probs = jax.vmap(allowed_log_probs)(state.canvases, prediction.logits)
+        log_probs = jax.vmap(allowed_log_probs)(
+            state.canvases, self.uncover.rules.log_probs(prediction)
+        )
         unchanged = jnp.where(jnp.arange(column_count) == 0, 0, -jnp.inf)
         scores = state.scores[:, None] + jnp.where(is_open[:, None], log_probs, unchanged)
 
@@ -105,13 +107,11 @@ class BeamSearch(Search[BeamState], struct.PyTreeNode):
         return ~jax.vmap(self.uncover.done)(state.canvases) & (state.scores > -jnp.inf)
 
     def _allowed_log_probs(
-        self, canvas: Canvas, logits: Float[Array, "1 C"], tokens: Int[Array, "C"], slot: Array
+        self, canvas: Canvas, log_probs: Float[Array, "1 C"], tokens: Int[Array, "C"], slot: Array
     ) -> Float[Array, "C"]:
         """Returns the model's log-probabilities for one hypothesis, with -inf where banned."""
         rules = self.uncover.rules
-        logits = rules.writable(logits, tokens)
-        (allowed,) = rules.allowed(logits, tokens, slot[None], canvas)
+        (allowed,) = rules.allowed(log_probs, tokens, slot[None], canvas)
         if rules.no_repeat_ngram:
             allowed = rules.without_repeats(allowed, tokens, canvas.slot_ids, slot)
-        log_probs = jax.nn.log_softmax(logits[0])
-        return jnp.where((allowed > IMPOSSIBLE) & ~jnp.isnan(log_probs), log_probs, -jnp.inf)
+        return jnp.where(allowed > IMPOSSIBLE / 2, allowed, -jnp.inf)  # NaN is not greater.

@@ -35,8 +35,8 @@ class Forced(Search[ForcedState], struct.PyTreeNode):
         slot = state.canvas.steps
         code = state.target.ids[slot]
         token = token_of(code)
-        (logits,) = self.uncover.rules.writable(prediction.logits, prediction.tokens)
-        code_log_prob = log_prob(logits, prediction.tokens, token)
+        (log_probs,) = self.uncover.rules.log_probs(prediction)
+        code_log_prob = log_prob(log_probs, prediction.tokens, token)
         if prediction.forms is not None:
             code_log_prob += prediction.forms(token[None])[0, form_of(code)]
         canvas = self.uncover.write(state.canvas, slot, code, code_log_prob)

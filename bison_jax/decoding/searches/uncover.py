@@ -70,6 +70,7 @@ class Uncover(Search[Canvas], struct.PyTreeNode):
     def step(self, canvas: Canvas, prediction: Prediction, key: Array) -> Canvas:
         read = self.query(canvas).read
         if self.strategy.needs_all_tokens:
+            assert prediction.penalties is None  # A model of records has no choice of strategy.
             logits = by_token(prediction.logits, prediction.tokens, self.vocab_size)
             prediction = prediction._replace(logits=logits, tokens=jnp.arange(self.vocab_size))
 
@@ -98,20 +99,17 @@ class Uncover(Search[Canvas], struct.PyTreeNode):
         *,
         slots: Int[Array, "K"],
         key: Array,
-        guessed_ids: Int[Array, "T"] | None = None,  # the slots with drafts, if the model saw any
     ) -> tuple[Int[Array, "K"], Float[Array, "K"]]:
         """Returns the codes to write in these slots, and their log-probabilities."""
         tokens = prediction.tokens
-        logits = self.rules.writable(prediction.logits, tokens)
-        # What may stand in a slot can depend on the token before it, which may be a guess.
-        seen_canvas = canvas if guessed_ids is None else canvas._replace(slot_ids=guessed_ids)
-        allowed = self.rules.allowed(logits, tokens, slots, seen_canvas)
+        log_probs = self.rules.log_probs(prediction)
+        allowed = self.rules.allowed(log_probs, tokens, slots, canvas)
 
         is_live = jnp.arange(self.slot_count) < canvas.length
         live_ids = jnp.where(is_live, canvas.slot_ids, self._placeholder)
         picked = self.rules.pick_tokens(allowed, tokens, slots=slots, slot_ids=live_ids, key=key)
         codes, form_log_probs = self.rules.pick_forms(prediction.forms, picked, slots, key)
-        token_log_probs = jax.vmap(log_prob, in_axes=(0, None, 0))(logits, tokens, picked)
+        token_log_probs = jax.vmap(log_prob, in_axes=(0, None, 0))(log_probs, tokens, picked)
         return codes, form_log_probs + token_log_probs
 
     def write(self, canvas: Canvas, slots: Array, codes: Array, log_probs: Array) -> Canvas:

@@ -60,13 +60,10 @@ class DraftAndVerify(Search[DraftState], struct.PyTreeNode):
 
     def step(self, state: DraftState, prediction: Prediction, key: Array) -> DraftState:
         canvas = state.canvas
-        query = self.query(state)
-        slots = query.read
+        slots = self.query(state).read
 
         # 1. Pick each slot's token, as if the guesses before it were right.
-        codes, log_probs = self.uncover.pick(
-            canvas, prediction, slots=slots, key=key, guessed_ids=query.slot_ids
-        )
+        codes, log_probs = self.uncover.pick(canvas, prediction, slots=slots, key=key)
 
         # 2. Accept them up to the first that differs from its guess, or that ends the output.
         goes_on = (codes == state.guesses) & (codes != self.uncover.rules.special.sep)

@@ -3,7 +3,7 @@
 //
 //   node bison.mjs < sources.txt                writes a row of JSON for each line
 //   await (await load(folder)).generate([...])  gives objects with text, finished, truncated,
-//                                               p_correct and error
+//                                               p_correct, error and, for a record, value
 //
 // It does what bison.py does, and must give a text the same codes.
 
@@ -497,6 +497,126 @@ function longestRun(source, output, { sourceStart, sourceEnd, outputStart, outpu
   return best;
 }
 
+// ---- Records ----
+// records/assembling.py, which bison.py holds, explains the rules. An object is a Map here, which
+// keeps the order of its keys, and any other value but a list is its JSON text.
+
+const ITEM = 0;
+const ANY_KEY = 1;
+const CHECKSUM_FACTOR = 257;
+const CHECKSUM_MODULUS = 1_048_573;
+const JSON_NUMBER = /^(-?)0*([0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)/;
+
+// Makes the text of a record from the codes that a model wrote.
+class Records {
+  constructor(schema, codec, firstToken) {
+    this.schema = schema;
+    this.codec = codec;
+    this.firstToken = firstToken;
+    this.shapes = new Map(schema.shapes.map((shape) => [JSON.stringify(shape.path), shape]));
+  }
+
+  textOf(codes) {
+    const entries = [];
+    for (const code of codes) {
+      const field = this.schema.fields[tokenOf(code) - this.firstToken];
+      if (field) entries.push({ field, codes: [] });
+      else entries.at(-1)?.codes.push(code);
+    }
+    if (entries[0]?.field.kind === "plain") return this.codec.decode(entries[0].codes);
+    const root = newNode();
+    for (const entry of entries) this.#add(root, entry.field, this.codec.decode(entry.codes));
+    root.kind ??= this.schema.is_list ? "list" : "object";
+    return this.#laidOut(this.#valueOf(root, []), 0);
+  }
+
+  #add(root, { path, kind, constant }, text) {
+    const beginsMember = kind === "key" || path.at(-1) === ITEM;
+    let node = root;
+    for (const [index, step] of path.entries()) {
+      node.kind ??= step === ITEM ? "list" : "object";
+      if ((node.kind === "list") !== (step === ITEM)) return;
+      const earlier = node.children.findLast((child) => child.step === step);
+      const isNew = !earlier || (beginsMember && index === path.length - 1);
+      if (isNew) node.children.push(newNode(step));
+      node = isNew ? node.children.at(-1) : earlier;
+    }
+    const number = text.replaceAll(" ", "").match(JSON_NUMBER);
+    if (kind === "key") node.name = text;
+    else if (kind === "object" || kind === "list") node.kind ??= kind;
+    else if (kind === "constant") node.values.push(this.#constant(constant));
+    else if (kind !== "number") node.values.push(this.#quoted(text));
+    else if (number) node.values.push(number[1] + number[2]);
+  }
+
+  #valueOf(node, path) {
+    if (!node.kind) {
+      return node.values.length > 1 && this.#shape(path).repeats ? node.values : node.values[0];
+    }
+    const children = node.children.filter((child) => child.kind || child.values.length > 0);
+    if (node.kind === "list") return children.map((child) => this.#valueOf(child, [...path, ITEM]));
+
+    const { keys } = this.#shape(path);
+    const members = new Map();
+    for (const child of children) {
+      const name = child.step === ANY_KEY ? child.name : child.step;
+      if (members.has(name)) continue;
+      if (child.step === ANY_KEY && !this.#isKnownSpelling(name, path)) continue;
+      members.set(name, this.#valueOf(child, [...path, child.step]));
+    }
+    for (const key of keys) {
+      const fallback = this.#shape([...path, key]).default;
+      if (fallback && !members.has(key)) members.set(key, fallback);
+    }
+    if (!this.schema.has_key_order) return members;
+    const rank = (name) => [...keys, ANY_KEY].indexOf(keys.includes(name) ? name : ANY_KEY);
+    return new Map([...members].sort(([first], [second]) => rank(first) - rank(second)));
+  }
+
+  #isKnownSpelling(name, path) {
+    let checksum = 0;
+    for (const byte of new TextEncoder().encode(name)) {
+      checksum = (checksum * CHECKSUM_FACTOR + byte + 1) % CHECKSUM_MODULUS;
+    }
+    const isShown = this.#shape([...path, ANY_KEY]).checksums?.includes(checksum) ?? true;
+    return isShown && !this.#shape(path).keys.includes(name);
+  }
+
+  #shape(path) {
+    return this.shapes.get(JSON.stringify(path)) ?? { keys: [] };
+  }
+
+  #constant(json) {
+    return json.startsWith('"') ? this.#quoted(JSON.parse(json)) : json;
+  }
+
+  #quoted(text) {
+    const escaped = (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, "0")}`;
+    let json = JSON.stringify(text);
+    if (this.schema.style.escapes_unicode) json = json.replace(/[^ -~]/g, escaped);
+    return this.schema.style.escapes_slashes ? json.replaceAll("/", "\\/") : json;
+  }
+
+  #laidOut(value, depth) {
+    if (typeof value === "string") return value;
+    const { comma, colon, indent } = this.schema.style;
+    const isList = Array.isArray(value);
+    const inner = (member) => this.#laidOut(member, depth + 1);
+    const named = ([key, member]) => this.#quoted(key) + colon + inner(member);
+    const parts = isList ? value.map(inner) : [...value].map(named);
+    let text = parts.join(comma);
+    if (indent !== null && parts.length > 0) {
+      const newLine = `\n${indent.repeat(depth + 1)}`;
+      text = `${newLine}${parts.join(comma + newLine)}\n${indent.repeat(depth)}`;
+    }
+    return isList ? `[${text}]` : `{${text}}`;
+  }
+}
+
+function newNode(step) {
+  return { step, kind: null, values: [], children: [], name: "" };
+}
+
 // ---- Generating ----
 
 // All models share one runtime, which can do one thing at a time.
@@ -516,6 +636,8 @@ class Model {
     this.settings = settings;
     this.patterns = compilePatterns(settings.patterns);
     this.codec = new Forms(tokenizer, settings, this.patterns);
+    const { records, first_phrase: firstToken } = settings;
+    this.records = records && new Records(records, this.codec, firstToken);
     const fits = (text) => this.codec.encode(text).length <= settings.source_tokens;
     this.splitter = new Splitter(settings.splitting, this.patterns, fits);
   }
@@ -568,6 +690,7 @@ class Model {
     const piece = this.codec.encode(text);
     const fitted = cut === "start" ? piece.slice(-maxTokens) : piece.slice(0, maxTokens);
     const output = await this.#writeCodes(fitted);
+    if (this.records) return { ...output, text: this.records.textOf(output.codes) };
     const codes = output.finished
       ? undoDoubtfulEdits(fitted, output, this.codec, this.settings.caution)
       : output.codes;
@@ -580,9 +703,11 @@ class Model {
     const text = gaps.map((gap, index) => gap + (outputs[index]?.text ?? "")).join("");
     if (outputs.length === 0) return { text, finished: true, truncated, p_correct: null, error };
     const jsonKeys = this.settings.json_keys;
-    if (jsonKeys && !isValidJson(text, jsonKeys)) return failure(INVALID_JSON);
+    if (jsonKeys && !this.records && !isValidJson(text, jsonKeys)) return failure(INVALID_JSON);
     const finished = outputs.every((output) => output.finished);
-    return { text, finished, truncated, p_correct: this.#pCorrect(outputs), error };
+    const generation = { text, finished, truncated, p_correct: this.#pCorrect(outputs), error };
+    if (jsonKeys && isValidJson(text, [])) generation.value = JSON.parse(text);
+    return generation;
   }
 
   // Returns the output for the codes of one piece. If it loops, there is a second try.
@@ -799,8 +924,8 @@ async function main() {
       process.exit(ERROR_STATUS);
     }
     const source = number === 1 ? line.replace(/^\ufeff/, "") : line;
-    const [{ text, finished, truncated, p_correct, error }] = await model.generate([source]);
-    const row = { source, output: text, finished, truncated, p_correct };
+    const [{ text, finished, truncated, p_correct, error, value }] = await model.generate([source]);
+    const row = { source, output: text, finished, truncated, p_correct, value };
     if (error) {
       row.output = null;
       row.error = error;

@@ -1,7 +1,8 @@
 """Runs the model in this folder. It needs Python 3.10 or later, and requirements.txt.
 
 python bison.py < sources.txt      writes a row of JSON for each line
-bison.load(folder).generate([...]) gives objects with text, finished, truncated, p_correct and error
+bison.load(folder).generate([...]) gives objects with text, finished, truncated, p_correct, error
+                                   and value
 
 In an exported folder, this file holds its own copy of the modules of bison_jax that it uses.
 """
@@ -19,6 +20,9 @@ import onnxruntime
 import tokenizers
 
 from bison_jax.inference.calibration import Calibration
+from bison_jax.records.assembling import entries_of, record_text
+from bison_jax.records.schema import Schema
+from bison_jax.records.values import python_value
 from bison_jax.text.caution import Caution, undo_doubtful_edits
 from bison_jax.text.codes import token_of
 from bison_jax.text.forms import Forms
@@ -45,6 +49,7 @@ class Generation(NamedTuple):
     p_correct: float | None = None  # the chance that it is exactly right, if dev could tell
     error: str | None = None  # why there is no output
     truncated: bool = False  # true if the source was cut
+    value: Any = None  # the text parsed, if it is a record
 
 
 class PieceOutput(NamedTuple):
@@ -106,6 +111,8 @@ class Model:
         tokenizer = ExportedTokenizer(folder, self.settings)
         unit_pattern = self.settings["patterns"]["unit"]
         self.codec = Forms(tokenizer, bool(self.settings["in_letters"]), unit_pattern)
+        records = self.settings["records"]
+        self.schema = Schema.from_json(records) if records else None
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or self.settings["threads"]
@@ -178,10 +185,12 @@ class Model:
 
         # 3. Check the whole.
         json_keys = self.settings["json_keys"]
-        if json_keys is not None and fault(text, json_keys):
+        if json_keys is not None and not self.schema and fault(text, json_keys):
             return _failure(_INVALID_JSON)
         finished = all(output.finished for output in outputs)
-        return Generation(text, finished, self._p_correct(outputs), truncated=bool(too_long))
+        value = None if json_keys is None else python_value(text)
+        p_correct = self._p_correct(outputs)
+        return Generation(text, finished, p_correct, truncated=bool(too_long), value=value)
 
     def _fits(self, text: str) -> bool:
         max_tokens: int = self.settings["source_tokens"]
@@ -189,6 +198,10 @@ class Model:
 
     def _text_of(self, piece: list[int], output: PieceOutput) -> str:
         codes = output.codes
+        if self.schema:
+            first_token = self.settings["first_phrase"]
+            entries = entries_of(codes, first_token, self.schema, self.codec.decode)
+            return record_text(entries, self.schema)
         if output.finished:
             caution = Caution(**self.settings["caution"])
             codes, _ = undo_doubtful_edits(
@@ -249,6 +262,8 @@ def _as_row(source: str, generation: Generation) -> dict[str, Any]:
     if generation.error:
         row["output"] = None
         row["error"] = generation.error
+    if generation.value is not None:
+        row["value"] = generation.value
     return row
 
 

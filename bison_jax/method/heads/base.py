@@ -18,6 +18,15 @@ SourceFeatures = dict[str, Any]
 SOURCE_STATES = "source_states"  # Under this name a head keeps the states themselves.
 
 
+class Bonuses(NamedTuple):
+    """An outer head gives the pointer these, to add to its scores and log-probabilities."""
+
+    positions: Float[Array, "B K S"]
+    last_tokens: Float[Array, "B K F"]  # for the last F tokens of the vocabulary
+    closing: Float[Array, "B K 1"]
+    closing_token: int
+
+
 class HeadInput(NamedTuple):
     """A head is given this much of one pass."""
 
@@ -27,6 +36,7 @@ class HeadInput(NamedTuple):
     source_features: SourceFeatures
     states: Float[Array, "B K H"]  # of the slots that are read
     tracks: Tracks  # of the same slots
+    bonuses: Bonuses | None = None
 
 
 @dataclass(frozen=True)

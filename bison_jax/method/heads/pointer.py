@@ -117,6 +117,8 @@ class Pointer(Wrapper):
         queries = linear(config, inputs.states, params[_NAME]["query"]) / math.sqrt(config.width)
         sign_scores = self._sign_scores(params, inputs, positions)
         content_scores = product(config, "bkh,bsh->bks", queries, keys)
+        if inputs.bonuses is not None:
+            sign_scores += inputs.bonuses.positions
         # The closing [SEP] can be pointed at, which is how a copy ends. [CLS] cannot.
         can_be_copied = (positions > 0) & (positions < inputs.sources.lengths[:, None])
         return jnp.where(can_be_copied[:, None], content_scores + sign_scores, IMPOSSIBLE)
@@ -159,11 +161,25 @@ class Pointer(Wrapper):
         feed = linear(inputs.config, pointed_at, params[_NAME]["feed"])
         return inputs._replace(states=inputs.states + feed)
 
+    def _with_bonuses(
+        self, log_probs: Array, last_tokens: Array, closing: Array, inputs: HeadInput
+    ) -> Array:
+        """Adds the tokens' bonuses to their columns of the vocabulary head."""
+        assert inputs.bonuses is not None
+        column_count = log_probs.shape[-1]
+        closing_column, _ = self.inner.columns(jnp.array(inputs.bonuses.closing_token))
+        padding = [(0, 0)] * (log_probs.ndim - 1) + [(column_count - last_tokens.shape[-1], 0)]
+        is_closing = jnp.arange(column_count) == closing_column
+        return log_probs + jnp.where(is_closing, closing, jnp.pad(last_tokens, padding))
+
     def predict(self, params: Params, inputs: HeadInput) -> Prediction:
         sources = inputs.sources
         scores = self.copy_scores(params, inputs)
         prediction = self.inner.predict(params, self._vocabulary_input(params, inputs, scores))
         log_probs = row_log_softmax(prediction.logits)
+        if inputs.bonuses is not None:
+            bonuses = inputs.bonuses
+            log_probs = self._with_bonuses(log_probs, bonuses.last_tokens, bonuses.closing, inputs)
         tokens = prediction.tokens
         columns, has_column = self.inner.columns(sources.ids)
 
@@ -186,8 +202,7 @@ class Pointer(Wrapper):
         scores = self.copy_scores(params, inputs)
         holds_target = inputs.sources.ids[:, None] == targets.ids[..., None]
         log_copied = jax.nn.logsumexp(jnp.where(holds_target, scores, IMPOSSIBLE), axis=2)
-        # The vocabulary head has the weight 1 in all, and softplus(x) is log(1 + exp(x)).
-        log_total = jax.nn.softplus(jax.nn.logsumexp(scores, axis=2))
+        log_all_copies = jax.nn.logsumexp(scores, axis=2)
 
         columns, has_column = self.inner.columns(targets.ids)
         can_be_copied = log_copied > IMPOSSIBLE / 2
@@ -196,18 +211,26 @@ class Pointer(Wrapper):
         def slot_losses(
             head_params: Params, slot_inputs: tuple[Array, ...], labels: tuple[Array, Array]
         ) -> Array:
-            states, log_copied, log_total = slot_inputs
+            states, log_copied, log_all_copies, *bonuses = slot_inputs
             columns, has_column = labels
             logits = masked_lm.logits(inputs.config, head_params, states)
-            log_probs = -optax.softmax_cross_entropy_with_integer_labels(logits, columns)
+            log_weight: Array | float = 0.0  # of the vocabulary head, in all
+            if bonuses:
+                logits = self._with_bonuses(row_log_softmax(logits), bonuses[0], bonuses[1], inputs)
+                log_weight = jax.nn.logsumexp(logits, axis=-1)
+            log_total = jnp.logaddexp(log_all_copies, log_weight)
+            log_probs = log_weight - optax.softmax_cross_entropy_with_integer_labels(
+                logits, columns
+            )
             log_probs = jnp.where(has_column, log_probs, IMPOSSIBLE)
             return log_total - jnp.logaddexp(log_probs, log_copied)
 
         states = self._vocabulary_input(params, inputs, scores).states
+        bonuses = (inputs.bonuses.last_tokens, inputs.bonuses.closing) if inputs.bonuses else ()
         total = sum_over_slots(
             slot_losses,
             self.inner.logit_params(params),
-            (states, log_copied, log_total),
+            (states, log_copied, log_all_copies, *bonuses),
             (columns, has_column),
             carries_loss,
         )

@@ -1,7 +1,14 @@
 """A hint is added to the embeddings, and tells the encoder what it would be slow to work out."""
 
 from bison_jax.codec import Codec
-from bison_jax.method.hints import cursor_word, field_signs, form_signs, token_before, unwritten
+from bison_jax.method.hints import (
+    cursor_word,
+    field_in_hand,
+    field_signs,
+    form_signs,
+    token_before,
+    unwritten,
+)
 from bison_jax.method.hints.base import Hint
 
 HINTS: list[type[Hint]] = [
@@ -10,6 +17,7 @@ HINTS: list[type[Hint]] = [
     form_signs.FormSigns,
     token_before.TokenBefore,
     unwritten.Unwritten,
+    field_in_hand.FieldInHand,
 ]
 
 

@@ -33,6 +33,7 @@ def parents_code(config: Config, parent: Settings | None) -> Iterator[Choice]:
         return
     values: dict[str, object] = {
         "data.marks": parent.exact_text and parent.marks,
+        "data.records": parent.records,
         "data.letters": parent.letters,
         "data.phrases": parent.phrases,
     }

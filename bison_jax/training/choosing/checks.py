@@ -115,9 +115,14 @@ def _unused_by_data(config: Config) -> Iterator[_Unused]:
     if TASKS[data.task].is_of_pairs:
         yield ["data.seed"], "on pairs, whose split goes by a hash. The run's seed is train.seed"
     else:
-        yield ["data.source", "data.target", "data.sheet"], f"with data.task={data.task}"
+        keys = ["data.source", "data.target", "data.fields", "data.lists", "data.sheet"]
+        yield keys, f"with data.task={data.task}"
     if data.task == "tfds":
         yield ["data.encoding", "data.sheet"], "with data.task=tfds"
+    if data.fields:
+        yield ["data.target"], "beside data.fields"
+    if data.records and data.phrases:
+        yield ["data.phrases"], "with data.records"
     if not data.exact_text:
         yield ["data.marks"], "without data.exact_text"
     has_forms = data.exact_text and not data.marks

@@ -108,7 +108,7 @@ def encoder(config: Config, facts: Facts) -> Iterator[Choice]:
 def _with_the_smallest(config: Config, facts: Facts) -> Config:
     """Returns the config as it would be with the smallest encoder, whose tokens are counted."""
     trial = with_values(config, {"model.name": ENCODERS["English"][0].name})
-    for rule in (tokens.letters, tokens.phrases):
+    for rule in (tokens.records, tokens.letters, tokens.phrases):
         for choice in rule(trial, facts):
             trial, _ = apply(choice, trial)
     return trial
@@ -135,7 +135,7 @@ def _enough_examples(trial: Config, facts: Facts, kind: str) -> int:
         return min(in_enough_epochs, _MAX_EXAMPLES_FOR_UNCOPIED)
     is_rewording = (
         kind == "English"
-        and not trial.data.phrases
+        and not (trial.data.phrases or trial.data.records)
         and profile.texts.median_target_words >= _MIN_WORDS_OF_A_SENTENCE
         and not profile.texts.targets_are_edits
     )

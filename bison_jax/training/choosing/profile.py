@@ -21,6 +21,7 @@ from bison_jax.data.examples import Example, chat_parts_of, references, sample_o
 from bison_jax.inference.assembly import assemble, read_network
 from bison_jax.inference.saved_model import SavedModel
 from bison_jax.models import hub
+from bison_jax.records.values import parse_record
 from bison_jax.settings import Settings
 from bison_jax.text import fit, pieces, privacy
 from bison_jax.text.codes import token_of
@@ -67,6 +68,13 @@ class TextFacts:
         return len(set(self.targets)) / len(self.targets)
 
     @cached_property
+    def record_share(self) -> float:
+        """Returns the share of records among the targets that are not empty."""
+        whole_rows = self._rows[:: math.ceil(len(self._rows) / _SAMPLE_ROWS)]
+        targets = [row.target for row in whole_rows if row.target]
+        return sum(parse_record(target) is not None for target in targets) / max(len(targets), 1)
+
+    @cached_property
     def targets_are_edits(self) -> bool:
         return pieces.are_edits(self.sources, self.targets)
 
@@ -95,6 +103,8 @@ class TokenFacts:
     def uncopied_per_target(self) -> float:
         """Returns how many of a target's tokens its source lacks, on average."""
         sources, targets = self._encoded_sample
+        field_tokens = self._codec.field_tokens
+        targets = [[code for code in codes if code not in field_tokens] for codes in targets]
         return _count_uncopied(sources, targets) / len(targets)
 
     @cached_property

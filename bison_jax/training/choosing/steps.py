@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from bison_jax.config import Config
-from bison_jax.data.buckets import MAX_BUCKETS, MIN_BUCKETS
+from bison_jax.data.buckets import MAX_BUCKETS
 from bison_jax.training.choosing.basics import is_one_stream
 from bison_jax.training.choosing.facts import Facts, Machine, Timing
 from bison_jax.training.choosing.recipe import Choice
@@ -81,6 +81,11 @@ def optimizer(config: Config, facts: Facts) -> Iterator[Choice]:
         yield Choice({"train.optimizer": "muon"}, reason)
     else:
         yield Choice({"train.optimizer": "adam"}, "Adam is the optimiser of the paper.")
+
+
+def selection(config: Config, facts: Facts) -> Iterator[Choice]:
+    if config.data.records and "dev" in facts.profile.held_out:
+        yield Choice({"train.select": "exact_match"}, "A record is of use only if all is right.")
 
 
 def scored_examples(config: Config, facts: Facts) -> Iterator[Choice]:
@@ -175,4 +180,4 @@ def bucket_count(config: Config, facts: Facts) -> int:
     examples = train.steps * train.batch_size if train.steps else train.epochs * facts.profile.rows
     encoder = facts.profile.encoder(config)
     count = math.sqrt(examples * encoder.layers * encoder.width**2 / _WORK_OF_A_COMPILATION)
-    return min(max(int(count), MIN_BUCKETS), MAX_BUCKETS)
+    return min(max(int(count), 1), MAX_BUCKETS)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from bison_jax.codec import codec_class
 from bison_jax.config import Config, with_values
+from bison_jax.errors import UserError
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.tasks import TASKS
 from bison_jax.training.choosing.basics import is_one_stream
@@ -26,10 +27,38 @@ def chat_parts(config: Config, facts: Facts) -> Iterator[Choice]:
     yield Choice({"data.chat": facts.profile.texts.chat_parts}, reason)
 
 
+def records(config: Config, facts: Facts) -> Iterator[Choice]:
+    if facts.parent and config.data.records != facts.parent.records:
+        raise UserError("A child writes records only if its parent did. Unset data.records.")
+    if config.data.records and not can_write_records(config):
+        raise UserError(
+            "Records need one stream, forms and the pointer, without model.decisions. Leave those "
+            "keys as they were, or train a new model with --config.data.records=false."
+        )
+    if config.data.records is not None:
+        return
+    if can_write_records(config) and facts.profile.texts.record_share > 0.5:
+        reason = "The targets are records, so the model writes their fields, and code the JSON."
+        yield Choice({"data.records": True}, reason, is_logged=True)
+    else:
+        yield Choice({"data.records": False}, "The targets are written as text.")
+
+
+def can_write_records(config: Config) -> bool:
+    settings = effective_settings(with_values(config, {"data.records": False}))
+    has_forms = codec_class(settings).has_forms
+    is_default_recipe = settings.kind == "bison" and settings.pointer and not settings.decisions
+    return has_forms and is_default_recipe and is_one_stream(config) and _is_of_pairs(config)
+
+
+def _is_of_pairs(config: Config) -> bool:
+    return TASKS[config.data.task].is_of_pairs
+
+
 def letters(config: Config, facts: Facts) -> Iterator[Choice]:
     if config.data.letters is not None:
         return
-    if _may_add_tokens(config) and _suits_letters(config, facts):
+    if _may_add_tokens(config) and not config.data.records and _suits_letters(config, facts):
         reason = "Each letter is a token, which suits short texts from which little is copied."
         yield Choice({"data.letters": True}, reason, is_logged=True)
     else:
@@ -51,7 +80,7 @@ def phrases(config: Config, facts: Facts) -> Iterator[Choice]:
     if config.data.phrases is not None:
         return
     saving = 0.0
-    if _may_add_tokens(config):
+    if _may_add_tokens(config) and not config.data.records:
         with_phrases = with_values(config, {"data.phrases": True})
         saving = facts.profile.tokens(with_phrases).phrase_saving
     if saving >= _MIN_PHRASE_SAVING:
@@ -64,7 +93,7 @@ def phrases(config: Config, facts: Facts) -> Iterator[Choice]:
 def _may_add_tokens(config: Config) -> bool:
     """Tells whether letters and phrases are open to a run: the default recipe on a user's pairs."""
     has_forms = codec_class(effective_settings(config)).has_forms
-    return has_forms and is_one_stream(config) and TASKS[config.data.task].is_of_pairs
+    return has_forms and is_one_stream(config) and _is_of_pairs(config)
 
 
 def length_limits(config: Config, facts: Facts) -> Iterator[Choice]:

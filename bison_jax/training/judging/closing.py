@@ -10,7 +10,6 @@ from bison_jax.runtime import hosts
 from bison_jax.scoring import accepting
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks.context import context
-from bison_jax.text import records
 from bison_jax.training.judging import model_card, selection
 from bison_jax.training.judging.scorer import HeldOut, score
 from bison_jax.training.running.history import as_record, scores_of
@@ -100,7 +99,7 @@ def with_context(
     held_out: dict[str, HeldOut],
     train: list[Example],
 ) -> dict[str, Scores]:
-    """Adds the baselines, the scores of JSON fields, and the share that needs no reading."""
+    """Adds the baselines, and the share that needs no reading."""
     codec = run.model.codec
     results = dict(results)
     threshold = None
@@ -113,8 +112,6 @@ def with_context(
         # A checkpoint sorts the scores by name. A resumed run is to write the same file.
         scores = json.loads(json.dumps(results[split], sort_keys=True))
         scores |= context(codec.task, outputs, groups, lambda: train)
-        if codec.statistics.json_keys is not None:
-            scores |= records.scores(outputs, golds)
         judged = accepting.judge_outputs([row.get("p_correct") for row in rows], outputs, golds)
         if split == "dev":
             threshold = accepting.threshold(judged)

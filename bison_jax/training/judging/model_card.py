@@ -12,7 +12,16 @@ from bison_jax.training.judging import selection
 from bison_jax.training.running.preparing import Prepared
 from bison_jax.training.start import backbone_name
 
-_SCORES = ("micro_accuracy", "macro_accuracy", "chrf", "sacrebleu", "bleu_4", "exact_match", "sari")
+_SCORES = (
+    "micro_accuracy",
+    "macro_accuracy",
+    "chrf",
+    "sacrebleu",
+    "bleu_4",
+    "exact_match",
+    "field_f1",
+    "sari",
+)
 _USAGE = """\
 ## How to use it
 
@@ -38,6 +47,7 @@ Read these before you share it. The licences of the encoder and of the data may 
 | `spelling.json`, if it is there | words and word pairs in the targets of three or more sources |
 | `vocabulary.json`, if it is there | tokens of the targets that come with three or more sources |
 | `phrases.json`, if it is there | runs of tokens in the targets of three or more sources |
+| `records.json`, if it is there | keys and labels of three or more sources; checksums of others |
 | `guide.json`, if it is there | tokens that follow others in targets of three or more sources |
 | `bison.json` | the names of the columns, common keys of JSON targets, and any fixed answers |
 | the weights | which tokens come with three or more sources, and any targets learnt by heart |

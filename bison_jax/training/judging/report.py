@@ -14,6 +14,7 @@ from sacrebleu.metrics import CHRF
 from bison_jax.formats import predictions_file
 from bison_jax.runtime.log import printable
 from bison_jax.runtime.storage import read_json_lines
+from bison_jax.scoring import records
 from bison_jax.scoring.overlap import is_exact
 from bison_jax.scoring.tally import Scores
 from bison_jax.training import updating
@@ -25,7 +26,7 @@ _LINE_WIDTH = 100
 _TITLE_WIDTH = 36
 _CELL_WIDTH = 13
 _MAX_PARAGRAPH_CHARACTERS = 2000
-_MAX_FIELD_NAME_CHARACTERS = 30
+_MISTAKES_SHOWN = 4
 
 _MAX_SHORT_TARGET_CHARACTERS = 30  # Targets up to this median length are judged by exact match.
 _MIN_EXAMPLES_FOR_A_FIRM_SCORE = 100
@@ -60,6 +61,7 @@ def text(workdir: str | os.PathLike[str], results: dict[str, Scores]) -> str:
         *_score_table(split, scores, score_names),
         *_changes_from_parent(results, main_score),
         *_wrap(" ".join(_sentences_on_trust(scores, split))),
+        *_mistakes_in_fields(scores),
         *_worst_outputs(predictions),
         "",
         *_advice(scores, main_score, history, os.fspath(workdir)),
@@ -71,7 +73,9 @@ def text(workdir: str | os.PathLike[str], results: dict[str, Scores]) -> str:
 def suited_scores(scores: Scores, targets: list[str]) -> list[str]:
     """Returns the names of the scores to show. The one that suits the task best comes first."""
     lengths = [len(target) for target in targets]
-    if "valid_json" in scores or statistics.median(lengths) <= _MAX_SHORT_TARGET_CHARACTERS:
+    if "field_f1" in scores:
+        return ["exact_match", "field_f1", "valid_json"]
+    if statistics.median(lengths) <= _MAX_SHORT_TARGET_CHARACTERS:
         return ["exact_match", "chrf"]
     if "sari" in scores:
         return ["sari", "exact_match", "chrf"]
@@ -149,14 +153,6 @@ def _sentences_on_trust(scores: Scores, split: str) -> Iterator[str]:
     if scores["examples"] < _MIN_EXAMPLES_FOR_A_FIRM_SCORE:
         yield "So few examples give only a rough score."
 
-    fields = scores.get("fields")
-    if fields:
-        weakest = min(fields, key=fields.get)
-        yield (
-            f"{scores['valid_json']:.0f}% are valid JSON, and the weakest field is "
-            f"{weakest[:_MAX_FIELD_NAME_CHARACTERS]!r}, with {fields[weakest]:.0f}%."
-        )
-
     accepted = scores.get("accepted")
     if not accepted:
         yield "No share of the outputs is exactly right 95 times in 100, so read each before use."
@@ -168,6 +164,15 @@ def _sentences_on_trust(scores: Scores, split: str) -> Iterator[str]:
             f"{accepted['share']:.0f}% of {split}, and {accepted['precision']:.0f}% of them are "
             "exactly right."
         )
+
+
+def _mistakes_in_fields(scores: Scores) -> Iterator[str]:
+    mistakes = scores.get("mistakes")
+    if mistakes:
+        yield ""
+        yield "The fields that go wrong most often:"
+        for mistake in mistakes[:_MISTAKES_SHOWN]:
+            yield from _wrap(records.as_words(mistake), label="- ", max_lines=1)
 
 
 def _worst_outputs(predictions: list[dict[str, Any]]) -> Iterator[str]:

@@ -25,7 +25,8 @@ from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.placeholders import teaches_every_token
 from bison_jax.runtime import devices
 from bison_jax.tasks.splits import Splits
-from bison_jax.text import fit, privacy, records
+from bison_jax.text import fit, privacy
+from bison_jax.text.json_keys import keys_of
 from bison_jax.training.choosing.choose import choose, choose_basics
 from bison_jax.training.choosing.facts import gather_facts
 from bison_jax.training.choosing.recipe import Recipe
@@ -75,9 +76,9 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
     strategies.resolve(config.decode.strategy)  # A typo shows before the wait for the tokens.
     start = open_start(config, parent or find_parent(config))
 
-    # 1. The codec learns its phrases or its spelling, and the texts become tokens.
+    # 1. The codec learns its fields, phrases or spelling, and the texts become tokens.
     source_numbers = _source_numbers(rows, rules)
-    codec = start.model.codec.fit(privacy.one_per_source(rows, source_numbers))
+    codec = start.model.codec.fit_to_all(rows, source_numbers)
     _warn_of_an_unsuitable_tokenizer(recipe, codec, rows)
     corpora = {split: tokenize(examples, codec) for split, examples in data.items()}
 
@@ -200,10 +201,10 @@ def _statistics(
     parent: SavedModel | None,
 ) -> DataStatistics:
     json_keys = None
-    if codec.has_forms and not codec.answers:
-        json_keys = records.keys_of(references(rows), source_numbers)
+    if codec.has_forms and not (codec.answers or codec.field_tokens):
+        json_keys = keys_of(references(rows), source_numbers)
     is_one_text = codec.task.is_of_pairs and len(codec.settings.source_columns) == 1
-    may_split = is_one_text and not codec.answers and json_keys is None
+    may_split = is_one_text and not (codec.answers or codec.field_tokens) and json_keys is None
     lengths = (train.sources.lengths, train.targets.lengths)
     statistics = DataStatistics.measure(rows, lengths, may_split)
     if statistics.split_above:

@@ -31,7 +31,9 @@ def rare_tokens(codec: Codec, train: Corpus, source_numbers: np.ndarray) -> np.n
         return train.sources.tokens(row) + train.targets.tokens(row)
 
     common = privacy.safe_to_save(tokens_of, source_numbers)
-    return ~np.isin(np.arange(codec.size), [*common, *codec.special, *codec.label_tokens])
+    return ~np.isin(
+        np.arange(codec.size), [*common, *codec.special, *codec.label_tokens, *codec.field_tokens]
+    )
 
 
 def outlying_rows(

@@ -1,4 +1,4 @@
-"""A model whose targets are JSON hands back no other output as a success."""
+"""A model that spells its JSON out hands back no other output as a success."""
 
 from dataclasses import replace
 
@@ -8,7 +8,7 @@ import pytest
 import bison_jax
 from bison_jax.inference.decoder import Decoder
 from bison_jax.inference.jobs import Output
-from bison_jax.text import records, strict_json
+from bison_jax.text import json_keys, strict_json
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_a_fault_is_named(text, fault):
 
 
 def keys_of(targets):
-    return records.keys_of(targets, np.arange(len(targets)))
+    return json_keys.keys_of(targets, np.arange(len(targets)))
 
 
 def test_only_common_keys_are_kept_and_only_where_the_others_are_few():
@@ -36,11 +36,6 @@ def test_only_common_keys_are_kept_and_only_where_the_others_are_few():
     assert keys_of([*usual, '{"secret": 1}', "broken"]) == ["a"]
     assert keys_of([f'{{"{n}": 1}}' for n in range(9)] + usual) == []
     assert keys_of(["text"] * 9 + usual) is None
-
-
-def test_each_field_is_scored_where_either_side_has_it():
-    found = records.scores(['{"a": 1, "b": 2}', ""], [['{"a": 1}'], ['{"a": null}']])
-    assert found == {"valid_json": 50, "fields": {"a": 50, "b": 0}}
 
 
 def test_the_best_sound_beam_is_taken_and_else_there_is_an_error(trained, monkeypatch):

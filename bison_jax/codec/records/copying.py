@@ -1,0 +1,95 @@
+"""Finds a record's values in its source, and learns from that how each field is copied."""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from bison_jax.codec.records.token_classes import EXPONENT, POINT, cuts_of
+from bison_jax.text.codes import GLUED, form_of, token_of
+
+_MIN_COPIED_SHARE_FOR_TAGS = 0.5  # of a field's tokens
+_MIN_SHARE_OF_RUNS = 0.97  # of a field's values
+
+# How much a value is expected to be one unbroken run of the source.
+FREE = 0
+MOSTLY_RUNS = 1
+ALWAYS_RUNS = 2
+
+
+class Copying(NamedTuple):
+    """This is what training showed of how one field's texts stand in their sources."""
+
+    is_tagged: bool = False  # Most of its tokens are copied.
+    runs: int = FREE
+    cuts: int = 0  # the kinds of cut at which its values have started or ended
+    has_fractions: bool = False
+
+
+class Location(NamedTuple):
+    """A location says where the source has a value."""
+
+    start: int | None  # of its run, or else of the first of its tokens that is there
+    is_run: bool
+    copied_count: int  # of its tokens
+    cuts: int  # those at its start and its end
+
+
+def locate(source: list[int], values: Sequence[list[int]], classes: np.ndarray) -> list[Location]:
+    """Finds each value's codes in the source's. No two runs overlap, and the longer one wins."""
+    codes = np.array([*source, 0], np.int64)  # A value may end past the last token.
+    tokens = token_of(codes).tolist()[:-1]
+    cuts = cuts_of(classes[token_of(codes)], form_of(codes) >= GLUED).tolist()
+    positions = collections.defaultdict(list)
+    for position, token in enumerate(tokens):
+        positions[token].append(position)
+    taken: set[int] = set()
+
+    def locate_value(value: list[int]) -> Location:
+        size = len(value)
+        copied = [token for token in value if positions[token]]
+        if not copied:
+            return Location(None, False, 0, 0)
+        runs = [
+            (cuts[start] | cuts[start + size], start)
+            for start in positions[value[0]]
+            if tokens[start : start + size] == value
+            and taken.isdisjoint(range(start, start + size))
+        ]
+        if runs:
+            run_cuts, start = min(runs)
+            taken.update(range(start, start + size))
+            return Location(start, True, size, run_cuts)
+        start_cut = min((cuts[position] for position in positions[value[0]]), default=0)
+        # A last token by itself may stand in the source by chance, so it takes two.
+        ends = [
+            last + 1 for last in positions[value[-1]] if tokens[last - 1 : last + 1] == value[-2:]
+        ]
+        end_cut = min((cuts[end] for end in ends), default=0)
+        start = min(positions[copied[0]], key=taken.__contains__)
+        return Location(start, False, len(copied), start_cut | end_cut)
+
+    longest_first = sorted(range(len(values)), key=lambda index: -len(values[index]))
+    located = {index: locate_value([*map(token_of, values[index])]) for index in longest_first}
+    return [located[index] for index in range(len(values))]
+
+
+def learn_copying(found: Sequence[tuple[list[int], Location]], classes: np.ndarray) -> Copying:
+    """Sums up the values of one field, each with its location."""
+    tokens = [token_of(code) for codes, _ in found for code in codes]
+    has_fractions = bool(np.isin(classes[tokens], (POINT, EXPONENT)).any())
+    copied_count = sum(location.copied_count for _, location in found)
+    if not tokens or copied_count < _MIN_COPIED_SHARE_FOR_TAGS * len(tokens):
+        return Copying(has_fractions=has_fractions)
+
+    run_count = sum(location.is_run for _, location in found)
+    runs = FREE
+    if run_count == len(found):
+        runs = ALWAYS_RUNS
+    elif run_count >= _MIN_SHARE_OF_RUNS * len(found):
+        runs = MOSTLY_RUNS
+    cuts = 0
+    for _, location in found:
+        cuts |= location.cuts
+    return Copying(True, runs, cuts, has_fractions)
