@@ -44,7 +44,7 @@ def test_train_goes_from_a_file_to_a_report_with_nothing_but_the_minutes(tmp_pat
     file = write_table(tmp_path / "pairs.csv", [("source", "target"), *pairs])
     status, results, log = command("train", file, "--minutes", 0.25, "--workdir", tmp_path / "run")
     assert status == 0, log
-    assert f"The texts are English. The encoder is {TINY}" in log
+    assert f"with records as targets. The encoder is {TINY}" in log
     assert "The targets are records" in log
     assert "To use it: bison-jax generate" in log
 
@@ -116,7 +116,8 @@ def fitted(backbone, tmp_path_factory):
     sources = [" ".join(generator.choices("abcdef", k=5)) for _ in range(400)]
     pairs = [(source, json.dumps({"it": source[0]})) for source in sources]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(encoders.ENCODERS, "English", (encoders.Encoder(str(backbone), 32, 2, 1),))
+        for kind in encoders.ENCODERS:
+            patch.setitem(encoders.ENCODERS, kind, (encoders.Encoder(str(backbone), 32, 2, 1),))
         patch.setattr(encoders, "_DROPOUT", 0.0)
         patch.setattr(pace, "time_steps", lambda *_: Timing(200, 0, 0, steps_per_epoch=23))
         model = bison_jax.fit(pairs, minutes=1000, workdir=workdir)

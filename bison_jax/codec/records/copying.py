@@ -23,7 +23,8 @@ class Copying(NamedTuple):
 
     is_tagged: bool = False  # Most of its tokens are copied.
     runs: int = FREE
-    cuts: int = 0  # the kinds of cut at which its values have started or ended
+    start_cuts: int = 0  # the kinds of cut at which its values have started
+    end_cuts: int = 0
     has_fractions: bool = False
 
 
@@ -33,7 +34,8 @@ class Location(NamedTuple):
     start: int | None  # of its run, or else of the first of its tokens that is there
     is_run: bool
     copied_count: int  # of its tokens
-    cuts: int  # those at its start and its end
+    start_cut: int = 0
+    end_cut: int = 0
 
 
 def locate(source: list[int], values: Sequence[list[int]], classes: np.ndarray) -> list[Location]:
@@ -50,7 +52,7 @@ def locate(source: list[int], values: Sequence[list[int]], classes: np.ndarray) 
         size = len(value)
         copied = [token for token in value if positions[token]]
         if not copied:
-            return Location(None, False, 0, 0)
+            return Location(None, False, 0)
         runs = [
             (cuts[start] | cuts[start + size], start)
             for start in positions[value[0]]
@@ -58,9 +60,9 @@ def locate(source: list[int], values: Sequence[list[int]], classes: np.ndarray) 
             and taken.isdisjoint(range(start, start + size))
         ]
         if runs:
-            run_cuts, start = min(runs)
+            _, start = min(runs)
             taken.update(range(start, start + size))
-            return Location(start, True, size, run_cuts)
+            return Location(start, True, size, cuts[start], cuts[start + size])
         start_cut = min((cuts[position] for position in positions[value[0]]), default=0)
         # A last token by itself may stand in the source by chance, so it takes two.
         ends = [
@@ -68,7 +70,7 @@ def locate(source: list[int], values: Sequence[list[int]], classes: np.ndarray) 
         ]
         end_cut = min((cuts[end] for end in ends), default=0)
         start = min(positions[copied[0]], key=taken.__contains__)
-        return Location(start, False, len(copied), start_cut | end_cut)
+        return Location(start, False, len(copied), start_cut, end_cut)
 
     longest_first = sorted(range(len(values)), key=lambda index: -len(values[index]))
     located = {index: locate_value([*map(token_of, values[index])]) for index in longest_first}
@@ -89,7 +91,9 @@ def learn_copying(found: Sequence[tuple[list[int], Location]], classes: np.ndarr
         runs = ALWAYS_RUNS
     elif run_count >= _MIN_SHARE_OF_RUNS * len(found):
         runs = MOSTLY_RUNS
-    cuts = 0
+    start_cuts = 0
+    end_cuts = 0
     for _, location in found:
-        cuts |= location.cuts
-    return Copying(True, runs, cuts, has_fractions)
+        start_cuts |= location.start_cut
+        end_cuts |= location.end_cut
+    return Copying(True, runs, start_cuts, end_cuts, has_fractions)

@@ -16,9 +16,9 @@ from bison_jax.data.batches import Padded
 from bison_jax.method.hints.field_in_hand import (
     RecordTrack,
     class_of,
-    cuts_too_fine,
     look_up,
     next_number_state,
+    unseen_cuts,
 )
 from bison_jax.method.passes import IMPOSSIBLE
 from bison_jax.records.schema import KINDS_WITH_TEXT, NUMBER, TEXT
@@ -35,16 +35,13 @@ def penalties(
     grammar: Grammar, track: RecordTrack, source: Padded[Array], tokens: Int[Array, "C"]
 ) -> Float[Array, "C"]:
     """Returns what to add to the log-probability of each column's token."""
-    is_cut = cuts_too_fine(grammar, track.field, source.ids)
-    indices = jnp.where(
-        tokens == grammar.end_token, len(grammar.fields), tokens - grammar.first_token
-    )
+    # The closing token counts as one more field, and a token of text has a negative index.
+    is_closing = tokens == grammar.end_token
+    indices = jnp.where(is_closing, len(grammar.fields), tokens - grammar.first_token)
     for_fields = look_up(_for_fields(grammar, track), jnp.maximum(indices, 0))
-    for_ending = _for_ending_the_text(grammar, track, is_cut)
-    for_text = _for_text(grammar, track, tokens) + _for_copying(
-        grammar, track, source, tokens, is_cut
-    )
-    return jnp.where(indices >= 0, for_fields + for_ending, for_text)
+    for_fields += _for_ending_the_text(grammar, track, source)
+    for_text = _for_text(grammar, track, tokens) + _for_copying(grammar, track, source, tokens)
+    return jnp.where(indices >= 0, for_fields, for_text)
 
 
 def _for_fields(grammar: Grammar, track: RecordTrack) -> Float[Array, "F+1"]:
@@ -60,10 +57,12 @@ def _for_fields(grammar: Grammar, track: RecordTrack) -> Float[Array, "F+1"]:
     return result + jnp.where((ends & is_missing).any(axis=1), _NEVER_SHOWN, 0)
 
 
-def _for_ending_the_text(grammar: Grammar, track: RecordTrack, is_cut: Bool[Array, "S"]) -> Array:
+def _for_ending_the_text(grammar: Grammar, track: RecordTrack, source: Padded[Array]) -> Array:
+    is_cut = unseen_cuts(grammar, grammar.copying_arrays.end_cuts, track.field, source.ids)
     is_empty = look_up(grammar.has_kind(TEXT), track.field) & (track.written == 0)
     is_read = look_up(token_classes.IS_WHOLE_NUMBER_READ, track.number_state)
     is_no_number = look_up(grammar.has_kind(NUMBER), track.field) & ~is_read
+    # One token at the end of a longer text may stand in the source by chance.
     is_copied = (track.run_length > 1) | (track.run_length > 0) & (track.written == 1)
     is_half = is_copied & ~(track.run_ends & ~is_cut).any()
     return jnp.where(is_empty | is_no_number, IMPOSSIBLE, jnp.where(is_half, _HALF_A_WORD, 0))
@@ -90,7 +89,6 @@ def _for_copying(
     track: RecordTrack,
     source: Padded[Array],
     tokens: Int[Array, "C"],
-    is_cut: Bool[Array, "S"],
 ) -> Float[Array, "C"]:
     """Penalises the tokens that start a value within a word, or break its run."""
     positions = jnp.arange(source.ids.shape[0])
@@ -100,6 +98,7 @@ def _for_copying(
     def stands_at(marked: Bool[Array, "S"]) -> Bool[Array, "C"]:
         return jnp.matmul(holds, marked.astype(jnp.float32)) > 0
 
+    is_cut = unseen_cuts(grammar, grammar.copying_arrays.start_cuts, track.field, source.ids)
     is_start = track.written == 0
     is_tagged = look_up(grammar.copying_arrays.is_tagged, track.field)
     is_half = is_start & is_tagged & (holds.max(axis=1) > 0) & ~stands_at(~is_cut)

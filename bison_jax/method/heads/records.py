@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from bison_jax.codec import Codec
 from bison_jax.codec.records.grammar import Grammar
@@ -20,7 +20,7 @@ from bison_jax.data.batches import Padded
 from bison_jax.method.heads import record_rules
 from bison_jax.method.heads.base import Bonuses, Head, HeadInput, SourceFeatures, Wrapper
 from bison_jax.method.hints import tracks
-from bison_jax.method.hints.field_in_hand import FieldInHand, RecordTrack, look_up, tags_with_run
+from bison_jax.method.hints.field_in_hand import FieldInHand, RecordTrack, tags_with_run
 from bison_jax.method.passes import Loss, Prediction
 from bison_jax.models.layers import Params, TransformerConfig, linear, row_log_softmax
 from bison_jax.text.codes import code_of
@@ -30,6 +30,7 @@ NAME = "tags"
 _GAIN = 4
 _INIT_STD = 0.005
 _MIN_LOG_PROB = -8.0  # No tag is trusted further than this.
+_EPSILON = 1e-6
 _GATE_COUNT = 3  # for the pointer, the fields' tokens and the closing token
 
 
@@ -92,44 +93,66 @@ class RecordHead(Wrapper):
         weights = params[NAME]["gates"]
         gates = linear(inputs.config, inputs.states, weights["weight"]) + weights["bias"]
         track = inputs.tracks[FieldInHand.name]
-        log_probs = inputs.source_features[NAME]
-        for_fields, for_closing = self._for_next_tag(log_probs, track, inputs.sources)
+        probs = jnp.exp(inputs.source_features[NAME][..., 1:])  # [B, S, tags]
+
+        # A position is pending until it is copied. For the field in hand, so are only those from
+        # the cursor on, once its text has begun.
+        positions = jnp.arange(probs.shape[1])
+        copied_tags = jax.vmap(jax.vmap(functools.partial(tags_with_run, self.grammar)))(track)
+        is_pending = (copied_tags == 0) & _is_text(inputs.sources)[:, None]  # [B, K, S]
+        is_ahead = (positions >= track.cursor[..., None]) | (track.written[..., None] == 0)
+        is_in_hand = track.field[..., None] == self.grammar.tagged  # [B, K, tags]
+        in_hand = _share_of(is_in_hand, probs) * (is_pending & is_ahead)
+
+        for_positions = _log(in_hand * _none_before(in_hand))
+        for_fields, for_closing = self._for_next_tag(probs, track, is_pending, is_in_hand, in_hand)
         bonuses = Bonuses(
-            positions=gates[..., :1] * self._for_positions(log_probs, track),
+            positions=gates[..., :1] * for_positions * is_in_hand.any(axis=2, keepdims=True),
             last_tokens=gates[..., 1:2] * for_fields,
             closing=gates[..., 2:] * for_closing,
             closing_token=self.grammar.end_token,
         )
         return inputs._replace(bonuses=bonuses)
 
-    def _for_positions(self, log_probs: Array, track: RecordTrack) -> Float[Array, "B K S"]:
-        """Returns the log-probability that each position has the tag of the field in hand."""
-        tags = look_up(self.grammar.tag_of_field, track.field)[..., None]
-        is_in_hand = (tags == jnp.arange(log_probs.shape[2])) & (tags > 0)
-        held = jnp.maximum(log_probs, _MIN_LOG_PROB)
-        return jnp.einsum("bkt,bst->bks", is_in_hand.astype(held.dtype), held)
-
     def _for_next_tag(
-        self, log_probs: Array, track: RecordTrack, sources: Padded[Array]
+        self,
+        probs: Float[Array, "B S tags"],
+        track: RecordTrack,
+        is_pending: Bool[Array, "B K S"],
+        is_in_hand: Bool[Array, "B K tags"],
+        in_hand: Float[Array, "B K S"],
     ) -> tuple[Float[Array, "B K F"], Float[Array, "B K 1"]]:
         """Returns the log-probability that each field is that of the next tag, and that none is.
 
-        The next tag is that of the first tagged position from the cursor on that is not yet copied.
+        The next tag is that of the first pending position whose field can still be written.
         """
-        positions = jnp.arange(log_probs.shape[1])
-        is_ahead = (positions >= track.cursor[..., None]) & (track.tags == 0)
-        is_ahead &= _is_text(sources)[:, None]
-        log_untagged = jnp.where(is_ahead, log_probs[:, None, :, 0], 0)  # [B, K, S]
-        log_none_before = jnp.cumsum(log_untagged, axis=2) - log_untagged
-        is_reached = jnp.where(is_ahead, jnp.exp(log_none_before), 0)
+        announced = self.grammar.announced_tags.astype(np.float32)
+        can_be_written = jnp.matmul((~track.blocked).astype(jnp.float32), announced.T) > 0
+        is_due = can_be_written & ~is_in_hand
+        counting = in_hand + _share_of(is_due, probs) * is_pending
+        none_before = _none_before(counting)
 
-        announced = self.grammar.announced_tags
-        next_tags = jnp.einsum("bks,bst->bkt", is_reached, jnp.exp(log_probs[..., 1:]))
-        next_fields = jnp.matmul(next_tags, announced.astype(np.float32))
-        least = math.exp(_MIN_LOG_PROB)
-        for_fields = jnp.where(announced.any(axis=0), jnp.log(next_fields + least), 0)
-        for_closing = jnp.log(jnp.exp(log_untagged.sum(axis=2, keepdims=True)) + least)
-        return for_fields, for_closing
+        next_tags = jnp.einsum("bks,bst->bkt", none_before * is_pending, probs) * can_be_written
+        for_fields = jnp.where(announced.any(axis=0), _log(jnp.matmul(next_tags, announced)), 0)
+        # The last position is never pending, so all that counts is before it.
+        return for_fields, _log(none_before[..., -1:])
+
+
+def _share_of(
+    tags: Bool[Array, "B K tags"], probs: Float[Array, "B S tags"]
+) -> Float[Array, "B K S"]:
+    """Returns the probability that each position has one of these tags."""
+    return jnp.einsum("bkt,bst->bks", tags.astype(probs.dtype), probs)
+
+
+def _none_before(probs: Float[Array, "B K S"]) -> Float[Array, "B K S"]:
+    """Returns the probability that something holds of no earlier position."""
+    log_not = jnp.log(jnp.maximum(1 - probs, _EPSILON))
+    return jnp.exp(jnp.cumsum(log_not, axis=2) - log_not)
+
+
+def _log(probs: Array) -> Array:
+    return jnp.log(probs + math.exp(_MIN_LOG_PROB))
 
 
 def with_rows_for_new_fields(params: Params, field_count: int) -> Params:

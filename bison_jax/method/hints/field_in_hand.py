@@ -4,7 +4,7 @@ Its track also serves the tags and the rules of heads/records.py. It is not in t
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -101,7 +101,8 @@ class FieldInHand(Hint):
         has_run = run_ends.any()
 
         # 3. The likeliest place for the run cuts no word, and is the first from the last one on.
-        ranks = 2 * cuts_too_fine(grammar, field, source.ids) + (positions <= last_end)
+        cuts_a_word = unseen_cuts(grammar, grammar.copying_arrays.end_cuts, field, source.ids)
+        ranks = 2 * cuts_a_word + (positions <= last_end)
         ranked = jnp.where(run_ends, ranks * _POSITION_RANGE + positions, 4 * _POSITION_RANGE)
         likeliest = ranked.min() & (_POSITION_RANGE - 1)
 
@@ -126,12 +127,13 @@ def tags_with_run(grammar: Grammar, track: RecordTrack) -> Int[Array, "S"]:
     return jnp.where(in_run, look_up(grammar.tag_of_field, track.field), track.tags)
 
 
-def cuts_too_fine(grammar: Grammar, field: Array, codes: Int[Array, "S"]) -> Bool[Array, "S"]:
-    """Marks the positions before which the source is cut as no value of this field ever was."""
+def unseen_cuts(
+    grammar: Grammar, seen_by_field: Any, field: Array, codes: Int[Array, "S"]
+) -> Bool[Array, "S"]:
+    """Marks the positions before which there is a kind of cut that this field never had."""
     classes = class_of(grammar, token_of(codes))
     cuts = token_classes.cuts_of(classes, form_of(codes) >= GLUED, jnp)
-    unseen_cuts = token_classes.ALL_CUTS - grammar.copying_arrays.cuts
-    return (cuts & look_up(unseen_cuts, field)) > 0
+    return (cuts & look_up(token_classes.ALL_CUTS - seen_by_field, field)) > 0
 
 
 def class_of(grammar: Grammar, tokens: Array) -> Array:

@@ -21,8 +21,11 @@ class Encoder(NamedTuple):
 SMALL_BERT = "google/bert_uncased_L-2_H-128_A-2"
 _MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 _MULTILINGUAL_MINILM = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_E5 = "intfloat/e5-small-v2"
 _XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
 _MODERNBERT = "answerdotai/ModernBERT-base"
+
+_ENGLISH_RECORDS = "English, with records as targets"
 
 # For each kind of text, from the cheapest up. The very first one's tokeniser tells the kind.
 ENCODERS = {
@@ -30,6 +33,13 @@ ENCODERS = {
         Encoder(SMALL_BERT, width=128, layers=2, slot_layers=2),
         Encoder(_MINILM, width=384, layers=3, slot_layers=1),
         Encoder(_MINILM, width=384, layers=6, slot_layers=2),
+        Encoder(BERT_BASE, width=768, layers=12, slot_layers=12),
+    ),
+    _ENGLISH_RECORDS: (
+        Encoder(SMALL_BERT, width=128, layers=2, slot_layers=2),
+        Encoder(_MINILM, width=384, layers=3, slot_layers=1),
+        Encoder(_MINILM, width=384, layers=6, slot_layers=2),
+        Encoder(_E5, width=384, layers=12, slot_layers=2),
         Encoder(BERT_BASE, width=768, layers=12, slot_layers=12),
     ),
     "not English": (
@@ -122,7 +132,7 @@ def _kind_of_text(trial: Config, facts: Facts) -> str:
     may_cut = data.max_source_length or data.max_target_length or data.cut != "nothing"
     if measured.long_length > _BERT_MAX_TOKENS and not may_cut:
         return "long"
-    return "English"
+    return _ENGLISH_RECORDS if data.records else "English"
 
 
 def _enough_examples(trial: Config, facts: Facts, kind: str) -> int:
@@ -135,7 +145,7 @@ def _enough_examples(trial: Config, facts: Facts, kind: str) -> int:
         return min(in_enough_epochs, _MAX_EXAMPLES_FOR_UNCOPIED)
     is_rewording = (
         kind == "English"
-        and not (trial.data.phrases or trial.data.records)
+        and not trial.data.phrases
         and profile.texts.median_target_words >= _MIN_WORDS_OF_A_SENTENCE
         and not profile.texts.targets_are_edits
     )

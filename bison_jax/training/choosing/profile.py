@@ -89,7 +89,9 @@ class TokenFacts:
 
     @cached_property
     def is_english(self) -> bool:
-        texts = self._texts.sources + self._texts.targets
+        # The keys and signs of records are never written, so they say nothing of the language.
+        targets = [] if self._unfitted.settings.records else self._texts.targets
+        texts = self._texts.sources + targets
         return fit.measure(self._unfitted.tokenizer, texts).is_english
 
     @cached_property
