@@ -53,7 +53,7 @@ def untrained_editor(backbone):
 def chromium():
     program = shutil.which("chromium")
     need(program, "needs Chromium")
-    expect.set_options(timeout=int(__import__("os").environ.get("PW", 60_000)))
+    expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=QUIET_BROWSER)
 

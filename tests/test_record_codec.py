@@ -66,7 +66,7 @@ def test_whatever_the_grammar_allows_has_only_the_keys_and_types_of_training(rec
     while len(entries) < 12 and not blocked.all():
         index = generator.choice([index for index, x in enumerate(blocked) if not x])
         field = codec.schema.fields[index]
-        entries.append(Entry(field, f"{len(entries)}12345" if field.kind == NUMBER else "x"))
+        entries.append(Entry(field, f"12345{len(entries)}" if field.kind == NUMBER else "x"))
         blocked = blocked & ~structure.frees[index] | structure.blocks[index]
     text = assembling.record_text(entries, codec.schema)
     assert typed_paths(json.loads(text)) <= set().union(*map(typed_paths, records))

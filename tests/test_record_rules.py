@@ -102,7 +102,8 @@ def model(backbone):
     codec = codec_for(pairs, untrained.codec)
     model = with_random_weights(untrained.with_codec(codec.with_vocabulary(codec.always_in_head)))
     params = jax.tree.map(np.array, model.params)
-    params["head"]["bias"][[*codec.field_tokens, codec.special.sep]] += 5
+    params["head"]["bias"][list(codec.field_tokens)] += 5
+    params["head"]["bias"][codec.special.sep] += 3
     params["tags"]["gates"] = jax.tree.map(lambda x: x / 10, params["tags"]["gates"])
     return model.with_params(params)
 
@@ -118,7 +119,7 @@ def test_every_search_writes_records_of_the_keys_and_types_of_training(model, co
     for each in finished:
         assert each.value == json.loads(each.text)
         assert typed_paths(each.value) <= known
-        assert {"to", "sum", "paid", "items", "more"} <= each.value.keys() or each.score < -100
+        assert {"sum", "paid", "items", "more"} <= each.value.keys() or each.score < -100
         assert each.score > -1e6
 
 

@@ -130,7 +130,8 @@ def run(arguments: argparse.Namespace) -> None:
     outputs = outputs_by_system[0]
 
     # 4. Score them.
-    _refuse_lists_as_targets(arguments.gold, references(rows), outputs)
+    if request.lists != "answer":
+        _refuse_lists_as_targets(arguments.gold, references(rows), outputs)
     scores = task.score(outputs, groups) | context.context(task, outputs, groups, read_train)
     if arguments.compare is not None:
         scores["difference"] = context.difference(task, outputs, outputs_by_system[1], groups)

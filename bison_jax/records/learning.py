@@ -31,7 +31,7 @@ _MAX_COPIED_SHARE_OF_LABELS = 0.5
 _MIN_KEYS_OF_A_MAP = 10
 _MIN_SHARE_IN_KEY_ORDER = 0.9
 _MAX_STRAY_PLAIN_SHARE = 0.01  # So few targets that are no records are faults of the file.
-_EMPTY_VALUES = (None, "", [], {})
+_EMPTY_VALUES: tuple[Any, ...] = (None, "", [], {})
 _TARGETS_FOR_STYLE = 200
 _INDENT = re.compile(r"\n([ \t]*)")
 
@@ -109,7 +109,7 @@ class _Survey:
         if items and not repeats:
             self.visit((*path, ITEM), items)
 
-        default = _commonest_empty(values) if is_always_there else None
+        default = _default_of(values) if is_always_there else None
         self.shapes[path] = Shape(
             keys=self._visit_keys(path, objects),
             default=default,
@@ -189,9 +189,15 @@ def _stands_in(text: str, row: Row) -> bool:
     return False
 
 
-def _commonest_empty(values: list[_Found]) -> str | None:
+def _default_of(values: list[_Found]) -> str | None:
+    """Returns the JSON for a key that is always there, where a model writes nothing for it."""
     empty = [json_text(found.value) for found in values if found.value in _EMPTY_VALUES]
-    return collections.Counter(empty).most_common(1)[0][0] if empty else None
+    if empty:
+        return collections.Counter(empty).most_common(1)[0][0]
+    for container in (list, dict):
+        if all(isinstance(found.value, container) for found in values):
+            return json_text(container())
+    return None
 
 
 def _usual_order(sequences: collections.Counter[tuple[str | int, ...]]) -> list[str | int]:

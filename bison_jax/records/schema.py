@@ -80,7 +80,7 @@ class Schema(NamedTuple):
             path = members.pop("path")
             shapes[path] = Shape(**members)
         fields = tuple(Field(**_with_tuples(members)) for members in saved["fields"])
-        return cls(**saved | {"fields": fields, "shapes": shapes, "style": Style(**saved["style"])})
+        return cls(**saved)._replace(fields=fields, shapes=shapes, style=Style(**saved["style"]))
 
 
 def key_checksum(key: str) -> int:

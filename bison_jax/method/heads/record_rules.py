@@ -10,7 +10,7 @@ from jax import Array
 from jaxtyping import Bool, Float, Int
 
 from bison_jax.codec.records import token_classes
-from bison_jax.codec.records.copying import ALWAYS_RUNS, FREE, MOSTLY_RUNS
+from bison_jax.codec.records.copying import ALWAYS_RUNS, MOSTLY_RUNS
 from bison_jax.codec.records.grammar import Grammar
 from bison_jax.data.batches import Padded
 from bison_jax.method.hints.field_in_hand import (
@@ -28,7 +28,9 @@ from bison_jax.text.codes import token_of
 _NEVER_SHOWN = -100.0
 _HALF_A_WORD = -200.0
 # A model that is sure can leave a run where training had exceptions.
-_FOR_BREAKING_A_RUN = {FREE: 0.0, MOSTLY_RUNS: -4.0, ALWAYS_RUNS: _NEVER_SHOWN}
+_FOR_BREAKING_A_RUN = np.zeros(3, np.float32)
+_FOR_BREAKING_A_RUN[MOSTLY_RUNS] = -4.0
+_FOR_BREAKING_A_RUN[ALWAYS_RUNS] = _NEVER_SHOWN
 
 
 def penalties(
@@ -106,6 +108,6 @@ def _for_copying(
     is_free = track.tags == 0
     next_in_run = is_free & (track.run_ends | (is_start & ~is_cut))
     breaks_run = (track.written == track.run_length) & ~stands_at(next_in_run)
-    for_breaking = np.float32([_FOR_BREAKING_A_RUN[x] for x in grammar.copying_arrays.runs])
+    for_breaking = np.take(_FOR_BREAKING_A_RUN, grammar.copying_arrays.runs)
     result = jnp.where(breaks_run, look_up(for_breaking, track.field), 0)
     return jnp.where(is_half, _HALF_A_WORD, result)
