@@ -86,7 +86,7 @@ after(jax.distributed, "initialize", number_the_hosts_backwards)
 after(Trainer, "advance", on_step)
 after(Logs, "add", on_record)
 after(Model, "attempts", on_generate)
-if FAULT in ("kill_in_dev", "kill_in_export"):  # These come when no earlier write is under way.
+if FAULT in ("kill_in_dev", "kill_in_export", "full_disk"):  # No earlier write is under way.
     for name in ("save", "keep_model"):
         after(Store, name, lambda store, *_: store.wait())
 sys.addaudithook(on_audit)

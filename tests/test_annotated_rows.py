@@ -50,7 +50,7 @@ def test_label_studios_export_is_read_without_what_was_cancelled(name, read):
     assert read(tasks, name, source="data.text", target=last) == expected[1:]
 
 
-@pytest.mark.parametrize("wrong", ["target", "annotations", "data", "annotations.result.x"])
+@pytest.mark.parametrize("wrong", ["target", "data.x", "annotations.result.x"])
 def test_every_path_that_an_error_offers_works(wrong, read):
     tasks = [task("a", annotation(fixed="A", note="typo")), task("b")]
     with pytest.raises(UserError) as refusal:

@@ -40,17 +40,25 @@ def tables_with_the_secret(run):
 
 @pytest.mark.parametrize(
     ("phrases", "tables"),
-    [(True, {"phrases"}), (False, {"head", "trained embeddings", "guide"}), (None, set())],
+    [(True, {"phrases"}), (False, {"head", "trained embeddings", "guide"})],
 )
 def test_no_table_holds_what_one_source_repeats(config, phrases, tables):
     config.data.phrases = phrases
-    config.data.records = phrases is None
+    config.data.records = False
     run, data = prepared(config, ONE_SOURCE)
     assert tables_with_the_secret(run) == set()
     assert "j" not in run.model.codec.json_keys
     # The checkpoints of a run that began in format 4 have the shapes of its own tables.
     older = prepare(dataclasses.replace(run.recipe, began_in_format=4), data)
     assert tables_with_the_secret(older) >= tables
+
+
+def test_a_key_gets_a_token_from_three_sources_and_not_from_one_that_is_repeated(config):
+    config.data.records = True
+    for sources, is_saved in ((ONE_SOURCE, False), (THREE_SOURCES, True)):
+        codec = prepared(config, sources)[0].model.codec
+        assert ('"j"' in json.dumps(codec.schema.as_json())) == is_saved
+        assert any(WORDS.index("j") in map(token_of, x) for x in codec.phrases) == is_saved
 
 
 def test_the_spelling_holds_what_three_sources_have_and_not_what_one_repeats(config):

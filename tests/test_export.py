@@ -20,6 +20,7 @@ from support import CASES, MULTILINGUAL, ROOT, TEXT, TINY, need, python
 
 import bison_jax
 from bison_jax.config import with_values
+from bison_jax.decoding import rules
 from bison_jax.exporting import bundling, greedy
 from bison_jax.exporting import folder as exporting
 from bison_jax.inference.calibration import Calibration
@@ -329,7 +330,7 @@ def test_the_command_checks_itself_and_keeps_no_wrong_export(
     assert int8_bytes < 0.7 * float32_bytes
 
     # 3. A graph that computes something else leaves no folder.
-    monkeypatch.setattr(greedy, "row_log_softmax", lambda x: jax.nn.log_softmax(-abs(x)))
+    monkeypatch.setattr(rules, "row_log_softmax", lambda x: jax.nn.log_softmax(-abs(x)))
     status, _, log = export(trained, "wrong")
     assert status == 1
     assert "was not kept" in log

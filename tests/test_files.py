@@ -163,7 +163,6 @@ def test_whatever_is_skipped_is_said(tmp_path, caplog):
         ("a.tsv", b'source\ttarget\n"a\tb\nc 5"\td\n', "line 2: a quoted cell runs on"),
         ("a.txt", b"a\tb\nc\n", "line 2: 1 cells, but the table has 2.*a tab between"),
         ("a.jsonl", b'{"source": "a", "target": "b"}\n{"source"\n', "line 2: not valid JSON"),
-        ("a.jsonl", b'{"source": {"en": "a"}, "target": "b"}', "must be text.*'source.en'"),
         ("a.jsonl", b'{"source": "\\ud83d", "target": "b"}', "not a whole Unicode character"),
         ("a.jsonl", b"[]", "one JSON object"),
         ("a.json", b'{"1": {}, "1": {}}', "'1' stands twice"),

@@ -195,6 +195,7 @@ def test_training_further_says_what_was_forgotten(fitted, tmp_path, command):
 def test_timing_the_steps_leaves_a_run_as_it_is(config, trained, tmp_path, monkeypatch):
     monkeypatch.setattr(steps, "MAX_EPOCHS", config.train.epochs)
     monkeypatch.setattr(steps, "_MIN_STEPS_OF_A_SMALL_FILE", 1)
+    monkeypatch.setattr(steps, "bucket_count", lambda *_: 1)  # as in the run without minutes
     monkeypatch.setattr(pace, "_MAX_TIMED_STEPS", 5)
     config.train.minutes, config.train.eval_every = 1000, 4
     bison_jax.train_and_evaluate(config, tmp_path)

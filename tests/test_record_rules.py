@@ -114,12 +114,13 @@ def model(backbone):
 def test_every_search_writes_records_of_the_keys_and_types_of_training(model, controls):
     known = set().union(*(typed_paths(record) for _, record in ORDERS))
     generations = model.generate(SOURCES, **controls)
-    finished = [each for each in generations if each.finished]
-    assert len({each.text for each in finished}) > len(SOURCES) / 3
-    for each in finished:
+    assert len({each.text for each in generations}) >= 4
+    assert any(each.finished for each in generations)
+    for each in generations:
         assert each.value == json.loads(each.text)
         assert typed_paths(each.value) <= known
-        assert {"sum", "paid", "items", "more"} <= each.value.keys() or each.score < -100
+        assert {"paid", "items", "more"} <= each.value.keys()
+        assert "sum" in each.value or each.score < -100 or not each.finished
         assert each.score > -1e6
 
 

@@ -151,8 +151,11 @@ def test_neutral_values_are_accepted_and_others_are_refused(engine_of):
 
 def test_openais_client_reads_tool_calls_and_no_call_is_given_that_the_request_rules_out(engine_of):
     engine = echoing(engine_of())
-    call = {"name": "dim", "arguments": {"level": 10}}
-    messages = [{"role": "user", "content": json.dumps([call, call])}]
+    calls = json.dumps([{"name": "dim", "arguments": {"level": 10}}] * 2)
+    answering = bison_jax.Generation("a", calls, [], [], False)
+    echo = engine._generate
+    engine._generate = lambda xs, controls: [[answering]] if [*xs] == ["a"] else echo(xs, controls)
+    messages = [{"role": "user", "content": "a"}]
     dim, other = ({"type": "function", "function": {"name": name}} for name in ("dim", "other"))
     with TestClient(make_app(engine, "m", Access()), base_url="http://localhost") as http:
         answer = http.post(CHAT, json={"messages": messages, "tools": [dim, other]}).json()
@@ -162,7 +165,7 @@ def test_openais_client_reads_tool_calls_and_no_call_is_given_that_the_request_r
     assert called == [("dim", '{"level": 10}')] * 2
 
     _, answer = post(engine, CHAT, messages=messages, tools=[dim], tool_choice="none")
-    assert answer["choices"][0]["message"]["content"] == messages[0]["content"]
+    assert answer["choices"][0]["message"]["content"] == calls
     assert "called 'dim'" in refusal(engine, CHAT, messages=messages, tools=[other])
     assert "called 'dim'" in refusal(
         engine, CHAT, messages=messages, tools=[dim], tool_choice=other

@@ -19,7 +19,7 @@ def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
         "--config",
         required=required,
         metavar="FILE_OR_NAME",
-        help="a Python file, or pairs, dd[_fast], sharc[_fast], e2e_cleaned, demo",
+        help="a Python file, or pairs, dd, sharc, demo and others",
     )
     parser.set_defaults(overrides=[])
 

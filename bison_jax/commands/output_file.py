@@ -34,6 +34,12 @@ class Destination(NamedTuple):
             self.rows.truncate()
 
 
+def is_regular_file(output: str) -> bool:
+    """Tells whether an output is a regular file, or will be one once it is written."""
+    path = Path(os.path.expanduser(output))
+    return output not in _STANDARD_OUTPUT_NAMES and (path.is_file() or not path.exists())
+
+
 @contextlib.contextmanager
 def open_output(output: str, to_bytes: Callable[[], bytes] | None = None) -> Iterator[Destination]:
     """Opens a file, a device, or the standard output for "-".
@@ -45,7 +51,7 @@ def open_output(output: str, to_bytes: Callable[[], bytes] | None = None) -> Ite
         yield Destination(sys.stdout, None)
         return
     path = Path(os.path.expanduser(output))
-    is_device = path.exists() and not path.is_file()  # such as a pipe; a folder fails to open
+    is_device = not is_regular_file(output)  # such as a pipe; a folder fails to open
     was_opened = False
     try:
         opening = _open_device(path) if is_device else _open_partial_file(path.resolve(), to_bytes)

@@ -3,13 +3,13 @@
 import csv
 import io
 import logging
-import os
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bison_jax.commands import output_file
 from bison_jax.data import sheets
 from bison_jax.data.examples import Example
 from bison_jax.errors import UserError
@@ -74,12 +74,10 @@ class Table:
 
 def table_for(output: str | None) -> Table | None:
     """Returns the table that a path's ending asks for, or None for JSON Lines."""
-    if output is None or output == "-":
+    if output is None or not output_file.is_regular_file(output):
         return None
-    path = Path(os.path.expanduser(output))
-    ending = path.suffix.lower()
-    is_device = output.startswith("/dev/") or (path.exists() and not path.is_file())
-    if ending in _JSON_LINES_ENDINGS or is_device:
+    ending = Path(output).suffix.lower()
+    if ending in _JSON_LINES_ENDINGS:
         return None
     if ending not in _WRITERS:
         raise UserError(

@@ -67,7 +67,9 @@ class Rules(struct.PyTreeNode):
     sampling: Sampling | None = None
     blanks: Blanks | None = None  # only with templates
 
-    def writable(self, logits: Float[Array, "K C"], tokens: Int[Array, "C"]) -> Float[Array, "K C"]:
+    def writable(
+        self, logits: Float[Array, "*K C"], tokens: Int[Array, "C"]
+    ) -> Float[Array, "*K C"]:
         """Bans the tokens that are never written.
 
         A token's log-probability is taken after this ban, and before all the others.

@@ -72,7 +72,7 @@ def learn_schema(rows: Sequence[Row], min_sources: int, parent: Schema) -> Schem
     schema = Schema(
         shapes=shapes,
         style=_style_of(records),
-        is_list=sum(isinstance(found.value, list) for found in records) > len(records) / 2,
+        is_list=all(isinstance(found.value, list) for found in records),
         has_key_order=has_key_order,
         writes_plain=writes_plain,
     )

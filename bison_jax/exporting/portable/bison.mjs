@@ -701,13 +701,13 @@ class Model {
   join({ gaps, truncated, error }, outputs) {
     if (error) return failure(error);
     const text = gaps.map((gap, index) => gap + (outputs[index]?.text ?? "")).join("");
-    if (outputs.length === 0) return { text, finished: true, truncated, p_correct: null, error };
+    const blank = { text, finished: true, truncated, p_correct: null, error, value: null };
+    if (outputs.length === 0) return blank;
     const jsonKeys = this.settings.json_keys;
     if (jsonKeys && !this.records && !isValidJson(text, jsonKeys)) return failure(INVALID_JSON);
     const finished = outputs.every((output) => output.finished);
-    const generation = { text, finished, truncated, p_correct: this.#pCorrect(outputs), error };
-    if (jsonKeys && isValidJson(text, [])) generation.value = JSON.parse(text);
-    return generation;
+    const value = jsonKeys && isValidJson(text, []) ? JSON.parse(text) : null;
+    return { text, finished, truncated, p_correct: this.#pCorrect(outputs), error, value };
   }
 
   // Returns the output for the codes of one piece. If it loops, there is a second try.
@@ -760,7 +760,7 @@ class Model {
 }
 
 function failure(error) {
-  return { text: "", finished: false, truncated: false, p_correct: null, error };
+  return { text: "", finished: false, truncated: false, p_correct: null, error, value: null };
 }
 
 // Returns the number of the line on which the text after this one starts.
@@ -925,7 +925,8 @@ async function main() {
     }
     const source = number === 1 ? line.replace(/^\ufeff/, "") : line;
     const [{ text, finished, truncated, p_correct, error, value }] = await model.generate([source]);
-    const row = { source, output: text, finished, truncated, p_correct, value };
+    const row = { source, output: text, finished, truncated, p_correct };
+    if (value !== null) row.value = value;
     if (error) {
       row.output = null;
       row.error = error;
