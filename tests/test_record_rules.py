@@ -39,8 +39,8 @@ def walk(grammar, source, target):
     return jax.lax.scan(step, hint.start(source), target)[1]
 
 
-def walked(source, codes):
-    codec = bills()
+def walked(source, codes, codec=None):
+    codec = codec or bills()
     (source,) = codec.encode_sources([source])
     padded = jax.tree.map(lambda x: x[0], pad([source.ids], 1, 32))
     costs, tags = walk(codec.grammar, padded, pad([[*codes, codec.special.sep]], 1, 16).ids[0])
@@ -56,6 +56,7 @@ def walked(source, codes):
         ("Ximena paid $1249.50.", "Ximena", "1249", False),
         ("Ximena paid $1249.50.", "Ximena", "50", False),
         ("Ximena paid €1.249,50.", "Ximena", "1.249", False),
+        ("Ximena paid $548.54.", "Ximena", "54", False),
         ("Ximena paid $1249.50.", "Olga", "1249.50", False),
         ("Ann, or Lee, paid 7", "Ann Lee", "7", False),
         ("Ann 7 paid", "Ann 7", "7", False),
@@ -65,6 +66,18 @@ def walked(source, codes):
 )
 def test_a_copied_value_is_a_run_of_whole_words_that_no_other_has(source, name, amount, is_allowed):
     penalty, _ = walked(source, encoded(bills(), source, bill(name, amount)[1]))
+    assert penalty == 0 if is_allowed else penalty <= -100
+
+
+@pytest.mark.parametrize(
+    ("written", "amount", "is_allowed"),
+    [("95.60", "95.6", True), ("1.249,50", "1.24950", False), ("12,50", "12.50", False)],
+)
+def test_a_number_leaves_the_sources_only_where_training_did(written, amount, is_allowed):
+    shortened = bill("Eve", "3.10")[0], bill("Eve", "3.1")[1]
+    codec = codec_for([bill("Ann Lee", "12.55"), bill("Bo", "7"), shortened])
+    source = bill("Bo", written)[0]
+    penalty, _ = walked(source, encoded(codec, source, bill("Bo", amount)[1]), codec)
     assert penalty == 0 if is_allowed else penalty <= -100
 
 

@@ -1,12 +1,19 @@
 """Finds a record's values in its source, and learns from that how each field is copied."""
 
 import collections
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from bison_jax.codec.records.token_classes import EXPONENT, POINT, cuts_of
+from bison_jax.codec.records.token_classes import (
+    EXPONENT,
+    IN_NUMBER,
+    POINT,
+    cuts_of,
+    number_state_of,
+)
 from bison_jax.text.codes import GLUED, form_of, token_of
 
 _MIN_COPIED_SHARE_FOR_TAGS = 0.5  # of a field's tokens
@@ -26,6 +33,8 @@ class Copying(NamedTuple):
     start_cuts: int = 0  # the kinds of cut at which its values have started
     end_cuts: int = 0
     has_fractions: bool = False
+    # The states, as bits, in which a number has left the source's: "1" of "1,250", on to "1250".
+    number_breaks: int = 0
 
 
 class Location(NamedTuple):
@@ -36,6 +45,7 @@ class Location(NamedTuple):
     copied_count: int  # of its tokens
     start_cut: int = 0
     end_cut: int = 0
+    number_break: int = 0
 
 
 def locate(source: list[int], values: Sequence[list[int]], classes: np.ndarray) -> list[Location]:
@@ -47,6 +57,15 @@ def locate(source: list[int], values: Sequence[list[int]], classes: np.ndarray) 
     for position, token in enumerate(tokens):
         positions[token].append(position)
     taken: set[int] = set()
+
+    def number_break(value: list[int]) -> int:
+        """Returns the bit of the state in which a value leaves a number that it began to copy."""
+        starts = [start for start in positions[value[0]] if not cuts[start] & IN_NUMBER]
+        matches = [(_common_length(tokens[start:], value), start) for start in starts]
+        length, start = max(matches, default=(0, 0))
+        if not cuts[start + length] & IN_NUMBER:
+            return 0
+        return 1 << number_state_of(classes[value[:length]])
 
     def locate_value(value: list[int]) -> Location:
         size = len(value)
@@ -70,11 +89,17 @@ def locate(source: list[int], values: Sequence[list[int]], classes: np.ndarray) 
         ]
         end_cut = min((cuts[end] for end in ends), default=0)
         start = min(positions[copied[0]], key=taken.__contains__)
-        return Location(start, False, len(copied), start_cut, end_cut)
+        return Location(start, False, len(copied), start_cut, end_cut, number_break(value))
 
     longest_first = sorted(range(len(values)), key=lambda index: -len(values[index]))
     located = {index: locate_value([*map(token_of, values[index])]) for index in longest_first}
     return [located[index] for index in range(len(values))]
+
+
+def _common_length(tokens: list[int], others: list[int]) -> int:
+    """Returns how many tokens at their starts are equal."""
+    pairs = zip(tokens, others, strict=False)
+    return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def learn_copying(found: Sequence[tuple[list[int], Location]], classes: np.ndarray) -> Copying:
@@ -93,7 +118,9 @@ def learn_copying(found: Sequence[tuple[list[int], Location]], classes: np.ndarr
         runs = MOSTLY_RUNS
     start_cuts = 0
     end_cuts = 0
+    number_breaks = 0
     for _, location in found:
         start_cuts |= location.start_cut
         end_cuts |= location.end_cut
-    return Copying(True, runs, start_cuts, end_cuts, has_fractions)
+        number_breaks |= location.number_break
+    return Copying(True, runs, start_cuts, end_cuts, has_fractions, number_breaks)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bison_jax.codec.records.copying import Copying
-from bison_jax.records.schema import Field, Schema
+from bison_jax.codec.records.token_classes import NO_NUMBER
+from bison_jax.records.schema import NUMBER, Field, Schema
 from bison_jax.records.structure import Structure, is_within, structure_of
 
 
@@ -38,6 +39,13 @@ class Grammar:
         """Each member of this is an array [F + 1]."""
         columns = zip(*self.copying, Copying(), strict=True)
         return Copying._make(np.array(column) for column in columns)
+
+    @functools.cached_property
+    def may_leave_number(self) -> np.ndarray:
+        """Returns [F + 1, states], true where a text may leave the source within a number."""
+        states = np.arange(NO_NUMBER + 1)
+        is_shown = (self.copying_arrays.number_breaks[:, None] >> states) & 1 == 1
+        return is_shown | ~self.has_kind(NUMBER)[:, None]
 
     @functools.cached_property
     def tagged(self) -> np.ndarray:

@@ -63,6 +63,14 @@ NEXT_NUMBER_STATE = np.array(
 IS_WHOLE_NUMBER_READ = np.isin(list(_NEXT_STATES), (_WHOLE, _FRACTION, _POWER))
 
 
+def number_state_of(classes: np.ndarray) -> int:
+    """Returns the state after reading tokens of these classes as a number."""
+    state = _START
+    for each in classes.tolist():
+        state = _NEXT_STATES[state].get(each, NO_NUMBER)
+    return state
+
+
 def classes_of(tokenizer: Tokenizer) -> np.ndarray:
     """Returns the class of each token up to the first phrase, which stands for all later ones."""
     classes = np.full(tokenizer.first_phrase + 1, OTHER, np.int32)

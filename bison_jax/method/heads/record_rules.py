@@ -110,4 +110,10 @@ def _for_copying(
     breaks_run = (track.written == track.run_length) & ~stands_at(next_in_run)
     for_breaking = np.take(_FOR_BREAKING_A_RUN, grammar.copying_arrays.runs)
     result = jnp.where(breaks_run, look_up(for_breaking, track.field), 0)
+
+    # To skip the comma of "1.249,50" would give another number.
+    ends_in_word = unseen_cuts(grammar, grammar.copying_arrays.end_cuts, track.field, source.ids)
+    is_midway = track.run_ends.any() & ~(track.run_ends & ~ends_in_word).any()
+    may_leave = look_up(look_up(grammar.may_leave_number, track.field), track.number_state)
+    is_half |= breaks_run & is_midway & ~may_leave
     return jnp.where(is_half, _HALF_A_WORD, result)

@@ -96,7 +96,11 @@ class FieldInHand(Hint):
         tags = jnp.where(goes_on, track.tags, tags_with_run(grammar, track))
         last_end = jnp.where(goes_on, track.last_end, track.cursor)
         is_tagged = look_up(grammar.copying_arrays.is_tagged, field)
-        run_lasts = (goes_on & continuing) | (~goes_on & is_tagged & holds_token & (tags == 0))
+        starts = is_tagged & holds_token & (tags == 0)
+        # In "548.54", the text "54" must not have its start in one place and its end in the other.
+        is_cut = unseen_cuts(grammar, grammar.copying_arrays.start_cuts, field, source.ids)
+        starts &= ~(is_cut & (track.written == 0) & (starts & ~is_cut).any())
+        run_lasts = (goes_on & continuing) | (~goes_on & starts)
         run_ends = jnp.concatenate([jnp.zeros(1, bool), run_lasts[:-1]])
         has_run = run_ends.any()
 
