@@ -70,3 +70,20 @@ def test_source_dropout_thins_each_source_anew_and_keeps_its_ends():
     first = source_at(0)
     assert first == sorted({0, *first, 401}) and 270 < len(first) < 330
     assert first == source_at(0, devices=4) != source_at(1)
+
+
+def test_stray_tokens_fill_only_padding_and_leave_the_values_alone():
+    sources = [[1, *range(10, 20), 2], [1, *range(30, 60), 2]]
+    targets = [[99, 14, 15, 2], [99, 30, 2]]
+    sizes = {"batch_size": 2, "source_limit": 32, "slot_count": 4, "seed": 0}
+    batches = Batches(sources, targets, **sizes, adds_stray_tokens=True)
+    lengths = set()
+    for step in range(40):
+        batch = batches.batch_at(step, devices=1, passes=1)
+        place = list(batches.examples_at(step)).index(0)
+        ids = batch.sources.ids[0, 0, place, : batch.sources.lengths[0, 0, place]].tolist()
+        assert batch.sources.lengths[0, 0, 1 - place] == 32
+        assert (ids[0], ids[-1], ids.count(14), ids.count(15)) == (1, 2, 1, 1)
+        assert ids[ids.index(14) - 1 :][:4] == [13, 14, 15, 16]
+        lengths.add(len(ids))
+    assert lengths == {12, 13, 14, 15, 16}

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 from jaxtyping import Int
 
+from bison_jax.data import stray_tokens
 from bison_jax.data.buckets import (
     MIN_BUCKETS,
     bucket_shapes,
@@ -24,7 +25,7 @@ ArrayT = TypeVar("ArrayT")  # NumPy's arrays on the host, and JAX's on a device
 
 # The batch that is being built and the one that is being logged may lie in different epochs.
 _CACHED_EPOCHS = 2
-_SOURCE_DROPOUT_STREAM = 1  # keeps the draws of a step apart from those of an epoch
+_NOISE_STREAM = 1  # keeps the draws of a step apart from those of an epoch
 
 
 class Padded(NamedTuple, Generic[ArrayT]):
@@ -60,6 +61,7 @@ class Batches:
         slot_cost: In one stream, the cost of a slot relative to that of a source token.
         bucket_count: The greatest number of buckets.
         source_dropout: The share of a source's tokens that is left out, drawn anew at each step.
+        adds_stray_tokens: Whether sources get such tokens, also drawn anew at each step.
     """
 
     def __init__(
@@ -79,6 +81,7 @@ class Batches:
         slot_cost: float | None = None,
         bucket_count: int = MIN_BUCKETS,
         source_dropout: float = 0.0,
+        adds_stray_tokens: bool = False,
     ) -> None:
         self.size = batch_size
         self.bucket_count = bucket_count
@@ -89,6 +92,7 @@ class Batches:
         self._length_step = length_step
         self._positions = positions
         self._source_dropout = source_dropout
+        self._stray_pool = stray_tokens.pool_of(sources) if adds_stray_tokens else None
         self._cached_epoch = functools.lru_cache(maxsize=_CACHED_EPOCHS)(self._draw_epoch)
 
         source_lengths = np.array([len(source) for source in sources])
@@ -134,11 +138,7 @@ class Batches:
         examples = self.examples_at(step)
         row_count = round_up(self.size, devices * passes)
 
-        source_ids = [self._sources[index] for index in examples]
-        if self._source_dropout:
-            random = np.random.default_rng([self._seed, step, _SOURCE_DROPOUT_STREAM])
-            source_ids = [_drop_tokens(ids, self._source_dropout, random) for ids in source_ids]
-        sources = pad(source_ids, row_count, self.width_at(step))
+        sources = pad(self._sources_at(step), row_count, self.width_at(step))
 
         slots = self.slots_at(step)
         # Only a fixed answer can be longer than the slots, and its tokens are not used.
@@ -153,6 +153,21 @@ class Batches:
             targets=Padded(split(targets.ids), split(targets.lengths)),
             places=split(np.arange(row_count, dtype=np.int32)),
         )
+
+    def _sources_at(self, step: int) -> list[TokenIds]:
+        """Returns the sources of a step's examples, with any noise."""
+        random = np.random.default_rng([self._seed, step, _NOISE_STREAM])
+        width, _ = self._shape_at(step)  # This is the same on any device.
+        sources = []
+        for index in self.examples_at(step):
+            source = self._sources[index]
+            if self._source_dropout:
+                source = _drop_tokens(source, self._source_dropout, random)
+            if self._stray_pool is not None:
+                pair = np.array(source), np.array(self._targets[index])
+                source = stray_tokens.with_stray_tokens(*pair, width, self._stray_pool, random)
+            sources.append(source)
+        return sources
 
     def _shape_at(self, step: int) -> tuple[int, int]:
         longest = self._lengths[self.examples_at(step)].max(axis=0)

@@ -104,7 +104,9 @@ class _Survey:
 
         is_named = bool(path) and isinstance(path[-1], str)
         has_only_several = bool(lists) and all(is_several_scalars(x.value) for x in lists)
-        repeats = is_named and has_only_several and any(found.value for found in scalars)
+        has_one_type = len({type(found.value) for found in scalars + items}) == 1
+        has_single = any(found.value for found in scalars)
+        repeats = is_named and has_only_several and has_one_type and has_single
         self._count_labels(path, scalars + items if repeats else scalars)
         if items and not repeats:
             self.visit((*path, ITEM), items)

@@ -44,7 +44,8 @@ class Grammar:
     def may_leave_number(self) -> np.ndarray:
         """Returns [F + 1, states], true where a text may leave the source within a number."""
         states = np.arange(NO_NUMBER + 1)
-        is_shown = (self.copying_arrays.number_breaks[:, None] >> states) & 1 == 1
+        bits = np.asarray(self.copying_arrays.number_breaks)
+        is_shown = (bits[:, None] >> states) & 1 == 1
         return is_shown | ~self.has_kind(NUMBER)[:, None]
 
     @functools.cached_property

@@ -15,7 +15,12 @@ POINT = 4
 SEPARATOR = 5  # any other sign that can stand within a number, a time or a fraction
 MINUS = 6
 PLUS = 7
-CLASS_COUNT = 8
+LATER_BYTE = 8  # of a character that is spelt in bytes
+CLASS_COUNT = 9
+
+# In UTF-8 these begin nearly all letters beyond ASCII, and few signs. 0xE2 begins most of those.
+_FIRST_BYTES_OF_LETTERS = {*range(0xC3, 0xEE)} - {0xE2}
+_LATER_BYTES = range(0x80, 0xC0)
 
 _CLASS_BY_SPELLING = {
     "e": EXPONENT,
@@ -75,7 +80,7 @@ def classes_of(tokenizer: Tokenizer) -> np.ndarray:
     """Returns the class of each token up to the first phrase, which stands for all later ones."""
     classes = np.full(tokenizer.first_phrase + 1, OTHER, np.int32)
     classes[: tokenizer.size] = [_class_of(spelling) for spelling in tokenizer.spellings]
-    for byte in range(128):
+    for byte in range(256):
         classes[tokenizer.first_mark + byte] = _class_of(bytes([byte]))
     return classes
 
@@ -83,6 +88,10 @@ def classes_of(tokenizer: Tokenizer) -> np.ndarray:
 def _class_of(spelling: bytes) -> int:
     if spelling.isdigit():
         return DIGITS
+    if spelling and spelling[0] in _LATER_BYTES:
+        return LATER_BYTE
+    if len(spelling) == 1 and spelling[0] in _FIRST_BYTES_OF_LETTERS:
+        return LETTERS
     text = spelling.decode(errors="replace")
     if text in _CLASS_BY_SPELLING:
         return _CLASS_BY_SPELLING[text]
@@ -100,12 +109,15 @@ def cuts_of(classes: Any, is_glued: Any, arrays: Any = np) -> Any:
 
     is_letter = (classes == LETTERS) | (classes == EXPONENT)
     is_digit = classes == DIGITS
+    is_later_byte = classes == LATER_BYTE
+    for _ in range(2):  # A letter has up to two later bytes.
+        is_letter |= is_later_byte & of_previous(is_letter)
     follows_letter = is_glued & of_previous(is_letter)
     follows_digit = is_glued & of_previous(is_digit)
     is_separator = (classes == POINT) | (classes == SEPARATOR)
     joins_digits = is_separator & follows_digit & of_next(is_glued & is_digit)
 
-    in_word = is_letter & follows_letter
+    in_word = (is_letter & follows_letter) | is_later_byte
     in_number = (is_digit & follows_digit) | joins_digits | of_previous(joins_digits)
     is_between = (is_letter & follows_digit) | (is_digit & follows_letter)
     return IN_WORD * in_word + IN_NUMBER * in_number + BETWEEN_LETTER_AND_DIGIT * is_between

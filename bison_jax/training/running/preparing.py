@@ -280,6 +280,7 @@ def _batches(recipe: Recipe, model: Model, train: FramedCorpus) -> Batches:
         slot_cost=layout.slot_cost(network.slot_depth / network.config.layers),
         bucket_count=recipe.bucket_count,
         source_dropout=config.data.source_dropout,
+        adds_stray_tokens=bool(model.codec.field_tokens),
     )
 
 
