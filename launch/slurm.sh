@@ -3,7 +3,8 @@
 #   sbatch --nodes=2 --gpus-per-node=4 --ntasks-per-node=4 launch/slurm.sh train --config dd
 #   sbatch --nodes=2 --gpus-per-node=4 --ntasks-per-node=1 launch/slurm.sh train --config dd
 # Shortly before the time limit the run saves. The same command again resumes it.
-# Options of sbatch win over the cores, memory and time that are asked for here.
+# The same options of sbatch win over those below. For other memory give --mem-per-gpu, since
+# Slurm refuses --mem beside it.
 #SBATCH --job-name=bison
 #SBATCH --cpus-per-task=8
 #SBATCH --mem-per-gpu=24G

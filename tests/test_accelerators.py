@@ -60,7 +60,7 @@ def test_padding_rematerialising_and_running_ahead_change_no_loss(
 ):
     paper_config.model.dropout = 0.0
     plain = losses(paper_config, tmp_path / "plain")
-    monkeypatch.setattr(devices, "length_step", lambda platform: 32)
+    monkeypatch.setattr(devices, "length_step", lambda *_, **__: 32)
     monkeypatch.setattr(devices, "steps_ahead", lambda: 2)
     monkeypatch.setattr(devices, "compiles_ahead", lambda: True)
     monkeypatch.setattr(devices, "peak_operations", lambda dtype: 1e6)

@@ -34,7 +34,7 @@ def traced_step(trainer):
 
 
 def test_a_gpus_train_step_has_no_loop_and_the_same_losses(config, monkeypatch):
-    monkeypatch.setattr(devices, "length_step", lambda platform: 1)
+    monkeypatch.setattr(devices, "length_step", lambda *_, **__: 1)
     found = []
     for platform in ("cpu", "gpu"):
         monkeypatch.setattr(devices, "platform", lambda platform=platform: platform)

@@ -18,7 +18,7 @@ def test_two_hosts_of_two_devices_pass_and_one_reports():
     assert (statuses, "{" in second) == ([0, 0], False), ended
     report = json.loads(first[first.index("{") :])
     assert (report["ok"], report["machine"]["hosts"]) == (True, 2)
-    assert sum(each["limit"] is not None for each in report["findings"]) == 11
+    assert sum(each["limit"] is not None for each in report["findings"]) == 13
 
 
 def test_planted_faults_are_caught_each_by_its_own_check(command, monkeypatch):
@@ -40,4 +40,5 @@ def test_planted_faults_are_caught_each_by_its_own_check(command, monkeypatch):
     assert status == 1 and "This machine failed" in errors
     assert {"bfloat16 logits", "bfloat16 gradients", "resuming", "training"} <= set(failed), output
     assert not any(name.startswith(("float32", "learning", "agreement")) for name in failed)
+    assert "ok     default recipe, learning" in output
     assert "ZeroDivisionError" in output and "jaxlib" in output

@@ -20,7 +20,7 @@ from bison_jax.method.bison import Bison
 from bison_jax.method.layouts.block import BlockLayout
 from bison_jax.method.passes import Pass, Prediction
 from bison_jax.models import backbone
-from bison_jax.training.running.preparing import learn_guide
+from bison_jax.training.running.guide import learn_guide
 
 CLS, SEP, MASK, PAD = SPECIAL
 T = 9
@@ -135,7 +135,7 @@ def test_guesses_follow_the_source_and_make_the_edits_of_the_training_targets():
     texts = [[a, edited, b] for a in range(3) for b in range(3) for edited in edits if a != b]
     targets = [[*(x for token in text for x in edits.get(token, [token])), SEP] for text in texts]
     sources = [[CLS, *text, SEP] for text in texts]
-    guide = guessing.as_table(learn_guide(sources, targets, np.arange(len(texts))))
+    guide = guessing.as_table(learn_guide(sources, targets, np.arange(len(texts)))[0])
     assert guesses([3, 7, 4], guide, 5) == [3, 8, 9, 4, SEP]
     assert guesses([5, 6, 4], guide, 3) == [5, 4, SEP]
 
@@ -145,7 +145,7 @@ def test_guesses_drop_a_word_of_two_tokens_and_keep_one_that_starts_alike():
     texts = [[a, 6, second, b] for a in range(3) for b in range(3) for second in (7, 8) if a != b]
     targets = [[*(text[::3] if 7 in text else text), SEP] for text in texts]
     sources = [[CLS, *text, SEP] for text in texts]
-    guide = guessing.as_table(learn_guide(sources, targets, np.arange(len(texts))))
+    guide = guessing.as_table(learn_guide(sources, targets, np.arange(len(texts)))[0])
     assert guesses([3, 6, 7, 4], guide, 2) == [3, 4]
     assert guesses([3, 6, 8, 4], guide, 4) == [3, 6, 8, 4]
 

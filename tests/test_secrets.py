@@ -9,7 +9,8 @@ from support import VOCABULARY, WORDS, as_in_the_paper, write_table
 import bison_jax
 from bison_jax.tasks import load_splits
 from bison_jax.training.running import vocabulary
-from bison_jax.training.running.preparing import choose_and_prepare, learn_guide, starting_point
+from bison_jax.training.running.guide import learn_guide
+from bison_jax.training.running.preparing import choose_and_prepare, starting_point
 
 COMMON = [(f"{a} b c", f"{a} d d") for a in "abc" for _ in range(80)]
 # "j" and "k" are secrets of two rows, and "l" is in none.
@@ -50,7 +51,7 @@ def test_a_rare_token_is_like_one_that_no_row_holds(config, tmp_path, kind):
 def test_the_guide_counts_rows_and_not_places():
     def guesses(rows):
         return set(
-            learn_guide([[15, 1, 12]] * rows, [[7] * 9] * rows, np.arange(rows))[:, 1].tolist()
+            learn_guide([[15, 1, 12]] * rows, [[7] * 9] * rows, np.arange(rows))[0][:, 1].tolist()
         )
 
     assert (guesses(2), guesses(3)) == (set(), {7})

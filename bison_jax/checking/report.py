@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from etils import epath
 
-from bison_jax.checking import agreement, subject, training
+from bison_jax.checking import agreement, default_recipe, subject, training
 from bison_jax.checking.finding import Finding
 from bison_jax.errors import first_line
 from bison_jax.models.layers import Params
@@ -41,6 +41,7 @@ def run_checks(size: str) -> dict[str, Any]:
         params = subject.params(backbone)
         findings = _agreement_of_all_hosts(backbone, params)
         findings += _collect_findings("training", lambda: training.findings(backbone, params))
+        findings += _collect_findings("default recipe", lambda: default_recipe.findings(backbone))
     return {
         "ok": not any(finding.has_failed for finding in findings),
         "machine": _describe_machine() | {"size": size},

@@ -31,11 +31,11 @@ def findings(backbone: epath.Path, params: Params) -> Iterator[Finding]:
     trainer = _make_trainer(backbone, params, rows_per_device=4 if is_cpu else 32, steps=3 * steps)
     folder = backbone / "state"
 
-    first = _losses_of_next(trainer, steps)
+    first = losses_of_next(trainer, steps)
     state = devices.first_copy(trainer.state)
     hosts.on_first(checkpoints.save)(folder, steps, state, History(losses=first.tolist()), [])
     start = time.perf_counter()
-    unbroken = _losses_of_next(trainer, steps)
+    unbroken = losses_of_next(trainer, steps)
     steps_per_second = steps / (time.perf_counter() - start)
     yield Finding("learning", float(unbroken[-1] / first[0]), 0.999, "last loss over first")
 
@@ -44,7 +44,7 @@ def findings(backbone: epath.Path, params: Params) -> Iterator[Finding]:
 
     state, _ = hosts.on_first(checkpoints.restore)(folder, steps, trainer.optimizer)
     trainer.resume(state, steps)
-    difference = float(np.abs(_losses_of_next(trainer, steps) - unbroken).max())
+    difference = float(np.abs(losses_of_next(trainer, steps) - unbroken).max())
     tolerance = 1e-6 if is_cpu else 5e-3  # An accelerator may add in another order each time.
     yield Finding("resuming", difference, tolerance, "loss")
 
@@ -74,7 +74,7 @@ def _make_trainer(
     return Trainer(run.config, network, run.batches, network.complete_params(params, seed=0))
 
 
-def _losses_of_next(trainer: Trainer, steps: int) -> np.ndarray:
+def losses_of_next(trainer: Trainer, steps: int) -> np.ndarray:
     metrics = devices.first_copy([trainer.advance() for _ in range(steps)])
     return np.array([step_metrics.loss for step_metrics in metrics])
 

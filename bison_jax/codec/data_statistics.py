@@ -40,6 +40,7 @@ class DataStatistics:
     # The tokens that nearly all rows fit in, which generation is quickest for. 0 is not known.
     source_length: int = 0
     target_length: int = 0
+    guessed_percent: int = 100  # of the targets' tokens, by the guide for drafts
     # `Splitting` in text/splitting.py has these fields too, and explains them.
     split_above: int = 0
     piece_length: int = 0

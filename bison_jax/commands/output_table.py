@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
-_JSON_LINES_ENDINGS = (".jsonl", ".ndjson")
+_JSON_LINES_ENDINGS = (".jsonl", ".ndjson", "")
 _LIBRARIES = {".xlsx": "openpyxl", ".parquet": "pyarrow"}
 _MARK_OF_A_CLASH = " (model)"  # after the name of a column that the input has too
 _OPTIONAL_COLUMNS = ("sample", "score")

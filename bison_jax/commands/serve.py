@@ -91,16 +91,15 @@ def run(arguments: argparse.Namespace) -> None:
 
         # 2. Compile.
         _log.info("Compiling. That takes a while, the first time.")
-        engine.warm_up()
-
-        # 3. Accept connections. On SIGTERM, uvicorn finishes the requests that it has accepted,
-        # and then hands the signal on to the handler that is set here.
-        signal.signal(signal.SIGTERM, server.handle_exit)
-        with _refusing_address(arguments.host, arguments.port):
-            listener.listen()  # Another server that started meanwhile may have been quicker.
-        host, port = listener.getsockname()[:2]
-        _log.info("Ready at http://%s:%d/", _host_in_url(host), port)
-        server.run([listener])
+        with engine.warming_up():
+            # 3. Accept connections. On SIGTERM, uvicorn finishes the requests that it has
+            # accepted, and then hands the signal on to the handler that is set here.
+            signal.signal(signal.SIGTERM, server.handle_exit)
+            with _refusing_address(arguments.host, arguments.port):
+                listener.listen()  # Another server that started meanwhile may have been quicker.
+            host, port = listener.getsockname()[:2]
+            _log.info("Ready at http://%s:%d/", _host_in_url(host), port)
+            server.run([listener])
 
 
 def _model_name(model_path: str) -> str:

@@ -91,6 +91,8 @@ class Batches:
         self._seed = seed
         self._length_step = length_step
         self._positions = positions
+        self._slot_count = slot_count
+        self._is_one_stream = slot_cost is not None
         self._source_dropout = source_dropout
         self._stray_pool = stray_tokens.pool_of(sources) if adds_stray_tokens else None
         self._cached_epoch = functools.lru_cache(maxsize=_CACHED_EPOCHS)(self._draw_epoch)
@@ -126,11 +128,14 @@ class Batches:
     def width_at(self, step: int) -> int:
         """Returns the width to which a step's sources are padded."""
         width, slots = self._shape_at(step)
-        return padded_width(width, slots, self._length_step, self._positions)
+        slots_beside = 0 if self._is_one_stream else slots
+        return padded_width(width, slots_beside, self._length_step, self._positions)
 
     def slots_at(self, step: int) -> int:
         """Returns the number of slots to which a step's targets are padded."""
         _, slots = self._shape_at(step)
+        if self._is_one_stream:
+            return min(round_up(slots, self._length_step), self._slot_count)
         return slots
 
     def batch_at(self, step: int, *, devices: int, passes: int) -> Batch[np.ndarray]:

@@ -4,7 +4,7 @@ A guess goes on copying the source, unless the guide knows better. The guide is 
 the training targets most often did in a context. A wrong guess costs only time.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -87,12 +87,18 @@ def after(context: GuessContext, token: Array, source: Padded[Array]) -> GuessCo
 
 def guess(context: GuessContext, source: Padded[Array], guide: Array) -> Array:
     """Returns the token of the context's most reliable entry, or else the one at the cursor."""
-    keys = _context_keys(context, source)
-    stored_keys, guesses, chances = guide[keys % _TABLE_SIZE].T
-    chances = jnp.where(stored_keys == keys, chances, 0)
-    best = jnp.where(chances.any(), guesses[chances.argmax()], _COPY_AT_CURSOR)
-    copied_token = _tokens_from_cursor(context, source)[_COPY_AT_CURSOR - best]
-    return jnp.where(best < 0, copied_token, best)
+    return _look_up(_context_keys(context, source), _tokens_from_cursor(context, source), guide)
+
+
+def _look_up(keys: Any, copies: Any, guide: Any) -> Any:
+    """Takes keys [..., kinds] and copies [..., 3], in NumPy or JAX, and returns the guesses."""
+    arrays = keys.__array_namespace__()
+    stored_keys, guesses, chances = arrays.moveaxis(guide[keys % _TABLE_SIZE], -1, 0)
+    chances = arrays.where(stored_keys == keys, chances, 0)
+    best = arrays.take_along_axis(guesses, chances.argmax(axis=-1, keepdims=True), axis=-1)
+    best = arrays.where(chances.any(axis=-1, keepdims=True), best, _COPY_AT_CURSOR)
+    copied_token = arrays.take_along_axis(copies, (_COPY_AT_CURSOR - best).clip(0), axis=-1)
+    return arrays.where(best < 0, copied_token, best)[..., 0]
 
 
 def as_table(entries: Entries) -> Int[np.ndarray, "size 3"]:
@@ -110,13 +116,7 @@ def learn(
 ) -> Entries:
     """Returns the entries of a guide for these training rows."""
     # 1. List the N written tokens, each with its row, its context and what it could have copied.
-    is_written = np.arange(targets.ids.shape[1]) < targets.lengths[:, None]
-    is_written &= targets.ids[:, :1] >= 0  # A fixed answer is not written.
-    slot_keys, slot_copies = _keys_and_copies(sources, targets.ids)
-    keys = np.asarray(slot_keys)[is_written]
-    copies = np.asarray(slot_copies)[is_written]
-    tokens = targets.ids[is_written]
-    rows, _ = is_written.nonzero()
+    keys, copies, tokens, rows = _written_tokens(sources, targets)
 
     # 2. Count how often each guess was right in each context.
     all_pairs, pair_rows = _right_guesses(keys, copies, tokens, rows)
@@ -135,6 +135,26 @@ def learn(
     entries = entries[np.argsort(-counts, kind="stable")]
     _, winners = np.unique(entries[:, 0] % _TABLE_SIZE, return_index=True)
     return entries[winners]
+
+
+def guessed_share(
+    entries: Entries, sources: Padded[np.ndarray], targets: Padded[np.ndarray]
+) -> float:
+    """Returns the share of these targets' tokens that a guide guesses, given those before."""
+    keys, copies, tokens, _ = _written_tokens(sources, targets)
+    is_right = _look_up(keys, copies, as_table(entries)) == tokens
+    return int(is_right.sum()) / max(len(tokens), 1)
+
+
+def _written_tokens(
+    sources: Padded[np.ndarray], targets: Padded[np.ndarray]
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the keys [N, kinds], the copies [N, 3], the N tokens themselves, and their rows."""
+    is_written = np.arange(targets.ids.shape[1]) < targets.lengths[:, None]
+    is_written &= targets.ids[:, :1] >= 0  # A fixed answer is not written.
+    keys, copies = jax.device_get(_keys_and_copies(sources, targets.ids))
+    rows, _ = is_written.nonzero()
+    return keys[is_written], copies[is_written], targets.ids[is_written], rows
 
 
 def _right_guesses(

@@ -112,15 +112,21 @@ class Decoder:
                 outputs.append(self._hypotheses(canvas))
         return outputs
 
-    def warm_up(self, max_sources: int) -> None:
-        """Compiles every program for up to this many sources like those of training."""
+    def usual_shapes(self, max_sources: int) -> list[tuple[int, int]]:
+        """Returns the rows and widths that up to this many sources like those of training need."""
         shapes = set()
         for width in self.plan.usual_widths():
             for source_count in range(1, max_sources + 1):
                 _, rows = self.plan.lanes_and_rows(source_count, width)
                 shapes.add((rows, width))
-        self._compile(list(shapes))  # Meanwhile the devices are free for other threads.
-        self.run_chunks([JobChunk([], rows, width) for rows, width in shapes])
+        return sorted(shapes)
+
+    def warm_up(self, shapes: list[tuple[int, int]]) -> None:
+        """Compiles the programs for these rows and widths, and runs each once."""
+        chunks = [JobChunk([], rows, width) for rows, width in shapes]
+        # Meanwhile the devices are free for other threads.
+        runner.compile_ahead(self.call(chunk, devices.device_count()) for chunk in chunks)
+        self.run_chunks(chunks)
 
     def call(self, chunk: JobChunk, device_count: int) -> runner.Call:
         """Returns the program for a chunk, with its arrays. The devices take the jobs in turn."""

@@ -120,7 +120,7 @@ class Model:
         check_value("train.epochs", most_sources, name="most_sources")  # as any count from 1 up
         decoder = self.decoder(strategy, batch_size, **controls)
         job_count = most_sources * decoder.request.controls.samples
-        decoder.warm_up(min(job_count, WINDOW_SIZE))
+        decoder.warm_up(decoder.usual_shapes(min(job_count, WINDOW_SIZE)))
 
     def analyze(self, sources: Iterable[str], layer: int | None = None) -> Analysis:
         """Generates left to right, and measures where `layer` looks: the last, or one from 1 up."""

@@ -44,6 +44,7 @@ _MIN_ROWS_PER_LANE = 8
 # With a cache, fewer examples than this do better in one lane, where they share each pass.
 _MIN_EXAMPLES_PER_LANE = 16
 _EXAMPLES_OF_A_BUSY_SERVER = 64
+_FEW_ROWS = 4  # on each accelerator
 
 # A CPU takes as long for this many tokens x layers x width² as it takes to compile a program.
 _WORK_OF_A_COMPILATION = 1e10
@@ -77,7 +78,7 @@ class Plan:
     platform: str = field(default_factory=devices.platform)
     statistics: DataStatistics = field(default_factory=DataStatistics)
     slots_needed: int = 0  # It is raised when an output outgrows its slots and is run again.
-    is_served: bool = False  # A server on a CPU has only two row counts, and so few programs.
+    is_served: bool = False  # A server has only two row counts, and so few programs.
     # Some work takes less time than several programs would take to compile: scoring during a run,
     # and second tries. Its sources share few widths, and a few of them take turns in one row.
     prefers_few_programs: bool = False
@@ -218,8 +219,14 @@ class Plan:
         min_examples = _MIN_EXAMPLES_PER_LANE if self._has_cache else 1
         lanes = min(max(source_count // min_examples, 1), self.lanes)
         rows = self._rows_per_device(math.ceil(source_count / lanes))
-        if self.batch_size or self.platform != "cpu":
+        if self.batch_size:
             return lanes, rows
+        if self.platform != "cpu":
+            if not (self.is_served or self.prefers_few_programs):
+                return lanes, rows
+            # An idle row costs an accelerator little, so two row counts serve for all.
+            all_rows = self._rows_per_device(sys.maxsize)
+            return lanes, all_rows if rows > _FEW_ROWS else min(_FEW_ROWS, all_rows)
         if self.prefers_few_programs and source_count < _MIN_EXAMPLES_PER_LANE:
             return lanes, 1
         if self.is_served:

@@ -24,6 +24,7 @@ _MAX_LANES = 8
 _USABLE_BYTES_OF_16_GB = 12 * 10**9  # JAX takes three quarters of a GPU's memory.
 _TPU_LENGTH_STEP = 128  # A TPU's tiles are this wide, whether they are filled or not.
 _GPU_LENGTH_STEP = 64
+_LENGTH_STEP_IN_ONE_STREAM = 8  # Its texts are often far shorter than those steps.
 _STEPS_AHEAD_ON_ACCELERATORS = 4
 _MIN_CAPABILITY_FOR_BFLOAT16 = 8  # NVIDIA's compute capability
 _MIN_COMPILE_SECONDS_TO_CACHE = 0.2
@@ -84,10 +85,15 @@ def host_cpu() -> jax.Device | None:
         return None
 
 
-def length_step(platform: str) -> int:
-    """Returns the number that sequences are padded to a multiple of."""
+def length_step(platform: str, is_one_stream: bool = False) -> int:
+    """Returns the number that sequences are padded to a multiple of.
+
+    In one stream the source and the slots are separate sequences, and each is padded by itself.
+    """
     if platform == "cpu":
         return 1
+    if is_one_stream:
+        return _LENGTH_STEP_IN_ONE_STREAM
     if platform == "tpu":
         return _TPU_LENGTH_STEP
     return _GPU_LENGTH_STEP
@@ -201,12 +207,11 @@ def map_all_devices(
     return jax.pmap(function, axis_name=AXIS, donate_argnums=donate, devices=devices)
 
 
-def compile_side_by_side(lowered: Iterable[jax.stages.Lowered]) -> None:
+def compile_side_by_side(lowered: Iterable[jax.stages.Lowered]) -> list[jax.stages.Compiled]:
     """Compiles the programs in parallel, so that calls of them need not wait for the compiler."""
     with ThreadPoolExecutor(_usable_cores()) as pool:
         futures = [pool.submit(program.compile) for program in lowered]
-        for future in futures:
-            future.result()
+        return [future.result() for future in futures]
 
 
 def max_over_hosts(number: int) -> jax.Array:

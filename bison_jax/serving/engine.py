@@ -1,10 +1,11 @@
 """The engine checks each request against the limits, and has the model serve them in batches."""
 
 import asyncio
+import contextlib
 import functools
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -31,15 +32,30 @@ class Engine:
         self._default_decoder = self._new_decoder({})  # A mistake in them shows at once.
         self._batcher = Batcher(self._default_decoder.plan.lanes)
 
-    def warm_up(self) -> None:
-        """Compiles the program for one source. Those for more compile in the background."""
-        self._default_decoder.warm_up(1)
+    @contextlib.contextmanager
+    def warming_up(self) -> Iterator[None]:
+        """Compiles the programs for one source, and then in the background those for more.
+
+        On leaving, only the program that is under way is finished.
+        """
+        decoder = self._default_decoder
+        first_shapes = decoder.usual_shapes(1)
+        decoder.warm_up(first_shapes)
+        has_ended = threading.Event()
 
         def compile_the_rest() -> None:
-            self._default_decoder.warm_up(limits.MAX_OUTPUTS)
+            for shape in decoder.usual_shapes(limits.MAX_OUTPUTS):
+                if shape not in first_shapes and not has_ended.is_set():
+                    decoder.warm_up([shape])
             allocator.give_back_free_memory()
 
-        threading.Thread(target=compile_the_rest).start()
+        thread = threading.Thread(target=compile_the_rest)
+        thread.start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+            thread.join()
 
     async def generate(
         self, sources: list[str], controls: dict[str, Any]

@@ -179,7 +179,8 @@ def _make_trainer(run: Prepared, store: Store) -> tuple[Trainer, str | None]:
             state, store.history = store.checkpoint(latest, trainer.optimizer)
             trainer.resume(state, latest)
             _log.info("Resuming at step %d of %d.", latest, trainer.total_steps)
-    if devices.compiles_ahead():
+    # A run that times its steps compiles them then, since it needs that time too.
+    if devices.compiles_ahead() and not run.recipe.needs_timing:
         with memory.advice_if_exhausted(trainer.memory_advice):
             trainer.compile_shapes()
     return trainer, weights

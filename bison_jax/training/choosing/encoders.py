@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 from bison_jax.config import AUTO, BERT_BASE, Config, with_values
 from bison_jax.method.layouts import LAYOUTS
+from bison_jax.runtime.devices import length_step
 from bison_jax.tasks import TASKS
 from bison_jax.training.choosing import steps, tokens
+from bison_jax.training.choosing.basics import is_one_stream
 from bison_jax.training.choosing.facts import Facts
 from bison_jax.training.choosing.recipe import Choice, apply
 
@@ -158,11 +160,21 @@ def _examples_in_time(candidate: Encoder, minutes: float, trial: Config, facts: 
     """Estimates how many examples the machine can train this encoder on."""
     seconds = max(60 * minutes - _OVERHEAD_SECONDS, 60 * minutes * steps.MIN_TRAINING_SHARE)
     operations = seconds * _USABLE_SHARE_OF_PEAK * facts.machine.peak_operations
-    source_length, target_length = facts.profile.tokens(trial).mean_lengths
+    source_length, target_length = _padded_lengths(trial, facts)
     # Where the slots cannot skip layers, reckon with the block layout, which holds each slot twice.
     slot_layers = _slot_layers(candidate, trial) or 2 * candidate.layers
     token_layers = candidate.layers * source_length + slot_layers * target_length
     return operations / (_OPERATIONS_PER_SQUARED_WIDTH * candidate.width**2 * token_layers)
+
+
+def _padded_lengths(trial: Config, facts: Facts) -> tuple[float, float]:
+    """Returns the mean tokens of a source and of a target, with what the device pads them by."""
+    source_length, target_length = facts.profile.tokens(trial).mean_lengths
+    step = length_step(facts.machine.platform, is_one_stream(trial))
+    padding = (step - 1) / 2
+    if is_one_stream(trial):
+        return source_length + padding, target_length + padding
+    return max(source_length + padding, step - target_length), target_length
 
 
 def _slot_layers(candidate: Encoder, config: Config) -> int | None:

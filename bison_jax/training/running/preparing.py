@@ -4,7 +4,6 @@ It chooses nothing, so one recipe can be prepared for several sets of rows.
 """
 
 import logging
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,9 +14,9 @@ from bison_jax import formats
 from bison_jax.codec import Codec, answers
 from bison_jax.codec.data_statistics import DataStatistics
 from bison_jax.config import Config
-from bison_jax.data.batches import Batches, Padded, pad
+from bison_jax.data.batches import Batches
 from bison_jax.data.examples import Example, references, sample_of
-from bison_jax.decoding import guessing, strategies
+from bison_jax.decoding import strategies
 from bison_jax.errors import UserError
 from bison_jax.inference.model import Model
 from bison_jax.inference.saved_model import SavedModel
@@ -32,6 +31,7 @@ from bison_jax.training.choosing.facts import gather_facts
 from bison_jax.training.choosing.recipe import Recipe
 from bison_jax.training.running import vocabulary
 from bison_jax.training.running.corpus import Corpus, FramedCorpus, framed, tokenize
+from bison_jax.training.running.guide import learn_guide
 from bison_jax.training.running.trainable import Trainable
 from bison_jax.training.start import Start, find_parent, open_start
 
@@ -42,10 +42,6 @@ _ROWS_TO_CHECK_THE_TOKENIZER = 1000
 # An update's new rows are repeated until they are this share of an epoch.
 _SHARE_OF_NEW_ROWS = 0.2
 _MAX_REPEATS = 50
-# Learning the guide takes time in proportion to pairs x source tokens x target tokens.
-_MAX_GUIDE_WORK = 30_000_000
-_MIN_GUIDE_PAIRS = 100
-_MAX_GUIDE_PAIRS = 20_000
 
 
 class Prepared(NamedTuple):
@@ -108,7 +104,9 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
     model.decoder(config.decode.strategy)  # This refuses a strategy that it cannot follow.
     if model.network.uncovers_token_by_token:
         _, sources, targets = splits["train"]
-        model = replace(model, guide=learn_guide(sources, targets, source_numbers[kept_rows]))
+        guide, guessed_share = learn_guide(sources, targets, source_numbers[kept_rows])
+        statistics = replace(codec.statistics, guessed_percent=round(100 * guessed_share))
+        model = replace(model, guide=guide, codec=replace(codec, statistics=statistics))
 
     # 5. The rows are dealt into batches.
     is_new = np.array([rows[index].is_new for index in kept_rows])
@@ -228,26 +226,6 @@ def _joined_keys(keys: Sequence[str], parents_keys: Sequence[str] | None) -> tup
     return tuple(sorted(set(keys) | set(parents_keys)))
 
 
-def learn_guide(
-    sources: Sequence[list[int]], targets: Sequence[list[int]], source_numbers: np.ndarray
-) -> guessing.Entries:
-    """Learns to guess drafts, from pairs all over the file. Of long pairs, fewer are read."""
-
-    def sampled_rows(max_pairs: int) -> range:
-        return range(0, len(sources), math.ceil(len(sources) / max_pairs))
-
-    def sample(column: Sequence[list[int]], max_pairs: int) -> Padded[np.ndarray]:
-        texts = [column[row] for row in sampled_rows(max_pairs)]
-        return pad(texts, len(texts), max(len(ids) for ids in texts))
-
-    source_width = sample(sources, _MIN_GUIDE_PAIRS).ids.shape[1]
-    target_width = sample(targets, _MIN_GUIDE_PAIRS).ids.shape[1]
-    pairs = _MAX_GUIDE_WORK // (source_width * target_width)
-    pairs = min(max(pairs, _MIN_GUIDE_PAIRS), _MAX_GUIDE_PAIRS)
-    numbers = source_numbers[sampled_rows(pairs)]
-    return guessing.learn(sample(sources, pairs), sample(targets, pairs), source_numbers=numbers)
-
-
 def _rows_of_an_epoch(is_new: np.ndarray) -> np.ndarray:
     """Returns row indices, with repeats of an update's new rows, which would else be drowned."""
     repeats = _SHARE_OF_NEW_ROWS * len(is_new) // max(is_new.sum(), 1)
@@ -262,6 +240,7 @@ def _batches(recipe: Recipe, model: Model, train: FramedCorpus) -> Batches:
     assert config.train.batch_size
     block_size = network.slots_per_block(settings.max_target_length)
     layout = LAYOUTS[settings.layout](settings.block_size)
+    slot_cost = layout.slot_cost(network.slot_depth / network.config.layers)
     is_fixed = None
     if model.codec.answers:
         is_fixed = np.array([answers.choice_of(ids) != answers.WRITE for ids in train.targets])
@@ -273,11 +252,11 @@ def _batches(recipe: Recipe, model: Model, train: FramedCorpus) -> Batches:
         slot_count=settings.max_target_length,
         seed=config.train.seed,
         block_size=block_size,
-        length_step=devices.length_step(devices.platform()),
+        length_step=devices.length_step(devices.platform(), is_one_stream=slot_cost is not None),
         positions=network.config.positions,
         by_target=teaches_every_token(config.placeholders, block_size),
         is_fixed=is_fixed,
-        slot_cost=layout.slot_cost(network.slot_depth / network.config.layers),
+        slot_cost=slot_cost,
         bucket_count=recipe.bucket_count,
         source_dropout=config.data.source_dropout,
         adds_stray_tokens=bool(model.codec.field_tokens),

@@ -55,6 +55,8 @@ class Trainer:
         self._trainable = trainable or Trainable.from_config(config, network)
         device_step, self.optimizer = make_step(config, network, self._trainable.is_held)
         self._compiled_step = devices.map_all_devices(device_step, donate=(0,))
+        # Those that were compiled ahead are called as they are, or JAX 0.7 would trace them again.
+        self._programs_by_shape: dict[tuple[int, int], jax.stages.Compiled] = {}
         self._memory_ceiling = allocator.FreeMemoryCeiling()
 
         self._rows_per_device = math.ceil(batches.size / devices.all_device_count())
@@ -92,7 +94,8 @@ class Trainer:
             batch = self._host_batch(step)
         self._prefetched = {step + 1: self._batch_builder.submit(self._host_batch, step + 1)}
 
-        self.state, metrics = self._compiled_step(*self._inputs(step, batch))
+        program = self._programs_by_shape.get(self.shape_at(step), self._compiled_step)
+        self.state, metrics = program(*self._inputs(step, batch))
         self._memory_ceiling.enforce()
         self.step += 1
         return metrics
@@ -127,7 +130,8 @@ class Trainer:
                 inputs = self._inputs(step, self._host_batch(step))
                 yield self._compiled_step.lower(*inputs)
 
-        devices.compile_side_by_side(lowered_programs())
+        programs = devices.compile_side_by_side(lowered_programs())
+        self._programs_by_shape.update(zip(step_by_shape, programs, strict=True))
         allocator.give_back_free_memory()
         return len(step_by_shape)
 
