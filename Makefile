@@ -76,7 +76,8 @@ NEW_PYTHON ?= python3.13
 QUICK := tests/test_method.py tests/test_tfds.py \
 	tests/test_export.py::test_each_family_gives_the_same_codes_and_probabilities
 BUSY := $(addprefix tests/test_busy_devices.py::test_a_,gpus_train_step_has_no_loop_and_the_same_losses \
-	step_from_a_cache_tests_no_loop_but_its_own_and_turns_no_cache second_call_traces_nothing)
+	step_from_a_cache_tests_no_loop_but_its_own_and_turns_no_cache second_call_traces_nothing \
+	step_that_was_compiled_ahead_is_not_traced_again)
 stacks: colab-stack newest-stack
 
 colab-stack: .venv-colab/.ready

@@ -87,3 +87,10 @@ def test_stray_tokens_fill_only_padding_and_leave_the_values_alone():
         assert ids[ids.index(14) - 1 :][:4] == [13, 14, 15, 16]
         lengths.add(len(ids))
     assert lengths == {12, 13, 14, 15, 16}
+
+
+def test_in_one_stream_each_side_is_padded_by_itself():
+    sizes = {"batch_size": 1, "source_limit": 64, "slot_count": 64, "seed": 0, "by_target": True}
+    batches = Batches([[1] * 10], [[1] * 5], **sizes, slot_cost=0.5, length_step=8)
+    assert batches.batch_at(0, devices=1, passes=1).sources.ids.shape[-1] == 16
+    assert (batches.width_at(0), batches.slots_at(0)) == (16, 8)

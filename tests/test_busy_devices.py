@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import threading
+import time
 
 import jax
 import numpy as np
@@ -11,11 +12,12 @@ from support import logged
 
 import bison_jax
 from bison_jax.errors import RunError
-from bison_jax.inference.decoder import JobChunk
+from bison_jax.inference.decoder import Decoder, JobChunk
 from bison_jax.inference.jobs import Job
 from bison_jax.method.bison import Bison
 from bison_jax.models import fused
 from bison_jax.runtime import devices
+from bison_jax.serving.engine import Engine
 from bison_jax.tasks import load_splits
 from bison_jax.training.running.preparing import choose_and_prepare
 from bison_jax.training.running.trainer import Trainer
@@ -138,3 +140,36 @@ def test_a_write_that_fails_in_the_background_ends_the_run(config, tmp_path, mon
         bison_jax.train_and_evaluate(config, tmp_path)
     assert logged(tmp_path)[-1]["step"] <= 6
     assert not (tmp_path / "model").exists()
+
+
+def test_a_step_that_was_compiled_ahead_is_not_traced_again(config):
+    trainer, events = trainer_of(config), []
+    trainer.compile_shapes()
+    jax.monitoring.register_event_duration_secs_listener(lambda x, *_, **__: events.append(x))
+    losses = [float(devices.first_copy(trainer.advance()).loss) for _ in range(3)]
+    assert np.isfinite(losses).all()
+    assert not [event for event in events if "/compile/" in event]
+
+
+def test_an_accelerator_has_two_row_counts_for_a_server_and_for_second_tries(trained):
+    plan = dataclasses.replace(bison_jax.load(trained).decoder().plan, platform="gpu")
+    for purpose in ("is_served", "prefers_few_programs"):
+        few = dataclasses.replace(plan, **{purpose: True})
+        assert {few.lanes_and_rows(count, 16)[1] for count in range(1, 300)} == {4, 64}
+
+
+def test_the_servers_warm_up_ends_with_the_server(trained, monkeypatch):
+    engine = Engine(bison_jax.load(trained), {"strategy": None, "batch_size": None})
+    warmed, has_begun = [], threading.Event()
+
+    def warm_up(decoder, shapes):
+        warmed.append(shapes)
+        if len(warmed) >= 2:
+            has_begun.set()
+            time.sleep(0.2)
+
+    monkeypatch.setattr(Decoder, "usual_shapes", lambda _, count: [(x, 16) for x in range(count)])
+    monkeypatch.setattr(Decoder, "warm_up", warm_up)
+    with engine.warming_up():
+        assert has_begun.wait(60)
+    assert len(warmed) < 10 and warmed[:2] == [[(0, 16)], [(1, 16)]]

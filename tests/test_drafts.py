@@ -12,6 +12,7 @@ from support import DESCRIPTION, SPECIAL, bison, decoded, decoder_of, request_of
 from support import random_params as encoder_params
 
 import bison_jax
+from bison_jax.codec.data_statistics import DataStatistics
 from bison_jax.data.batches import pad
 from bison_jax.decoding import guessing, scheduler
 from bison_jax.decoding.searches.verify import DraftAndVerify
@@ -153,12 +154,25 @@ def test_guesses_drop_a_word_of_two_tokens_and_keep_one_that_starts_alike():
 def test_drafts_are_on_for_few_rows_unless_the_user_or_the_search_says_otherwise(trained, paper):
     def drafts(folder, rows, **controls):
         request = bison_jax.load(folder).decoder(**controls).request
-        return getattr(request.search(planning.default_drafts(rows, "tpu")), "drafts", 0)
+        count = planning.default_drafts(rows, "tpu", DataStatistics())
+        return getattr(request.search(count), "drafts", 0)
 
     assert [drafts(trained, rows) for rows in (1, 64, 256)] == [7, 1, 0]
     assert [drafts(trained, 256, drafts=count) for count in (0, 5)] == [0, 5]
     assert drafts(trained, 1, beams=2) == drafts(trained, 1, template="a _") == 0
     assert drafts(paper, 1) == 0
+
+
+def test_a_cpu_drafts_only_for_a_model_whose_guide_guesses_its_rows(trained):
+    generator = np.random.default_rng(0)
+    texts = generator.integers(5, 500, (2, 60, 8)).tolist()
+    sources = [[CLS, *text, SEP] for text in texts[0]]
+    for targets, share, drafts in ((texts[0], 1, 7), (texts[1], 1 / 9, 0)):
+        _, guessed = learn_guide(sources, [[*text, SEP] for text in targets], np.arange(60))
+        assert guessed == pytest.approx(share, abs=0.12)
+        statistics = DataStatistics(guessed_percent=round(100 * guessed))
+        assert planning.default_drafts(1, "cpu", statistics) == drafts
+    assert 0 < bison_jax.load(trained).codec.statistics.guessed_percent < 100
 
 
 def test_the_guide_is_saved_and_a_model_writes_the_same_without_it(trained, tmp_path, command):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 
+import numpy as np
 from etils import epath
 
 from bison_jax.checking import subject
@@ -45,8 +46,9 @@ def findings(backbone: epath.Path) -> Iterator[Finding]:
     sources = [row.source for row in rows[:_ROWS_PER_DEVICE]]
     generations = model.generate(sources)
     likelihoods = model.score(sources, [generation.text for generation in generations])
-    pairs = zip(generations, likelihoods, strict=True)
-    difference = max(abs(generation.score - given.score) for generation, given in pairs)
+    written = np.array([generation.score for generation in generations], float)
+    given = np.array([likelihood.score for likelihood in likelihoods])
+    difference = float(np.abs(written - given).max())
     tolerance = _TOLERANCES[network.config.dtype]
     yield Finding("default recipe, tokens", difference, tolerance, "log-probability")
 

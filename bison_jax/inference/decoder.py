@@ -145,7 +145,8 @@ class Decoder:
             )
 
         by_device = [as_arrays(chunk.jobs[device::device_count]) for device in range(device_count)]
-        search = request.search(planning.default_drafts(chunk.rows, self.plan.platform))
+        drafts = planning.default_drafts(chunk.rows, self.plan.platform, self.plan.statistics)
+        search = request.search(drafts)
         return runner.Call(
             program.decode_chunk,
             static=(self.plan.network, self.plan.shape(chunk.rows, chunk.width)),

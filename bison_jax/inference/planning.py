@@ -38,6 +38,8 @@ _SLOT_STEP = 16
 _CPU_PASS_TOKENS = 16
 _ACCELERATOR_PASS_TOKENS = 256
 _MAX_DRAFTS = 7
+# Models whose guides guessed 53 to 61% lost up to a tenth by drafts. From 78% up all gained.
+_MIN_GUESSED_PERCENT_ON_CPUS = 75
 
 _CPU_CACHE_BYTES = 2**30
 _MIN_ROWS_PER_LANE = 8
@@ -280,8 +282,10 @@ def default_rows(network: Network, examples: int, platform: str) -> int:
     return _power_of_two_below(rows)
 
 
-def default_drafts(rows: int, platform: str) -> int:
+def default_drafts(rows: int, platform: str, statistics: DataStatistics) -> int:
     """Returns as many drafts as fit a pass that costs little more for them."""
+    if platform == "cpu" and statistics.guessed_percent < _MIN_GUESSED_PERCENT_ON_CPUS:
+        return 0
     tokens = _CPU_PASS_TOKENS if platform == "cpu" else _ACCELERATOR_PASS_TOKENS
     drafts = tokens // (2 * rows) - 1
     return min(max(drafts, 0), _MAX_DRAFTS)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from bison_jax.config import Config
-from bison_jax.data.buckets import MAX_BUCKETS
+from bison_jax.data.buckets import MAX_BUCKETS, MIN_BUCKETS
 from bison_jax.training.choosing.basics import is_one_stream
 from bison_jax.training.choosing.facts import Facts, Machine, Timing
 from bison_jax.training.choosing.recipe import Choice
@@ -35,6 +35,7 @@ _MIN_SCORED_EXAMPLES = 1000
 _MAX_SCORINGS = 8
 
 _WORK_OF_A_COMPILATION = 1.5e8  # examples x layers x width², which take a CPU about as long
+_MAX_EXAMPLES_FOR_ONE_SHAPE = 800
 _SECONDS_FOR_THREE_COMPILATIONS = 18  # side by side
 
 
@@ -175,9 +176,11 @@ def bucket_count(config: Config, facts: Facts) -> int:
     train = config.train
     if train.minutes:
         count = math.sqrt(_budget(config) / _SECONDS_FOR_THREE_COMPILATIONS)
-        return min(max(int(count), 1), MAX_BUCKETS)
+        return min(max(round(count), 1), MAX_BUCKETS)
     assert train.batch_size
     examples = train.steps * train.batch_size if train.steps else train.epochs * facts.profile.rows
     encoder = facts.profile.encoder(config)
     count = math.sqrt(examples * encoder.layers * encoder.width**2 / _WORK_OF_A_COMPILATION)
-    return min(max(int(count), 1), MAX_BUCKETS)
+    # With one shape every row is padded to the longest, which only a tiny run can afford.
+    min_count = MIN_BUCKETS if examples > _MAX_EXAMPLES_FOR_ONE_SHAPE else 1
+    return min(max(int(count), min_count), MAX_BUCKETS)
