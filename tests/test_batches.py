@@ -73,12 +73,12 @@ def test_source_dropout_thins_each_source_anew_and_keeps_its_ends():
 
 
 def test_stray_tokens_fill_only_padding_and_leave_the_values_alone():
-    sources = [[1, *range(10, 20), 2], [1, *range(30, 60), 2]]
+    sources = [[1, *range(10, 24), 2], [1, *range(30, 60), 2]]
     targets = [[99, 14, 15, 2], [99, 30, 2]]
     sizes = {"batch_size": 2, "source_limit": 32, "slot_count": 4, "seed": 0}
     batches = Batches(sources, targets, **sizes, adds_stray_tokens=True)
     lengths = set()
-    for step in range(40):
+    for step in range(100):
         batch = batches.batch_at(step, devices=1, passes=1)
         place = list(batches.examples_at(step)).index(0)
         ids = batch.sources.ids[0, 0, place, : batch.sources.lengths[0, 0, place]].tolist()
@@ -86,7 +86,7 @@ def test_stray_tokens_fill_only_padding_and_leave_the_values_alone():
         assert (ids[0], ids[-1], ids.count(14), ids.count(15)) == (1, 2, 1, 1)
         assert ids[ids.index(14) - 1 :][:4] == [13, 14, 15, 16]
         lengths.add(len(ids))
-    assert lengths == {12, 13, 14, 15, 16}
+    assert lengths == set(range(16, 23))
 
 
 def test_in_one_stream_each_side_is_padded_by_itself():

@@ -11,6 +11,8 @@ from bison_jax.text.codes import GLUED, form_of, token_of
 
 _SHARE_OF_ROWS = 0.5
 _ROWS_FOR_THE_POOL = 2000
+# Where a source has little but its values, a strange word mostly is one, and strays do harm.
+_MIN_PLACES = 10
 
 
 def pool_of(sources: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
@@ -36,9 +38,9 @@ def with_stray_tokens(
     target_tokens = token_of(target[:-1])
     is_wanted = np.isin(token_of(source), target_tokens)
     is_place = ~is_wanted[:-1] & ~is_wanted[1:] & (form_of(source[1:]) < GLUED)
-    # Where a source has little but its values, a strange word mostly is one. So the run is short.
-    room = min(width - len(source), is_place.sum() // 2)
-    if random.random() >= _SHARE_OF_ROWS or room < 1 or not len(pool):
+    place_count = is_place.sum()
+    room = min(width - len(source), place_count // 2)
+    if random.random() >= _SHARE_OF_ROWS or place_count < _MIN_PLACES or room < 1 or not len(pool):
         return source
     place = 1 + random.choice(np.flatnonzero(is_place))
     run = random.choice(pool, 1 + random.integers(room))
