@@ -92,7 +92,9 @@ def with_hindsight(model: Model, sources: list[str]) -> Model:
     )
     # Seen so often, a context that occurs once is as sure as a common one.
     often = [pad(100 * rows, 100 * len(rows), max(map(len, rows))) for rows in columns]
-    return dataclasses.replace(model, guide=guessing.learn(*often))
+    statistics = dataclasses.replace(model.codec.statistics, guessed_percent=100)
+    codec = dataclasses.replace(model.codec, statistics=statistics)
+    return dataclasses.replace(model, codec=codec, guide=guessing.learn(*often))
 
 
 def _timed(model: Model, job: WritingJob, drafts: int | None) -> WritingResult:

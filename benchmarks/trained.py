@@ -109,6 +109,7 @@ def _runtimes(model: Path) -> list[_Runtime]:
         # The argument is the number of drafts, which are off in a large batch anyway.
         runtimes = [
             _Runtime("bison_jax", "ours.write", (None,)),
+            _Runtime("bison_jax, 7 drafts", "ours.write", (7,), is_timed_in_batches=False),
             _Runtime("bison_jax, no drafts", "ours.write", (0,), is_timed_in_batches=False),
             _Runtime(
                 "bison_jax, hindsight", "ours.write_with_hindsight", is_timed_in_batches=False
