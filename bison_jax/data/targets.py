@@ -30,8 +30,11 @@ def record_of_fields(cells: Mapping[str, Any], place: str) -> str:
     """Returns the cells as one record, without the empty ones. If all are, it returns no text."""
     record = {}
     for name, cell in cells.items():
-        if isinstance(cell, (list, dict)) or nested.plain_text(cell, place).strip():
-            record[name] = nested.plain_text(cell, place) if isinstance(cell, bytes) else cell
+        if isinstance(cell, (list, dict)):
+            record[name] = cell
+        elif text := nested.plain_text(cell, place).strip():
+            # A number keeps its type, and a text loses the spaces that a table may have around it.
+            record[name] = text if type(cell) in (str, bytes) else cell
     return json_text(record) if record else ""
 
 
