@@ -69,8 +69,8 @@ def test_columns_are_fields_and_an_empty_cell_is_an_absent_one(tmp_path):
 
 def test_spaces_around_a_fields_cell_are_no_part_of_its_value(tmp_path):
     request = {"has_fields": True, "target": "city,zip"}
-    ((_, target),) = read(tmp_path, "a.csv", "source,city,zip\nVarn 042, Varn , 042\n", **request)
-    assert json.loads(target) == {"city": "Varn", "zip": "042"}
+    (row,) = read(tmp_path, "a.csv", "source,city,zip\nVarn 042, Varn , 042\n", **request)
+    assert json.loads(row[1]) == {"city": "Varn", "zip": "042"}
 
 
 def test_columns_that_share_their_words_are_references(tmp_path):
