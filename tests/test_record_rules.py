@@ -75,7 +75,12 @@ def test_a_copied_value_is_a_run_of_whole_words_that_no_other_has(source, name, 
 
 @pytest.mark.parametrize(
     ("written", "amount", "is_allowed"),
-    [("95.60", "95.6", True), ("1.249,50", "1.24950", False), ("12,50", "12.50", False)],
+    [
+        ("95.60", "95.6", True),
+        ("1.249,50", "1.24950", False),
+        ("12,50", "12.50", False),
+        ("2.300,00", "2.0", False),
+    ],
 )
 def test_a_number_leaves_the_sources_only_where_training_did(written, amount, is_allowed):
     shortened = bill("Eve", "3.10")[0], bill("Eve", "3.1")[1]

@@ -98,6 +98,8 @@ class Batches:
         self._cached_epoch = functools.lru_cache(maxsize=_CACHED_EPOCHS)(self._draw_epoch)
 
         source_lengths = np.array([len(source) for source in sources])
+        if adds_stray_tokens:
+            source_lengths = np.minimum(stray_tokens.with_room(source_lengths), source_limit)
         target_lengths = np.array([len(target) for target in targets])
         if is_fixed is not None:
             target_lengths = _borrow_written_lengths(target_lengths, is_fixed)

@@ -13,6 +13,8 @@ _SHARE_OF_ROWS = 0.5
 _ROWS_FOR_THE_POOL = 2000
 # Where a source has little but its values, a strange word mostly is one, and strays do harm.
 _MIN_PLACES = 10
+_MIN_LENGTH_FOR_ROOM = 30
+_ROOM = 12  # tokens
 
 
 def pool_of(sources: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
@@ -21,6 +23,11 @@ def pool_of(sources: Sequence[Sequence[int] | np.ndarray]) -> np.ndarray:
     inner_codes = np.array([code for row in rows for code in sources[row][1:-1]], np.int32)
     codes, counts = np.unique(inner_codes, return_counts=True)
     return np.repeat(codes, np.sqrt(counts).astype(int))
+
+
+def with_room(lengths: np.ndarray) -> np.ndarray:
+    """Returns the lengths to pad sources to. A short one seldom gets strays, so it gains none."""
+    return np.where(lengths >= _MIN_LENGTH_FOR_ROOM, lengths + _ROOM, lengths)
 
 
 def with_stray_tokens(
@@ -32,7 +39,7 @@ def with_stray_tokens(
 ) -> np.ndarray:
     """Returns the source, perhaps with a run of tokens that the target lacks.
 
-    The run only takes the place of padding, up to `width`, so it costs no time.
+    The run only takes the place of padding, up to `width`.
     """
     # It stands before a word, and never beside a token of a value, whose edges it would blur.
     target_tokens = token_of(target[:-1])

@@ -28,7 +28,7 @@ def is_list_of_objects(cell: object) -> bool:
 
 def record_of_fields(cells: Mapping[str, Any], place: str) -> str:
     """Returns the cells as one record, without the empty ones. If all are, it returns no text."""
-    record = {}
+    record: dict[str, Any] = {}
     for name, cell in cells.items():
         if isinstance(cell, (list, dict)):
             record[name] = cell

@@ -115,5 +115,8 @@ def _for_copying(
     ends_in_word = unseen_cuts(grammar, grammar.copying_arrays.end_cuts, track.field, source.ids)
     is_midway = track.run_ends.any() & ~(track.run_ends & ~ends_in_word).any()
     may_leave = look_up(look_up(grammar.may_leave_number, track.field), track.number_state)
+    # After a point, only the last token may differ, as in 95.6 for "95.60".
+    ends_after_next = (track.run_ends[:-1] & ~ends_in_word[1:]).any()
+    may_leave &= ends_after_next | look_up(token_classes.IS_WHOLE_NUMBER_READ, track.number_state)
     is_half |= breaks_run & is_midway & ~may_leave
     return jnp.where(is_half, _HALF_A_WORD, result)
