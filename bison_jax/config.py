@@ -179,6 +179,8 @@ class TrainConfig(_Section):
     freeze: str | None = None  # "embeddings", or a number of lower layers with the embeddings
     freeze_rare: bool | None = None  # keeps rare tokens out of the model's files; unset: true
     optimizer: Literal["adam", "muon"] | None = None  # unset: chosen by the encoder's size
+    # What a step's dense layers multiply in. Unset: chosen by the machine, or else `model.dtype`.
+    dtype: Literal["float32", "bfloat16"] | None = None
     weight_decay: float = _setting(0.01, low=0)
     warmup: float = _setting(0.1, low=0, high=1)  # the share of the steps in which the rate rises
 

@@ -75,7 +75,8 @@ _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
             "keep_empty_targets": False,
             "fields": None,
             "lists": None,
-        }
+        },
+        "train": {"dtype": None},
     },
 }
 # Version 4 added these too. They count as chosen, and not as the user's wish, so that an update
@@ -169,7 +170,7 @@ def upgrade_run(saved: dict[str, Any], path: epath.Path) -> dict[str, Any]:
         if version == 4:
             saved = _to_version_4(saved)
         if version == 5:
-            saved = _with_choices(saved, _CHOICES_BEFORE_5)
+            saved = _with_choices(saved, _CHOICES_BEFORE_5) | {"shape_delay": 0}
     decode = saved.get("decode", {})
     strategy = _followed_strategy(decode.get("strategy"), saved.get("model", {}))
     if strategy == decode.get("strategy"):

@@ -3,6 +3,7 @@
 A batch is a function of the seed and the step, so a run can resume at any step.
 """
 
+import collections
 import functools
 import math
 from collections.abc import Sequence
@@ -60,6 +61,8 @@ class Batches:
         is_fixed: Whether each target is a fixed answer.
         slot_cost: In one stream, the cost of a slot relative to that of a source token.
         bucket_count: The greatest number of buckets.
+        shape_delay: The first epoch takes up a new shape only after this many more steps, as far as
+            it can, so that the shape is compiled meanwhile.
         source_dropout: The share of a source's tokens that is left out, drawn anew at each step.
         adds_stray_tokens: Whether sources get such tokens, also drawn anew at each step.
     """
@@ -80,6 +83,7 @@ class Batches:
         is_fixed: np.ndarray | None = None,
         slot_cost: float | None = None,
         bucket_count: int = MIN_BUCKETS,
+        shape_delay: int = 0,
         source_dropout: float = 0.0,
         adds_stray_tokens: bool = False,
     ) -> None:
@@ -93,17 +97,19 @@ class Batches:
         self._positions = positions
         self._slot_count = slot_count
         self._is_one_stream = slot_cost is not None
+        self._shape_delay = shape_delay
         self._source_dropout = source_dropout
         self._stray_pool = stray_tokens.pool_of(sources) if adds_stray_tokens else None
         self._cached_epoch = functools.lru_cache(maxsize=_CACHED_EPOCHS)(self._draw_epoch)
 
         source_lengths = np.array([len(source) for source in sources])
-        if adds_stray_tokens:
-            source_lengths = np.minimum(stray_tokens.with_room(source_lengths), source_limit)
         target_lengths = np.array([len(target) for target in targets])
         if is_fixed is not None:
             target_lengths = _borrow_written_lengths(target_lengths, is_fixed)
-        self._lengths = np.array([source_lengths, target_lengths]).T  # [examples, 2]
+        self._token_counts = np.array([source_lengths, target_lengths]).T  # [examples, 2]
+        if adds_stray_tokens:
+            source_lengths = np.minimum(stray_tokens.with_room(source_lengths), source_limit)
+        self._lengths = np.array([source_lengths, target_lengths]).T  # those to pad for
 
         # A shape is (source width, slots). A batch is padded to the first one that fits it.
         if by_target:
@@ -124,7 +130,7 @@ class Batches:
     def sizes_at(self, step: int) -> tuple[int, int, int]:
         """Returns a step's numbers of examples, of source tokens and of target tokens."""
         examples = self.examples_at(step)
-        source_tokens, target_tokens = self._lengths[examples].sum(axis=0).tolist()
+        source_tokens, target_tokens = self._token_counts[examples].sum(axis=0).tolist()
         return len(examples), source_tokens, target_tokens
 
     def width_at(self, step: int) -> int:
@@ -177,9 +183,12 @@ class Batches:
         return sources
 
     def _shape_at(self, step: int) -> tuple[int, int]:
-        longest = self._lengths[self.examples_at(step)].max(axis=0)
-        width, slots = self._shapes[first_that_fits(self._shapes, longest)].tolist()
+        width, slots = self._shapes[self._bucket_of(self.examples_at(step))].tolist()
         return width, slots
+
+    def _bucket_of(self, examples: np.ndarray) -> np.ndarray:
+        """Returns the index of the shape that a batch of these examples is padded to."""
+        return first_that_fits(self._shapes, self._lengths[examples].max(axis=0))
 
     def _draw_epoch(self, epoch: int) -> list[np.ndarray]:
         """Returns the indices of the examples for each step of an epoch."""
@@ -188,7 +197,26 @@ class Batches:
         # The sort is by bucket alone, so the order within a bucket stays random.
         by_bucket = shuffled[np.argsort(self._example_buckets[shuffled], kind="stable")]
         starts = self.size * random.permutation(self.steps_per_epoch)
-        return [by_bucket[start : start + self.size] for start in starts]
+        steps = [by_bucket[start : start + self.size] for start in starts]
+        if epoch == 0 and self._shape_delay:
+            return self._with_shapes_delayed(steps)
+        return steps
+
+    def _with_shapes_delayed(self, steps: list[np.ndarray]) -> list[np.ndarray]:
+        """Moves steps back until their shape's turn has come. The shape with most work is first."""
+        buckets = np.array([self._bucket_of(examples) for examples in steps])
+        work = np.bincount(buckets, minlength=len(self._shapes)) * self._shapes.sum(axis=1)
+        turns = np.argsort(np.argsort(-work, kind="stable"))  # for each shape
+        waiting = [
+            collections.deque(np.flatnonzero(turns[buckets] == turn)) for turn in sorted(turns)
+        ]
+        ordered = []
+        for place in range(len(steps)):
+            queues = [queue for queue in waiting if queue]
+            due = [queue for queue in waiting[: place // self._shape_delay + 1] if queue]
+            earliest = min(due or queues[:1], key=lambda queue: queue[0])
+            ordered.append(steps[earliest.popleft()])
+        return ordered
 
 
 def pad(sequences: Sequence[TokenIds], rows: int, width: int) -> Padded[np.ndarray]:

@@ -16,7 +16,7 @@ from bison_jax.errors import RunError
 from bison_jax.inference import planning, program
 from bison_jax.inference.jobs import Job, Output
 from bison_jax.inference.journal import Journal
-from bison_jax.inference.planning import EXAMPLES_PER_ROW, Plan
+from bison_jax.inference.planning import EXAMPLES_PER_ROW, Plan, PlannedChunk
 from bison_jax.inference.request import DecodeRequest
 from bison_jax.models.layers import Params
 from bison_jax.runtime import devices, runner
@@ -66,8 +66,8 @@ class Decoder:
         longest_template = max((len(job.template) for job in jobs), default=0)
         decoder = self.with_room(max(self.request.controls.min_length + 1, longest_template))
         planned = decoder.plan.chunks([len(job.source) for job in jobs])
-        if devices.compiles_ahead():
-            decoder._compile([(chunk.rows, chunk.width) for chunk in planned])
+        if devices.compiles_ahead() and len(planned) > 1:
+            runner.compile_ahead(decoder.empty_calls(planned))
 
         finished: dict[int, list[Output]] = {}
         next_index = 0
@@ -96,8 +96,8 @@ class Decoder:
 
     def run_chunks(self, chunks: list[JobChunk]) -> list[list[Output]]:
         """Runs the chunks side by side, and returns the hypotheses for each of their jobs."""
-        if self.plan.lanes > 1:
-            self._compile([(chunk.rows, chunk.width) for chunk in chunks])
+        if self.plan.lanes > 1 and len(chunks) > 1:  # Else two lanes might compile one program.
+            runner.compile_ahead(self.empty_calls(chunks))
         device_count = devices.device_count()
         calls = [self.call(chunk, device_count) for chunk in chunks]
         results = runner.run(calls, self.plan.lanes)
@@ -125,7 +125,7 @@ class Decoder:
         """Compiles the programs for these rows and widths, and runs each once."""
         chunks = [JobChunk([], rows, width) for rows, width in shapes]
         # Meanwhile the devices are free for other threads.
-        runner.compile_ahead(self.call(chunk, devices.device_count()) for chunk in chunks)
+        runner.compile_ahead(self.empty_calls(chunks))
         self.run_chunks(chunks)
 
     def call(self, chunk: JobChunk, device_count: int) -> runner.Call:
@@ -154,11 +154,11 @@ class Decoder:
             examples=jax.tree.map(lambda *parts: np.concatenate(parts), *by_device),
         )
 
-    def _compile(self, shapes: list[tuple[int, int]]) -> None:
-        """Compiles the programs for these rows and widths, side by side and each once."""
-        if len(shapes) > 1:
-            empty_chunks = [JobChunk([], rows, width) for rows, width in set(shapes)]
-            runner.compile_ahead(self.call(chunk, devices.device_count()) for chunk in empty_chunks)
+    def empty_calls(self, chunks: Sequence[JobChunk | PlannedChunk]) -> list[runner.Call]:
+        """Returns a call without jobs for each program that these chunks need."""
+        shapes = sorted({(chunk.rows, chunk.width) for chunk in chunks})
+        device_count = devices.device_count()
+        return [self.call(JobChunk([], rows, width), device_count) for rows, width in shapes]
 
     def _hypotheses(self, canvas: Canvas) -> list[Output]:
         """Reads one job's canvas. Beam search adds an axis, and marks unused beams by length -1."""

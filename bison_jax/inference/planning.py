@@ -46,6 +46,7 @@ _MIN_ROWS_PER_LANE = 8
 # With a cache, fewer examples than this do better in one lane, where they share each pass.
 _MIN_EXAMPLES_PER_LANE = 16
 _EXAMPLES_OF_A_BUSY_SERVER = 64
+_EXAMPLES_FOR_ONE_ROW = 64  # Fewer take turns in one row, where programs are to be few.
 _FEW_ROWS = 4  # on each accelerator
 
 # A CPU takes as long for this many tokens x layers x width² as it takes to compile a program.
@@ -229,7 +230,7 @@ class Plan:
             # An idle row costs an accelerator little, so two row counts serve for all.
             all_rows = self._rows_per_device(sys.maxsize)
             return lanes, all_rows if rows > _FEW_ROWS else min(_FEW_ROWS, all_rows)
-        if self.prefers_few_programs and source_count < _MIN_EXAMPLES_PER_LANE:
+        if self.prefers_few_programs and source_count < _EXAMPLES_FOR_ONE_ROW:
             return lanes, 1
         if self.is_served:
             busy_rows = default_rows(self.network, _EXAMPLES_OF_A_BUSY_SERVER, "cpu") // self.beams

@@ -52,6 +52,7 @@ class TransformerConfig:
     has_biases: bool = True
     rotary_layers: tuple[RotaryLayer, ...] = ()
     dtype: str = "float32"  # of matrix products; parameters, norms and softmax stay float32
+    dense_dtype: str | None = None  # of the dense layers' products alone; None means `dtype`
     fused_attention: str | None = None  # an implementation to try
     rematerialize: bool = False
 
@@ -208,7 +209,7 @@ class Dense(nn.Module):
     def __call__(self, x: Array) -> Array:
         config = self.config
         weight = self.param("weight", _WEIGHT_INITIALIZER, (self.width, x.shape[-1]))
-        y = linear(config, x, weight)
+        y = products.linear(config.dense_dtype or config.dtype, x, weight)
         # LoRA's low-rank update is among the parameters only while it trains.
         if self.has_variable("params", "update"):
             update: Params = self.get_variable("params", "update")

@@ -33,7 +33,8 @@ def linear(dtype: str, x: Array, weight: Array) -> Array:
         return transposed.T.reshape(result_shape)
 
     def bfloat16_on_cpu() -> Array:
-        return _cpu_linear(rows.astype(dtype), weight.astype(dtype)).reshape(result_shape)
+        operands = rows.astype(jnp.float32), weight.astype(jnp.float32)
+        return _cpu_linear(*operands).reshape(result_shape)
 
     if dtype == "bfloat16":
         return jax.lax.platform_dependent(cpu=bfloat16_on_cpu, default=plain)
@@ -103,12 +104,15 @@ _bfloat16_einsum.defvjp(_bfloat16_einsum_forward, _bfloat16_einsum_backward)
 
 @jax.custom_vjp
 def _cpu_linear(rows: Array, weight: Array) -> Array:
-    """Multiplies rows [tokens, in] by weight [out, in], which are both bfloat16."""
-    return _cpu_product(rows, weight, axis=1)
+    """Multiplies rows [tokens, in] by weight [out, in]. They and their gradients are float32."""
+    result, _ = _cpu_linear_forward(rows, weight)
+    return result
 
 
 def _cpu_linear_forward(rows: Array, weight: Array) -> tuple[Array, _Operands]:
-    return _cpu_linear(rows, weight), (rows, weight)
+    rows = rows.astype(jnp.bfloat16)
+    weight = weight.astype(jnp.bfloat16)
+    return _cpu_product(rows, weight, axis=1), (rows, weight)
 
 
 def _cpu_linear_backward(operands: _Operands, cotangent: Array) -> _Operands:
@@ -116,7 +120,7 @@ def _cpu_linear_backward(operands: _Operands, cotangent: Array) -> _Operands:
     cotangent = cotangent.astype(jnp.bfloat16)
     rows_gradient = _cpu_product(cotangent, weight, axis=0)
     weight_gradient = _cpu_product(cotangent.T, rows, axis=0)
-    return rows_gradient.astype(jnp.bfloat16), weight_gradient.astype(jnp.bfloat16)
+    return rows_gradient, weight_gradient
 
 
 _cpu_linear.defvjp(_cpu_linear_forward, _cpu_linear_backward)
@@ -134,7 +138,11 @@ def _cpu_product(a: Array, b: Array, axis: int) -> Array:
 def _isolated_product(a: Array, b: Array, axis: int) -> Array:
     # The barrier keeps XLA from folding a neighbouring operation into the product. That would give
     # another form than the one that was tried, and XLA may lack it.
-    a, b = jax.lax.optimization_barrier((a, b))
+    # The operands pass it flat, or a transposed one keeps its old order in memory, and XLA then
+    # multiplies in float32.
+    flat_a, flat_b = jax.lax.optimization_barrier((a.ravel(), b.ravel()))
+    a = flat_a.reshape(a.shape)
+    b = flat_b.reshape(b.shape)
     contracted_axes = ((1,), (axis,))
     batch_axes = ((), ())
     return jax.lax.dot_general(

@@ -6,8 +6,7 @@ Unless a name says "all", it means this host's devices. All other programs go th
 import functools
 import os
 import timeit
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -128,11 +127,11 @@ def max_lanes() -> int:
     """
     if platform() != "cpu":
         return 1
-    cores_per_device = max(_usable_cores() // device_count(), 1)
+    cores_per_device = max(usable_cores() // device_count(), 1)
     return min(cores_per_device, _MAX_LANES)
 
 
-def _usable_cores() -> int:
+def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0)) or 1
     return os.cpu_count() or 1
@@ -168,7 +167,8 @@ def peak_operations(dtype: str) -> float:
     size = _TIMED_SIZE_ON_CPUS if is_cpu else _TIMED_SIZE_ON_ACCELERATORS
     matrix = jnp.ones((size, size), dtype)
     precision = "highest" if dtype == "float32" else None
-    multiply = jax.jit(functools.partial(jnp.matmul, precision=precision))
+    product = functools.partial(jnp.matmul, precision=precision, preferred_element_type=jnp.float32)
+    multiply = jax.jit(product)
 
     def run_once() -> None:
         multiply(matrix, matrix).block_until_ready()
@@ -178,6 +178,14 @@ def peak_operations(dtype: str) -> float:
     # A host's CPU devices share its cores, so they count as one.
     processor_count = hosts.count() if is_cpu else all_device_count()
     return processor_count * operations / seconds
+
+
+def bfloat16_speedup() -> float:
+    """Returns how many times as fast a large product is in bfloat16 as in float32."""
+    try:
+        return peak_operations("bfloat16") / peak_operations("float32")
+    except RuntimeError:  # XLA may lack this product for the CPU.
+        return 0.0
 
 
 def compute_dtype(setting: str) -> str:
@@ -205,13 +213,6 @@ def map_all_devices(
 ) -> Any:
     """Maps the train step. All arrays gain a leading device axis, and sums go over all hosts."""
     return jax.pmap(function, axis_name=AXIS, donate_argnums=donate, devices=devices)
-
-
-def compile_side_by_side(lowered: Iterable[jax.stages.Lowered]) -> list[jax.stages.Compiled]:
-    """Compiles the programs in parallel, so that calls of them need not wait for the compiler."""
-    with ThreadPoolExecutor(_usable_cores()) as pool:
-        futures = [pool.submit(program.compile) for program in lowered]
-        return [future.result() for future in futures]
 
 
 def max_over_hosts(number: int) -> jax.Array:

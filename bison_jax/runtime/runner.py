@@ -34,10 +34,19 @@ class Call(NamedTuple):
         shared_structure = jax.tree.structure(self.shared)
         return _program(self.function, self.static, shared_structure, mesh or _local_mesh())
 
+    def lower(self) -> jax.stages.Lowered:
+        return self.program().lower(self.shared, _shard_examples(self.examples))
+
 
 def place(tree: Tree) -> Tree:
     """Copies a tree to every device, so that the calls that share it need not send it there."""
     return jax.device_put(tree, NamedSharding(_local_mesh(), _REPLICATED))
+
+
+def as_if_placed(shapes: Tree) -> Tree:
+    """Returns what stands for `place` of such arrays, in a call that is only to be compiled."""
+    sharding = NamedSharding(_local_mesh(), _REPLICATED)
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
 
 
 def run(calls: Sequence[Call], lanes: int = 1) -> list[Any]:
@@ -59,9 +68,11 @@ def run(calls: Sequence[Call], lanes: int = 1) -> list[Any]:
 
 def compile_ahead(calls: Iterable[Call]) -> None:
     """Compiles the calls' programs without running them."""
-    # This is lazy, so that one program is compiled while the next is lowered.
-    lowered = (call.program().lower(call.shared, _shard_examples(call.examples)) for call in calls)
-    devices.compile_side_by_side(lowered)
+    # One program is compiled while the next is lowered.
+    with ThreadPoolExecutor(devices.usable_cores()) as pool:
+        futures = [pool.submit(call.lower().compile) for call in calls]
+        for future in futures:
+            future.result()
 
 
 def run_in_batches(call: Call, rows_per_device: int) -> Any:
@@ -69,14 +80,19 @@ def run_in_batches(call: Call, rows_per_device: int) -> Any:
 
     The last batch is padded with zeros, so the result may be longer than the examples.
     """
+    results = run(in_batches(call, rows_per_device))
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+
+
+def in_batches(call: Call, rows_per_device: int) -> list[Call]:
+    """Splits a call into calls of one shape."""
     batch_size = rows_per_device * devices.device_count()
     example_count = len(jax.tree.leaves(call.examples)[0])
     calls = []
     for start in range(0, example_count, batch_size):
         batch = _padded_batch(call.examples, start, batch_size)
         calls.append(call._replace(examples=batch))
-    results = run(calls)
-    return jax.tree.map(lambda *parts: np.concatenate(parts), *results)
+    return calls
 
 
 def _padded_batch(examples: Tree, start: int, batch_size: int) -> Tree:

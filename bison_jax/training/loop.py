@@ -101,6 +101,7 @@ class Loop:
     def _score_dev(self, dev: HeldOut) -> None:
         """Scores the model of this step, and keeps it if it is the best so far."""
         step = self._trainer.step
+        self._trainer.compiler.wait()
         with memory.advice_if_exhausted(memory.STATE_ADVICE):
             model = self._run.model.with_params(self._trainer.whole_params())
         scores, predictions, calibrated = score(model, self._config, "dev", dev, step)

@@ -18,7 +18,7 @@ from bison_jax.training.choosing import checks
 from bison_jax.training.choosing.choose import choose
 from bison_jax.training.choosing.facts import gather_facts
 from bison_jax.training.choosing.recipe import Choice, Recipe
-from bison_jax.training.judging import closing, model_card, selection
+from bison_jax.training.judging import closing, model_card, scorer, selection
 from bison_jax.training.judging.scorer import HeldOut, held_out_of, score
 from bison_jax.training.loop import Loop
 from bison_jax.training.running import memory, pace
@@ -66,8 +66,9 @@ def train(
             _check_selection(recipe.config, held_out)
             run, trainer, weights = _resume(recipe, data, store)
         config = run.config
+        dtype = config.train.dtype or trainer.network.config.dtype
         _log.info(
-            f"Training {trainer.total_steps} steps in {trainer.network.config.dtype}, at a rate of "
+            f"Training {trainer.total_steps} steps in {dtype}, at a rate of "
             f"{config.train.learning_rate:g}, on {devices.all_device_count()} {devices.platform()} "
             f"device(s), into {store.path}."
         )
@@ -81,7 +82,10 @@ def train(
             # The parent generates as it would by itself: with its own lengths, layout and head.
             scores, _, _ = score(run.start.parent.load(), config, "dev", dev, step=0)
             store.log(as_record(0, "parent", scores))
-        Loop(run, trainer, store, signals, dev).train()
+        with contextlib.closing(trainer.compiler):
+            if config.train.minutes or devices.compiles_ahead():
+                _compile_meanwhile(run, trainer, held_out)
+            Loop(run, trainer, store, signals, dev).train()
         kept_step, results = closing.settle_kept_model(run, trainer, store, dev)
         last_step = trainer.step
         del trainer  # The devices need their memory for the kept model.
@@ -152,6 +156,15 @@ def _resume(recipe: Recipe, data: Splits, store: Store) -> tuple[Prepared, Train
     return run, trainer, weights
 
 
+def _compile_meanwhile(run: Prepared, trainer: Trainer, held_out: dict[str, HeldOut]) -> None:
+    """Requests the programs of the steps and of the scoring, in the order of their use."""
+    for step in trainer.coming_shapes():
+        trainer.compile_ahead(step)
+    for split, examples in sorted(held_out.items()):
+        for number, call in enumerate(scorer.programs(run.model, run.config, split, examples)):
+            trainer.compiler.request((split, number), call.lower)
+
+
 def _log_reasons(choices: Iterable[Choice]) -> None:
     for choice in choices:
         if choice.is_logged:
@@ -179,8 +192,4 @@ def _make_trainer(run: Prepared, store: Store) -> tuple[Trainer, str | None]:
             state, store.history = store.checkpoint(latest, trainer.optimizer)
             trainer.resume(state, latest)
             _log.info("Resuming at step %d of %d.", latest, trainer.total_steps)
-    # A run that times its steps compiles them then, since it needs that time too.
-    if devices.compiles_ahead() and not run.recipe.needs_timing:
-        with memory.advice_if_exhausted(trainer.memory_advice):
-            trainer.compile_shapes()
     return trainer, weights

@@ -35,6 +35,7 @@ RULES: list[Callable[[Config, Facts], Iterable[Choice]]] = [
     steps.batch_size,
     steps.learning_rate,
     steps.optimizer,
+    steps.products,
     steps.selection,
     steps.scored_examples,
     steps.step_count,
@@ -52,7 +53,8 @@ def choose(config: Config, profile: Profile, machine: Machine, parent: Settings 
     for rule in RULES:
         config, made = _apply_all(rule(config, facts), config)
         choices += made
-    return Recipe(config, tuple(choices), steps.bucket_count(config, facts))
+    bucket_count = steps.bucket_count(config, facts)
+    return Recipe(config, tuple(choices), bucket_count, steps.shape_delay(config, facts))
 
 
 def choose_basics(config: Config, parent: Settings | None) -> tuple[Config, list[Choice]]:

@@ -71,7 +71,8 @@ _MAX_EXAMPLES_FOR_REWORDING = 8_000
 _MIN_WORDS_OF_A_SENTENCE = 5
 
 _USABLE_SHARE_OF_PEAK = 0.4
-_OVERHEAD_SECONDS = 90  # to start, compile and score
+_SPEEDUP_OF_A_STEP_IN_BFLOAT16 = 1.3
+_OVERHEAD_SECONDS = 75  # to start, compile and score
 # A layer has 12 x width² weights, and each costs 6 operations a token, forwards and backwards.
 _OPERATIONS_PER_SQUARED_WIDTH = 72
 
@@ -160,6 +161,8 @@ def _examples_in_time(candidate: Encoder, minutes: float, trial: Config, facts: 
     """Estimates how many examples the machine can train this encoder on."""
     seconds = max(60 * minutes - _OVERHEAD_SECONDS, 60 * minutes * steps.MIN_TRAINING_SHARE)
     operations = seconds * _USABLE_SHARE_OF_PEAK * facts.machine.peak_operations
+    if steps.gains_by_bfloat16(trial, facts.machine):
+        operations *= _SPEEDUP_OF_A_STEP_IN_BFLOAT16
     source_length, target_length = _padded_lengths(trial, facts)
     # Where the slots cannot skip layers, reckon with the block layout, which holds each slot twice.
     slot_layers = _slot_layers(candidate, trial) or 2 * candidate.layers

@@ -20,6 +20,7 @@ class Recipe:
     config: Config
     choices: tuple[Choice, ...]
     bucket_count: int  # at most this many shapes of the train step are compiled
+    shape_delay: int = 0  # the steps between one shape's first use and the next one's
     began_in_format: int = formats.VERSION
 
     @property

@@ -18,15 +18,18 @@ _PAPER_WIDTH = 768
 _PAPER_LAYERS = 12
 _RATE_FACTOR_FOR_LORA = 4  # A product of two small matrices moves more slowly than one matrix.
 _MAX_WIDTH_FOR_MUON = 128  # Muon's work grows with the cube of the width, a step's with the square.
+_MIN_SPEEDUP_OF_BFLOAT16 = 1.4  # Less would be used up by rounding the operands.
 
 MIN_TRAINING_SHARE = 0.2  # of the minutes, however long the start takes
 MAX_EPOCHS = 40  # Beyond them, a model only learns its rows by heart.
 _MIN_STEPS_OF_A_SMALL_FILE = 300
 
 # These estimate the time that a run spends beside its steps.
-_COMPILATIONS_FOR_SCORING = 1.4  # in compilations of a train step
+_COMPILATIONS_FOR_SCORING = 2  # in compilations of a train step, with those of second tries
+_CORES_OF_A_COMPILATION = 1.6  # which it takes from the steps
 _COST_OF_A_SCORED_EXAMPLE = 0.8  # in examples trained on
 _SECONDS_PER_CHECKPOINT = 1.0
+_SECONDS_TO_FINISH = 3.0  # to save the model, and to write the report
 _LOOKUP_SECONDS_PER_ROW = 1.5e-4  # to find the nearest training answers, which are a baseline
 
 _MAX_SHARE_FOR_ONE_SPLIT = 0.04  # of the minutes, to score it once
@@ -36,7 +39,11 @@ _MAX_SCORINGS = 8
 
 _WORK_OF_A_COMPILATION = 1.5e8  # examples x layers x width², which take a CPU about as long
 _MAX_EXAMPLES_FOR_ONE_SHAPE = 800
-_SECONDS_FOR_THREE_COMPILATIONS = 18  # side by side
+# A run of n² times this many seconds gets n shapes.
+_SECONDS_FOR_A_SHAPE = 8
+_SECONDS_FOR_A_SHAPE_PER_LAYER = 2
+_MIN_STEPS_PER_BUCKET = 4  # of an epoch. With fewer, most batches would mix two buckets.
+_STEPS_WHILE_A_SHAPE_COMPILES = 6e6  # x width², on a CPU
 
 
 def batch_size(config: Config, facts: Facts) -> Iterator[Choice]:
@@ -84,6 +91,16 @@ def optimizer(config: Config, facts: Facts) -> Iterator[Choice]:
         yield Choice({"train.optimizer": "adam"}, "Adam is the optimiser of the paper.")
 
 
+def products(config: Config, facts: Facts) -> Iterator[Choice]:
+    if gains_by_bfloat16(config, facts.machine):
+        reason = "This CPU multiplies faster in bfloat16, so training does. The model is float32."
+        yield Choice({"train.dtype": "bfloat16"}, reason)
+
+
+def gains_by_bfloat16(config: Config, machine: Machine) -> bool:
+    return is_one_stream(config) and machine.bfloat16_speedup >= _MIN_SPEEDUP_OF_BFLOAT16
+
+
 def selection(config: Config, facts: Facts) -> Iterator[Choice]:
     if config.data.records and "dev" in facts.profile.held_out:
         yield Choice({"train.select": "exact_match"}, "A record is of use only if all is right.")
@@ -109,6 +126,7 @@ def step_count(config: Config, facts: Facts) -> Iterator[Choice]:
     budget = _budget(config)
     held_out = facts.profile.held_out
     seconds_left = budget - timing.spent_seconds - _closing_seconds(config, facts, timing)
+    seconds_left -= _seconds_lost_to_compiling(facts, timing)
     per_scoring = (
         _seconds_to_score(held_out.get("dev", 0), config, timing) + _SECONDS_PER_CHECKPOINT
     )
@@ -154,17 +172,24 @@ def _seconds_to_score(examples: int, config: Config, timing: Timing) -> float:
     return scored * _COST_OF_A_SCORED_EXAMPLE * timing.step_seconds / config.train.batch_size
 
 
+def _seconds_lost_to_compiling(facts: Facts, timing: Timing) -> float:
+    """Estimates by how much the other shapes and the scoring's programs delay the steps."""
+    compilations = timing.shapes_left + _COMPILATIONS_FOR_SCORING * bool(facts.profile.held_out)
+    share_of_cores = min(_CORES_OF_A_COMPILATION / facts.machine.cores, 1)
+    # On many cores they run side by side, but a step may have to wait for one.
+    return max(share_of_cores * compilations, min(compilations, 1)) * timing.compile_seconds
+
+
 def _closing_seconds(config: Config, facts: Facts, timing: Timing) -> float:
-    """Estimates the work that a run does once: compiling the scoring, test, and the baselines."""
+    """Estimates the work that a run does once: scoring test, and the baselines."""
     assert config.train.batch_size
     held_out = facts.profile.held_out
     if not held_out:
         return 0.0
-    compiling = _COMPILATIONS_FOR_SCORING * timing.compile_seconds
     test = _seconds_to_score(held_out.get("test", 0), config, timing)
     rows = config.train.batch_size * timing.steps_per_epoch
     lookups = _LOOKUP_SECONDS_PER_ROW * rows * len(held_out)
-    return compiling + test + lookups
+    return test + lookups + _SECONDS_TO_FINISH
 
 
 def bucket_count(config: Config, facts: Facts) -> int:
@@ -174,13 +199,22 @@ def bucket_count(config: Config, facts: Facts) -> int:
     root of the run's length.
     """
     train = config.train
-    if train.minutes:
-        count = math.sqrt(_budget(config) / _SECONDS_FOR_THREE_COMPILATIONS)
-        return min(max(round(count), 1), MAX_BUCKETS)
     assert train.batch_size
-    examples = train.steps * train.batch_size if train.steps else train.epochs * facts.profile.rows
     encoder = facts.profile.encoder(config)
-    count = math.sqrt(examples * encoder.layers * encoder.width**2 / _WORK_OF_A_COMPILATION)
+    if train.minutes:
+        seconds = _SECONDS_FOR_A_SHAPE + _SECONDS_FOR_A_SHAPE_PER_LAYER * encoder.layers
+        count = round(math.sqrt(_budget(config) / seconds))
+        max_count = facts.profile.rows // (_MIN_STEPS_PER_BUCKET * train.batch_size)
+        return max(min(count, max_count, MAX_BUCKETS), 1)
+    examples = train.steps * train.batch_size if train.steps else train.epochs * facts.profile.rows
+    count = int(math.sqrt(examples * encoder.layers * encoder.width**2 / _WORK_OF_A_COMPILATION))
     # With one shape every row is padded to the longest, which only a tiny run can afford.
     min_count = MIN_BUCKETS if examples > _MAX_EXAMPLES_FOR_ONE_SHAPE else 1
-    return min(max(int(count), min_count), MAX_BUCKETS)
+    return min(max(count, min_count), MAX_BUCKETS)
+
+
+def shape_delay(config: Config, facts: Facts) -> int:
+    """Returns how many steps a run with minutes takes while one more shape is compiled."""
+    if not (config.train.minutes and is_one_stream(config)):
+        return 0
+    return math.ceil(_STEPS_WHILE_A_SHAPE_COMPILES / facts.profile.encoder(config).width ** 2)

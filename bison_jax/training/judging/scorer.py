@@ -12,11 +12,13 @@ import numpy as np
 from jax import Array
 
 from bison_jax import formats
+from bison_jax.codec import Codec
 from bison_jax.config import Config, PlaceholdersConfig
 from bison_jax.data.batches import Batch, pad
 from bison_jax.data.examples import Group, references
 from bison_jax.inference import chances
 from bison_jax.inference.calibration import Calibration
+from bison_jax.inference.decoder import Decoder
 from bison_jax.inference.generation import Generation, json_lines_with_references
 from bison_jax.inference.model import Model
 from bison_jax.method.network import Network
@@ -35,6 +37,7 @@ from bison_jax.training.running import memory
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
+_Column = list[list[int]]  # the ids of many texts
 
 _LOGGED_SAMPLES = 3
 _LOGGED_WIDTH = 160
@@ -102,13 +105,31 @@ def score(
     return scores, json_lines_with_references(generations, held_out.groups), model
 
 
-def _generate(model: Model, config: Config, held_out: HeldOut) -> list[Generation]:
+def programs(model: Model, config: Config, split: str, held_out: HeldOut) -> list[runner.Call]:
+    """Returns calls of the programs that `score` will need, but for those of second tries.
+
+    The model needs no weights.
+    """
+    model = dataclasses.replace(model, params=runner.as_if_placed(model.network.shapes))
+    decoder = _decoder(model, config)
+    sources = [group[0].source for group in held_out.groups[hosts.index() :: hosts.count()]]
+    lengths = [len(encoded.ids) for encoded in model.codec.encode_sources(sources)]
+    calls = decoder.empty_calls(decoder.plan.chunks(lengths))
+    if split == "dev":
+        pairs = _pairs_for_loss(model.codec, held_out.scored(held_out.groups))
+        calls += _loss_calls(model, config.placeholders, *pairs)[:1]
+    return calls
+
+
+def _decoder(model: Model, config: Config) -> Decoder:
     # A parent may be unable to follow the strategy of its child.
     strategy = config.decode.strategy if len(model.strategies) > 1 else "left_to_right"
+    return model.decoder(strategy).with_plan(prefers_few_programs=True)
 
+
+def _generate(model: Model, config: Config, held_out: HeldOut) -> list[Generation]:
     def generate(sources: Sequence[str]) -> list[Generation]:
-        decoder = model.decoder(strategy).with_plan(prefers_few_programs=True)
-        return list(model.attempts(sources, decoder, progress=True))
+        return list(model.attempts(sources, _decoder(model, config), progress=True))
 
     return hosts.distribute(generate, [group[0].source for group in held_out.groups])
 
@@ -169,39 +190,46 @@ def dev_loss(model: Model, placeholders: PlaceholdersConfig, groups: Sequence[Gr
 
     It is the mean over the tokens that the model can write. The others are counted.
     """
-    codec = model.codec
+    sources, targets = _pairs_for_loss(model.codec, groups)
+
+    def sums_of_host(_: Sequence[int]) -> list[Any]:
+        losses = runner.run(_loss_calls(model, placeholders, sources, targets))
+        total = sum(loss.total.sum() for loss in losses)
+        return [(total, sum(loss.tokens.sum() for loss in losses))]
+
+    # `distribute` gives each host some of the items, so here each gets one.
+    total, tokens = np.sum(hosts.distribute(sums_of_host, range(hosts.count())), axis=0)
+    scores: Scores = {"loss": round(float(total / max(tokens, 1)), 4)}
+    pairs = zip(sources, targets, strict=True)
+    unwritable = sum(len(model.codec.unwritable(source, target)) for source, target in pairs)
+    if unwritable:
+        scores["unwritable_tokens"] = unwritable
+    return scores
+
+
+def _pairs_for_loss(codec: Codec, groups: Sequence[Group]) -> tuple[_Column, _Column]:
     rows = [row for group in groups for row in group]
     rows = rows[:: math.ceil(len(rows) / _MAX_PAIRS_FOR_LOSS)]
     texts = [row.source for row in rows]
     sources = [encoded.ids for encoded in codec.encode_sources(texts)]
     targets = [codec.as_target(ids).ids for ids in codec.encode_targets(texts, references(rows))]
+    return sources, targets
 
-    count = len(rows)
+
+def _loss_calls(
+    model: Model, placeholders: PlaceholdersConfig, sources: _Column, targets: _Column
+) -> list[runner.Call]:
+    """Returns the calls that sum the loss over this host's share of the pairs."""
+    count = len(sources)
     width = max(len(ids) for ids in sources)
     slot_count = model.settings.max_target_length
     if model.network.uncovers_token_by_token:  # No slot sees a later one.
         slot_count = max(len(ids) for ids in targets)
     batch = Batch(pad(sources, count, width), pad(targets, count, slot_count), np.arange(count))
-    rows_per_pass = min(count, max(1, _TOKENS_PER_PASS // (width + slot_count)))
+    share = jax.tree.map(lambda array: array[hosts.index() :: hosts.count()], batch)
     static = (model.network, dataclasses.astuple(placeholders))
-
-    def sums_of_host(host_numbers: Sequence[int]) -> list[Any]:
-        (host,) = host_numbers
-        share = jax.tree.map(lambda array: array[host :: hosts.count()], batch)
-        if len(share.places) == 0:
-            return [(0.0, 0)]
-        call = runner.Call(_loss, static, (model.params,), share)
-        losses = runner.run_in_batches(call, rows_per_pass)
-        return [(losses.total.sum(), losses.tokens.sum())]
-
-    # `shared_out` gives each host some of the items, so here each gets its own number.
-    total, tokens = np.sum(hosts.distribute(sums_of_host, range(hosts.count())), axis=0)
-    scores: Scores = {"loss": round(float(total / max(tokens, 1)), 4)}
-    pairs = zip(sources, targets, strict=True)
-    unwritable = sum(len(codec.unwritable(source, target)) for source, target in pairs)
-    if unwritable:
-        scores["unwritable_tokens"] = unwritable
-    return scores
+    rows_per_pass = min(count, max(1, _TOKENS_PER_PASS // (width + slot_count)))
+    return runner.in_batches(runner.Call(_loss, static, (model.params,), share), rows_per_pass)
 
 
 def _loss(network: Network, placeholders: tuple, params: Params, batch: Batch[Array]) -> Any:

@@ -4,6 +4,7 @@ The paper uses Adam with decoupled weight decay, warm-up and linear decay. Muon 
 place for the layers' matrices.
 """
 
+import functools
 from fractions import Fraction
 from typing import Any
 
@@ -14,6 +15,7 @@ import optax
 from jax import Array
 
 from bison_jax.config import TrainConfig
+from bison_jax.models import products
 from bison_jax.models.layers import TransformerConfig
 
 _MAX_INVERSE_SQRT_WARM_UP_STEPS = 8000
@@ -52,11 +54,12 @@ def make_optimizer(
     weight_decay: float = 0.01,
     kind: str | None = "adam",
     is_held: np.ndarray | None = None,  # for each token's row, whether it stays as it is
+    dtype: str = "float32",  # of Muon's products
 ) -> optax.GradientTransformation:
     """Returns an optimiser whose updates are still to be multiplied by minus the rate."""
     direction = optax.scale_by_adam(b1=_MOMENTUM, b2=0.999, eps=1e-6)
     if kind == "muon":
-        direction = _with_muon(direction)
+        direction = _with_muon(direction, dtype)
     zero_held_rows = optax.identity() if is_held is None else _zero_held_rows(is_held)
     return optax.chain(
         zero_held_rows,  # Their gradients must not reach the norm or the moments.
@@ -88,7 +91,7 @@ def _zero_held_rows(is_held: np.ndarray) -> optax.GradientTransformation:
     return optax.stateless(lambda updates, _: jax.tree.map_with_path(zero_rows, updates))
 
 
-def _with_muon(adam: optax.GradientTransformation) -> optax.GradientTransformation:
+def _with_muon(adam: optax.GradientTransformation, dtype: str) -> optax.GradientTransformation:
     """Moves the layers' matrices by Adam's momentum, made orthogonal (Jordan et al., 2024).
 
     All other weights keep Adam's update, and the state is Adam's own.
@@ -102,7 +105,7 @@ def _with_muon(adam: optax.GradientTransformation) -> optax.GradientTransformati
             return adam_update
         nesterov = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
         update_norm = _MUON_UPDATE_RMS * nesterov.size**0.5
-        return update_norm * _normalised(_orthogonalised(nesterov))
+        return update_norm * _normalised(_orthogonalised(dtype, nesterov))
 
     def update(gradients: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
         adam_updates, state = adam.update(gradients, state, params)
@@ -112,17 +115,18 @@ def _with_muon(adam: optax.GradientTransformation) -> optax.GradientTransformati
     return optax.GradientTransformation(adam.init, update)
 
 
-@jax.jit
-def _orthogonalised(matrix: Array) -> Array:
+@functools.partial(jax.jit, static_argnums=0)
+def _orthogonalised(dtype: str, matrix: Array) -> Array:
     """Takes the matrix's singular values toward 1, by Newton and Schulz's iteration."""
     rows, columns = matrix.shape
     if rows > columns:  # The transpose has the smaller Gram matrix.
-        return _orthogonalised(matrix.T).T
+        return _orthogonalised(dtype, matrix.T).T
 
     def iterate(_: Array, x: Array) -> Array:
         # This maps a singular value s to 3.4445 s - 4.775 s^3 + 2.0315 s^5, as in Muon.
-        gram = x @ x.T
-        return 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+        gram = products.linear(dtype, x, x)
+        squared_gram = products.linear(dtype, gram, gram)
+        return 3.4445 * x + products.linear(dtype, 2.0315 * squared_gram - 4.775 * gram, x.T)
 
     return jax.lax.fori_loop(0, _NEWTON_SCHULZ_ITERATIONS, iterate, _normalised(matrix))
 

@@ -258,6 +258,7 @@ def _batches(recipe: Recipe, model: Model, train: FramedCorpus) -> Batches:
         is_fixed=is_fixed,
         slot_cost=slot_cost,
         bucket_count=recipe.bucket_count,
+        shape_delay=recipe.shape_delay,
         source_dropout=config.data.source_dropout,
         adds_stray_tokens=bool(model.codec.field_tokens),
     )

@@ -23,7 +23,7 @@ _MAX_CPU_PASS_SIZE = 2048 * 768 * 12
 _MAX_ACCELERATOR_PASS_SIZE = 4096 * 768 * 12
 # A CPU is faster with few tokens at once, which stay in its cache. That pays only where the
 # vocabulary is cut, since each pass adds up a gradient for every embedding row.
-_MAX_TOKENS_IN_CPU_CACHE = 768
+_MAX_TOKENS_IN_CPU_CACHE = 1536
 
 
 class TrainState(NamedTuple):

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
@@ -14,7 +14,8 @@ from bison_jax.data.batches import Batch, Batches
 from bison_jax.method.network import Network
 from bison_jax.models.layers import Params
 from bison_jax.runtime import allocator, devices, hosts
-from bison_jax.training.running import memory
+from bison_jax.runtime.background import BackgroundCompiler
+from bison_jax.training.running import arithmetic, memory
 from bison_jax.training.running.optimizer import make_optimizer, rate_at
 from bison_jax.training.running.step import StepMetrics, TrainState, choose_passes, train_step
 from bison_jax.training.running.trainable import SplitParams, Trainable
@@ -24,8 +25,10 @@ def make_step(
     config: Config, network: Network, is_held: np.ndarray | None = None
 ) -> tuple[Callable[..., tuple[TrainState, StepMetrics]], optax.GradientTransformation]:
     """Returns one device's train step, and the optimiser that it uses."""
-    network = network.with_config(rematerialize=config.train.rematerialize)
-    optimizer = make_optimizer(config.train.weight_decay, config.train.optimizer, is_held)
+    train = config.train
+    network = network.with_config(rematerialize=train.rematerialize, dense_dtype=train.dtype)
+    dtype = train.dtype or network.config.dtype
+    optimizer = make_optimizer(train.weight_decay, train.optimizer, is_held, dtype)
     step = functools.partial(
         train_step,
         loss=functools.partial(network.loss, placeholders=config.placeholders),
@@ -55,8 +58,7 @@ class Trainer:
         self._trainable = trainable or Trainable.from_config(config, network)
         device_step, self.optimizer = make_step(config, network, self._trainable.is_held)
         self._compiled_step = devices.map_all_devices(device_step, donate=(0,))
-        # Those that were compiled ahead are called as they are, or JAX 0.7 would trace them again.
-        self._programs_by_shape: dict[tuple[int, int], jax.stages.Compiled] = {}
+        self.compiler = BackgroundCompiler()
         self._memory_ceiling = allocator.FreeMemoryCeiling()
 
         self._rows_per_device = math.ceil(batches.size / devices.all_device_count())
@@ -94,7 +96,8 @@ class Trainer:
             batch = self._host_batch(step)
         self._prefetched = {step + 1: self._batch_builder.submit(self._host_batch, step + 1)}
 
-        program = self._programs_by_shape.get(self.shape_at(step), self._compiled_step)
+        # One that was compiled ahead is called as it is, or JAX 0.7 would trace it again.
+        program = self.compiler.program(self.shape_at(step)) or self._compiled_step
         self.state, metrics = program(*self._inputs(step, batch))
         self._memory_ceiling.enforce()
         self.step += 1
@@ -109,6 +112,16 @@ class Trainer:
         """Returns the length and the slots of that step. Steps of one shape share a program."""
         return self.length_at(step), self.batches.slots_at(step)
 
+    def padded_work_at(self, step: int) -> float:
+        """Returns the operations of a step with its padding, to which its time is proportional."""
+        rows = self.batches.size
+        slots = self.batches.slots_at(step)
+        sources = rows * self.batches.width_at(step)
+        work = arithmetic.work(
+            self.network, examples=rows, sources=sources, targets=rows * slots, slots=slots
+        )
+        return work.operations
+
     def memory_advice(self) -> str:
         """Returns what to try after a step has run out of memory."""
         # Any step under way may have failed, so the advice is for the one that needs most.
@@ -117,23 +130,20 @@ class Trainer:
         rematerialize = self._config.train.rematerialize
         return memory.training_advice(self._rows_per_device, passes, rematerialize)
 
-    def compile_shapes(self) -> int:
-        """Compiles the next epoch's programs side by side, so that no step waits for its own.
-
-        Returns how many programs there are.
-        """
+    def coming_shapes(self) -> list[int]:
+        """Returns the first step of each shape within the next epoch."""
         end = min(self.step + self.batches.steps_per_epoch, self.total_steps)
-        step_by_shape = {self.shape_at(step): step for step in range(self.step, end)}
+        first_steps: dict[tuple[int, int], int] = {}
+        for step in range(self.step, end):
+            first_steps.setdefault(self.shape_at(step), step)
+        return list(first_steps.values())
 
-        def lowered_programs() -> Iterator[jax.stages.Lowered]:
-            for step in step_by_shape.values():
-                inputs = self._inputs(step, self._host_batch(step))
-                yield self._compiled_step.lower(*inputs)
-
-        programs = devices.compile_side_by_side(lowered_programs())
-        self._programs_by_shape.update(zip(step_by_shape, programs, strict=True))
-        allocator.give_back_free_memory()
-        return len(step_by_shape)
+    def compile_ahead(self, step: int) -> None:
+        """Has the program of that step compiled in the background."""
+        # Only the shapes are kept, since the steps that run meanwhile use up the state's arrays.
+        inputs = self._inputs(step, self._host_batch(step))
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), inputs)
+        self.compiler.request(self.shape_at(step), lambda: self._compiled_step.lower(*shapes))
 
     def _inputs(self, step: int, batch: Batch) -> tuple[object, ...]:
         """Returns the arguments of `train_step`, each with a first axis for the devices."""

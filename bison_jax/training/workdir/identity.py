@@ -36,6 +36,7 @@ _REQUIRED_TYPES: dict[str, type] = {
     "data_fingerprint": dict,
     "from_data": list,
     "bucket_count": int,
+    "shape_delay": int,
     "began_in_format": int,
 }
 _OPTIONAL_TYPES: dict[str, type] = {"directory": str}
@@ -77,7 +78,9 @@ def saved_recipe(workdir: epath.Path, config: Config) -> Recipe | None:
             chosen[key] = given[key]
     choice = Choice(chosen, "The run chose this when it began.")
     resolved = with_values(config, chosen)
-    return Recipe(resolved, (choice,), saved["bucket_count"], saved["began_in_format"])
+    return Recipe(
+        resolved, (choice,), saved["bucket_count"], saved["shape_delay"], saved["began_in_format"]
+    )
 
 
 @hosts.on_first
@@ -162,6 +165,7 @@ class Identity:
             **dataclasses.asdict(run.config),
             "from_data": [key for key in values_of(run.config) if key in chosen],
             "bucket_count": run.recipe.bucket_count,
+            "shape_delay": run.recipe.shape_delay,
             "began_in_format": run.recipe.began_in_format,
             "selection": score_name(run.config) if is_scored else None,
             "directory": os.getcwd(),
