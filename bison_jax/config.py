@@ -134,6 +134,7 @@ class DataConfig(_Section):
     letters: bool | None = None  # a token for each character; unset: chosen by the data
     phrases: bool | None = None  # a token for each fixed run in the targets; unset: likewise
     made_rows: int = _setting(0, low=0, high=100)  # ShARC: the rows added for each training row
+    varied_rows: bool | None = None  # training varies what is copied; unset: chosen by the data
     # The share of a source's tokens that training drops.
     source_dropout: float = _setting(0.0, low=0, high=0.9)
     # The owner's words on what the model does, and a source to try. Its pages and card show them.
@@ -159,6 +160,8 @@ class TrainConfig(_Section):
     epochs: int = _setting(10, low=1)
     steps: int | None = _setting(None, low=1)  # wins over `epochs`
     minutes: float | None = _setting(None, low=0.01, high=10**6)  # for the whole run; sets `steps`
+    # The models that are judged in place of the one kept. Unset: chosen by the rows and the time.
+    folds: int | None = _setting(None, low=0, high=20)
     batch_size: int | None = _setting(None, low=1)  # over all devices; unset: chosen by the devices
     learning_rate: float | None = _setting(None, low=0)  # unset: chosen by the encoder's size
     schedule: Literal["linear", "inverse_sqrt"] = "linear"

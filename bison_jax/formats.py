@@ -17,6 +17,7 @@ VERSION = 5
 SETTINGS_FILE = "bison.json"
 SPELLING_FILE = "spelling.json"
 CARD_FILE = "README.md"
+FOLDS_FILE = "folds.json"
 
 T = TypeVar("T")
 
@@ -85,7 +86,10 @@ _CHOICES_BEFORE_4: dict[str, dict[str, Any]] = {
     "data": {"marks": True, "cut": "both", "letters": False, "phrases": False},
     "train": {"freeze_rare": False, "optimizer": "adam"},
 }
-_CHOICES_BEFORE_5: dict[str, dict[str, Any]] = {"data": {"records": False}}
+_CHOICES_BEFORE_5: dict[str, dict[str, Any]] = {
+    "data": {"records": False, "varied_rows": False},
+    "train": {"folds": 0},
+}
 _BUCKET_COUNT_BEFORE_4 = 4
 
 # Up to version 3 the cursor's weights were among the pointer's, and a baseline's frozen encoder

@@ -41,6 +41,7 @@ class DataStatistics:
     source_length: int = 0
     target_length: int = 0
     guessed_percent: int = 100  # of the targets' tokens, by the guide for drafts
+    has_folds: bool = False  # If it is true, no row was held out from this model.
     # `Splitting` in text/splitting.py has these fields too, and explains them.
     split_above: int = 0
     piece_length: int = 0

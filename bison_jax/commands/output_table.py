@@ -51,7 +51,8 @@ class Table:
         else:
             written = {"output": row["output"]} if row["output"] or not self.fields else {}
         about = {name: row[name] for name in _OPTIONAL_COLUMNS if name in row}
-        about |= {"p_correct": row["p_correct"], "error": _error_of(row)}
+        about |= {name: row[name] for name in ("p_correct", "unfamiliar")}
+        about["error"] = _error_of(row)
         self._rows.append((example.cells or {"source": example.source}, written, about))
 
     def to_bytes(self) -> bytes:

@@ -4,6 +4,7 @@ A batch is a function of the seed and the step, so a run can resume at any step.
 """
 
 import collections
+import copy
 import functools
 import math
 from collections.abc import Sequence
@@ -20,6 +21,7 @@ from bison_jax.data.buckets import (
     first_that_fits,
     round_up,
 )
+from bison_jax.data.varied_rows import Variation
 
 TokenIds = Sequence[int] | np.ndarray
 ArrayT = TypeVar("ArrayT")  # NumPy's arrays on the host, and JAX's on a device
@@ -65,6 +67,7 @@ class Batches:
             it can, so that the shape is compiled meanwhile.
         source_dropout: The share of a source's tokens that is left out, drawn anew at each step.
         adds_stray_tokens: Whether sources get such tokens, also drawn anew at each step.
+        variation: What else is done to an example each time it is seen.
     """
 
     def __init__(
@@ -86,10 +89,12 @@ class Batches:
         shape_delay: int = 0,
         source_dropout: float = 0.0,
         adds_stray_tokens: bool = False,
+        variation: Variation | None = None,
     ) -> None:
         self.size = batch_size
         self.bucket_count = bucket_count
-        self.steps_per_epoch = math.ceil(len(sources) / batch_size)
+        self._members = np.arange(len(sources))  # the examples that are shown
+        self._variation = variation
         self._sources = sources
         self._targets = targets
         self._seed = seed
@@ -122,6 +127,21 @@ class Batches:
             self._shapes = np.array([(width, slots) for width in widths for slots in slot_counts])
             self._example_buckets = np.searchsorted(widths, source_lengths)
 
+    @property
+    def example_count(self) -> int:
+        return len(self._members)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.example_count / self.size)
+
+    def only(self, examples: np.ndarray) -> "Batches":
+        """Returns the batches of some examples. They have the same shapes, and so programs."""
+        part = copy.copy(self)
+        part._members = examples
+        part._cached_epoch = functools.lru_cache(maxsize=_CACHED_EPOCHS)(part._draw_epoch)
+        return part
+
     def examples_at(self, step: int) -> np.ndarray:
         """Returns the indices of a step's examples. Steps are counted from 0."""
         epoch, step_in_epoch = divmod(step, self.steps_per_epoch)
@@ -148,15 +168,12 @@ class Batches:
 
     def batch_at(self, step: int, *, devices: int, passes: int) -> Batch[np.ndarray]:
         """Returns arrays of [devices, passes, rows, ...], filled with rows that carry no loss."""
-        examples = self.examples_at(step)
         row_count = round_up(self.size, devices * passes)
-
-        sources = pad(self._sources_at(step), row_count, self.width_at(step))
-
+        source_ids, target_ids = self._examples_with_noise(step)
+        sources = pad(source_ids, row_count, self.width_at(step))
         slots = self.slots_at(step)
         # Only a fixed answer can be longer than the slots, and its tokens are not used.
-        target_ids = [self._targets[index][:slots] for index in examples]
-        targets = pad(target_ids, row_count, slots)
+        targets = pad([ids[:slots] for ids in target_ids], row_count, slots)
 
         def split(array: np.ndarray) -> np.ndarray:
             return array.reshape(devices, passes, -1, *array.shape[1:])
@@ -167,20 +184,27 @@ class Batches:
             places=split(np.arange(row_count, dtype=np.int32)),
         )
 
-    def _sources_at(self, step: int) -> list[TokenIds]:
-        """Returns the sources of a step's examples, with any noise."""
+    def _examples_with_noise(self, step: int) -> tuple[list[TokenIds], list[TokenIds]]:
+        """Returns the sources and the targets of a step's examples."""
         random = np.random.default_rng([self._seed, step, _NOISE_STREAM])
         width, _ = self._shape_at(step)  # This is the same on any device.
         sources = []
+        targets = []
         for index in self.examples_at(step):
             source = self._sources[index]
+            target = self._targets[index]
+            if self._variation:
+                source, target = self._variation(
+                    (np.array(source), np.array(target)), width, random
+                )
             if self._source_dropout:
                 source = _drop_tokens(source, self._source_dropout, random)
             if self._stray_pool is not None:
-                pair = np.array(source), np.array(self._targets[index])
+                pair = np.array(source), np.array(target)
                 source = stray_tokens.with_stray_tokens(*pair, width, self._stray_pool, random)
             sources.append(source)
-        return sources
+            targets.append(target)
+        return sources, targets
 
     def _shape_at(self, step: int) -> tuple[int, int]:
         width, slots = self._shapes[self._bucket_of(self.examples_at(step))].tolist()
@@ -193,7 +217,7 @@ class Batches:
     def _draw_epoch(self, epoch: int) -> list[np.ndarray]:
         """Returns the indices of the examples for each step of an epoch."""
         random = np.random.default_rng([self._seed, epoch])
-        shuffled = random.permutation(len(self._sources))
+        shuffled = self._members[random.permutation(self.example_count)]
         # The sort is by bucket alone, so the order within a bucket stays random.
         by_bucket = shuffled[np.argsort(self._example_buckets[shuffled], kind="stable")]
         starts = self.size * random.permutation(self.steps_per_epoch)

@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from bison_jax.data.batches import Padded
 from bison_jax.decoding.canvas import Canvas
@@ -28,10 +28,15 @@ class _Rows(NamedTuple, Generic[SearchState]):
     cache: DecodeCache | None
 
 
+class Decoded(NamedTuple):
+    outputs: Canvas  # N of them
+    source_means: Float[Array, "N H"] | None  # if the cache has them
+
+
 class _LoopState(NamedTuple):
     next_example: Array  # the first that no row has taken
     rows: _Rows
-    outputs: Canvas  # N of them
+    decoded: Decoded
 
 
 def decode(
@@ -48,8 +53,9 @@ def decode(
     # Returns the cache with the sources of some examples encoded into some rows.
     with_sources: Callable[[DecodeCache, Array, Array], DecodeCache] = lambda cache, *_: cache,
     templates: Padded[Array] | None = None,  # [N, T]
-) -> Canvas:
-    """Runs the search on each example of a chunk, and returns their N outputs."""
+    writes: Array | bool = True,  # Otherwise the sources are only encoded.
+) -> Decoded:
+    """Runs the search on each example of a chunk."""
 
     @jax.jit
     def initial_states(examples: Array) -> Any:
@@ -61,12 +67,13 @@ def decode(
     # To the model, each of a search's hypotheses is a row of its own.
     hypothesis_count = math.prod(query_shapes.slot_ids.shape[1:-1])
 
-    def take_examples(rows: _Rows, first_example: Array) -> _Rows:
+    def take_examples(rows: _Rows, first_example: Array, means: Any) -> tuple[_Rows, Any]:
         """Gives `at_once` free rows an example each. Past the last example a row stays free."""
         (free_rows,) = jnp.nonzero(~rows.is_busy, size=at_once)
         next_examples = first_example + jnp.arange(at_once)
         examples = jnp.minimum(next_examples, count - 1)
-        new_rows = _Rows(examples, next_examples < count, initial_states(examples), cache=None)
+        is_busy = writes & (next_examples < count)
+        new_rows = _Rows(examples, is_busy, initial_states(examples), cache=None)
 
         cache = rows.cache
         rows = jax.tree.map(
@@ -75,7 +82,9 @@ def decode(
         if cache is not None:
             model_rows = hypothesis_count * free_rows[:, None] + jnp.arange(hypothesis_count)
             cache = with_sources(cache, examples, model_rows)
-        return rows._replace(cache=cache)
+            if cache.source_mean is not None:
+                means = means.at[examples].set(cache.source_mean[model_rows[:, 0]])
+        return rows._replace(cache=cache), means
 
     def advance(rows: _Rows) -> _Rows:
         """Runs one pass of the model, and one step of the search in each row that is ready."""
@@ -101,7 +110,7 @@ def decode(
 
     def turn(loop: _LoopState) -> _LoopState:
         """Hands examples out, and works until the rows for the next ones are free."""
-        started = take_examples(loop.rows, loop.next_example)
+        started, means = take_examples(loop.rows, loop.next_example, loop.decoded.source_means)
         next_example = loop.next_example + at_once
 
         # After the last examples, all rows must finish.
@@ -113,9 +122,9 @@ def decode(
         indices = jnp.where(has_finished, rows.examples, len(keys))
         canvases = jax.vmap(search.output)(rows.states)
         outputs = jax.tree.map(
-            lambda old, new: old.at[indices].set(new, mode="drop"), loop.outputs, canvases
+            lambda old, new: old.at[indices].set(new, mode="drop"), loop.decoded.outputs, canvases
         )
-        return _LoopState(next_example, rows, outputs)
+        return _LoopState(next_example, rows, Decoded(outputs, means))
 
     idle_rows = _Rows(
         examples=jnp.zeros(row_count, jnp.int32),
@@ -124,9 +133,10 @@ def decode(
         cache=allocate_cache(row_count * hypothesis_count, query_shapes),
     )
     output_shapes = jax.eval_shape(jax.vmap(search.output), state_shapes)
-    loop = _LoopState(jnp.int32(0), idle_rows, outputs=_zeros(len(keys), output_shapes))
+    means = idle_rows.cache.source_mean if idle_rows.cache else None
+    loop = _LoopState(jnp.int32(0), idle_rows, _zeros(len(keys), Decoded(output_shapes, means)))
     loop = jax.lax.while_loop(lambda loop: loop.next_example < count, turn, loop)
-    return loop.outputs
+    return loop.decoded
 
 
 def _group_by_example(

@@ -49,8 +49,8 @@ _USAGE_SECTION = """\
 | a browser | `npm install`, and then `python -m http.server -b 127.0.0.1`, or any static server |
 
 In a program, `bison.load(folder).generate(sources)` gives objects with `text`, `finished`,
-`truncated`, `p_correct`, `error` and, for a record, `value`. It writes greedily, one source at a
-time. In JavaScript:
+`truncated`, `p_correct`, `unfamiliar`, `error` and, for a record, `value` and `p_fields`. It
+writes greedily, one source at a time. In JavaScript:
 
 ```js
 import { load } from "./model/bison.mjs";
@@ -67,8 +67,9 @@ _TRAINING_DATA_SECTION = """\
 ## What it holds of the training data
 
 `settings.json` has the names of the columns, and the characters, phrases, keys and labels that come
-with three or more sources. Of rarer keys it has short checksums. The weights show which tokens are
-common, and may write targets that they learnt by heart.
+with three or more sources. Of rarer keys it has short checksums. It has the mean of the sources'
+states, and the main directions in which those vary. The weights show which tokens are common, and
+may write targets that they learnt by heart.
 The licences of the encoder and of the data may apply too.
 """
 
@@ -153,7 +154,7 @@ def _settings(model: Model) -> dict[str, Any]:
         "caution": documents.caution_of(codec)._asdict(),
         "json_keys": codec.json_keys,
         "records": codec.schema.as_json() if isinstance(codec, RecordCodec) else None,
-        "calibration": model.calibration,
+        "confidence": model.confidence.as_json(),
         "in_letters": model.settings.letters,
         "barred": [*codec.special, tokenizer.unknown],
         "first_byte": tokenizer.first_mark,

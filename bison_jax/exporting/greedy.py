@@ -61,7 +61,7 @@ def as_onnx(model: Model, is_int8: bool) -> onnx.ModelProto:
     # 2. Read the source.
     weights = jax.tree.map(viewer.constant, jax.device_get(model.params))
     start = functools.partial(_start, network)
-    source_features, first_state = translate(viewer, start, weights, source)
+    source_features, source_mean, first_state = translate(viewer, start, weights, source)
 
     # 3. Translate one step, as the body of the loop.
     slot = _new_input(graph, INSIDE_LOOP, (), np.int32)
@@ -82,6 +82,8 @@ def as_onnx(model: Model, is_int8: bool) -> onnx.ModelProto:
     )
     inputs = _pack_all(viewer, source, max_slots, no_repeat_ngram)
     outputs = {"codes": typed(codes, int, ["T"]), "log_probs": typed(log_probs, float, ["T"])}
+    if model.confidence.familiarity:
+        outputs["source_mean"] = viewer.packed(source_mean)
     return graph.model(inputs, outputs)
 
 
@@ -122,8 +124,8 @@ def _pack_all(viewer: Viewer, *trees: Any) -> list[TypedTensor]:
 
 def _start(
     network: Bison, params: Params, source: Int[Array, "S"]
-) -> tuple[SourceFeatures, GreedyState]:
-    """Returns what the heads keep of the source, and the state before the first slot."""
+) -> tuple[SourceFeatures, Array | None, GreedyState]:
+    """Returns what the heads keep of the source, its mean state, and the loop's first state."""
     cache = network.prefill(params, _as_batch(source))
     state = GreedyState(
         cache=cache.layers,
@@ -131,7 +133,7 @@ def _start(
         columns=jnp.full_like(source, _NO_COLUMN),
         match_lengths=jnp.zeros_like(source),
     )
-    return cache.source_features, state
+    return cache.source_features, cache.source_mean, state
 
 
 def _step(

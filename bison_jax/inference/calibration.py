@@ -1,6 +1,6 @@
-"""Turns an output's score into its chance of being exactly right, as dev showed (Platt, 1999).
+"""Turns an output's score into its chance of being exactly right, as held-out rows showed.
 
-An export copies this module into its bison.py.
+The method is Platt's (1999). An export copies this module into its bison.py.
 """
 
 from collections.abc import Sequence
@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_MIN_RIGHT_AND_WRONG = 5  # outputs of each kind, that a fit needs
-_MIN_RIGHT_ALONE = 50  # right outputs, which tell enough however few are wrong
+_MIN_OUTPUTS = 40
 _NEWTON_STEPS = 50
 _PRIOR_WEIGHTS = np.array([1.0, 0.0])  # the slope and bias that give the model's own probability
 _MIN_SCORE = -30
@@ -25,10 +24,7 @@ class Calibration(NamedTuple):
     @classmethod
     def of(cls, scores: Sequence[float], is_right: Sequence[bool]) -> "Calibration | None":
         """Fits the regression to scored outputs. Returns None if they are too few to tell."""
-        right_count = sum(is_right)
-        wrong_count = len(is_right) - right_count
-        has_both_kinds = min(right_count, wrong_count) >= _MIN_RIGHT_AND_WRONG
-        if not has_both_kinds and right_count < _MIN_RIGHT_ALONE:
+        if len(scores) < _MIN_OUTPUTS:
             return None
 
         inputs = np.stack([_log_odds(scores), np.ones(len(scores))], axis=1)  # [outputs, 2]

@@ -14,6 +14,7 @@ from bison_jax.data.batches import pad
 from bison_jax.decoding.canvas import Canvas
 from bison_jax.errors import RunError
 from bison_jax.inference import planning, program
+from bison_jax.inference.familiarity import Familiarity
 from bison_jax.inference.jobs import Job, Output
 from bison_jax.inference.journal import Journal
 from bison_jax.inference.planning import EXAMPLES_PER_ROW, Plan, PlannedChunk
@@ -41,6 +42,7 @@ class Decoder:
     plan: Plan
     params: Params
     journal: Journal | None = None
+    familiarity: Familiarity | None = None
     before_round: Callable[[], None] | None = None  # It may raise, to stop work that nobody wants.
 
     def with_plan(self, **changes: Any) -> "Decoder":
@@ -96,21 +98,40 @@ class Decoder:
 
     def run_chunks(self, chunks: list[JobChunk]) -> list[list[Output]]:
         """Runs the chunks side by side, and returns the hypotheses for each of their jobs."""
+        outputs = []
+        for canvas, source_mean in self._run(chunks, writes=True):
+            is_unfamiliar = bool(self.familiarity and self.familiarity.is_unfamiliar(source_mean))
+            hypotheses = self._hypotheses(canvas)
+            outputs.append([each._replace(is_unfamiliar=is_unfamiliar) for each in hypotheses])
+        return outputs
+
+    def source_states(self, jobs: Sequence[Job]) -> np.ndarray:
+        """Returns the mean state [jobs, H] of each source. It uses the programs that decode."""
+        planned = self.plan.chunks([len(job.source) for job in jobs])
+        chunks = [
+            JobChunk([jobs[i] for i in members], rows, width) for members, rows, width in planned
+        ]
+        indices = [index for chunk in planned for index in chunk.members]
+        states = np.zeros((len(jobs), self.plan.network.config.width), np.float32)
+        for index, (_, source_mean) in zip(indices, self._run(chunks, writes=False), strict=True):
+            states[index] = source_mean
+        return states
+
+    def _run(self, chunks: list[JobChunk], writes: bool) -> Iterator[tuple[Canvas, Any]]:
+        """Yields the canvas of each job, and its source's mean state or None."""
         if self.plan.lanes > 1 and len(chunks) > 1:  # Else two lanes might compile one program.
             runner.compile_ahead(self.empty_calls(chunks))
         device_count = devices.device_count()
-        calls = [self.call(chunk, device_count) for chunk in chunks]
+        calls = [self.call(chunk, device_count, writes) for chunk in chunks]
         results = runner.run(calls, self.plan.lanes)
 
-        outputs = []
-        for chunk, canvases in zip(chunks, results, strict=True):
+        for chunk, (canvases, means) in zip(chunks, results, strict=True):
             for index in range(len(chunk.jobs)):
                 # The devices took the jobs in turn, and their results stand one after another.
                 turn, device = divmod(index, device_count)
                 place = device * chunk.rows * EXAMPLES_PER_ROW + turn
                 canvas = Canvas(*(array[place] for array in canvases))
-                outputs.append(self._hypotheses(canvas))
-        return outputs
+                yield canvas, None if means is None else means[place]
 
     def usual_shapes(self, max_sources: int) -> list[tuple[int, int]]:
         """Returns the rows and widths that up to this many sources like those of training need."""
@@ -128,7 +149,7 @@ class Decoder:
         runner.compile_ahead(self.empty_calls(chunks))
         self.run_chunks(chunks)
 
-    def call(self, chunk: JobChunk, device_count: int) -> runner.Call:
+    def call(self, chunk: JobChunk, device_count: int, writes: bool = True) -> runner.Call:
         """Returns the program for a chunk, with its arrays. The devices take the jobs in turn."""
         request = self.request.with_slots(self.plan.slot_count)
         size = chunk.rows * EXAMPLES_PER_ROW
@@ -141,6 +162,7 @@ class Decoder:
                 sources=pad([job.source for job in jobs], size, chunk.width),
                 seeds=pad([job.seed for job in jobs], size, 2).ids.view(np.uint32),
                 real_count=np.array([len(jobs)], np.int32),
+                writes=np.array([writes]),
                 templates=templates,
             )
 

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bison_jax.codec import Codec, FormedCodec
+from bison_jax.codec import Codec, FormedCodec, RecordCodec
 from bison_jax.errors import UserError
 from bison_jax.inference.generation import Generation
 from bison_jax.inference.jobs import Output
+from bison_jax.records.field_scores import scores_by_key
 from bison_jax.records.values import python_value
 from bison_jax.text.caution import Caution, undo_doubtful_edits
 from bison_jax.text.codes import token_of
@@ -67,14 +68,16 @@ class Document(NamedTuple):
                 if len(codes) == max_length:
                     break
         text = "".join(parts)
+        is_unfamiliar = any(output.is_unfamiliar for output in outputs)
 
         # A template or a limit on the length is the user's own doing, and no fault of the model.
         is_cut_by_user = bool(max_length) and not is_finished
         if outputs and not template.ids and not is_cut_by_user:
             fault = codec.output_fault(text)
             if fault:
-                return self._faulty_generation(fault, sample)
+                return self._faulty_generation(fault, sample, is_unfamiliar)
 
+        value = None if codec.json_keys is None else python_value(text)
         return Generation(
             source=self.source,
             text=text,
@@ -87,13 +90,15 @@ class Document(NamedTuple):
             score=score,
             finished=is_finished,
             error=self.error,
-            value=None if codec.json_keys is None else python_value(text),
+            value=value,
+            unfamiliar=is_unfamiliar,
             codes=codes,
-            pieces=len(outputs),
+            piece_scores=[output.score for output in outputs],
+            field_scores=_field_scores(codec, value, outputs),
             piece_lengths=piece_lengths,
         )
 
-    def _faulty_generation(self, fault: str, sample: int) -> Generation:
+    def _faulty_generation(self, fault: str, sample: int, is_unfamiliar: bool) -> Generation:
         return Generation(
             source=self.source,
             text="",
@@ -103,6 +108,7 @@ class Document(NamedTuple):
             sample=sample,
             finished=False,
             error=fault,
+            unfamiliar=is_unfamiliar,
         )
 
 
@@ -152,16 +158,26 @@ def refusal(document: Document, index: int) -> UserError:
     return UserError(f"Source {index + 1} (index {index}): {document.error}")
 
 
+def _field_scores(
+    codec: Codec, value: object, outputs: Sequence[Output]
+) -> dict[str, float] | None:
+    if not (isinstance(codec, RecordCodec) and isinstance(value, dict)):
+        return None
+    (output,) = outputs  # A source of records is never split.
+    first_token = codec.tokenizer.first_phrase
+    written = (output.token_ids, output.closed_log_probs)
+    return scores_by_key(value, *written, first_token, codec.schema, codec.forms.decode)
+
+
 def _without_doubtful_edits(codec: Codec, piece: Encoded, output: Output) -> Output:
     """Returns the output with such edits undone. Its score stays that of what the model wrote."""
     is_from_left = output.order == list(range(len(output.order)))
     if not (isinstance(codec, FormedCodec) and output.finished and is_from_left):
         return output
-    closing_log_prob = output.score - sum(output.log_probs)
     codes, log_probs = undo_doubtful_edits(
         source=piece.ids[1:-1],
         output=output.token_ids,
-        log_probs=[*output.log_probs, closing_log_prob],
+        log_probs=output.closed_log_probs,
         bytes_of=codec.forms.bytes_of,
         caution=caution_of(codec),
     )

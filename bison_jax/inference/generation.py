@@ -4,10 +4,11 @@ import html
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from bison_jax.data.examples import Group, references
+from bison_jax.inference.chances import Confidence
 
 PLACEHOLDER_SIGN = "_"  # how a covered slot is printed
 
@@ -36,21 +37,34 @@ class Generation:
     # The sum of the log-probabilities, including the closing token's. None if there is an error.
     score: float | None = field(default=0.0, repr=False, compare=False)
     finished: bool = True  # false if the output reached a limit before the model ended it
-    # The chance that the text is exactly right, calibrated on the dev set. None if it is unknown.
+    # The chance that the text is exactly right, as held-out rows showed. None if it is unknown.
     p_correct: float | None = field(default=None, compare=False)
     error: str | None = None  # why there is no output; the text is then empty
-    value: Any = field(
-        default=None, repr=False, compare=False
-    )  # the text parsed, if it is a record
+    value: Any = field(default=None, repr=False, compare=False)  # the text parsed, if a record
+    # If the source is unlike the training sources, this is true, and the chances are 0.
+    unfamiliar: bool = field(default=False, compare=False)
+    # For each top-level field of a record, the chance that it is right.
+    p_fields: dict[str, float] | None = field(default=None, repr=False, compare=False)
 
     # The remaining fields are for the package itself.
     codes: list[int] = field(default_factory=list, repr=False, compare=False)  # tokens with forms
-    pieces: int = field(default=1, repr=False, compare=False)  # that the source was read in
+    piece_scores: list[float] = field(default_factory=list, repr=False, compare=False)
+    field_scores: dict[str, float] | None = field(default=None, repr=False, compare=False)
     piece_lengths: list[int] = field(default_factory=list, repr=False, compare=False)  # in tokens
 
     def __post_init__(self) -> None:
         if self.error:  # The sum over no tokens would be 0, which is the best score.
             object.__setattr__(self, "score", None)
+
+    @property
+    def pieces(self) -> int:
+        """Returns how many pieces the source was read in."""
+        return len(self.piece_scores)
+
+    def with_chances(self, confidence: Confidence) -> "Generation":
+        p_correct = confidence.p_correct(self.piece_scores, self.finished and not self.unfamiliar)
+        p_fields = confidence.p_fields(self.field_scores, p_correct)
+        return replace(self, p_correct=p_correct, p_fields=p_fields)
 
     def _repr_html_(self) -> str:
         note = ""
@@ -58,6 +72,8 @@ class Generation:
             note = self.error
         elif not self.finished:
             note = "It is unfinished."
+        elif self.unfamiliar:
+            note = "The source is unlike those of training."
         cells = [
             _token_html(token, step, log_prob)
             for token, step, log_prob in zip(self.tokens, self.order, self.log_probs, strict=False)
@@ -96,12 +112,16 @@ def to_row(generation: Generation, controls: Mapping[str, Any], log_probs: bool)
         "truncated": generation.truncated,
         "finished": generation.finished,
         "p_correct": _rounded(generation.p_correct, _P_CORRECT_DIGITS),
+        "unfamiliar": generation.unfamiliar,
     }
     if generation.error:
         row["output"] = None
         row["error"] = generation.error
     if generation.value is not None:
         row["value"] = generation.value
+    if generation.p_fields is not None:
+        chances = generation.p_fields.items()
+        row["p_fields"] = {key: round(chance, _P_CORRECT_DIGITS) for key, chance in chances}
 
     samples = controls.get("samples", 1)
     best = controls.get("best", 1)
@@ -111,6 +131,16 @@ def to_row(generation: Generation, controls: Mapping[str, Any], log_probs: bool)
         row["log_probs"] = [round(value, _LOG_PROB_DIGITS) for value in generation.log_probs]
     if log_probs or "beams" in controls or best > 1:
         row["score"] = _rounded(generation.score, _LOG_PROB_DIGITS)
+    return row
+
+
+def as_unfamiliar(row: dict[str, Any]) -> dict[str, Any]:
+    """Returns a row of `to_row` as it is for an unfamiliar source."""
+    row = row | {"unfamiliar": True}
+    if row["p_correct"] is not None:
+        row["p_correct"] = 0.0
+    if "p_fields" in row:
+        row["p_fields"] = dict.fromkeys(row["p_fields"], 0.0)
     return row
 
 

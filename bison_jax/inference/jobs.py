@@ -18,6 +18,12 @@ class Output(NamedTuple):
     steps: int
     score: float  # the sum of the log-probabilities, with the closing token's
     finished: bool  # false if it reached a limit before the model ended it
+    is_unfamiliar: bool = False  # true if its source is unlike the training sources
+
+    @property
+    def closed_log_probs(self) -> list[float]:
+        """Returns the log-probabilities with the closing token's, which is 0 if there is none."""
+        return [*self.log_probs, self.score - sum(self.log_probs)]
 
     def first(self, count: int) -> "Output":
         """Returns the first `count` tokens, as an unfinished output."""

@@ -15,9 +15,8 @@ from bison_jax.decoding import guessing
 from bison_jax.decoding.controls import Controls
 from bison_jax.decoding.strategies import StrategyLike
 from bison_jax.errors import UserError
-from bison_jax.inference import chances
 from bison_jax.inference.analysis.analysis import Analysis
-from bison_jax.inference.calibration import Calibration
+from bison_jax.inference.chances import Confidence
 from bison_jax.inference.decoder import Decoder
 from bison_jax.inference.generation import Generation, Generations
 from bison_jax.inference.journal import Journal
@@ -41,8 +40,7 @@ class Model:
     network: Network
     params: Params
     guide: guessing.Entries = field(default_factory=guessing.NO_ENTRIES.copy)  # for drafts
-    calibration: Calibration | None = None
-    check_sources: chances.SourceCheck = chances.accept_all
+    confidence: Confidence = field(default_factory=Confidence)
     journal: Journal | None = None  # of a command that can be stopped and resumed
 
     def generate(
@@ -174,7 +172,7 @@ class Model:
             beams=request.controls.beams,
             statistics=self.codec.statistics,
         )
-        return Decoder(request, plan, self.params, self.journal)
+        return Decoder(request, plan, self.params, self.journal, self.confidence.familiarity)
 
     def attempts(
         self,
@@ -190,7 +188,7 @@ class Model:
         A source that does not fit gets a generation with an error, or raises with `is_strict`.
         With `is_whole`, no source is split into pieces, and a blank one is read like any other.
         """
-        writer = Writer(self.codec, decoder, self.probe, self.calibration, self.check_sources)
+        writer = Writer(self.codec, decoder, self.probe, self.confidence)
         texts = _checked_texts("Source", sources)
         return writer.write(texts, progress=progress, is_strict=is_strict, is_whole=is_whole)
 

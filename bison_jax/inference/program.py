@@ -7,11 +7,10 @@ from typing import Generic, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from bison_jax.data.batches import ArrayT, Padded
 from bison_jax.decoding import scheduler
-from bison_jax.decoding.canvas import Canvas
 from bison_jax.decoding.searches import Search
 from bison_jax.method.network import Network
 from bison_jax.method.passes import IMPOSSIBLE, DecodeCache, Pass, Query
@@ -52,12 +51,13 @@ class Chunk(NamedTuple, Generic[ArrayT]):
     sources: Padded[ArrayT]
     seeds: Int[ArrayT, "N 2"]  # the words of each example's random key
     real_count: Int[ArrayT, "1"]  # The others only fill it up.
+    writes: Bool[ArrayT, "1"]  # Otherwise the sources are only encoded.
     templates: Padded[ArrayT] | None = None  # of T slots each
 
 
 def decode_chunk(
     network: Network, shape: Shape, params: Params, search: Search, chunk: Chunk[Array]
-) -> Canvas:
+) -> scheduler.Decoded:
     """Returns the output for each example of the chunk."""
 
     def sources_of(examples: Array) -> Padded[Array]:
@@ -87,6 +87,7 @@ def decode_chunk(
         allocate_cache=functools.partial(empty_memory, network, params, chunk.sources.ids.shape[1]),
         with_sources=with_sources,
         templates=chunk.templates,
+        writes=chunk.writes[0],
     )
 
 

@@ -20,7 +20,7 @@ from bison_jax.decoding import guessing
 from bison_jax.errors import UserError
 from bison_jax.formats import SETTINGS_FILE
 from bison_jax.inference.assembly import assemble, check_setting
-from bison_jax.inference.calibration import Calibration
+from bison_jax.inference.chances import Confidence
 from bison_jax.inference.model import Model
 from bison_jax.models import added_weights, hub
 from bison_jax.runtime import devices, storage
@@ -56,7 +56,7 @@ class SavedModel(NamedTuple):
         return dataclasses.replace(
             model.with_codec(codec),
             guide=self._guide(codec.size),
-            calibration=calibration_in(self.folder),
+            confidence=confidence_in(self.folder),
         )
 
     def dev_examples(self) -> tuple[list[Group], list[str]]:
@@ -102,14 +102,14 @@ class SavedModel(NamedTuple):
         raise UserError(f"{path} is damaged. Restore the file, or delete it.")
 
 
-def calibration_in(folder: epath.Path) -> Calibration | None:
+def confidence_in(folder: epath.Path) -> Confidence:
     path = folder / _CALIBRATION_FILE
     saved = storage.read_json(path) if path.exists() else {}
-    if not saved:
-        return None
-    with contextlib.suppress(TypeError):
-        if all(math.isfinite(value) for value in saved.values()):
-            return Calibration(**saved)
+    with contextlib.suppress(LookupError, TypeError, ValueError):
+        confidence = Confidence.from_json(saved)
+        numbers = [number for part in confidence if part for number in part]
+        if all(np.isfinite(number).all() for number in numbers):
+            return confidence
     raise UserError(f"{path} is damaged. Restore the file, or delete it.")
 
 
@@ -189,8 +189,7 @@ def save_settings(folder: epath.Path, model: Model) -> None:
     if model.settings.vocabulary == "targets":
         ids = model.codec.vocabulary or range(model.codec.size)
         storage.write_text(folder / _VOCABULARY_FILE, json.dumps({"ids": list(ids)}))
-    calibration = model.calibration._asdict() if model.calibration else {}
-    storage.write_json(folder / _CALIBRATION_FILE, calibration)
+    storage.write_text(folder / _CALIBRATION_FILE, json.dumps(model.confidence.as_json()))
     if len(model.guide):
         storage.write_text(folder / _GUIDE_FILE, json.dumps({"entries": model.guide.tolist()}))
     saved = {"format_version": formats.VERSION, **dataclasses.asdict(model.settings)}

@@ -10,15 +10,15 @@
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from bison_jax.codec import Codec
 from bison_jax.errors import UserError
-from bison_jax.inference import chances, documents, retries
-from bison_jax.inference.calibration import Calibration
+from bison_jax.inference import documents, retries
+from bison_jax.inference.chances import Confidence
 from bison_jax.inference.decoder import Decoder, OnDone
 from bison_jax.inference.documents import Document
 from bison_jax.inference.generation import Generation
@@ -44,8 +44,7 @@ class Writer:
     codec: Codec
     decoder: Decoder
     probe: Probe
-    calibration: Calibration | None
-    check_sources: chances.SourceCheck
+    confidence: Confidence
 
     def write(
         self, sources: Iterator[str], *, progress: bool, is_strict: bool, is_whole: bool
@@ -96,15 +95,14 @@ class Writer:
                 yield from self._write_window(window, bar.update)
 
     def _write_window(self, window: list[_Item], on_done: OnDone) -> Iterator[Generation]:
-        accepted = self.check_sources([item.document.source for item in window])
         decoded = self._decode(window, on_done)
-        for item, is_accepted in zip(window, accepted, strict=True):
+        for item in window:
             by_piece = list(itertools.islice(decoded, len(item.document.read)))
             rank_count = max((len(hypotheses) for hypotheses in by_piece), default=1)
             for rank in range(rank_count):
                 # A piece that has fewer hypotheses than the others repeats its last.
                 outputs = [hypotheses[min(rank, len(hypotheses) - 1)] for hypotheses in by_piece]
-                yield self._generation(item, outputs, rank, is_accepted)
+                yield self._generation(item, outputs, rank)
 
     def _decode(self, window: list[_Item], on_done: OnDone) -> Iterator[list[Output]]:
         """Yields the outputs for each piece. One long document can fill several windows."""
@@ -112,9 +110,7 @@ class Writer:
         while part := list(itertools.islice(jobs, WINDOW_SIZE)):
             yield from retries.decode(self.codec, self.decoder, part, on_done)
 
-    def _generation(
-        self, item: _Item, outputs: list[Output], rank: int, is_accepted: bool
-    ) -> Generation:
+    def _generation(self, item: _Item, outputs: list[Output], rank: int) -> Generation:
         document, template, sample = item
         if template.lacks_forms and self.codec.has_forms:
             (output,) = outputs
@@ -124,11 +120,7 @@ class Writer:
         generation = document.generation(self.codec, outputs, template, number, max_length)
         if generation.error or template.ids:  # Dev tells nothing about a template's outputs.
             return generation
-        scores = [output.score for output in outputs]
-        p_correct = chances.p_correct(
-            self.calibration, scores, finished=generation.finished, accepted=is_accepted
-        )
-        return replace(generation, p_correct=p_correct)
+        return generation.with_chances(self.confidence)
 
 
 def _windows(items: Iterable[_Item]) -> Iterator[list[_Item]]:

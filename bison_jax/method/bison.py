@@ -34,6 +34,7 @@ from bison_jax.method.hints.adding import add_hints
 from bison_jax.method.hints.base import Hint, SourceWithStates
 from bison_jax.method.hints.form_signs import FormSigns
 from bison_jax.method.hints.tracks import Tracks
+from bison_jax.method.hints.unwritten import Unwritten
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.layouts.cached import CachedLayout
 from bison_jax.method.layouts.full import FullLayout
@@ -47,6 +48,7 @@ from bison_jax.models.families import FAMILIES
 from bison_jax.models.families.base import Description
 from bison_jax.models.layers import Cache, Params, Tokens, TransformerConfig
 from bison_jax.models.weights import Naming
+from bison_jax.runtime.arrays import masked_mean
 from bison_jax.text.codes import form_of, token_of
 from bison_jax.text.phrases import Phrase
 from bison_jax.text.tokenizer import SpecialTokens
@@ -224,7 +226,8 @@ class Bison(Network):
         features, layers = self._encode_source(params, sources)
         first_tracks = jax.vmap(functools.partial(tracks.start, self.hints))(sources)
         first_tracks = jax.tree.map(lambda x: x[:, None], first_tracks)  # [B] becomes [B, 1]
-        return DecodeCache(layers, jnp.zeros_like(sources.lengths), features, first_tracks)
+        mean = masked_mean(features[SOURCE_STATES], sources.lengths) if self.pools_source else None
+        return DecodeCache(layers, jnp.zeros_like(sources.lengths), features, first_tracks, mean)
 
     def run_pass(
         self, params: Params, sources: Padded[Array], query: Query, cache: DecodeCache | None
@@ -262,7 +265,7 @@ class Bison(Network):
 
         features = cache.source_features
         head_input, layers = self._forward(params, sources, step.inputs, open_tracks, features)
-        cache = DecodeCache(layers, step.filled, features, slot_tracks)
+        cache = cache._replace(layers=layers, filled=step.filled, tracks=slot_tracks)
         return Pass(self.head.predict(params, head_input), step.is_ready, cache)
 
     def next_slot(
@@ -286,6 +289,10 @@ class Bison(Network):
     @property
     def has_forms(self) -> bool:
         return FormSigns() in self.hints
+
+    @property
+    def pools_source(self) -> bool:
+        return Unwritten() in self.hints  # The pointer then keeps the source's states.
 
     @property
     def uncovers_token_by_token(self) -> bool:

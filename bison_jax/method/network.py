@@ -176,6 +176,11 @@ class Network(abc.ABC):
         return False
 
     @property
+    def pools_source(self) -> bool:
+        """Tells whether `prefill` gives the mean of the source's last states."""
+        return False
+
+    @property
     def uncovers_token_by_token(self) -> bool:
         """Tells whether placeholders are uncovered one by one, from the left and from a cache.
 

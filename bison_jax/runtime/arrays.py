@@ -16,3 +16,10 @@ def first_true(mask: Bool[Array, "... N"]) -> Int[Array, "..."]:
     """
     size = mask.shape[-1]
     return jnp.where(mask, jnp.arange(size), size - 1).min(axis=-1)
+
+
+def masked_mean(vectors: Array, lengths: Array) -> Array:
+    """Returns the mean [B, H] of each row's first `lengths` vectors [B, L, H]."""
+    is_real = jnp.arange(vectors.shape[1]) < lengths[:, None]
+    sums = jnp.where(is_real[..., None], vectors, 0).sum(axis=1)
+    return sums / jnp.maximum(lengths, 1)[:, None]

@@ -8,6 +8,7 @@ from bison_jax.scoring.overlap import is_exact
 from bison_jax.scoring.tally import References, Scores
 
 PRECISION = 0.95  # the share of the accepted outputs that must be exactly right
+_MIN_THRESHOLD = 0.5
 _MIN_ACCEPTED_OUTPUTS = 20  # Fewer could all be right by luck.
 
 # Each pair holds an output's `p_correct`, and whether the output is exactly right.
@@ -28,19 +29,21 @@ def judge_outputs(
 def threshold(judgements: Judgements) -> float | None:
     """Returns the lowest chance such that enough of the outputs that reach it are right.
 
-    It returns 0 if no output need be left out, and None if no threshold will do.
+    It is at least a half, or it would accept outputs that are known to be doubtful. It is None if
+    no threshold will do.
     """
+    likely = [judgement for judgement in judgements if judgement[0] >= _MIN_THRESHOLD]
     accepted_count = 0
     right_count = 0
     lowest = None
-    surest_first = sorted(judgements, reverse=True)
+    surest_first = sorted(likely, reverse=True)
     # Outputs of equal chance can only be accepted together.
     for chance, ties in itertools.groupby(surest_first, key=lambda judgement: judgement[0]):
         for _, is_right in ties:
             accepted_count += 1
             right_count += is_right
         if accepted_count >= _MIN_ACCEPTED_OUTPUTS and right_count >= PRECISION * accepted_count:
-            lowest = chance if accepted_count < len(judgements) else 0.0
+            lowest = chance if accepted_count < len(likely) else _MIN_THRESHOLD
     return lowest
 
 

@@ -71,6 +71,17 @@ def pairs_scores(
     return scores | pairs_tally(outputs, references).scores() | records.scores(outputs, references)
 
 
+def sacrebleu_tally(outputs: Sequence[str], references: References) -> Tally:
+    """Tallies the `sacrebleu` of `pairs_scores`."""
+    outputs, references = normalize_texts(outputs, references)
+    counts = ngram_counts(outputs, references, tokenizer_for(references))
+
+    def scores_of(sums: np.ndarray) -> dict[str, float]:
+        return {"sacrebleu": _bleu_of_sums(sums, max(ORDERS), smoothing="exp")}
+
+    return Tally(counts, scores_of)
+
+
 def normalize_texts(
     outputs: Sequence[str], references: References
 ) -> tuple[list[str], list[list[str]]]:
@@ -116,9 +127,11 @@ def check_tokenizer(name: str) -> None:
         raise UserError(f"--tokenize {name} needs: pip install 'sacrebleu[{language}]'") from error
 
 
-def ngram_counts(outputs: Sequence[str], references: References) -> np.ndarray:
-    """Returns [examples, COUNTS_PER_EXAMPLE] for texts whose tokens are separated by spaces."""
-    bleu = BLEU(tokenize="none", force=True, effective_order=True)
+def ngram_counts(
+    outputs: Sequence[str], references: References, tokenize: str = "none"
+) -> np.ndarray:
+    """Returns [examples, COUNTS_PER_EXAMPLE]. By default, tokens are separated by spaces."""
+    bleu = BLEU(tokenize=tokenize, force=True, effective_order=True)
     rows = [
         [*result.counts, *result.totals, result.sys_len, result.ref_len]
         for result in map(bleu.sentence_score, outputs, references)
@@ -128,18 +141,20 @@ def ngram_counts(outputs: Sequence[str], references: References) -> np.ndarray:
 
 def cumulative_bleu(sums: np.ndarray) -> dict[str, float]:
     """Returns BLEU-1 to BLEU-4, with the brevity penalty, from the sums of `ngram_counts`."""
+    return {f"bleu_{order}": _bleu_of_sums(sums, order, smoothing="none") for order in ORDERS}
+
+
+def _bleu_of_sums(sums: np.ndarray, order: int, smoothing: str) -> float:
     counts = sums.astype(int).tolist()
-    scores = {}
-    for order in ORDERS:
-        result = BLEU.compute_bleu(
-            counts[MATCHES],
-            counts[TOTALS],
-            counts[_OUTPUT_LENGTH],
-            counts[_REFERENCE_LENGTH],
-            max_ngram_order=order,
-        )
-        scores[f"bleu_{order}"] = result.score
-    return scores
+    result = BLEU.compute_bleu(
+        counts[MATCHES],
+        counts[TOTALS],
+        counts[_OUTPUT_LENGTH],
+        counts[_REFERENCE_LENGTH],
+        smooth_method=smoothing,
+        max_ngram_order=order,
+    )
+    return result.score
 
 
 def _bleu_and_precisions(sums: np.ndarray) -> dict[str, float]:

@@ -26,6 +26,15 @@ def is_equal(output: str, golds: Sequence[str]) -> bool:
     return record is not None and _comparable(record) in [*map(_comparable, _records_in(golds))]
 
 
+def right_keys(output: str, golds: Sequence[str]) -> set[str]:
+    """Returns the output's top-level keys that have the value of its closest reference."""
+    keys = set()
+    for record, gold in _with_closest_reference([output], [golds]):
+        wanted = _members(gold)
+        keys = {key for key, value in _members(record).items() if wanted.get(key, _ABSENT) == value}
+    return keys
+
+
 def scores(outputs: Sequence[str], references: References) -> Scores:
     """Returns `valid_json` and `field_f1`, or nothing unless most references are records."""
     pairs = _with_closest_reference(outputs, references)

@@ -11,11 +11,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from bison_jax.scoring.bleu import ORDERS, compose, normalize_texts
-from bison_jax.scoring.tally import References
+from bison_jax.scoring.tally import References, Tally
 
 # A token is one letter of a script without spaces, a word of any other script, or one other sign.
 _UNSPACED_RANGES = "\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff"
 _TOKEN = re.compile(rf"[{_UNSPACED_RANGES}]|[^\W{_UNSPACED_RANGES}]+|\S")
+_SHAPE_OF_COUNTS = (len(ORDERS), 3, 3)  # [order, kind of edit, edit counts]
 
 _Ngrams = collections.Counter[tuple[str, ...]]
 # These count the edits of one kind: the right ones, the output's, and the references'.
@@ -24,19 +25,26 @@ _EditCounts = tuple[int, int, int]
 
 def sari(sources: Sequence[str], outputs: Sequence[str], references: References) -> float:
     """Returns the corpus's SARI, from 0 to 100."""
+    return tally(sources, outputs, references).scores()["sari"]
+
+
+def tally(sources: Sequence[str], outputs: Sequence[str], references: References) -> Tally:
     outputs, references = normalize_texts(outputs, references)
-    sums = np.zeros((len(ORDERS), 3, 3))  # [order, kind of edit, edit counts]
-    for source, output, golds in zip(sources, outputs, references, strict=True):
+    counts = np.zeros((len(sources), *_SHAPE_OF_COUNTS))
+    for row, source, output, golds in zip(counts, sources, outputs, references, strict=True):
         source_tokens = _TOKEN.findall(compose(source))
         output_tokens = _TOKEN.findall(output)
         gold_tokens = [_TOKEN.findall(gold) for gold in golds]
-        sums += [_count_edits(source_tokens, output_tokens, gold_tokens, order) for order in ORDERS]
+        row += [_count_edits(source_tokens, output_tokens, gold_tokens, order) for order in ORDERS]
+    return Tally(counts.reshape(len(sources), np.prod(_SHAPE_OF_COUNTS)), _sari_of_sums)
 
-    right, by_output, by_references = sums.T
+
+def _sari_of_sums(sums: np.ndarray) -> dict[str, float]:
+    right, by_output, by_references = sums.reshape(_SHAPE_OF_COUNTS).T
     total = by_output + by_references
     # Where neither the outputs nor the references make an edit of some kind, that kind is perfect.
     f1 = np.divide(2 * right, total, out=np.ones_like(right), where=total > 0)
-    return round(100 * float(f1.mean()), 2)
+    return {"sari": 100 * float(f1.mean())}
 
 
 def _count_edits(

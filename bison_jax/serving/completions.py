@@ -38,6 +38,7 @@ async def complete(engine: Engine, model_name: str, body: Completion) -> JsonObj
         "model": model_name,
         "usage": await asyncio.to_thread(_usage, engine.model, body.prompt, generations),
         "choices": choices,
+        "bison": _confidence_in_all(generations),
     }
 
 
@@ -63,6 +64,7 @@ async def chat(engine: Engine, model_name: str, body: Chat) -> JsonObject:
         "model": model_name,
         "usage": await asyncio.to_thread(_usage, engine.model, sources, generations),
         "choices": choices,
+        "bison": _confidence_in_all(generations),
     }
 
 
@@ -150,6 +152,7 @@ def _cut_at_stop(model: Model, generation: Generation, stops: list[str]) -> Gene
         tokens=generation.tokens[:token_count],
         log_probs=generation.log_probs[:token_count],
         finished=True,
+        p_correct=None,  # It was that of the whole text.
     )
 
 
@@ -163,10 +166,22 @@ def _choice_fields(index: int, generation: Generation) -> JsonObject:
         "index": index,
         "finish_reason": "stop" if generation.finished else "length",
         "truncated": generation.truncated,
+        "bison": _confidence_in_all([generation]),
     }
     if generation.error:
         return fields | {"finish_reason": "error", "error": {"message": generation.error}}
     return fields
+
+
+def _confidence_in_all(generations: list[Generation]) -> JsonObject:
+    """Returns what OpenAI's formats have no place for. The least sure choice counts."""
+    chances = [generation.p_correct for generation in generations]
+    known = [chance for chance in chances if chance is not None]
+    return {
+        "p_correct": min(known) if len(known) == len(chances) else None,
+        "unfamiliar": any(generation.unfamiliar for generation in generations),
+        "answered_by": "model",
+    }
 
 
 def _chat_logprobs(generation: Generation) -> JsonObject:

@@ -103,6 +103,8 @@ async def explain(engine: Engine, source: str, controls: JsonObject) -> JsonObje
         "finished": generation.finished,
         "truncated": generation.truncated,
         "p_correct": generation.p_correct,
+        "p_fields": generation.p_fields,
+        "unfamiliar": generation.unfamiliar,
         "error": generation.error,
         "readable": readable,
         "is_in_pieces": codec.statistics.split_above > 0 and not is_whole,
@@ -141,7 +143,7 @@ def _by_piece(generation: Generation, document: Document) -> Iterator[Generation
             tokens=generation.tokens[span],
             order=generation.order[span],
             log_probs=generation.log_probs[span],
-            pieces=1,
+            piece_scores=[0.0],
         )
         start += length
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sacrebleu.metrics import CHRF
 
 from bison_jax.data.examples import Group, references
-from bison_jax.scoring import bleu, lookup, records, sharc, tally
+from bison_jax.scoring import bleu, lookup, records, sari, sharc, tally
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks.base import Task
 from bison_jax.text.tokenizer import basic_tokens
@@ -20,6 +20,7 @@ def context(
     outputs: Sequence[str],
     groups: Sequence[Group],
     train: lookup.ReadTrainingRows | None,
+    nearest: tuple[list[str], list[float]] | None = None,  # what a lookup gave, if it is done
 ) -> Scores:
     """Returns the figures and baselines that help to judge the outputs' scores.
 
@@ -42,6 +43,9 @@ def context(
     if task.is_of_pairs:
         scores |= records.details(outputs, golds)
         scores["copy"] = task.score(sources, groups)
+        scores["intervals"] |= tally.intervals(bleu.sacrebleu_tally(outputs, golds))
+        if "sari" in scores["copy"]:
+            scores["intervals"] |= tally.intervals(sari.tally(sources, outputs, golds))
     if train is None:
         return scores
 
@@ -49,7 +53,7 @@ def context(
     if first_rows[0].cue is not None:
         scores["shortcuts"] = sharc.shortcuts(train(), first_rows, outputs)
 
-    nearest_targets, cosines = lookup.nearest(train, sources)
+    nearest_targets, cosines = nearest or lookup.nearest(train, sources)
     novel_indices = [i for i, cosine in enumerate(cosines) if cosine <= _MAX_NOVEL_COSINE]
 
     def score_novel(texts: Sequence[str]) -> Scores:

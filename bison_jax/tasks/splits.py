@@ -58,8 +58,6 @@ def with_held_out(splits: Splits, data: DataConfig, rules: formats.RowRules) -> 
     splits = split_by_hash(rows, rules)
     if not splits["train"]:
         return {"train": rows}
-    sizes = [len(rows) for rows in splits.values()]
-    _log.info("No dev or test file: by a hash of the source, %d train, %d dev, %d test.", *sizes)
     return {split: rows for split, rows in splits.items() if rows}
 
 
@@ -70,7 +68,7 @@ def split_by_hash(rows: list[Example], rules: formats.RowRules = formats.ROW_RUL
     """
     key = rules.split_key or likeness
     sources = dict.fromkeys(row.source for row in rows)
-    hashes = {source: _hash(key(source)) for source in sources}
+    hashes = {source: hash_of(key(source)) for source in sources}
     split_of = dict.fromkeys(sources, "train")
     for band, split in enumerate(("dev", "test")):
         in_band = [source for source in sources if int(hashes[source] / _HELD_OUT_SHARE) == band]
@@ -106,7 +104,7 @@ def _likeness_of_pair(row: Example) -> tuple[str, str]:
     return likeness(row.source), likeness(row.target or "")
 
 
-def _hash(text: str) -> float:
+def hash_of(text: str) -> float:
     """Returns a number from 0 to 1."""
     digest = hashlib.sha256(text.encode()).digest()
     return int.from_bytes(digest[:6]) / 2**48

@@ -12,13 +12,14 @@ import numpy as np
 from bison_jax.config import Config
 from bison_jax.runtime import allocator, devices, hosts, log, storage
 from bison_jax.scoring.tally import Scores
+from bison_jax.tasks.folds import pooled
 from bison_jax.tasks.splits import Splits, fingerprint
 from bison_jax.training import updating
 from bison_jax.training.choosing import checks
 from bison_jax.training.choosing.choose import choose
 from bison_jax.training.choosing.facts import gather_facts
 from bison_jax.training.choosing.recipe import Choice, Recipe
-from bison_jax.training.judging import closing, model_card, scorer, selection
+from bison_jax.training.judging import closing, folds, model_card, scorer, selection
 from bison_jax.training.judging.scorer import HeldOut, held_out_of, score
 from bison_jax.training.loop import Loop
 from bison_jax.training.running import memory, pace
@@ -63,7 +64,7 @@ def train(
             held_out = {split: examples.first(limit) for split, examples in held_out.items()}
         else:
             held_out = held_out_of(recipe.config, data, row_rules_of(store.folder))
-            _check_selection(recipe.config, held_out)
+            _check_selection(config, held_out)
             run, trainer, weights = _resume(recipe, data, store)
         config = run.config
         dtype = config.train.dtype or trainer.network.config.dtype
@@ -74,31 +75,49 @@ def train(
         )
         store.begin(run, data, weights, selection.best_steps(config, store.history))
 
-        # 2. It trains, and dev picks the model to keep.
-        dev = held_out.get("dev")
-        if dev is None:
-            _log.info("No dev set is scored, so the last model is the one kept.")
-        elif run.start.parent and trainer.step == 0:
-            # The parent generates as it would by itself: with its own lengths, layout and head.
-            scores, _, _ = score(run.start.parent.load(), config, "dev", dev, step=0)
-            store.log(as_record(0, "parent", scores))
-        with contextlib.closing(trainer.compiler):
-            if config.train.minutes or devices.compiles_ahead():
-                _compile_meanwhile(run, trainer, held_out)
-            Loop(run, trainer, store, signals, dev).train()
-        kept_step, results = closing.settle_kept_model(run, trainer, store, dev)
+        # 2. It trains. Either the folds judge the model, or dev picks the one to keep.
+        rows = pooled(data)["train"] if config.train.folds else data["train"]
+        run_folds = folds.split(run, rows)
+        if run_folds:
+            with _compiling_meanwhile(run, trainer, {"fold": run_folds[0].held_out}):
+                fold_results = folds.results_of(run_folds, run, trainer, store)
+                Loop(run, trainer, store, signals, dev=None).train()
+            held_out = {"dev": fold_results.held_out}
+            model, results = closing.judge_by_folds(run, trainer, store, fold_results, rows)
+            kept_step = trainer.step
+        else:
+            with _compiling_meanwhile(run, trainer, held_out):
+                _train_beside_dev(run, trainer, store, signals, held_out.get("dev"))
+            kept_step, results = closing.settle_kept_model(run, trainer, store, held_out.get("dev"))
         last_step = trainer.step
         del trainer  # The devices need their memory for the kept model.
 
         # 3. That model is judged on test, and beside the baselines.
-        results |= closing.final_scores(run, store, held_out, kept_step, last_step)
-        results = closing.with_context(results, run, store, held_out, data["train"])
+        if not run_folds:
+            model = closing.with_familiarity(run, store, held_out.get("dev"), rows)
+        test = held_out.get("test")
+        results |= closing.final_scores(run, model, store, test, kept_step, last_step)
+        if config.train.update and not run.start.parent and "dev" in held_out:
+            results |= closing.beside_the_updated_run(config, store, held_out["dev"])
+        results = closing.with_context(results, run, store, held_out, rows, run_folds)
         card = model_card.text(run, kept_step, results)
-        store.finish(run.model, results, card, selection.best_steps(config, store.history))
+        store.finish(model, results, card, selection.best_steps(config, store.history))
         if held_out and spreadsheet.is_possible():
             _log.info("To judge the outputs yourself, open %s.", store.path / spreadsheet.FILE)
         selection.log_verdict(config, results)
         return results
+
+
+def _train_beside_dev(
+    run: Prepared, trainer: Trainer, store: Store, signals: StopSignals, dev: HeldOut | None
+) -> None:
+    if dev is None:
+        _log.info("No dev set is scored, so the last model is the one kept.")
+    elif run.start.parent and trainer.step == 0:
+        # The parent generates as it would by itself: with its own lengths, layout and head.
+        scores, _, _ = score(run.start.parent.load(), run.config, "dev", dev, step=0)
+        store.log(as_record(0, "parent", scores))
+    Loop(run, trainer, store, signals, dev).train()
 
 
 @contextlib.contextmanager
@@ -138,6 +157,8 @@ def _begin(
     facts = gather_facts(config, data["train"], sizes, parent)
     recipe = choose(config, *facts)
     _log_reasons(recipe.choices)
+    if held_out and not (config.data.dev or config.data.test or recipe.config.train.folds):
+        _log.info("No dev or test file is given, so a hash of the source holds some rows out.")
     run = prepare(recipe, data, parent)
     trainer, weights = _make_trainer(run, store)
     if recipe.needs_timing:
@@ -156,13 +177,20 @@ def _resume(recipe: Recipe, data: Splits, store: Store) -> tuple[Prepared, Train
     return run, trainer, weights
 
 
-def _compile_meanwhile(run: Prepared, trainer: Trainer, held_out: dict[str, HeldOut]) -> None:
-    """Requests the programs of the steps and of the scoring, in the order of their use."""
-    for step in trainer.coming_shapes():
-        trainer.compile_ahead(step)
-    for split, examples in sorted(held_out.items()):
-        for number, call in enumerate(scorer.programs(run.model, run.config, split, examples)):
-            trainer.compiler.request((split, number), call.lower)
+@contextlib.contextmanager
+def _compiling_meanwhile(
+    run: Prepared, trainer: Trainer, held_out: dict[str, HeldOut]
+) -> Iterator[None]:
+    """Compiles the programs of the steps and of the scoring, in the order of their use."""
+    with contextlib.closing(trainer.compiler):
+        if run.config.train.minutes or devices.compiles_ahead():
+            for step in trainer.coming_shapes():
+                trainer.compile_ahead(step)
+            for split, examples in sorted(held_out.items()):
+                calls = scorer.programs(run.model, run.config, split, examples)
+                for number, call in enumerate(calls):
+                    trainer.compiler.request((split, number), call.lower)
+        yield
 
 
 def _log_reasons(choices: Iterable[Choice]) -> None:
@@ -179,7 +207,7 @@ def _make_trainer(run: Prepared, store: Store) -> tuple[Trainer, str | None]:
     network = run.model.network
     latest = store.latest_step()
     with memory.advice_if_exhausted(memory.STATE_ADVICE):
-        if latest is not None and run.trainable.is_everything:
+        if latest is not None and run.trainable.is_everything and not run.config.train.folds:
             # The checkpoint has every weight, so the backbone's need not be fetched again.
             params = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), network.shapes)
             weights = None

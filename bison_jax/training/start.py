@@ -62,6 +62,8 @@ def find_parent(config: Config) -> SavedModel | None:
     if name is None:
         return None
     parent = find_model(name)
+    if config.train.init_from is None and parent.statistics.has_folds:
+        return None  # It knows every old row, so an update that began with it could not be judged.
     kind = parent.settings.kind
     if kind != config.model.kind:
         raise UserError(f"train.init_from is of the kind {kind}. Add --config.model.kind={kind}.")

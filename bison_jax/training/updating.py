@@ -2,15 +2,17 @@
 
 import os
 import shlex
+from dataclasses import replace
 
 from etils import epath
 
 from bison_jax import formats
-from bison_jax.config import Config, unset, with_values
+from bison_jax.config import Config, unset, values_of, with_values
 from bison_jax.errors import UserError
 from bison_jax.runtime import storage
 from bison_jax.tasks import TASKS, load_splits
-from bison_jax.tasks.splits import Splits, fingerprint, paths
+from bison_jax.tasks.folds import pooled
+from bison_jax.tasks.splits import Splits, fingerprint, paths, with_held_out
 from bison_jax.training import configs, corrections
 from bison_jax.training.workdir import identity, kept_rows, place_of
 
@@ -31,12 +33,16 @@ _KEYS_NOT_INHERITED = (
     "train.eval_every",
     "train.init_from",
 )
+_KEYS_OF_THE_ENCODER = ("model.name", "model.revision", "model.pretrained")
 
 
 def config_for(workdir: str) -> Config:
     """Returns the config for an update of the run in a workdir."""
     values = {"train.update": workdir, "model.pretrained": True, "data.task": "pairs"}
-    return with_values(_config_of_pairs(workdir), unset(_KEYS_NOT_INHERITED) | values)
+    old = _config_of_pairs(workdir)
+    if identity.has_folds(place_of(workdir).path):  # The update trains anew, from the same start.
+        values |= {key: values_of(old)[key] for key in _KEYS_OF_THE_ENCODER}
+    return with_values(old, unset(_KEYS_NOT_INHERITED) | values)
 
 
 def next_workdir(workdir: str) -> str:
@@ -85,7 +91,16 @@ def splits_of(config: Config, rules: formats.RowRules = formats.ROW_RULES) -> Sp
     parent = config.train.update
     if parent is None:
         return load_splits(config.data, rules)
-    return corrections.added_to(_old_splits(parent, rules), config.data, rules)
+    return _added_to(_old_splits(parent, rules), config, rules)
+
+
+def _added_to(old: Splits, config: Config, rules: formats.RowRules) -> Splits:
+    assert config.train.update
+    if not identity.has_folds(place_of(config.train.update).path):
+        return corrections.added_to(old, config.data, rules)
+    # The new model has seen no row yet, so all are split as if they were one file.
+    merged = corrections.added_to(pooled(old), replace(config.data, eval_limit=0), rules)
+    return with_held_out(merged, config.data, rules)
 
 
 def _old_splits(parent: str, rules: formats.RowRules) -> Splits:
@@ -132,7 +147,7 @@ def _read_again(config: Config, workdir: str, children: tuple[str, ...]) -> Spli
     old = _kept_rows(place_of(parent).path) or _read_again(
         _config_of_pairs(parent), parent, children
     )
-    return corrections.added_to(old, config.data, rules)
+    return _added_to(old, config, rules)
 
 
 def _real_path(workdir: str) -> str:

@@ -64,7 +64,8 @@ function describeKind({ json_keys, is_editing, source_columns, target_column }) 
 }
 
 // ---- Failures ----
-// An answer is { text, finished, truncated, p_correct, error }, and `error` is in plain words.
+// An answer is { text, finished, truncated, p_correct, p_fields, unfamiliar, error }.
+// `error` is in plain words.
 
 export function failure(error) {
   return { text: "", finished: false, truncated: false, p_correct: null, error };
@@ -111,7 +112,7 @@ export function answerElement(answer, { changes = null, note = "" } = {}) {
   return card;
 }
 
-function verdictOf({ finished, truncated, p_correct, error }) {
+function verdictOf({ finished, truncated, p_correct, p_fields, unfamiliar, error }) {
   if (error) return { state: "failed", title: "No output.", detail: error };
   if (!finished) {
     const detail = "It reached a limit before the model ended it. Try a shorter text.";
@@ -119,10 +120,22 @@ function verdictOf({ finished, truncated, p_correct, error }) {
   }
   // The chance is that of the part that was read, and would mislead.
   if (truncated) return { state: "doubtful", title: "Doubtful.", detail: "A part was not read." };
+  if (unfamiliar) {
+    const detail = "The source is unlike those that the model was trained on, so check the output.";
+    return { state: "doubtful", title: "Unfamiliar.", detail };
+  }
   if (p_correct === null) return { state: "unrated", title: "Finished.", detail: "" };
   const detail = `Its chance to be exactly right is ${percent(p_correct)}.`;
-  if (p_correct < MIN_SURE_CHANCE) return { state: "doubtful", title: "Doubtful.", detail };
+  if (p_correct < MIN_SURE_CHANCE) {
+    return { state: "doubtful", title: "Doubtful.", detail: detail + fieldsToCheck(p_fields) };
+  }
   return { state: "sure", title: "Likely right.", detail };
+}
+
+function fieldsToCheck(chances) {
+  const doubtful = Object.entries(chances ?? {}).filter(([, chance]) => chance < MIN_SURE_CHANCE);
+  const named = doubtful.map(([key, chance]) => `${quoted(key)} (${percent(chance)})`);
+  return named.length > 0 ? ` Check ${named.join(", ")}.` : "";
 }
 
 function outputElement(text, changes) {

@@ -3,7 +3,8 @@
 //
 //   node bison.mjs < sources.txt                writes a row of JSON for each line
 //   await (await load(folder)).generate([...])  gives objects with text, finished, truncated,
-//                                               p_correct, error and, for a record, value
+//                                               p_correct, unfamiliar, error and, for a record,
+//                                               value and p_fields
 //
 // It does what bison.py does, and must give a text the same codes.
 
@@ -516,13 +517,33 @@ class Records {
     this.shapes = new Map(schema.shapes.map((shape) => [JSON.stringify(shape.path), shape]));
   }
 
-  textOf(codes) {
+  #entriesOf(codes) {
     const entries = [];
-    for (const code of codes) {
+    for (const [start, code] of codes.entries()) {
       const field = this.schema.fields[tokenOf(code) - this.firstToken];
-      if (field) entries.push({ field, codes: [] });
+      if (field) entries.push({ field, start, codes: [] });
       else entries.at(-1)?.codes.push(code);
     }
+    return entries;
+  }
+
+  // Returns pairs of a top-level key and its score, as records/field_scores.py explains.
+  scoresByKey(keys, { codes, logProbs }) {
+    const indicesByKey = new Map();
+    let speltKey = "";
+    for (const { field, start, codes: textCodes } of this.#entriesOf(codes)) {
+      if (field.kind === "key" && field.path.length === 1) speltKey = this.codec.decode(textCodes);
+      const key = field.path[0] === ANY_KEY ? speltKey : field.path[0];
+      const indices = indicesByKey.get(key) ?? new Set();
+      for (let index = start; index <= start + textCodes.length + 1; index++) indices.add(index);
+      indicesByKey.set(key, indices);
+    }
+    const scoreOf = (indices) => sum([...indices].map((index) => logProbs[index] ?? 0));
+    return keys.map((key) => [key, scoreOf(indicesByKey.get(key) ?? [codes.length])]);
+  }
+
+  textOf(codes) {
+    const entries = this.#entriesOf(codes);
     if (entries[0]?.field.kind === "plain") return this.codec.decode(entries[0].codes);
     const root = newNode();
     for (const entry of entries) this.#add(root, entry.field, this.codec.decode(entry.codes));
@@ -701,13 +722,15 @@ class Model {
   join({ gaps, truncated, error }, outputs) {
     if (error) return failure(error);
     const text = gaps.map((gap, index) => gap + (outputs[index]?.text ?? "")).join("");
-    const blank = { text, finished: true, truncated, p_correct: null, error, value: null };
-    if (outputs.length === 0) return blank;
+    if (outputs.length === 0) return { ...failure(null), text, finished: true, truncated };
     const jsonKeys = this.settings.json_keys;
     if (jsonKeys && !this.records && !isValidJson(text, jsonKeys)) return failure(INVALID_JSON);
     const finished = outputs.every((output) => output.finished);
     const value = jsonKeys && isValidJson(text, []) ? JSON.parse(text) : null;
-    return { text, finished, truncated, p_correct: this.#pCorrect(outputs), error, value };
+    const unfamiliar = outputs.some((output) => output.isUnfamiliar);
+    const pCorrect = this.#pCorrect(outputs, finished && !unfamiliar);
+    const chances = { p_correct: pCorrect, p_fields: this.#pFields(value, outputs, pCorrect) };
+    return { text, finished, truncated, ...chances, unfamiliar, error, value };
   }
 
   // Returns the output for the codes of one piece. If it loops, there is a second try.
@@ -737,30 +760,49 @@ class Model {
     const logProbs = Array.from(results.log_probs.data);
     const finished = codes.at(-1) === endToken;
     if (finished) codes.pop();
-    return { codes, logProbs, score: sum(logProbs), finished };
+    const { familiarity } = this.settings.confidence;
+    const isUnfamiliar = Boolean(familiarity) && isFar(results.source_mean.data, familiarity);
+    return { codes, logProbs, score: sum(logProbs), finished, isUnfamiliar };
   }
 
   #int64Tensor(values, shape) {
     return new this.ort.Tensor("int64", BigInt64Array.from(values, BigInt), shape);
   }
 
-  // Returns the chance that the outputs of all pieces are right, or null if dev could not tell.
-  #pCorrect(outputs) {
-    if (!this.settings.calibration) return null;
-    if (!outputs.every((output) => output.finished)) return 0;
-    const [slope, bias] = this.settings.calibration;
-    let chance = 1;
-    for (const { score } of outputs) {
-      const clipped = Math.min(Math.max(score, MIN_SCORE), MAX_SCORE);
-      const logOdds = clipped - Math.log(-Math.expm1(clipped));
-      chance *= 1 / (1 + Math.exp(-slope * logOdds - bias));
-    }
-    return chance;
+  // Returns the chance that the outputs of all pieces are right, or null if that is not known.
+  #pCorrect(outputs, isUsual) {
+    const { confidence } = this.settings;
+    if (confidence.slope === undefined) return null;
+    if (!isUsual) return 0;
+    return outputs.reduce((chance, { score }) => chance * calibrated(score, confidence), 1);
+  }
+
+  #pFields(value, [output], pCorrect) {
+    const { fields } = this.settings.confidence;
+    if (!fields || !value || Array.isArray(value) || pCorrect === null) return null;
+    const chanceOf = (score) => pCorrect && Math.max(calibrated(score, fields), pCorrect);
+    const scores = this.records.scoresByKey(Object.keys(value), output);
+    return Object.fromEntries(scores.map(([key, score]) => [key, chanceOf(score)]));
   }
 }
 
+function calibrated(score, { slope, bias }) {
+  const clipped = Math.min(Math.max(score, MIN_SCORE), MAX_SCORE);
+  const logOdds = clipped - Math.log(-Math.expm1(clipped));
+  return 1 / (1 + Math.exp(-slope * logOdds - bias));
+}
+
+// Returns whether a source's mean state is unlike those of training, as in inference/familiarity.py.
+function isFar(state, { centre, directions, variance, threshold }) {
+  const offsets = centre.map((mean, index) => state[index] - mean);
+  const along = (vector) => sum(vector.map((part, index) => part * offsets[index]));
+  const explained = sum(directions.map((direction) => along(direction) ** 2));
+  return (along(offsets) - explained) / variance > threshold;
+}
+
 function failure(error) {
-  return { text: "", finished: false, truncated: false, p_correct: null, error, value: null };
+  const unknown = { p_correct: null, p_fields: null, unfamiliar: false };
+  return { text: "", finished: false, truncated: false, ...unknown, error, value: null };
 }
 
 // Returns the number of the line on which the text after this one starts.
@@ -924,9 +966,11 @@ async function main() {
       process.exit(ERROR_STATUS);
     }
     const source = number === 1 ? line.replace(/^\ufeff/, "") : line;
-    const [{ text, finished, truncated, p_correct, error, value }] = await model.generate([source]);
-    const row = { source, output: text, finished, truncated, p_correct };
+    const [generation] = await model.generate([source]);
+    const { text, finished, truncated, p_correct, p_fields, unfamiliar, error, value } = generation;
+    const row = { source, output: text, finished, truncated, p_correct, unfamiliar };
     if (value !== null) row.value = value;
+    if (p_fields !== null) row.p_fields = p_fields;
     if (error) {
       row.output = null;
       row.error = error;

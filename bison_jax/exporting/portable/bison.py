@@ -1,8 +1,8 @@
 """Runs the model in this folder. It needs Python 3.10 or later, and requirements.txt.
 
 python bison.py < sources.txt      writes a row of JSON for each line
-bison.load(folder).generate([...]) gives objects with text, finished, truncated, p_correct, error
-                                   and value
+bison.load(folder).generate([...]) gives objects with text, finished, truncated, p_correct,
+                                   unfamiliar, error and, for a record, value and p_fields
 
 In an exported folder, this file holds its own copy of the modules of bison_jax that it uses.
 """
@@ -19,8 +19,9 @@ import numpy as np
 import onnxruntime
 import tokenizers
 
-from bison_jax.inference.calibration import Calibration
+from bison_jax.inference.chances import Confidence
 from bison_jax.records.assembling import entries_of, record_text
+from bison_jax.records.field_scores import scores_by_key
 from bison_jax.records.schema import Schema
 from bison_jax.records.values import python_value
 from bison_jax.text.caution import Caution, undo_doubtful_edits
@@ -46,16 +47,19 @@ _ERROR_STATUS = 2
 class Generation(NamedTuple):
     text: str
     finished: bool = True  # false if the output reached its limit before the model ended it
-    p_correct: float | None = None  # the chance that it is exactly right, if dev could tell
+    p_correct: float | None = None  # the chance that it is exactly right, if that is known
     error: str | None = None  # why there is no output
     truncated: bool = False  # true if the source was cut
     value: Any = None  # the text parsed, if it is a record
+    unfamiliar: bool = False  # true if the source is unlike those of training
+    p_fields: dict[str, float] | None = None  # the chance that each field of a record is right
 
 
 class PieceOutput(NamedTuple):
     codes: list[int]  # without the closing token
     log_probs: list[float]  # with the closing token's
     finished: bool
+    is_unfamiliar: bool
 
     @property
     def score(self) -> float:
@@ -113,6 +117,7 @@ class Model:
         self.codec = Forms(tokenizer, bool(self.settings["in_letters"]), unit_pattern)
         records = self.settings["records"]
         self.schema = Schema.from_json(records) if records else None
+        self.confidence = Confidence.from_json(self.settings["confidence"])
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or self.settings["threads"]
@@ -150,11 +155,13 @@ class Model:
             "most": np.array(min(slots, self.settings["slots"]), np.int64),
             "no_repeat_ngram": np.array(no_repeat_ngram, np.int64),
         }
-        codes, log_probs = self.session.run(None, inputs)
+        codes, log_probs, *source_mean = self.session.run(None, inputs)
+        familiarity = self.confidence.familiarity
+        is_unfamiliar = bool(familiarity and familiarity.is_unfamiliar(*source_mean))
         finished = bool(codes[-1] == end_token)
         if finished:
             codes = codes[:-1]
-        return PieceOutput(codes.tolist(), log_probs.tolist(), finished)
+        return PieceOutput(codes.tolist(), log_probs.tolist(), finished, is_unfamiliar)
 
     def _generate_one(self, source: str) -> Generation:
         if not isinstance(source, str):
@@ -189,8 +196,13 @@ class Model:
             return _failure(_INVALID_JSON)
         finished = all(output.finished for output in outputs)
         value = None if json_keys is None else python_value(text)
-        p_correct = self._p_correct(outputs)
-        return Generation(text, finished, p_correct, truncated=bool(too_long), value=value)
+        unfamiliar = any(output.is_unfamiliar for output in outputs)
+        scores = [output.score for output in outputs]
+        p_correct = self.confidence.p_correct(scores, finished and not unfamiliar)
+        p_fields = self.confidence.p_fields(self._field_scores(value, outputs), p_correct)
+        return Generation(
+            text, finished, p_correct, None, bool(too_long), value, unfamiliar, p_fields
+        )
 
     def _fits(self, text: str) -> bool:
         max_tokens: int = self.settings["source_tokens"]
@@ -215,13 +227,15 @@ class Model:
             return piece[-max_tokens:]
         return piece[:max_tokens]
 
-    def _p_correct(self, outputs: list[PieceOutput]) -> float | None:
-        if not (self.settings["calibration"] and outputs):
+    def _field_scores(self, value: Any, outputs: list[PieceOutput]) -> dict[str, float] | None:
+        if not (self.schema and isinstance(value, dict)):
             return None
-        if not all(output.finished for output in outputs):
-            return 0.0
-        calibration = Calibration(*self.settings["calibration"])
-        return calibration.p_correct([output.score for output in outputs])
+        (output,) = outputs
+        log_probs = output.log_probs if output.finished else [*output.log_probs, 0.0]
+        first_token = self.settings["first_phrase"]
+        return scores_by_key(
+            value, output.codes, log_probs, first_token, self.schema, self.codec.decode
+        )
 
 
 def load(folder: str | Path = Path(__file__).parent, threads: int | None = None) -> Model:
@@ -258,12 +272,15 @@ def _as_row(source: str, generation: Generation) -> dict[str, Any]:
         "finished": generation.finished,
         "truncated": generation.truncated,
         "p_correct": generation.p_correct,
+        "unfamiliar": generation.unfamiliar,
     }
     if generation.error:
         row["output"] = None
         row["error"] = generation.error
     if generation.value is not None:
         row["value"] = generation.value
+    if generation.p_fields is not None:
+        row["p_fields"] = generation.p_fields
     return row
 
 

@@ -11,7 +11,8 @@ STREAM = "stream"
 
 def starting_weights(config: Config, parent: Settings | None) -> Iterator[Choice]:
     reason = "An update starts from the model of the run that it adds to."
-    yield Choice({"train.init_from": config.train.update}, reason)
+    if parent:
+        yield Choice({"train.init_from": config.train.update}, reason)
 
 
 def layout(config: Config, parent: Settings | None) -> Iterator[Choice]:

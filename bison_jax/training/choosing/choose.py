@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from bison_jax.config import Config
 from bison_jax.settings import Settings
-from bison_jax.training.choosing import basics, encoders, steps, tokens
+from bison_jax.training.choosing import basics, encoders, folds, steps, tokens
 from bison_jax.training.choosing.facts import Facts, Machine
 from bison_jax.training.choosing.profile import Profile
 from bison_jax.training.choosing.recipe import Choice, Recipe, apply
@@ -24,6 +24,7 @@ BASIC_RULES: list[Callable[[Config, Settings | None], Iterable[Choice]]] = [
 ]
 # Each sees the choices of those before it.
 RULES: list[Callable[[Config, Facts], Iterable[Choice]]] = [
+    folds.folds,
     encoders.encoder,
     encoders.revision,
     encoders.no_dropout,
@@ -31,6 +32,7 @@ RULES: list[Callable[[Config, Facts], Iterable[Choice]]] = [
     tokens.records,
     tokens.letters,
     tokens.phrases,
+    tokens.varied_rows,
     tokens.length_limits,
     steps.batch_size,
     steps.learning_rate,
@@ -39,6 +41,7 @@ RULES: list[Callable[[Config, Facts], Iterable[Choice]]] = [
     steps.selection,
     steps.scored_examples,
     steps.step_count,
+    folds.step_count,
 ]
 
 

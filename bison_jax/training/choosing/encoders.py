@@ -7,7 +7,7 @@ from bison_jax.config import AUTO, BERT_BASE, Config, with_values
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.runtime.devices import length_step
 from bison_jax.tasks import TASKS
-from bison_jax.training.choosing import steps, tokens
+from bison_jax.training.choosing import folds, steps, tokens
 from bison_jax.training.choosing.basics import is_one_stream
 from bison_jax.training.choosing.facts import Facts
 from bison_jax.training.choosing.recipe import Choice, apply
@@ -27,17 +27,9 @@ _E5 = "intfloat/e5-small-v2"
 _XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
 _MODERNBERT = "answerdotai/ModernBERT-base"
 
-_ENGLISH_RECORDS = "English, with records as targets"
-
 # For each kind of text, from the cheapest up. The very first one's tokeniser tells the kind.
 ENCODERS = {
     "English": (
-        Encoder(SMALL_BERT, width=128, layers=2, slot_layers=2),
-        Encoder(_MINILM, width=384, layers=3, slot_layers=1),
-        Encoder(_MINILM, width=384, layers=6, slot_layers=2),
-        Encoder(BERT_BASE, width=768, layers=12, slot_layers=12),
-    ),
-    _ENGLISH_RECORDS: (
         Encoder(SMALL_BERT, width=128, layers=2, slot_layers=2),
         Encoder(_MINILM, width=384, layers=3, slot_layers=1),
         Encoder(_MINILM, width=384, layers=6, slot_layers=2),
@@ -47,6 +39,7 @@ ENCODERS = {
     "not English": (
         Encoder(_MULTILINGUAL_MINILM, width=384, layers=2, slot_layers=2),
         Encoder(_MULTILINGUAL_MINILM, width=384, layers=6, slot_layers=2),
+        Encoder(_MULTILINGUAL_MINILM, width=384, layers=12, slot_layers=2),
         Encoder(_XLM_ROBERTA, width=768, layers=12, slot_layers=12),
     ),
     "long": (
@@ -58,8 +51,9 @@ _BERT_MAX_TOKENS = 510
 
 # An encoder is worth choosing if it can see this many epochs, within these bounds on the examples.
 _ENOUGH_EPOCHS = 10
-_MIN_EXAMPLES = 5_000
+_MIN_EXAMPLES = 2_500
 _MAX_EXAMPLES = 20_000
+_MAX_WIDTH_FOR_FEW_ROWS = 384
 # Pretraining helps little with letters, or with targets that have many tokens of their own. There
 # a small encoder that sees more examples does better.
 _EXAMPLES_FACTOR_FOR_LETTERS = 5
@@ -104,8 +98,15 @@ def encoder(config: Config, facts: Facts) -> Iterator[Choice]:
             yield _choice_of(candidates[-1], "the largest, as this is an accelerator", kind, trial)
         return
 
+    if facts.profile.source_count < folds.FEW_SOURCES:  # A wider one learns so few no better.
+        candidates = (
+            tuple(each for each in candidates if each.width <= _MAX_WIDTH_FOR_FEW_ROWS)
+            or candidates
+        )
     enough = _enough_examples(trial, facts, kind)
-    seen = {each: _examples_in_time(each, minutes, trial, facts) for each in candidates}
+    # The timing may yet allow more folds, and must not change the encoder that was timed.
+    models = folds.work_factor(folds.fewest_folds(facts)) if config.train.folds else 1
+    seen = {each: _examples_in_time(each, minutes, trial, facts) / models for each in candidates}
     fast_enough = [candidate for candidate in candidates if seen[candidate] >= enough]
     if fast_enough:
         chosen = fast_enough[-1]
@@ -135,7 +136,7 @@ def _kind_of_text(trial: Config, facts: Facts) -> str:
     may_cut = data.max_source_length or data.max_target_length or data.cut != "nothing"
     if measured.long_length > _BERT_MAX_TOKENS and not may_cut:
         return "long"
-    return _ENGLISH_RECORDS if data.records else "English"
+    return "English"
 
 
 def _enough_examples(trial: Config, facts: Facts, kind: str) -> int:
@@ -148,7 +149,7 @@ def _enough_examples(trial: Config, facts: Facts, kind: str) -> int:
         return min(in_enough_epochs, _MAX_EXAMPLES_FOR_UNCOPIED)
     is_rewording = (
         kind == "English"
-        and not trial.data.phrases
+        and not (trial.data.phrases or trial.data.records)
         and profile.texts.median_target_words >= _MIN_WORDS_OF_A_SENTENCE
         and not profile.texts.targets_are_edits
     )

@@ -47,6 +47,14 @@ class TextFacts:
         numbers = privacy.source_numbers(row.source for row in self._rows)
         return privacy.one_per_source(self._rows, numbers)
 
+    @property
+    def source_count(self) -> int:
+        return len(self.rows_to_fit)
+
+    @cached_property
+    def median_target_characters(self) -> float:
+        return statistics.median(len(target) for target in self.targets)
+
     @cached_property
     def long_characters(self) -> float:
         """Returns the length that both sides of 95% of the pairs stay within."""
@@ -175,6 +183,17 @@ class Profile:
     # These two give the facts for the encoder that a config names.
     tokens: Callable[[Config], TokenFacts]
     encoder: Callable[[Config], EncoderFacts]
+
+    @property
+    def source_count(self) -> int:
+        """Returns how many distinct sources there are, in all splits."""
+        return self.texts.source_count + sum(self.held_out.values())
+
+    def training_rows(self, config: Config) -> int:
+        """Returns about how many rows the model trains on. With folds, those are all."""
+        if not config.train.folds:
+            return self.rows
+        return round(self.rows * self.source_count / self.texts.source_count)
 
 
 def measure(

@@ -1,10 +1,11 @@
 """These rules choose the steps of training: their size, their optimiser and their number."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from bison_jax.config import Config
 from bison_jax.data.buckets import MAX_BUCKETS, MIN_BUCKETS
+from bison_jax.tasks import TASKS
 from bison_jax.training.choosing.basics import is_one_stream
 from bison_jax.training.choosing.facts import Facts, Machine, Timing
 from bison_jax.training.choosing.recipe import Choice
@@ -19,15 +20,19 @@ _PAPER_LAYERS = 12
 _RATE_FACTOR_FOR_LORA = 4  # A product of two small matrices moves more slowly than one matrix.
 _MAX_WIDTH_FOR_MUON = 128  # Muon's work grows with the cube of the width, a step's with the square.
 _MIN_SPEEDUP_OF_BFLOAT16 = 1.4  # Less would be used up by rounding the operands.
+_MAX_CHARACTERS_OF_A_SHORT_TARGET = 30  # as the median
 
 MIN_TRAINING_SHARE = 0.2  # of the minutes, however long the start takes
 MAX_EPOCHS = 40  # Beyond them, a model only learns its rows by heart.
 _MIN_STEPS_OF_A_SMALL_FILE = 300
+MAX_EPOCHS_OF_A_WIDE_ENCODER = 20
+_MIN_STEPS_OF_A_WIDE_ENCODER = 150
 
 # These estimate the time that a run spends beside its steps.
 _COMPILATIONS_FOR_SCORING = 2  # in compilations of a train step, with those of second tries
-_CORES_OF_A_COMPILATION = 1.6  # which it takes from the steps
+_CORES_OF_A_COMPILATION = 1.4  # which it takes from the steps
 _COST_OF_A_SCORED_EXAMPLE = 0.8  # in examples trained on
+_SECONDS_TO_COMPARE_AN_OUTPUT = 0.001  # with its references
 _SECONDS_PER_CHECKPOINT = 1.0
 _SECONDS_TO_FINISH = 3.0  # to save the model, and to write the report
 _LOOKUP_SECONDS_PER_ROW = 1.5e-4  # to find the nearest training answers, which are a baseline
@@ -102,8 +107,25 @@ def gains_by_bfloat16(config: Config, machine: Machine) -> bool:
 
 
 def selection(config: Config, facts: Facts) -> Iterator[Choice]:
-    if config.data.records and "dev" in facts.profile.held_out:
+    """Chooses the score that suits a user's pairs. It picks the model, and leads the report."""
+    has_dev = "dev" in facts.profile.held_out
+    if not (TASKS[config.data.task].is_of_pairs and (has_dev or config.train.folds)):
+        return
+    texts = facts.profile.texts
+    if texts.record_share > 0.5:
         yield Choice({"train.select": "exact_match"}, "A record is of use only if all is right.")
+    elif texts.median_target_characters <= _MAX_CHARACTERS_OF_A_SHORT_TARGET:
+        yield Choice(
+            {"train.select": "exact_match"}, "A short target is right or wrong as a whole."
+        )
+    elif texts.targets_are_edits:
+        yield Choice({"train.select": "sari"}, "SARI judges what was edited, and not what stayed.")
+    else:
+        yield Choice({"train.select": "sacrebleu"}, "Such targets can be worded in many ways.")
+
+
+def _held_out(config: Config, facts: Facts) -> Mapping[str, int]:
+    return {} if config.train.folds else facts.profile.held_out
 
 
 def scored_examples(config: Config, facts: Facts) -> Iterator[Choice]:
@@ -113,7 +135,7 @@ def scored_examples(config: Config, facts: Facts) -> Iterator[Choice]:
         return
     affordable = _MAX_SHARE_FOR_ONE_SPLIT * _budget(config) / _seconds_to_score(1, config, timing)
     limit = max(int(affordable), _MIN_SCORED_EXAMPLES)
-    if max(facts.profile.held_out.values(), default=0) > limit:
+    if max(_held_out(config, facts).values(), default=0) > limit:
         reason = f"To leave time for training, only the first {limit} held-out examples count."
         yield Choice({"data.eval_limit": limit}, reason, is_logged=True)
 
@@ -121,16 +143,16 @@ def scored_examples(config: Config, facts: Facts) -> Iterator[Choice]:
 def step_count(config: Config, facts: Facts) -> Iterator[Choice]:
     """Gives the steps all the time that starting and scoring leave."""
     timing = facts.machine.timing
-    if timing is None:
+    if timing is None or config.train.folds:
         return
     budget = _budget(config)
     held_out = facts.profile.held_out
-    seconds_left = budget - timing.spent_seconds - _closing_seconds(config, facts, timing)
-    seconds_left -= _seconds_lost_to_compiling(facts, timing)
+    seconds_left = seconds_after_compiling(config, facts, timing)
+    seconds_left -= _closing_seconds(config, facts, timing)
     per_scoring = (
         _seconds_to_score(held_out.get("dev", 0), config, timing) + _SECONDS_PER_CHECKPOINT
     )
-    max_steps = max(MAX_EPOCHS * timing.steps_per_epoch, _MIN_STEPS_OF_A_SMALL_FILE)
+    max_steps = useful_steps(config, facts, timing)
 
     # Within the first epochs the last model is the best, so dev is scored every second at most.
     epochs = min(seconds_left / timing.step_seconds, max_steps) / timing.steps_per_epoch
@@ -160,6 +182,20 @@ def step_count(config: Config, facts: Facts) -> Iterator[Choice]:
         yield Choice({"train.eval_every": math.ceil(steps / scorings)}, reason)
 
 
+def useful_steps(config: Config, facts: Facts, timing: Timing) -> int:
+    """Returns the steps beyond which a model only learns its rows by heart."""
+    if facts.profile.encoder(config).width <= _MAX_WIDTH_FOR_MUON:
+        return max(MAX_EPOCHS * timing.steps_per_epoch, _MIN_STEPS_OF_A_SMALL_FILE)
+    return max(MAX_EPOCHS_OF_A_WIDE_ENCODER * timing.steps_per_epoch, _MIN_STEPS_OF_A_WIDE_ENCODER)
+
+
+def seconds_after_compiling(config: Config, facts: Facts, timing: Timing) -> float:
+    """Returns the time for the steps and the scorings, or the least share that training gets."""
+    lost = _seconds_lost_to_compiling(facts, timing) + _SECONDS_TO_FINISH
+    seconds = _budget(config) - timing.spent_seconds - lost
+    return max(seconds, MIN_TRAINING_SHARE * _budget(config))
+
+
 def _budget(config: Config) -> float:
     """Returns the run's budget in seconds."""
     assert config.train.minutes
@@ -169,7 +205,8 @@ def _budget(config: Config) -> float:
 def _seconds_to_score(examples: int, config: Config, timing: Timing) -> float:
     assert config.train.batch_size
     scored = min(examples, config.data.eval_limit or examples)
-    return scored * _COST_OF_A_SCORED_EXAMPLE * timing.step_seconds / config.train.batch_size
+    to_write = _COST_OF_A_SCORED_EXAMPLE * timing.step_seconds / config.train.batch_size
+    return scored * (to_write + _SECONDS_TO_COMPARE_AN_OUTPUT)
 
 
 def _seconds_lost_to_compiling(facts: Facts, timing: Timing) -> float:
@@ -189,7 +226,7 @@ def _closing_seconds(config: Config, facts: Facts, timing: Timing) -> float:
     test = _seconds_to_score(held_out.get("test", 0), config, timing)
     rows = config.train.batch_size * timing.steps_per_epoch
     lookups = _LOOKUP_SECONDS_PER_ROW * rows * len(held_out)
-    return test + lookups + _SECONDS_TO_FINISH
+    return test + lookups
 
 
 def bucket_count(config: Config, facts: Facts) -> int:
@@ -204,7 +241,9 @@ def bucket_count(config: Config, facts: Facts) -> int:
     if train.minutes:
         seconds = _SECONDS_FOR_A_SHAPE + _SECONDS_FOR_A_SHAPE_PER_LAYER * encoder.layers
         count = round(math.sqrt(_budget(config) / seconds))
-        max_count = facts.profile.rows // (_MIN_STEPS_PER_BUCKET * train.batch_size)
+        max_count = facts.profile.training_rows(config) // (
+            _MIN_STEPS_PER_BUCKET * train.batch_size
+        )
         return max(min(count, max_count, MAX_BUCKETS), 1)
     examples = train.steps * train.batch_size if train.steps else train.epochs * facts.profile.rows
     count = int(math.sqrt(examples * encoder.layers * encoder.width**2 / _WORK_OF_A_COMPILATION))

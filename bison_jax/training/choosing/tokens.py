@@ -90,6 +90,16 @@ def phrases(config: Config, facts: Facts) -> Iterator[Choice]:
         yield Choice({"data.phrases": False}, "No fixed parts of the targets become tokens.")
 
 
+def varied_rows(config: Config, facts: Facts) -> Iterator[Choice]:
+    data = config.data
+    is_text = _may_add_tokens(config) and not (data.records or config.model.decisions)
+    if is_text and (data.letters or facts.profile.texts.targets_are_edits):
+        reason = "The targets keep much of their sources, so training varies what they keep."
+        yield Choice({"data.varied_rows": True}, reason)
+    else:
+        yield Choice({"data.varied_rows": False}, "The rows are trained on as they are.")
+
+
 def _may_add_tokens(config: Config) -> bool:
     """Tells whether letters and phrases are open to a run: the default recipe on a user's pairs."""
     has_forms = codec_class(effective_settings(config)).has_forms

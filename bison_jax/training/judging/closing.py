@@ -4,13 +4,19 @@ import dataclasses
 import json
 import logging
 
-from bison_jax.data.examples import Example, Group, references
+from bison_jax.config import Config
+from bison_jax.data.examples import Example, Group, group_by_source, references
+from bison_jax.inference.generation import as_unfamiliar, json_lines_with_references, to_json_line
+from bison_jax.inference.model import Model
+from bison_jax.inference.saved_model import find_model
 from bison_jax.models.layers import Params
 from bison_jax.runtime import hosts
-from bison_jax.scoring import accepting
+from bison_jax.scoring import accepting, lookup
 from bison_jax.scoring.tally import Scores
+from bison_jax.tasks import TASKS
 from bison_jax.tasks.context import context
-from bison_jax.training.judging import model_card, selection
+from bison_jax.training.judging import calibrating, model_card, scorer, selection
+from bison_jax.training.judging.folds import Fold, FoldResults
 from bison_jax.training.judging.scorer import HeldOut, score
 from bison_jax.training.running.history import as_record, scores_of
 from bison_jax.training.running.preparing import Prepared
@@ -41,7 +47,8 @@ def settle_kept_model(
         store.keep_model(model, step, model_card.text(run, step, {}), predictions)
     for record in store.history.scorings("parent"):
         results["parent_dev"] = scores_of(record)
-    _log.info("The model kept is that of step %d.", step)
+    if step != trainer.step or not scorer.is_plain(run.config):
+        _log.info("The model kept is that of step %d.", step)
     return step, results
 
 
@@ -58,19 +65,66 @@ def _recover_params(run: Prepared, trainer: Trainer, store: Store, step: int) ->
     return trainer.step, trainer.whole_params()
 
 
-def final_scores(
-    run: Prepared, store: Store, held_out: dict[str, HeldOut], kept_step: int, last_step: int
-) -> dict[str, Scores]:
-    """Scores the saved model on test, and on the dev examples of its parent's run."""
-    old_groups, parents_outputs = _parents_dev(run) if held_out else ([], [])
-    if not (old_groups or "test" in held_out):
-        return {}
+def with_familiarity(
+    run: Prepared, store: Store, dev: HeldOut | None, train: list[Example]
+) -> Model:
+    """Returns the saved model, able to tell unfamiliar sources. It marks those of dev."""
     model = run.model.with_params(store.saved_params(run.model.network))
-    model = dataclasses.replace(model, calibration=store.calibration())
+    confidence = store.confidence()._replace(familiarity=None)
+    if dev is None or not calibrating.can_tell_unfamiliar(model, len(dev.unseen(dev.groups))):
+        return dataclasses.replace(model, confidence=confidence)
 
+    decoder = scorer.decoder_for(model, run.config)
+    taught = group_by_source(train)
+    familiarity = calibrating.familiarity_of(model, decoder, taught, len(dev.groups))
+    distances = calibrating.distances_of(model, decoder, familiarity, dev.groups)
+    familiarity = calibrating.with_threshold(familiarity, dev.unseen(distances))
+
+    lines = []
+    for row, distance in zip(store.predictions("dev"), distances, strict=True):
+        is_unfamiliar = distance > familiarity.threshold
+        lines.append(to_json_line(as_unfamiliar(row) if is_unfamiliar else row, row_id=None))
+    store.write_predictions("dev", "".join(lines))
+    return dataclasses.replace(model, confidence=confidence._replace(familiarity=familiarity))
+
+
+def judge_by_folds(
+    run: Prepared, trainer: Trainer, store: Store, folds: FoldResults, train: list[Example]
+) -> tuple[Model, dict[str, Scores]]:
+    """Keeps the last step's model, with the confidence and the scores that the folds give it."""
+    model = run.model.with_params(trainer.whole_params())
+    held_out, generations, distances = folds
+    confidence = calibrating.confidence_from(generations, held_out.groups)
+    if distances:
+        decoder = scorer.decoder_for(model, run.config)
+        at_once = len(generations) // (run.config.train.folds or 1)
+        familiarity = calibrating.familiarity_of(model, decoder, group_by_source(train), at_once)
+        familiarity = calibrating.with_threshold(familiarity, distances)
+        confidence = confidence._replace(familiarity=familiarity)
+        generations = [
+            dataclasses.replace(generation, unfamiliar=distance > familiarity.threshold)
+            for generation, distance in zip(generations, distances, strict=True)
+        ]
+    generations = [generation.with_chances(confidence) for generation in generations]
+    model = dataclasses.replace(model, confidence=confidence)
+
+    scores = scorer.scores_of_outputs(generations, run.config, held_out, loss={})
+    scores["folds"] = run.config.train.folds
+    predictions = json_lines_with_references(generations, held_out.groups)
+    store.keep_model(model, trainer.step, model_card.text(run, trainer.step, {}), predictions)
+    store.log(as_record(trainer.step, "dev", scores))
+    return model, {"dev": scores}
+
+
+def final_scores(
+    run: Prepared, model: Model, store: Store, test: HeldOut | None, kept_step: int, last_step: int
+) -> dict[str, Scores]:
+    """Scores the model on test, and on the dev examples of its parent's run."""
+    is_scored = run.config.data.eval_limit != 0
+    old_groups, parents_outputs = _parents_dev(run) if is_scored else ([], [])
     results = {}
-    if "test" in held_out:
-        scores, predictions, _ = score(model, run.config, "test", held_out["test"], kept_step)
+    if test:
+        scores, predictions, _ = score(model, run.config, "test", test, kept_step)
         store.write_predictions("test", predictions)
         store.log(as_record(last_step, "test", scores))
         results["test"] = scores
@@ -92,12 +146,33 @@ def _parents_dev(run: Prepared) -> tuple[list[Group], list[str]]:
     return hosts.on_first(parent.dev_examples)()
 
 
+def beside_the_updated_run(config: Config, store: Store, dev: HeldOut) -> dict[str, Scores]:
+    """Compares an update that was trained anew with the run before it, on what both held out."""
+    assert config.train.update
+    old_groups, old_outputs = hosts.on_first(find_model(config.train.update).dev_examples)()
+    old_by_source = {
+        group[0].source: text for group, text in zip(old_groups, old_outputs, strict=True)
+    }
+    groups = []
+    outputs = []
+    for group, row in zip(dev.groups, store.predictions("dev"), strict=True):
+        if group[0].source in old_by_source:
+            groups.append(group)
+            outputs.append(row["output"] or "")
+    if not groups:
+        return {}
+    task = TASKS[config.data.task]
+    before = task.score([old_by_source[group[0].source] for group in groups], groups)
+    return {"old_dev": task.score(outputs, groups) | {"parent": before}}
+
+
 def with_context(
     results: dict[str, Scores],
     run: Prepared,
     store: Store,
     held_out: dict[str, HeldOut],
     train: list[Example],
+    folds: list[Fold],
 ) -> dict[str, Scores]:
     """Adds the baselines, and the share that needs no reading."""
     codec = run.model.codec
@@ -111,7 +186,8 @@ def with_context(
 
         # A checkpoint sorts the scores by name. A resumed run is to write the same file.
         scores = json.loads(json.dumps(results[split], sort_keys=True))
-        scores |= context(codec.task, outputs, groups, lambda: train)
+        nearest = _nearest_in_folds(folds) if folds else None
+        scores |= context(codec.task, outputs, groups, lambda: train, nearest)
         judged = accepting.judge_outputs([row.get("p_correct") for row in rows], outputs, golds)
         if split == "dev":
             threshold = accepting.threshold(judged)
@@ -119,3 +195,15 @@ def with_context(
             scores["accepted"] = accepting.scores(judged, threshold)
         results[split] = scores
     return results
+
+
+def _nearest_in_folds(folds: list[Fold]) -> tuple[list[str], list[float]]:
+    """Looks each held-out source up among the rows that its fold was taught."""
+    targets: list[str] = []
+    cosines: list[float] = []
+    for fold in folds:
+        sources = [group[0].source for group in fold.held_out.groups]
+        found_targets, found_cosines = lookup.nearest(fold.taught.copy, sources)
+        targets.extend(found_targets)
+        cosines.extend(found_cosines)
+    return targets, cosines

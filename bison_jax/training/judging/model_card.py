@@ -49,6 +49,7 @@ Read these before you share it. The licences of the encoder and of the data may 
 | `phrases.json`, if it is there | runs of tokens in the targets of three or more sources |
 | `records.json`, if it is there | keys and labels of three or more sources; checksums of others |
 | `guide.json`, if it is there | tokens that follow others in targets of three or more sources |
+| `calibration.json` | the mean of the sources' states, and the main directions in which they vary |
 | `bison.json` | the names of the columns, common keys of JSON targets, and any fixed answers |
 | the weights | which tokens come with three or more sources, and any targets learnt by heart |
 """
@@ -134,6 +135,8 @@ def _score_table(split: str, scores: Scores) -> list[str]:
             rows[title] = scores[key]
 
     lines = [f"## Scores on {scores['examples']:,} {split} examples, from 0 to 100", ""]
+    if "folds" in scores:
+        lines += ["They are of models that each lacked those rows. This one has learnt all.", ""]
     seen = scores.get("in_training")
     if seen:
         lines += [f"{seen:,} examples are training rows, and count only if all are.", ""]

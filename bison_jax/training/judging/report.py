@@ -4,7 +4,6 @@ import difflib
 import os
 import re
 import shlex
-import statistics
 import textwrap
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +12,7 @@ from sacrebleu.metrics import CHRF
 
 from bison_jax.formats import predictions_file
 from bison_jax.runtime.log import printable
-from bison_jax.runtime.storage import read_json_lines
+from bison_jax.runtime.storage import read_json, read_json_lines
 from bison_jax.scoring import records
 from bison_jax.scoring.overlap import is_exact
 from bison_jax.scoring.tally import Scores
@@ -28,8 +27,8 @@ _CELL_WIDTH = 13
 _MAX_PARAGRAPH_CHARACTERS = 2000
 _MISTAKES_SHOWN = 4
 
-_MAX_SHORT_TARGET_CHARACTERS = 30  # Targets up to this median length are judged by exact match.
-_MIN_EXAMPLES_FOR_A_FIRM_SCORE = 100
+_ENOUGH_EPOCHS = 15
+_LAYERS_OF_A_LARGE_ENCODER = 12
 _NEARLY_PERFECT_EXACT_MATCH = 99
 _BASELINE_TITLES = {"lookup": "the nearest training answer", "copy": "the source unchanged"}
 
@@ -53,33 +52,35 @@ def text(workdir: str | os.PathLike[str], results: dict[str, Scores]) -> str:
     scores = results[split]
     predictions = read_json_lines(folder / predictions_file(split))
     history = History(read_json_lines(folder / "metrics.jsonl"))
-    score_names = suited_scores(scores, [row["references"][0] for row in predictions])
+    run = read_json(folder / "config.json")
+    score_names = shown_scores(scores, run.get("selection"))
     main_score = score_names[0]
+    cure = _cure(run, history)
 
     lines = [
         "",
         *_score_table(split, scores, score_names),
         *_changes_from_parent(results, main_score),
-        *_wrap(" ".join(_sentences_on_trust(scores, split))),
+        *_wrap(" ".join(_sentences_on_trust(scores, main_score, split))),
         *_mistakes_in_fields(scores),
         *_worst_outputs(predictions),
         "",
-        *_advice(scores, main_score, history, os.fspath(workdir)),
+        *_advice(scores, main_score, cure, os.fspath(workdir)),
         usage,
     ]
     return "\n".join(printable(line) for line in lines)
 
 
-def suited_scores(scores: Scores, targets: list[str]) -> list[str]:
-    """Returns the names of the scores to show. The one that suits the task best comes first."""
-    lengths = [len(target) for target in targets]
+def shown_scores(scores: Scores, selected: str | None) -> list[str]:
+    """Returns the names of the scores to show. The one that picked the model comes first."""
     if "field_f1" in scores:
-        return ["exact_match", "field_f1", "valid_json"]
-    if statistics.median(lengths) <= _MAX_SHORT_TARGET_CHARACTERS:
-        return ["exact_match", "chrf"]
-    if "sari" in scores:
-        return ["sari", "exact_match", "chrf"]
-    return ["sacrebleu", "chrf", "exact_match"]
+        names = ["exact_match", "field_f1", "valid_json"]
+    else:
+        names = ["exact_match", "chrf"]
+    # A baseline has no loss, and no score of a user's.
+    if selected and selected in scores.get("copy", {}):
+        names.insert(0, selected)
+    return list(dict.fromkeys(names))
 
 
 def difference(reference: str, output: str) -> str:
@@ -118,7 +119,8 @@ def _score_table(split: str, scores: Scores, names: list[str]) -> Iterator[str]:
         if baseline in scores:
             scores_by_title[title] = scores[baseline]
 
-    yield _table_line(f"On {scores['examples']:,} {split} examples, of 100:", names)
+    kind = "held-out" if "folds" in scores else split
+    yield _table_line(f"On {scores['examples']:,} {kind} examples, of 100:", names)
     for title, row_scores in scores_by_title.items():
         yield _table_line(f"  {title}", [f"{row_scores[name]:.1f}" for name in names])
 
@@ -149,20 +151,22 @@ def _change(age: str, before: Scores, after: Scores, main_score: str) -> Iterato
             return
 
 
-def _sentences_on_trust(scores: Scores, split: str) -> Iterator[str]:
-    if scores["examples"] < _MIN_EXAMPLES_FOR_A_FIRM_SCORE:
-        yield "So few examples give only a rough score."
+def _sentences_on_trust(scores: Scores, main_score: str, split: str) -> Iterator[str]:
+    interval = scores.get("intervals", {}).get(main_score)
+    if interval:
+        low, high = interval
+        yield f"On more such rows, {main_score} would likely lie between {low:.0f} and {high:.0f}."
+    if "folds" in scores:
+        yield "These outputs are by models that lacked their rows. The one kept has learnt all."
 
     accepted = scores.get("accepted")
     if not accepted:
         yield "No share of the outputs is exactly right 95 times in 100, so read each before use."
-    elif accepted["threshold"] == 0:
-        yield "At least 95% of the dev outputs are exactly right, so by dev all can be accepted."
     else:
         yield (
             f"Accept the outputs whose p_correct is at least {accepted['threshold']:g}: that is "
-            f"{accepted['share']:.0f}% of {split}, and {accepted['precision']:.0f}% of them are "
-            "exactly right."
+            f"{accepted['share']:.0f}% of {'these' if 'folds' in scores else split}, and "
+            f"{accepted['precision']:.0f}% of them are exactly right."
         )
 
 
@@ -191,16 +195,24 @@ def _worst_outputs(predictions: list[dict[str, Any]]) -> Iterator[str]:
         yield from _wrap(outcome, label="  output  ", max_lines=2)
 
 
-def _advice(scores: Scores, main_score: str, history: History, workdir: str) -> list[str]:
+def _cure(run: dict[str, Any], history: History) -> str:
+    """Says whether more rows or more minutes would help. `run` is the workdir's config.json."""
+    dev_losses = [record["dev_loss"] for record in history.scorings("dev") if "dev_loss" in record]
+    has_overfitted = bool(dev_losses) and dev_losses[-1] > min(dev_losses)
+    if not has_overfitted and run.get("planned_epochs", 0) < _ENOUGH_EPOCHS:
+        return "train anew with more --minutes, since it was still learning"
+    if (
+        "model.layers" in run.get("from_data", ())
+        and run["model"]["layers"] < _LAYERS_OF_A_LARGE_ENCODER
+    ):
+        return "add rows, or give it more --minutes, which would go to a larger encoder"
+    return "add rows. More minutes would not help, since it has learnt what these can teach"
+
+
+def _advice(scores: Scores, main_score: str, cure: str, workdir: str) -> list[str]:
     """Returns the lines on what the user should try next."""
     if scores["exact_match"] >= _NEARLY_PERFECT_EXACT_MATCH:
         return ["Next, try it on sources that are unlike those of your file."]
-
-    dev_losses = [record["dev_loss"] for record in history.scorings("dev") if "dev_loss" in record]
-    if dev_losses and dev_losses[-1] > min(dev_losses):
-        cure = "add rows, since it had begun to learn these by heart"
-    else:
-        cure = "train anew with more --minutes"
 
     baselines = [scores[baseline] for baseline in _BASELINE_TITLES if baseline in scores]
     if any(baseline[main_score] >= scores[main_score] for baseline in baselines):

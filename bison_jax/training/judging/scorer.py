@@ -16,8 +16,6 @@ from bison_jax.codec import Codec
 from bison_jax.config import Config, PlaceholdersConfig
 from bison_jax.data.batches import Batch, pad
 from bison_jax.data.examples import Group, references
-from bison_jax.inference import chances
-from bison_jax.inference.calibration import Calibration
 from bison_jax.inference.decoder import Decoder
 from bison_jax.inference.generation import Generation, json_lines_with_references
 from bison_jax.inference.model import Model
@@ -26,19 +24,18 @@ from bison_jax.method.passes import Keys
 from bison_jax.models.layers import Params
 from bison_jax.runtime import hosts, runner
 from bison_jax.runtime.log import printable
-from bison_jax.scoring.bleu import normalize_texts
-from bison_jax.scoring.overlap import is_exact
 from bison_jax.scoring.tally import Scores
 from bison_jax.tasks import TASKS
 from bison_jax.tasks.splits import Splits, is_in_training
 from bison_jax.training.choosing.recipe import score_name
-from bison_jax.training.judging import selection
+from bison_jax.training.judging import calibrating, selection
 from bison_jax.training.running import memory
 
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
 _Column = list[list[int]]  # the ids of many texts
 
+_ALWAYS_LOGGED = ("exact_match", "loss", "errors", "unfinished")
 _LOGGED_SAMPLES = 3
 _LOGGED_WIDTH = 160
 _MAX_PAIRS_FOR_LOSS = 1024  # of a larger dev set, spread evenly
@@ -59,9 +56,12 @@ class HeldOut(NamedTuple):
 
         Examples that are training rows count only where there are no others.
         """
+        return self.unseen(items) or list(items)
+
+    def unseen(self, items: Sequence[T]) -> list[T]:
+        """Returns the items of the examples that are no training rows."""
         pairs = zip(items, self.is_in_training, strict=True)
-        novel = [item for item, is_seen in pairs if not is_seen]
-        return novel or list(items)
+        return [item for item, is_seen in pairs if not is_seen]
 
 
 def held_out_of(
@@ -83,26 +83,48 @@ def score(
     model: Model, config: Config, split: str, held_out: HeldOut, step: int
 ) -> tuple[Scores, str, Model]:
     """Returns the scores, the predictions as JSON Lines, and the model, which dev calibrates."""
-    task = TASKS[config.data.task]
-    groups = held_out.scored(held_out.groups)
+    loss = {}
     with memory.advice_if_exhausted(memory.DECODING_ADVICE):
-        generations = _generate(model, config, held_out)
-        loss = dev_loss(model, config.placeholders, groups) if split == "dev" else {}
+        generations = generate(model, config, held_out)
+        if split == "dev":
+            loss = dev_loss(model, config.placeholders, held_out.scored(held_out.groups))
     if split == "dev":
-        model = dataclasses.replace(model, calibration=_calibration(generations, held_out))
-        generations = _with_chances(model, generations)
+        confidence = calibrating.confidence_from(
+            held_out.unseen(generations), held_out.unseen(held_out.groups)
+        )
+        model = dataclasses.replace(model, confidence=confidence)
+        generations = [generation.with_chances(confidence) for generation in generations]
+    scores = scores_of_outputs(generations, config, held_out, loss)
+    _log_scores(scores, config, f"Step {step}, {TASKS[config.data.task].title} {split}")
+    if split == "dev" and not is_plain(config):
+        outputs = [generation.text for generation in held_out.scored(generations)]
+        _log.info("%s", _samples(outputs, held_out.scored(held_out.groups)))
+    return scores, json_lines_with_references(generations, held_out.groups), model
 
+
+def scores_of_outputs(
+    generations: list[Generation], config: Config, held_out: HeldOut, loss: Scores
+) -> Scores:
+    groups = held_out.scored(held_out.groups)
     outputs = [generation.text for generation in held_out.scored(generations)]
-    scores = task.score(outputs, groups) | loss
+    scores = TASKS[config.data.task].score(outputs, groups) | loss
     scores |= selection.custom_score(score_name(config), outputs, groups)
     scores |= _counts(generations, held_out)
-    shown = [f"{name} {value}" for name, value in scores.items() if not isinstance(value, str)]
-    _log.info("Step %d, %s %s: %s", step, task.title, split, ", ".join(shown))
-    if split == "dev":
-        _log.info("%s", _samples(outputs, groups))
     if config.train.update:
         scores |= _old_and_new_scores(config, outputs, groups)
-    return scores, json_lines_with_references(generations, held_out.groups), model
+    return scores
+
+
+def is_plain(config: Config) -> bool:
+    """Tells whether a run is one of `train FILE` or `fit`, whose log is to fit a screen."""
+    return TASKS[config.data.task].is_of_pairs and config.train.minutes is not None
+
+
+def _log_scores(scores: Scores, config: Config, title: str) -> None:
+    names = [name for name, value in scores.items() if not isinstance(value, (str, dict))]
+    if is_plain(config):
+        names = [name for name in names if name in (score_name(config), *_ALWAYS_LOGGED)]
+    _log.info("%s: %s", title, ", ".join(f"{name} {scores[name]}" for name in names))
 
 
 def programs(model: Model, config: Config, split: str, held_out: HeldOut) -> list[runner.Call]:
@@ -111,7 +133,7 @@ def programs(model: Model, config: Config, split: str, held_out: HeldOut) -> lis
     The model needs no weights.
     """
     model = dataclasses.replace(model, params=runner.as_if_placed(model.network.shapes))
-    decoder = _decoder(model, config)
+    decoder = decoder_for(model, config)
     sources = [group[0].source for group in held_out.groups[hosts.index() :: hosts.count()]]
     lengths = [len(encoded.ids) for encoded in model.codec.encode_sources(sources)]
     calls = decoder.empty_calls(decoder.plan.chunks(lengths))
@@ -121,48 +143,17 @@ def programs(model: Model, config: Config, split: str, held_out: HeldOut) -> lis
     return calls
 
 
-def _decoder(model: Model, config: Config) -> Decoder:
+def decoder_for(model: Model, config: Config) -> Decoder:
     # A parent may be unable to follow the strategy of its child.
     strategy = config.decode.strategy if len(model.strategies) > 1 else "left_to_right"
     return model.decoder(strategy).with_plan(prefers_few_programs=True)
 
 
-def _generate(model: Model, config: Config, held_out: HeldOut) -> list[Generation]:
-    def generate(sources: Sequence[str]) -> list[Generation]:
-        return list(model.attempts(sources, _decoder(model, config), progress=True))
+def generate(model: Model, config: Config, held_out: HeldOut) -> list[Generation]:
+    def generate_share(sources: Sequence[str]) -> list[Generation]:
+        return list(model.attempts(sources, decoder_for(model, config), progress=True))
 
-    return hosts.distribute(generate, [group[0].source for group in held_out.groups])
-
-
-def _calibration(generations: list[Generation], dev: HeldOut) -> Calibration | None:
-    """Fits the chances to the outputs that were written in one piece, for unseen sources."""
-    texts = []
-    scores = []
-    golds = []
-    for generation, group, is_seen in zip(generations, *dev, strict=True):
-        is_whole = generation.finished and generation.pieces == 1
-        if is_whole and generation.score is not None and not is_seen:
-            texts.append(generation.text)
-            scores.append(generation.score)
-            golds.append(references(group))
-    cleaned_pairs = zip(*normalize_texts(texts, golds), strict=True)
-    is_right = [is_exact(output, wanted) for output, wanted in cleaned_pairs]
-    return Calibration.of(scores, is_right)
-
-
-def _with_chances(model: Model, generations: list[Generation]) -> list[Generation]:
-    """Gives dev's generations the chances of the calibration that they have just been used for."""
-    accepted = model.check_sources([generation.source for generation in generations])
-    updated = []
-    for generation, is_accepted in zip(generations, accepted, strict=True):
-        # Of a source in several pieces, only the sum of their scores is known here.
-        score = generation.score
-        scores = [score] if score is not None and generation.pieces == 1 else []
-        p_correct = chances.p_correct(
-            model.calibration, scores, finished=generation.finished, accepted=is_accepted
-        )
-        updated.append(dataclasses.replace(generation, p_correct=p_correct))
-    return updated
+    return hosts.distribute(generate_share, [group[0].source for group in held_out.groups])
 
 
 def _counts(generations: list[Generation], held_out: HeldOut) -> Scores:

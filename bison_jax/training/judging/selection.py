@@ -70,8 +70,10 @@ def check(config: Config, dev: Sequence[Group] | None) -> None:
 
     reference = references(dev[0])[0]
     custom_scores = custom_score(name, [reference], dev[:1])
-    task_scores = TASKS[config.data.task].score([reference], [[Example("", reference)]])
-    scores = task_scores | custom_scores
+    task = TASKS[config.data.task]
+    scores = task.score([reference], [[Example("", reference)]]) | custom_scores
+    if name == "sari":  # Only the dev set as a whole shows whether its targets are edits.
+        scores |= task.score([""] * len(dev), dev)
     choices = [key for key, value in scores.items() if isinstance(value, float)]
     check_choice("train.select", name, [*choices, "loss"])
 

@@ -14,6 +14,7 @@ from bison_jax import formats
 from bison_jax.codec import Codec, answers
 from bison_jax.codec.data_statistics import DataStatistics
 from bison_jax.config import Config
+from bison_jax.data import varied_rows
 from bison_jax.data.batches import Batches
 from bison_jax.data.examples import Example, references, sample_of
 from bison_jax.decoding import strategies
@@ -23,6 +24,7 @@ from bison_jax.inference.saved_model import SavedModel
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.method.placeholders import teaches_every_token
 from bison_jax.runtime import devices
+from bison_jax.tasks.folds import pooled
 from bison_jax.tasks.splits import Splits
 from bison_jax.text import fit, privacy
 from bison_jax.text.json_keys import keys_of
@@ -50,6 +52,7 @@ class Prepared(NamedTuple):
     splits: dict[str, FramedCorpus]
     batches: Batches
     trainable: Trainable
+    rows_of_batches: np.ndarray  # for each example of the batches, its index in the training rows
 
     @property
     def config(self) -> Config:
@@ -68,6 +71,8 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
     """
     config = recipe.config
     rules = formats.row_rules(recipe.began_in_format)
+    if config.train.folds:
+        data = pooled(data)
     rows = data["train"]
     strategies.resolve(config.decode.strategy)  # A typo shows before the wait for the tokens.
     start = open_start(config, parent or find_parent(config))
@@ -94,7 +99,8 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
     kept_rows = _rows_that_fit(codec, corpora["train"])
     train = corpora["train"].only(kept_rows)
     corpora["train"] = train
-    codec = replace(codec, statistics=_statistics(codec, rows, source_numbers, train, start.parent))
+    statistics = _statistics(codec, rows, source_numbers, train, start.parent)
+    codec = replace(codec, statistics=replace(statistics, has_folds=bool(config.train.folds)))
     splits = {split: framed(corpus, codec) for split, corpus in corpora.items()}
     _log_row_counts(codec, splits)
     _log_fixed_answers(codec, rows)
@@ -109,13 +115,15 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
         model = replace(model, guide=guide, codec=replace(codec, statistics=statistics))
 
     # 5. The rows are dealt into batches.
-    is_new = np.array([rows[index].is_new for index in kept_rows])
-    epoch = framed(train.only(_rows_of_an_epoch(is_new)), codec)
-    batches = _batches(recipe, model, epoch)
+    # Rows are new only to a model that knows the old ones.
+    is_new = np.array([rows[index].is_new and bool(start.parent) for index in kept_rows])
+    in_an_epoch = _rows_of_an_epoch(is_new)
+    batches = _batches(recipe, model, framed(train.only(in_an_epoch), codec))
     trainable = Trainable.from_config(
         config, model.network, vocabulary.used_tokens(codec, train), is_rare
     )
-    return Prepared(recipe, start._replace(model=model), splits, batches, trainable)
+    start = start._replace(model=model)
+    return Prepared(recipe, start, splits, batches, trainable, kept_rows[in_an_epoch])
 
 
 def choose_and_prepare(config: Config, data: Splits) -> Prepared:
@@ -244,6 +252,10 @@ def _batches(recipe: Recipe, model: Model, train: FramedCorpus) -> Batches:
     is_fixed = None
     if model.codec.answers:
         is_fixed = np.array([answers.choice_of(ids) != answers.WRITE for ids in train.targets])
+    variation = None
+    if config.data.varied_rows:
+        make_variation = varied_rows.for_letters if settings.letters else varied_rows.for_edits
+        variation = make_variation(train.sources, train.targets)
     return Batches(
         train.sources,
         train.targets,
@@ -261,18 +273,22 @@ def _batches(recipe: Recipe, model: Model, train: FramedCorpus) -> Batches:
         shape_delay=recipe.shape_delay,
         source_dropout=config.data.source_dropout,
         adds_stray_tokens=bool(model.codec.field_tokens),
+        variation=variation,
     )
 
 
 def _log_row_counts(codec: Codec, splits: dict[str, FramedCorpus]) -> None:
     settings = codec.settings
+    lines = []
     for split, corpus in splits.items():
         line = f"{codec.task.title} {split}: {len(corpus.sources)} rows"
         if settings.cuts_sources:
             line += f"; {corpus.sources.cut} sources cut to {settings.max_source_length} tokens"
         if settings.cuts_targets:
             line += f"; {corpus.targets.cut} targets cut to {settings.max_target_length}"
-        _log.info("%s.", line)
+        lines.append(f"{line}.")
+    separator = "\n" if settings.cuts_sources or settings.cuts_targets else " "
+    _log.info("%s", separator.join(lines))
 
 
 def _log_fixed_answers(codec: Codec, rows: list[Example]) -> None:

@@ -1,5 +1,6 @@
 """Keeps the state of training on the devices, and advances it with the compiled step."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -68,9 +69,22 @@ class Trainer:
         self._prefetched: dict[int, Future[Batch]] = {}  # the next step's batch, under its step
 
         trained, fixed, self._whole_tables = self._trainable.split(params, config.train.seed)
-        optimizer_shapes = jax.eval_shape(self.optimizer.init, trained)
-        optimizer_state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), optimizer_shapes)
-        self.state, self._fixed = devices.replicate((TrainState(trained, optimizer_state), fixed))
+        self.state, self._fixed = devices.replicate((self._first_state(trained), fixed))
+        self._first_params = trained if config.train.folds else {}
+
+    def _first_state(self, trained: Params) -> TrainState:
+        shapes = jax.eval_shape(self.optimizer.init, trained)
+        return TrainState(trained, jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes))
+
+    def anew_on(self, examples: np.ndarray) -> "Trainer":
+        """Returns a trainer for as many epochs of these examples. It shares the programs."""
+        trainer = copy.copy(self)
+        trainer.batches = self.batches.only(examples)
+        epochs = self.total_steps / self.batches.steps_per_epoch
+        trainer.total_steps = math.ceil(epochs * trainer.batches.steps_per_epoch)
+        trainer._prefetched = {}
+        trainer.resume(self._first_state(self._first_params), step=0)
+        return trainer
 
     def resume(self, state: TrainState, step: int) -> None:
         """Goes on from a state on the host, which was reached after this many steps."""

@@ -91,6 +91,12 @@ def data_fingerprint_of(workdir: epath.Path) -> dict[str, str]:
 
 
 @hosts.on_first
+def has_folds(workdir: epath.Path) -> bool:
+    saved = _read(workdir)
+    return bool(saved and saved["train"]["folds"])
+
+
+@hosts.on_first
 def _began_in_format(workdir: epath.Path) -> int:
     saved = _read(workdir)
     return saved["began_in_format"] if saved else formats.VERSION
@@ -158,8 +164,10 @@ class Identity:
         self.check_backbone(workdir, run.model, weights)
         versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
         chosen = run.recipe.chosen
-        is_scored = "dev" in self.data and self.config.data.eval_limit != 0
+        has_dev = "dev" in self.data and self.config.data.eval_limit != 0
+        is_scored = has_dev or bool(run.config.train.folds)
         earlier = _read(workdir) or {}
+        steps = run.config.train.steps or run.config.train.epochs * run.batches.steps_per_epoch
         record = {
             "format_version": formats.VERSION,
             **dataclasses.asdict(run.config),
@@ -168,6 +176,7 @@ class Identity:
             "shape_delay": run.recipe.shape_delay,
             "began_in_format": run.recipe.began_in_format,
             "selection": score_name(run.config) if is_scored else None,
+            "planned_epochs": round(steps / run.batches.steps_per_epoch, 2),
             "directory": os.getcwd(),
             "versions": {"bison_jax": VERSION, **versions},
             "platform": devices.platform(),

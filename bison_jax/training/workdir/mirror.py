@@ -18,7 +18,7 @@ from etils import epath
 
 from bison_jax.config import TrainConfig
 from bison_jax.errors import RunError, UserError, first_line
-from bison_jax.formats import SETTINGS_FILE, predictions_file
+from bison_jax.formats import FOLDS_FILE, SETTINGS_FILE, predictions_file
 from bison_jax.models import added_weights
 from bison_jax.models.tensor_files import SAFETENSORS
 from bison_jax.runtime import storage
@@ -75,7 +75,7 @@ class Mirror(Place):
             _log.warning("Passing over the damaged checkpoint of step %d in %s.", step, self.path)
             storage.remove(self.folder / "state" / str(step))
 
-        names = [_CONFIG, _DEV_PREDICTIONS]
+        names = [_CONFIG, _DEV_PREDICTIONS, FOLDS_FILE]
         if (self.path / _SETTINGS).exists():
             names += [f"model/{file.name}" for file in storage.list_folder(self.path / "model")]
         for name in names:

@@ -6,7 +6,7 @@ Checkpoints and models are written while the run goes on, and what reads them wa
 
 import contextlib
 import copy
-import dataclasses
+import json
 import logging
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,9 +16,9 @@ import optax
 from etils import epath
 
 from bison_jax.errors import UserError
-from bison_jax.formats import CARD_FILE, predictions_file
+from bison_jax.formats import CARD_FILE, FOLDS_FILE, predictions_file
 from bison_jax.inference import saved_model
-from bison_jax.inference.calibration import Calibration
+from bison_jax.inference.chances import Confidence
 from bison_jax.inference.model import Model
 from bison_jax.method.network import Network
 from bison_jax.models.layers import Params
@@ -187,8 +187,21 @@ class Store(contextlib.ExitStack):
         return network.load_params(self._folder_after_writes() / "model")
 
     @on_first
-    def calibration(self) -> Calibration | None:
-        return saved_model.calibration_in(self._folder_after_writes() / "model")
+    def confidence(self) -> Confidence:
+        return saved_model.confidence_in(self._folder_after_writes() / "model")
+
+    @on_first
+    def fold_records(self) -> list[dict[str, Any]]:
+        """Returns what each finished fold has written. If the file is damaged, they run again."""
+        path = self.folder / FOLDS_FILE
+        with contextlib.suppress(UserError):
+            return storage.read_json(path).get("folds", []) if path.exists() else []
+        return []
+
+    @on_first
+    def save_fold_records(self, records: list[dict[str, Any]]) -> None:
+        storage.write_text(self._folder_after_writes() / FOLDS_FILE, json.dumps({"folds": records}))
+        self._place.copy_out()
 
     @on_first
     def write_predictions(self, split: str, lines: str) -> None:
@@ -204,9 +217,8 @@ class Store(contextlib.ExitStack):
     ) -> None:
         """Writes the last files. results.json comes last, since it marks the run as finished."""
         self.wait()
-        # decode.batch_size may have changed since the model was first written.
-        kept = dataclasses.replace(model, calibration=self.calibration())
-        saved_model.save_settings(self.folder / "model", kept)
+        # Its confidence is whole only now, and decode.batch_size may have changed.
+        saved_model.save_settings(self.folder / "model", model)
         storage.write_text(self.folder / "model" / CARD_FILE, card)
         scored = [split for split in ("dev", "test") if split in results]
         if scored:

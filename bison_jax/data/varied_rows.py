@@ -1,0 +1,85 @@
+"""Varies the rows of a task that copies much, so that a model learns to copy what it never saw.
+
+A row is a source with [CLS] and [SEP], and a target with its closing [SEP]. Each time it is seen,
+it is varied anew. It never outgrows the shape of its batch.
+"""
+
+import collections
+import difflib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bison_jax.text.codes import GLUED, form_of, token_of
+
+Row = tuple[np.ndarray, np.ndarray]
+# It is given a row, the most tokens that the source may have, and the step's random numbers.
+Variation = Callable[[Row, int, np.random.Generator], Row]
+_Column = Sequence[Any]  # the codes of each text
+
+_ROWS_FOR_THE_POOL = 2000
+_SHARE_THAT_NEEDS_NO_EDIT = 0.12
+_SHARE_OF_RARE_WORDS_SWAPPED = 0.2
+_MAX_ROWS_OF_A_RARE_TOKEN = 2
+_SHARE_WITH_OTHER_LETTERS = 0.7
+_MIN_SHARED_LETTERS = 5
+# The letters near either end of a stem often decide the form, so they stay.
+_LETTERS_KEPT_AT_START = 1
+_LETTERS_KEPT_AT_END = 2
+
+
+def for_edits(sources: _Column, targets: _Column) -> Variation:
+    """Shows some targets as their own sources, and swaps rare tokens that are copied for others."""
+    row_counts: collections.Counter[int] = collections.Counter()
+    copied: set[int] = set()
+    for row in _sample(sources):
+        row_counts.update(set(sources[row]) | set(targets[row]))
+        copied.update(set(sources[row][1:-1]) & set(targets[row]))
+    rare = sorted(code for code in copied if row_counts[code] <= _MAX_ROWS_OF_A_RARE_TOKEN)
+    # A token gives way to one of its form, so that a name stays a name, and a piece a piece.
+    pools = collections.defaultdict(list)
+    for code in rare:
+        pools[form_of(code)].append(code)
+    is_rare = set(rare).__contains__
+
+    def vary(row: Row, width: int, random: np.random.Generator) -> Row:
+        source, target = row
+        if random.random() < _SHARE_THAT_NEEDS_NO_EDIT and 1 < len(target) < width:
+            source = np.concatenate([source[:1], target[:-1], source[-1:]])
+        for code in filter(is_rare, np.intersect1d(source, target).tolist()):
+            if random.random() < _SHARE_OF_RARE_WORDS_SWAPPED:
+                pool = pools[form_of(code)]
+                other = pool[random.integers(len(pool))]
+                source = np.where(source == code, other, source)
+                target = np.where(target == code, other, target)
+        return source, target
+
+    return vary
+
+
+def for_letters(sources: _Column, targets: _Column) -> Variation:
+    """Swaps the inside of a long run of letters that both sides share for random letters."""
+    codes = [code for row in _sample(sources) for code in sources[row][1:-1]]
+    pool = np.array([code for code in codes if form_of(code) == GLUED], np.int32)
+
+    def vary(row: Row, width: int, random: np.random.Generator) -> Row:
+        source, target = (np.array(side) for side in row)
+        if random.random() >= _SHARE_WITH_OTHER_LETTERS or not len(pool):
+            return row
+        letters = token_of(source[:-1]).tolist(), token_of(target[:-1]).tolist()
+        run = difflib.SequenceMatcher(None, *letters, autojunk=False).find_longest_match()
+        if run.size < _MIN_SHARED_LETTERS:
+            return row
+        inside = np.arange(_LETTERS_KEPT_AT_START, run.size - _LETTERS_KEPT_AT_END)
+        # Only small letters within a word are swapped.
+        inside = inside[form_of(source[run.a + inside]) == GLUED]
+        inside = inside[source[run.a + inside] == target[run.b + inside]]
+        source[run.a + inside] = target[run.b + inside] = random.choice(pool, len(inside))
+        return source, target
+
+    return vary
+
+
+def _sample(sources: _Column) -> range:
+    return range(0, len(sources), 1 + len(sources) // _ROWS_FOR_THE_POOL)

@@ -1,0 +1,82 @@
+"""Held-out examples show how far to trust a model's outputs, and which sources are unfamiliar."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from bison_jax.data.examples import Group, references
+from bison_jax.inference import documents
+from bison_jax.inference.calibration import Calibration
+from bison_jax.inference.chances import Confidence
+from bison_jax.inference.decoder import Decoder
+from bison_jax.inference.familiarity import Familiarity
+from bison_jax.inference.generation import Generation
+from bison_jax.inference.jobs import Job
+from bison_jax.inference.model import Model
+from bison_jax.scoring import records
+from bison_jax.scoring.bleu import normalize_texts
+from bison_jax.scoring.overlap import is_exact
+
+FLAGGED_PERCENT = 3  # of the held-out sources count as unfamiliar
+MAX_TRAINING_SOURCES = 600  # that familiarity is measured on
+_MIN_HELD_OUT_SOURCES = 40
+
+
+def confidence_from(generations: Sequence[Generation], groups: Sequence[Group]) -> Confidence:
+    """Fits the chances to those outputs of unseen sources that were finished in one piece."""
+    scores = []
+    are_right = []
+    field_scores = []
+    fields_are_right = []
+    for generation, group in zip(generations, groups, strict=True):
+        if not (generation.finished and generation.pieces == 1) or generation.score is None:
+            continue
+        (output,), (golds,) = normalize_texts([generation.text], [references(group)])
+        scores.append(generation.score)
+        are_right.append(is_exact(output, golds))
+        if generation.field_scores:
+            right_keys = records.right_keys(output, golds)
+            for key, score in generation.field_scores.items():
+                field_scores.append(score)
+                fields_are_right.append(key in right_keys)
+    outputs = Calibration.of(scores, are_right)
+    return Confidence(outputs, Calibration.of(field_scores, fields_are_right))
+
+
+def can_tell_unfamiliar(model: Model, held_out_count: int) -> bool:
+    return model.network.pools_source and held_out_count >= _MIN_HELD_OUT_SOURCES
+
+
+def familiarity_of(
+    model: Model, decoder: Decoder, rows: Sequence[Group], at_once: int
+) -> Familiarity:
+    """Describes the training sources. As many `at_once` as a scoring has need no new program."""
+    stride = math.ceil(len(rows) / MAX_TRAINING_SOURCES)
+    sources = [group[0].source for group in rows[::stride]]
+    states = []
+    for start in range(0, len(sources), at_once):
+        part = sources[start : start + at_once]
+        repeated = (part * at_once)[:at_once]
+        states += _states_by_source(model, decoder, repeated)[: len(part)]
+    return Familiarity.of(np.concatenate(states))
+
+
+def distances_of(
+    model: Model, decoder: Decoder, familiarity: Familiarity, groups: Sequence[Group]
+) -> list[float]:
+    """Returns for each example the distance of its source, or of its most distant piece."""
+    states = _states_by_source(model, decoder, [group[0].source for group in groups])
+    return [float(familiarity.distances(pieces).max(initial=0)) for pieces in states]
+
+
+def with_threshold(familiarity: Familiarity, held_out_distances: Sequence[float]) -> Familiarity:
+    threshold = np.percentile(held_out_distances, 100 - FLAGGED_PERCENT)
+    return familiarity._replace(threshold=float(threshold))
+
+
+def _states_by_source(model: Model, decoder: Decoder, sources: list[str]) -> list[np.ndarray]:
+    """Returns the mean states [pieces, H] of each source. A blank one may have no piece."""
+    read = [documents.read(model.codec, source, cut=True).read for source in sources]
+    states = decoder.source_states([Job(piece.ids) for pieces in read for piece in pieces])
+    return np.split(states, np.cumsum([len(pieces) for pieces in read])[:-1])
