@@ -35,18 +35,18 @@ class DataSet(NamedTuple):
     suits_t5: bool = True  # T5's vocabulary lacks braces, phonemes and Vietnamese letters.
 
 
-def _in_suite_folder(name: str, score: str, suits_t5: bool = True) -> DataSet:
+def in_suite_folder(name: str, score: str, suits_t5: bool = True) -> DataSet:
     return DataSet(
         f"suite/{name}/train.jsonl.gz", f"suite/{name}/dev.jsonl.gz", score, suits_t5=suits_t5
     )
 
 
 DATA_SETS = {
-    "snips_json": _in_suite_folder("snips_json", "exact_match", suits_t5=False),
-    "g2p_fre": _in_suite_folder("g2p_fre", "exact_match", suits_t5=False),
-    "webnlg": _in_suite_folder("webnlg", "bleu_4"),
-    "canard": _in_suite_folder("canard", "bleu_4"),
-    "squad_qg": _in_suite_folder("squad_qg", "rouge_l"),
+    "snips_json": in_suite_folder("snips_json", "exact_match", suits_t5=False),
+    "g2p_fre": in_suite_folder("g2p_fre", "exact_match", suits_t5=False),
+    "webnlg": in_suite_folder("webnlg", "bleu_4"),
+    "canard": in_suite_folder("canard", "bleu_4"),
+    "squad_qg": in_suite_folder("squad_qg", "rouge_l"),
     "e2e": DataSet("e2e/trainset.csv", "e2e/devset.csv", "bleu_4", source="mr", target="ref"),
     "vilexnorm": DataSet(
         "vilexnorm/train.csv",
@@ -89,7 +89,7 @@ def cell(entry: Entry, dev: Sequence[Group], score: str) -> str:
 def _compare_on(name: str, arguments: argparse.Namespace) -> list[str]:
     """Trains each contender on a data set, and returns the cells of its row in the table."""
     data_set = DATA_SETS[name]
-    contest, dev = _read_data_set(data_set, arguments.data)
+    contest, dev = read_data_set(data_set, arguments.data)
     folder = arguments.workdir / name
     folder.mkdir(parents=True, exist_ok=True)
     dev_rows = [(group[0].source, references(group)) for group in dev]
@@ -112,7 +112,7 @@ def _compare_on(name: str, arguments: argparse.Namespace) -> list[str]:
     return [name, f"{len(contest.sources):,}", data_set.score, *cells]
 
 
-def _read_data_set(data_set: DataSet, data_folder: Path) -> tuple[Contest, list[Group]]:
+def read_data_set(data_set: DataSet, data_folder: Path) -> tuple[Contest, list[Group]]:
     """Returns what the peers are given, and the dev examples grouped by their source."""
     task = TASKS["pairs"]
 
@@ -149,7 +149,7 @@ def _peer_entry(
     def run_pilots() -> float:
         return isolation.run("fine_tuning.best_rate", peer, contest)
 
-    rate = arguments.rate or _cached(model_folder.parent / f"{peer}-rate.json", run_pilots)
+    rate = arguments.rate or cached(model_folder.parent / f"{peer}-rate.json", run_pilots)
     seconds = 60 * arguments.minutes
 
     def train() -> Entry:
@@ -195,10 +195,10 @@ def _read_entry(workdir: Path, seconds: float) -> Entry:
 def _cached_entry(model_folder: Path, train: Callable[[], Entry]) -> Entry:
     """Returns the entry that is recorded beside the model, after training it if there is none."""
     file = model_folder.parent / f"{model_folder.name}.json"
-    return Entry(*_cached(file, train))
+    return Entry(*cached(file, train))
 
 
-def _cached(file: Path, measure: Callable[[], Any]) -> Any:
+def cached(file: Path, measure: Callable[[], Any]) -> Any:
     """Returns what `measure` gives, from the file if an earlier command has measured it."""
     if not file.exists():
         file.write_text(json.dumps(measure()))

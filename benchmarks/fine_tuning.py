@@ -1,9 +1,9 @@
-"""Fine-tunes T5 and GPT-2 on PyTorch until the time is up."""
+"""Fine-tunes T5, small decoders and a tagger on PyTorch until the time is up."""
 
 import functools
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import transformers
 from torch.nn.functional import cross_entropy
 
 from benchmarks.peers import DEVICE, IGNORED_LABEL
+from benchmarks.tagger import Tagger
 from benchmarks.workload import Contest, Entry, WritingJob, WritingResult, timed_writing
 
 _Pairs = list[tuple[str, str]]
@@ -21,6 +22,7 @@ _BATCHES_PER_POOL = 50  # A pool's pairs are sorted by length, so that little is
 _GENERATION_BATCH_SIZE = 32
 _PILOT_SECONDS = 60
 _WARM_UP_SHARE = 0.1
+_MAX_EPOCHS = 40  # as for our own runs
 
 
 class _T5:
@@ -45,14 +47,15 @@ class _T5:
         return self.tokenizer(texts, padding=True, return_tensors="pt").to(DEVICE)
 
 
-class _Gpt2:
+class _Decoder:
     """Reads a pair as one text, in which the end-of-text token follows each of the two."""
 
     batch_size = 8
     pilot_rates = (7e-5, 2e-4, 6e-4)
 
     def __init__(self, name: str | Path = "openai-community/gpt2") -> None:
-        self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(name).to(DEVICE)
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        self.model = loaded.to(DEVICE)
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
         self.tokenizer.pad_token = self.tokenizer.eos_token
         self._end = self.tokenizer.eos_token
@@ -65,7 +68,7 @@ class _Gpt2:
         is_past_source = (ids == self.tokenizer.eos_token_id).cumsum(1) > 0
         # Each position predicts the next token. The vocabulary head runs on the target alone.
         predicts_target = is_past_source[:, :-1] & is_real[:, 1:]
-        states = self.model.transformer(**inputs, use_cache=False).last_hidden_state[:, :-1]
+        states = self.model.base_model(**inputs, use_cache=False).last_hidden_state[:, :-1]
         logits = self.model.lm_head(states[predicts_target])
         return cross_entropy(logits, ids[:, 1:][predicts_target])
 
@@ -80,15 +83,21 @@ class _Gpt2:
         return inputs.to(DEVICE)
 
 
-_Peer = _T5 | _Gpt2
-_PEERS: dict[str, type[_Peer]] = {"t5-small": _T5, "gpt2": _Gpt2}
+_Peer = _T5 | _Decoder | Tagger
+# Each makes a peer for the training pairs.
+_PEERS: dict[str, Callable[[_Pairs], _Peer]] = {
+    "t5-small": lambda _: _T5(),
+    "gpt2": lambda _: _Decoder(),
+    "SmolLM2": lambda _: _Decoder("HuggingFaceTB/SmolLM2-135M-Instruct"),
+    "tagger": Tagger,
+}
 
 
 def best_rate(name: str, contest: Contest) -> float:
     """Returns the learning rate with the lowest dev loss after a short pilot run."""
 
     def dev_loss(rate: float) -> float:
-        peer = _PEERS[name]()
+        peer = _PEERS[name](contest.train)
         _train(peer, contest.train, rate, _PILOT_SECONDS)
         losses = []
         with torch.no_grad():
@@ -99,23 +108,24 @@ def best_rate(name: str, contest: Contest) -> float:
         print(f"{name} at a rate of {rate:g}: dev loss {loss:.3f}", flush=True)
         return loss
 
-    return min(_PEERS[name].pilot_rates, key=dev_loss)
+    return min(_PEERS[name](contest.train).pilot_rates, key=dev_loss)
 
 
-def compete(name: str, contest: Contest, rate: float, seconds: float, model_folder: Path) -> Entry:
-    """Trains a peer for so many seconds, saves it, and generates for the contest's sources."""
-    peer = _PEERS[name]()
+def compete(name: str, contest: Contest, rate: float, seconds: float, folder: Path | None) -> Entry:
+    """Trains a peer, saves it if there is a folder, and generates for the contest's sources."""
+    peer = _PEERS[name](contest.train)
     start = time.perf_counter()
     examples_seen = _train(peer, contest.train, rate, seconds)
     training_seconds = time.perf_counter() - start
-    peer.model.save_pretrained(model_folder)
-    peer.tokenizer.save_pretrained(model_folder)
+    if folder:
+        peer.model.save_pretrained(folder)
+        peer.tokenizer.save_pretrained(folder)
     return Entry(_generate_for(contest, peer), examples_seen, training_seconds, rate)
 
 
 def write(job: WritingJob) -> WritingResult:
     is_t5 = transformers.AutoConfig.from_pretrained(job.folder).is_encoder_decoder
-    peer = _T5(job.folder) if is_t5 else _Gpt2(job.folder)
+    peer = _T5(job.folder) if is_t5 else _Decoder(job.folder)
     generate = functools.partial(
         peer.generate, max_new_tokens=job.max_output_tokens, do_sample=False
     )
@@ -142,7 +152,7 @@ def _generate_for(contest: Contest, peer: _Peer) -> list[str]:
 
 
 def _train(peer: _Peer, train: _Pairs, rate: float, seconds: float) -> int:
-    """Trains with AdamW until the time is up, and returns the number of examples seen.
+    """Trains with AdamW until the time or the epochs are up. Returns the examples seen.
 
     The rate follows BiSon's schedule by the clock: up for a tenth of the time, then down to zero.
     """
@@ -153,7 +163,8 @@ def _train(peer: _Peer, train: _Pairs, rate: float, seconds: float) -> int:
     examples_seen = 0
     start = time.perf_counter()
     while True:
-        share_spent = (time.perf_counter() - start) / seconds
+        share_of_epochs = examples_seen / (_MAX_EPOCHS * len(train))
+        share_spent = max((time.perf_counter() - start) / seconds, share_of_epochs)
         if share_spent >= 1:
             break
         rising = share_spent / _WARM_UP_SHARE

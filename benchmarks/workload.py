@@ -53,6 +53,17 @@ class Measurement:
     peak_bytes: int | None = None  # on the accelerator, or else of the process
 
 
+class StepJob(NamedTuple):
+    """Says which train steps a peer is to take."""
+
+    encoder: str
+    layers: int
+    slot_layers: int
+    table_rows: int  # the embeddings that train
+    head_size: int
+    lengths: list[np.ndarray]  # for each step, those [2, rows] of its sources and its targets
+
+
 class Contest(NamedTuple):
     """Holds the texts that a peer is fine-tuned and judged on."""
 

@@ -15,6 +15,7 @@ from support import QUIET_BROWSER, ROOT, need
 import bison_jax
 from bison_jax.config import with_values
 from bison_jax.inference.calibration import Calibration
+from bison_jax.inference.chances import Confidence
 from bison_jax.serving.access import Access
 from bison_jax.serving.app import make_app
 from bison_jax.serving.engine import Engine
@@ -46,7 +47,7 @@ def untrained_editor(backbone):
     codec = replace(codec.with_vocabulary(codec.always_in_head), statistics=statistics)
     start = start._replace(model=start.model.with_codec(codec))
     model = start.model.with_params(start.initial_params())
-    return replace(model, calibration=Calibration(0.5, 1.0))
+    return replace(model, confidence=Confidence(Calibration(0.5, 1.0)))
 
 
 @contextlib.contextmanager

@@ -176,7 +176,7 @@ def scripted(tables, strategy, rows=2, on_step=None, block_size=None, **options)
         )
 
     request = request_of(strategy, slot_count, block_size or slot_count, **options)
-    return jax.device_get(run(request.uncover))
+    return jax.device_get(run(request.uncover).outputs)
 
 
 def write_backbone(folder):

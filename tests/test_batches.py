@@ -37,6 +37,23 @@ def test_an_epoch_shows_each_example_once_on_any_devices(lengths, batch_size, de
     assert max(widths) <= 410
 
 
+def test_the_first_epoch_takes_up_its_shapes_one_by_one():
+    lengths = np.random.default_rng(0).lognormal(4.4, 0.6, 3000).clip(3, 410).astype(int)
+    usual, delayed = make(lengths), make(lengths, shape_delay=10)
+    epoch = range(usual.steps_per_epoch)
+    widths = [delayed.width_at(step) for step in epoch]
+    first_uses = sorted(widths.index(width) for width in set(widths))
+    assert len(first_uses) == 4 and all(step >= 10 * n for n, step in enumerate(first_uses))
+    seen = np.concatenate([delayed.examples_at(step) for step in epoch])
+    assert sorted(seen) == list(range(3000))
+    assert (usual.examples_at(len(epoch)) == delayed.examples_at(len(epoch))).all()
+
+
+def test_the_room_for_stray_tokens_does_not_count_as_work():
+    batches = make([40] * 15, adds_stray_tokens=True)
+    assert (batches.sizes_at(0), batches.width_at(0) > 50) == ((15, 600, 15), True)
+
+
 def test_a_long_run_gets_more_buckets_and_less_padding():
     lengths = np.random.default_rng(0).lognormal(4.4, 0.6, 6000).clip(3, 410).astype(int)
     for by_target in (False, True):

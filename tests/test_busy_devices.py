@@ -144,7 +144,9 @@ def test_a_write_that_fails_in_the_background_ends_the_run(config, tmp_path, mon
 
 def test_a_step_that_was_compiled_ahead_is_not_traced_again(config):
     trainer, events = trainer_of(config), []
-    trainer.compile_shapes()
+    for step in trainer.coming_shapes():
+        trainer.compile_ahead(step)
+    trainer.compiler.wait()
     jax.monitoring.register_event_duration_secs_listener(lambda x, *_, **__: events.append(x))
     losses = [float(devices.first_copy(trainer.advance()).loss) for _ in range(3)]
     assert np.isfinite(losses).all()

@@ -24,6 +24,7 @@ WIDTHS = {each.name: each.width for row in encoders.ENCODERS.values() for each i
 FACTS = {
     "chat_parts": "last",
     "record_share": 0.0,
+    "median_target_characters": 60,
     "long_characters": 120,
     "median_source_words": 12,
     "median_target_words": 12,
@@ -45,7 +46,7 @@ def profile_of(rows=5000, held_out=None, **facts):
         width = WIDTHS.get(config.model.name, 768)
         return EncoderFacts(width, config.model.layers or 12, positions=512, commit=None)
 
-    made_up = SimpleNamespace(**FACTS | facts)
+    made_up = SimpleNamespace(source_count=rows, **FACTS | facts)
     return Profile(rows, held_out or {}, made_up, lambda config: made_up, encoder)
 
 
@@ -92,6 +93,8 @@ def test_the_papers_configs_get_none_of_the_aids():
             "data.records": False,
             "data.letters": False,
             "data.phrases": False,
+            "data.varied_rows": False,
+            "train.folds": 0,
             "train.freeze_rare": True,
             "train.optimizer": "adam",
         }
@@ -253,13 +256,59 @@ def test_the_steps_fill_the_minutes(epoch, dev):
     assert (scored < dev) == (dev > 500)
 
 
+@pytest.mark.parametrize(
+    ("rows", "step_seconds", "folds", "epochs"),
+    [(50, 0.1, 4, 37), (200, 0.1, 4, 20), (200, 0.4, 2, 15), (400, 0.1, 2, 20), (1000, 0.1, 1, 19)],
+)
+def test_a_small_file_gets_as_many_folds_as_the_time_allows(rows, step_seconds, folds, epochs):
+    steps_per_epoch = math.ceil(rows / 16)
+    timing = Timing(step_seconds, 12, spent_seconds=25, steps_per_epoch=steps_per_epoch)
+    machine = Machine(peak_operations=5e11, timing=timing)
+    values = chosen({}, machine, rows=rows - 10, held_out={"dev": 5, "test": 5})
+    assert (values["train.folds"], values["train.steps"] // steps_per_epoch) == (folds, epochs)
+    assert (values["model.name"], values["train.eval_every"]) == ("intfloat/e5-small-v2", None)
+    assert values["train.steps"] * (1 + 0.75 * folds) * step_seconds < 300 - 25
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{"data.dev": "a.csv"}, {"data.eval_limit": 0}, {"train.patience": 2}, {"train.folds": 0}],
+)
+def test_folds_give_way_to_what_the_user_asks_for(keys):
+    assert chosen(rows=200)["train.folds"] == 2
+    assert chosen(keys, rows=200)["train.folds"] == chosen(rows=1500)["train.folds"] == 0
+
+
+@pytest.mark.parametrize(
+    ("facts", "score"),
+    [
+        ({"record_share": 1}, "exact_match"),
+        ({"median_target_characters": 30}, "exact_match"),
+        ({}, "sari"),
+        ({"targets_are_edits": False}, "sacrebleu"),
+    ],
+)
+def test_the_score_that_suits_the_targets_picks_the_model(facts, score):
+    assert chosen(held_out={"dev": 100}, **facts)["train.select"] == score
+
+
+def test_only_the_default_layout_trains_in_bfloat16_and_only_where_that_is_faster():
+    fast, slow = (Machine(peak_operations=1e11, bfloat16_speedup=x) for x in (1.9, 1.0))
+    assert chosen({}, fast)["train.dtype"] == "bfloat16"
+    assert (
+        chosen({}, slow)["train.dtype"]
+        is chosen({"model.layout": "full"}, fast)["train.dtype"]
+        is None
+    )
+
+
 def test_a_small_file_is_not_learnt_by_heart():
     assert timed(600, 10, {}).train.steps == 400
 
 
 def test_a_longer_run_has_more_shapes():
     counts = [recipe_of({"train.minutes": minutes}).bucket_count for minutes in (0.1, 5, 30, 600)]
-    assert counts == [1, 4, 10, 12]
+    assert counts == [1, 4, 9, 12]
     assert recipe_of().bucket_count == 4
     assert recipe_of({"train.steps": 20}).bucket_count == 1
     assert recipe_of({"model.name": BERT_BASE}, rows=100).bucket_count == 6

@@ -106,7 +106,7 @@ def test_an_edit_that_is_seen_after_a_wrong_guess_is_guessed_in_the_next_pass():
         logits = jax.nn.one_hot(jax.numpy.array(follows)[before], len(follows))
         return Pass(Prediction.of_all_tokens(logits), jax.numpy.ones(1, bool), cache)
 
-    written = scheduler.decode(
+    written, _ = scheduler.decode(
         DraftAndVerify(
             request_of("left_to_right", T, 1).uncover, jax.numpy.array(NO_GUIDE), drafts=5
         ),

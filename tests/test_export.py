@@ -24,6 +24,7 @@ from bison_jax.decoding import rules
 from bison_jax.exporting import bundling, greedy
 from bison_jax.exporting import folder as exporting
 from bison_jax.inference.calibration import Calibration
+from bison_jax.inference.chances import Confidence
 from bison_jax.text import strict_json
 from bison_jax.training.running.preparing import starting_point
 
@@ -120,6 +121,8 @@ def assert_same_generations(rows, generations):
         assert row["finished"] == generation.finished
         assert bool(row["error"]) == bool(generation.error)
         assert row["p_correct"] == pytest.approx(generation.p_correct, abs=1e-3)
+        assert row["p_fields"] == pytest.approx(generation.p_fields, abs=1e-3)
+        assert row["unfamiliar"] == generation.unfamiliar
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +136,7 @@ def editor(backbone):
     start = start._replace(model=start.model.with_codec(codec))
     model = start.model.with_params(start.initial_params())
     model = with_statistics(model, split_above=20, piece_length=12, reads_blanks=False)
-    return replace(model, calibration=Calibration(0.5, 1.0))
+    return replace(model, confidence=Confidence(Calibration(0.5, 1.0)))
 
 
 @pytest.fixture(scope="module")

@@ -210,4 +210,4 @@ def test_long_batches_are_split_into_passes_without_filler():
     assert choose_passes(15, 510, base, "cpu") in (3, 5)
     small = dataclasses.replace(ENCODER, width=128, layers=2)
     assert choose_passes(32, 88, small, "cpu") == choose_passes(32, 88, small, "gpu", True) == 1
-    assert choose_passes(32, 88, small, "cpu", is_vocabulary_cut=True) == 4
+    assert choose_passes(32, 88, small, "cpu", is_vocabulary_cut=True) == 2

@@ -20,7 +20,7 @@ from bison_jax.scoring import accepting
 from bison_jax.scoring.sari import sari
 from bison_jax.tasks import load_splits
 from bison_jax.training import fitting, updating
-from bison_jax.training.choosing import encoders, steps
+from bison_jax.training.choosing import encoders, folds, steps
 from bison_jax.training.choosing.facts import Timing
 from bison_jax.training.judging import report, selection
 from bison_jax.training.running import pace
@@ -82,30 +82,33 @@ def test_no_phrase_holds_what_is_copied_or_what_few_rows_have():
     assert [codec.decode(codes, "") for codes in encoded] == targets
 
 
-def timed_trainer(monkeypatch, shapes, seconds_at):
-    """Its steps take turns among the shapes, and move the clock."""
-    clock, trainer = [0.0], mock.Mock(step=0, state={})
-    trainer.compile_shapes.return_value, trainer.batches.steps_per_epoch = shapes, 8
-    trainer.length_at = trainer.shape_at = lambda step: 10 * (1 + step % shapes)
+def timed_trainer(monkeypatch, seconds_of_run):
+    """Its steps take turns among four shapes, of which the first has 0.4 of the mean work."""
+    clock, runs, trainer = [0.0], [], mock.Mock(step=0, state={})
+    trainer.batches.steps_per_epoch = 8
+    trainer.padded_work_at = trainer.shape_at = lambda step: 1 + step % 4
 
     def advance():
-        clock[0] += seconds_at(trainer.step, trainer.length_at(trainer.step))
+        assert trainer.step == 0
+        clock[0] += seconds_of_run(len(runs))
+        runs.append(trainer.step)
         trainer.step += 1
 
     trainer.advance = advance
     monkeypatch.setattr(pace, "time", mock.Mock(perf_counter=lambda: clock[0], monotonic=int))
-    return trainer
+    return trainer, runs
 
 
-@pytest.mark.parametrize(("minutes", "timed"), [(1, 7), (30, 28)])
-def test_the_pace_is_not_that_of_a_programs_first_run(minutes, timed, monkeypatch):
-    trainer = timed_trainer(monkeypatch, 4, lambda step, length: 0.02 * length + 1.1 * (step < 4))
-    assert pace.time_steps(trainer, minutes, 0).step_seconds == pytest.approx(0.5)
-    assert trainer.step == timed
+@pytest.mark.parametrize(("minutes", "timed"), [(1, 4), (30, 72)])
+def test_the_pace_is_that_of_all_shapes_and_not_of_a_first_run(minutes, timed, monkeypatch):
+    trainer, runs = timed_trainer(monkeypatch, lambda run: 0.25 if run else 7)
+    timing = pace.time_steps(trainer, minutes, 0)
+    assert timing[:2] == pytest.approx((0.25 / 0.4, 7))
+    assert (timing.shapes_left, len(runs)) == (3, 1 + timed)
 
 
 def test_the_pace_counts_the_slow_steps(monkeypatch):
-    trainer = timed_trainer(monkeypatch, 1, lambda step, _: 1.4 if step % 4 == 3 else 0.2)
+    trainer, _ = timed_trainer(monkeypatch, lambda run: 0.56 if run % 4 == 3 else 0.08)
     assert pace.time_steps(trainer, 30, 0).step_seconds == pytest.approx(0.5, abs=0.02)
 
 
@@ -119,6 +122,7 @@ def fitted(backbone, tmp_path_factory):
         for kind in encoders.ENCODERS:
             patch.setitem(encoders.ENCODERS, kind, (encoders.Encoder(str(backbone), 32, 2, 1),))
         patch.setattr(encoders, "_DROPOUT", 0.0)
+        patch.setattr(folds, "FEW_SOURCES", 0)
         patch.setattr(pace, "time_steps", lambda *_: Timing(200, 0, 0, steps_per_epoch=23))
         model = bison_jax.fit(pairs, minutes=1000, workdir=workdir)
     return model, workdir
@@ -146,7 +150,7 @@ def test_generate_writes_a_table_with_the_inputs_columns_and_the_fields(fitted, 
     flags = ("--model", fitted[1], "--input", file)
     assert command("generate", *flags, "--output", tmp_path / "out.csv")[0] == 0
     header, row = (tmp_path / "out.csv").read_text().splitlines()
-    assert (header, row[:16]) == ("No.,Source,it,p_correct,error", "007,c a b a a,c,")
+    assert (header, row[:16]) == ("No.,Source,it,p_correct,unfamiliar,error", "007,c a b a a,c,")
     assert json.loads(command("generate", *flags)[1])["value"] == {"it": "c"}
 
 
@@ -196,6 +200,8 @@ def test_timing_the_steps_leaves_a_run_as_it_is(config, trained, tmp_path, monke
     monkeypatch.setattr(steps, "MAX_EPOCHS", config.train.epochs)
     monkeypatch.setattr(steps, "_MIN_STEPS_OF_A_SMALL_FILE", 1)
     monkeypatch.setattr(steps, "bucket_count", lambda *_: 1)  # as in the run without minutes
+    monkeypatch.setattr(steps, "shape_delay", lambda *_: 0)
+    monkeypatch.setattr(steps, "gains_by_bfloat16", lambda *_: False)
     monkeypatch.setattr(pace, "_MAX_TIMED_STEPS", 5)
     config.train.minutes, config.train.eval_every = 1000, 4
     bison_jax.train_and_evaluate(config, tmp_path)
@@ -270,15 +276,16 @@ def test_sari_gives_nothing_for_edits_that_were_not_made():
 def test_the_threshold_is_the_lowest_that_is_precise_enough():
     judged = [(0.9, True)] * 38 + [(0.8, False)] * 2 + [(0.7, True), (0.7, False)]
     assert accepting.threshold(judged) == 0.8 and accepting.threshold(judged[20:]) is None
-    assert accepting.threshold(judged[:40]) == 0
+    assert (
+        accepting.threshold(judged[:40]) == accepting.threshold([*judged[:38], (0.1, True)]) == 0.5
+    )
     assert accepting.scores(judged, 0.8) == {"threshold": 0.8, "share": 95.24, "precision": 95}
 
 
-def test_the_report_leads_with_the_score_that_suits_and_shows_what_differs():
-    prose = ["a sentence that is longer than thirty characters"]
-    assert report.suited_scores({"sari": 1}, prose)[0] == "sari"
-    assert report.suited_scores({}, prose)[0] == "sacrebleu"
-    assert report.suited_scores({"sari": 1}, ["short"])[0] == "exact_match"
+def test_the_report_leads_with_the_score_that_picks_the_model_and_shows_what_differs():
+    scores = {"copy": {"sari": 1, "exact_match": 1, "chrf": 1}}
+    assert report.shown_scores(scores, "sari") == ["sari", "exact_match", "chrf"]
+    assert report.shown_scores(scores, "loss") == ["exact_match", "chrf"]
     assert (
         report.difference("The cat sat.", "the cat  sat") == "[-The-]{+the+} cat[- sat.-]{+  sat+}"
     )

@@ -45,6 +45,9 @@ def test_each_state_has_a_look_of_its_own_and_none_is_certain(page):
         borders.add(page.eval_on_selector(".answer", "(x) => getComputedStyle(x).borderLeft"))
     assert len(borders) == len(changes_by_verdict)
     assert show(page, p_correct=1).endswith(" 99%.")
+    assert show(page, unfamiliar=True, p_correct=0).startswith("Unfamiliar.")
+    doubted = show(page, p_correct=0.4, p_fields={"<b>": 0.45, "sure": 0.99})
+    assert "<b>" in doubted and "(45%)" in doubted and "sure" not in doubted
     assert show(page, truncated=True).startswith("Doubtful.")
 
 

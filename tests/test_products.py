@@ -1,5 +1,7 @@
 """Products in bfloat16."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,3 +22,21 @@ def test_a_bfloat16_product_and_its_gradients_are_those_of_the_rounded_operands(
     np.testing.assert_allclose(y, expected, atol=1e-4)
     for ours, exact in zip(pull_back(cotangent), pull_exactly(cotangent), strict=True):
         np.testing.assert_allclose(ours, exact, rtol=2**-7, atol=1e-4)
+
+
+def test_all_three_products_of_a_dense_layer_stay_in_bfloat16():
+    """XLA would silently take float32 for the weight's gradient, whose operand is transposed."""
+    x, weight = jnp.ones((224, 384)), jnp.ones((512, 384))
+
+    def bfloat16_products(function):
+        program = jax.jit(function).lower(x, weight).compile().as_text()
+        return len(
+            re.findall(r"\(param\S+ bf16\[\d+,\d+\], param\S+ bf16\[\d+,\d+\]\) -> f32", program)
+        )
+
+    def loss(x, weight):
+        return jnp.sin(products.linear("bfloat16", x, weight)).sum()
+
+    if not bfloat16_products(loss):
+        pytest.skip("XLA has no bfloat16 product for this CPU")
+    assert bfloat16_products(jax.grad(loss, (0, 1))) == 3

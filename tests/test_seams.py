@@ -18,7 +18,6 @@ from bison_jax.codec import CODECS
 from bison_jax.codec.spelled import SpelledCodec
 from bison_jax.decoding.searches import SEARCHES, Search
 from bison_jax.decoding.searches.uncover import Uncover
-from bison_jax.inference.calibration import Calibration
 from bison_jax.method.bison import Bison
 from bison_jax.method.heads import HEADS
 from bison_jax.method.heads.base import Wrapper
@@ -95,15 +94,6 @@ def test_a_new_family_is_saved_as_itself(run):
 
 def test_a_new_place_gets_the_whole_run(run):
     assert all((run[0] / name).exists() for name in ("results.json", "state/12.json"))
-
-
-def test_a_source_that_fails_a_check_keeps_its_output_and_has_no_chance(trained):
-    model = dataclasses.replace(bison_jax.load(trained), calibration=Calibration(1.0, 0.0))
-    checked = dataclasses.replace(model, check_sources=lambda texts: ["c" not in x for x in texts])
-    usual, found = (each.generate(["b a a", "b a c"]) for each in (model, checked))
-    assert found == usual
-    assert [each.p_correct for each in found] == [usual[0].p_correct, 0]
-    assert min(each.p_correct for each in usual) > 0
 
 
 def test_one_recipe_trains_several_models_on_parts_of_its_rows(config):

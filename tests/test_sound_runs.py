@@ -18,6 +18,7 @@ from bison_jax.config import TrainConfig, with_values
 from bison_jax.data.examples import Example
 from bison_jax.errors import RunError
 from bison_jax.inference.calibration import Calibration
+from bison_jax.inference.chances import Confidence
 from bison_jax.inference.journal import Journal
 from bison_jax.inference.saved_model import save_model
 from bison_jax.method.layouts import LAYOUTS
@@ -210,16 +211,17 @@ def test_p_correct_is_the_share_of_such_outputs_that_were_right(trained, tmp_pat
     scores, chances = -np.logaddexp(0, -odds), 1 / (1 + np.exp(1 - odds / 2))
     calibration = Calibration.of(scores, random.random(4000) < chances)
     assert calibration == pytest.approx((0.5, -1), abs=0.1)
-    assert Calibration.of(scores[:50], [True] * 46 + [False] * 4) is None
+    assert Calibration.of(scores[:39], [True] * 39) is None
+    assert Calibration.of(scores[:50], [False] * 50).p_correct([-1.0]) < 0.1
 
-    model = replace(bison_jax.load(trained), calibration=calibration)
+    model = replace(bison_jax.load(trained), confidence=Confidence(calibration))
     save_model(epath.Path(tmp_path / "model"), model, step=1)
     (found,) = bison_jax.load(tmp_path).generate(["a b c"])
     assert found.p_correct == (calibration.p_correct([found.score]) if found.finished else 0)
 
 
 def test_dev_calibrates_the_model_that_is_kept(config, trained, monkeypatch):
-    monkeypatch.setattr("bison_jax.inference.calibration._MIN_RIGHT_AND_WRONG", 1)
+    monkeypatch.setattr("bison_jax.inference.calibration._MIN_OUTPUTS", 1)
     model, sources = bison_jax.load(trained), ["a b c", "b c d", "c d a"]
     targets = [model.generate(sources)[0].text, "no", "no"]
     dev = HeldOut([[Example(*row)] for row in zip(sources, targets, strict=True)], [False] * 3)
@@ -228,6 +230,6 @@ def test_dev_calibrates_the_model_that_is_kept(config, trained, monkeypatch):
     outputs = calibrated.generate(sources)
     assert chances == pytest.approx([x.p_correct for x in outputs], abs=1e-3)
     fitted = Calibration.of([x.score for x in outputs], [True, False, False])
-    assert calibrated.calibration == pytest.approx(fitted, abs=1e-3)
+    assert calibrated.confidence.outputs == pytest.approx(fitted, abs=1e-3)
     # One is right. So few rows move the model's own probabilities only part of the way there.
     assert 1 < sum(chances) < sum(np.exp(x.score) for x in outputs)

@@ -56,18 +56,26 @@ def added_to(old: Splits, data: DataConfig, rules: formats.RowRules) -> Splits:
 def _with_held_out(new: Splits, old: Splits, data: DataConfig, rules: formats.RowRules) -> Splits:
     """Holds some new rows out as any run does, but none whose source reads like an old one."""
     rows = _without_unedited(new["train"], old)
-    old_likenesses = {likeness(row.source) for row in _all_rows(old)}
-    corrections = []
-    additions = []
-    for row in rows:
-        if likeness(row.source) in old_likenesses:
-            corrections.append(row)
-        else:
-            additions.append(row)
+    additions, corrections = apart_from_corrections(
+        [row._replace(is_new=True) for row in rows], old
+    )
     if len({row.source for row in additions}) < _MIN_SOURCES_TO_HOLD_OUT:
         return new | {"train": rows}
     splits = with_held_out(new | {"train": additions}, data, rules)
     return splits | {"train": corrections + splits["train"]}
+
+
+def apart_from_corrections(rows: list[Example], old: Splits) -> tuple[list[Example], list[Example]]:
+    """Returns the other rows, and the new ones whose source reads like an old one."""
+    old_likenesses = {likeness(row.source) for row in _all_rows(old)}
+    others = []
+    corrections = []
+    for row in rows:
+        if row.is_new and likeness(row.source) in old_likenesses:
+            corrections.append(row)
+        else:
+            others.append(row)
+    return others, corrections
 
 
 def _without_unedited(rows: list[Example], old: Splits) -> list[Example]:

@@ -100,7 +100,11 @@ def _added_to(old: Splits, config: Config, rules: formats.RowRules) -> Splits:
         return corrections.added_to(old, config.data, rules)
     # The new model has seen no row yet, so all are split as if they were one file.
     merged = corrections.added_to(pooled(old), replace(config.data, eval_limit=0), rules)
-    return with_held_out(merged, config.data, rules)
+    others, corrected = corrections.apart_from_corrections(merged["train"], old)
+    if not others:
+        return merged
+    splits = with_held_out(merged | {"train": others}, config.data, rules)
+    return splits | {"train": corrected + splits["train"]}
 
 
 def _old_splits(parent: str, rules: formats.RowRules) -> Splits:

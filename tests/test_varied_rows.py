@@ -1,0 +1,45 @@
+"""Training varies what a task copies, on both sides alike."""
+
+import numpy as np
+
+from bison_jax.data import varied_rows
+from bison_jax.text.codes import GLUED, code_of, form_of
+
+CLS, SEP, FILLER, COMMON = 1, 2, 3, 4
+
+
+def varied(make, source, target, columns, width=99):
+    vary, random = make(*columns), np.random.default_rng(0)
+    rows = [vary((np.array(source), np.array(target)), width, random) for _ in range(500)]
+    return [(source.tolist(), target.tolist()) for source, target in rows]
+
+
+def test_an_edit_stays_the_same_edit_or_needs_none():
+    names = [code_of(token, 1) for token in range(10, 60)]
+    sources = [[CLS, COMMON, FILLER, name, 100 + n, SEP] for n, name in enumerate(names)]
+    targets = [[COMMON, name, 100 + n, SEP] for n, name in enumerate(names)]
+    rows = varied(varied_rows.for_edits, sources[0], targets[0], (sources, targets))
+    for source, target in rows:
+        assert [code for code in source[1:] if code != FILLER] == target
+        assert (target[0], form_of(target[1]), form_of(target[2])) == (COMMON, 1, 0)
+    assert 0.08 < np.mean([FILLER not in source for source, _ in rows]) < 0.16
+    assert 0.14 < np.mean([target[1] != names[0] for _, target in rows]) < 0.26
+
+
+def test_a_target_that_would_outgrow_the_batch_does_not_become_a_source():
+    source, target = [CLS, 7, SEP], [8, 9, SEP]
+    rows = varied(varied_rows.for_edits, source, target, ([source], [target]), width=3)
+    assert rows == [(source, target)] * len(rows)
+
+
+def test_a_word_keeps_its_ends_and_its_form():
+    def letters(word):
+        return [code_of(ord(letter), GLUED) for letter in word]
+
+    source, target = [CLS, *letters("wandern"), SEP], [*letters("gewandert"), SEP]
+    rows = varied(varied_rows.for_letters, source, target, ([source], [target]))
+    for new_source, new_target in rows:
+        assert new_source[1:7] == new_target[2:8]
+        assert (new_source[:2], new_source[5:]) == (source[:2], source[5:])
+        assert (new_target[:2], new_target[8:]) == (target[:2], target[8:])
+    assert 0.6 < np.mean([new_source != source for new_source, _ in rows]) < 0.8
