@@ -164,6 +164,8 @@ class TrainConfig(_Section):
     folds: int | None = _setting(None, low=0, high=20)
     batch_size: int | None = _setting(None, low=1)  # over all devices; unset: chosen by the devices
     learning_rate: float | None = _setting(None, low=0)  # unset: chosen by the encoder's size
+    # How many times that rate the heads and hints have. Unset: chosen by the data.
+    head_rate_factor: float | None = _setting(None, low=0)
     schedule: Literal["linear", "inverse_sqrt"] = "linear"
     seed: int = _setting(0, low=0, high=_MAX_SEED)
     # The passes that a step is split into. Unset, they are chosen by the size of the batch.

@@ -88,7 +88,7 @@ _CHOICES_BEFORE_4: dict[str, dict[str, Any]] = {
 }
 _CHOICES_BEFORE_5: dict[str, dict[str, Any]] = {
     "data": {"records": False, "varied_rows": False},
-    "train": {"folds": 0},
+    "train": {"folds": 0, "head_rate_factor": 1.0},
 }
 _BUCKET_COUNT_BEFORE_4 = 4
 

@@ -95,6 +95,7 @@ def test_the_papers_configs_get_none_of_the_aids():
             "data.phrases": False,
             "data.varied_rows": False,
             "train.folds": 0,
+            "train.head_rate_factor": 1.0,
             "train.freeze_rare": True,
             "train.optimizer": "adam",
         }
@@ -160,7 +161,7 @@ def test_without_minutes_a_cpu_gets_the_smallest_and_an_accelerator_the_largest(
 @pytest.mark.parametrize(
     ("facts", "examples"),
     [
-        ({"rows": 100}, "5,000"),
+        ({"rows": 100}, "2,500"),
         ({"rows": 1500}, "15,000"),
         ({"rows": 40_000}, "20,000"),
         ({"rows": 40_000, **WORD_FORMS}, "100,000"),
@@ -258,7 +259,7 @@ def test_the_steps_fill_the_minutes(epoch, dev):
 
 @pytest.mark.parametrize(
     ("rows", "step_seconds", "folds", "epochs"),
-    [(50, 0.1, 4, 37), (200, 0.1, 4, 20), (200, 0.4, 2, 15), (400, 0.1, 2, 20), (1000, 0.1, 1, 19)],
+    [(50, 0.1, 4, 37), (200, 0.1, 4, 20), (200, 0.4, 2, 18), (400, 0.1, 2, 20), (1000, 0.1, 1, 20)],
 )
 def test_a_small_file_gets_as_many_folds_as_the_time_allows(rows, step_seconds, folds, epochs):
     steps_per_epoch = math.ceil(rows / 16)
@@ -292,6 +293,19 @@ def test_the_score_that_suits_the_targets_picks_the_model(facts, score):
     assert chosen(held_out={"dev": 100}, **facts)["train.select"] == score
 
 
+def test_few_rows_get_a_deep_encoder_with_rates_that_suit_their_targets():
+    def recipe(keys=None, **facts):
+        values = chosen(keys, Machine(peak_operations=1e14), **facts)
+        name = values["model.name"].split("/")[1]
+        return name, values["train.learning_rate"], values["train.head_rate_factor"]
+
+    assert recipe(rows=200) == ("e5-small-v2", 4e-4, 2)
+    assert recipe(rows=200, record_share=1) == ("e5-small-v2", 1e-4, 5)
+    assert recipe({"train.learning_rate": 1e-3}, rows=200) == ("e5-small-v2", 1e-3, 1)
+    assert "multilingual" in recipe(rows=200, is_english=False)[0]
+    assert recipe(rows=2000) == ("bert-base-uncased", 1e-4, 1)
+
+
 def test_only_the_default_layout_trains_in_bfloat16_and_only_where_that_is_faster():
     fast, slow = (Machine(peak_operations=1e11, bfloat16_speedup=x) for x in (1.9, 1.0))
     assert chosen({}, fast)["train.dtype"] == "bfloat16"
@@ -308,7 +322,7 @@ def test_a_small_file_is_not_learnt_by_heart():
 
 def test_a_longer_run_has_more_shapes():
     counts = [recipe_of({"train.minutes": minutes}).bucket_count for minutes in (0.1, 5, 30, 600)]
-    assert counts == [1, 4, 9, 12]
+    assert counts == [1, 5, 8, 12]
     assert recipe_of().bucket_count == 4
     assert recipe_of({"train.steps": 20}).bucket_count == 1
     assert recipe_of({"model.name": BERT_BASE}, rows=100).bucket_count == 6
@@ -353,11 +367,11 @@ ROWS = {
 @pytest.mark.parametrize(
     ("kind", "letters", "phrases", "examples"),
     [
-        ("edits", False, False, "5,000"),
+        ("edits", False, False, "3,000"),
         ("reworded", False, False, "3,000"),
-        ("records", False, False, "5,000"),
-        ("spellings", True, False, "25,000"),
-        ("labels", False, False, "5,000"),
+        ("records", False, False, "3,000"),
+        ("spellings", True, False, "15,000"),
+        ("labels", False, False, "3,000"),
     ],
 )
 def test_real_rows_get_their_tokens(kind, letters, phrases, examples):

@@ -23,6 +23,7 @@ from bison_jax.serving import completions
 from bison_jax.serving.bodies import Completion
 from bison_jax.tasks.folds import fold_numbers
 from bison_jax.training import updating
+from bison_jax.training.running.optimizer import make_optimizer
 from bison_jax.training.running.trainer import Trainer
 
 ROW_COUNT = 96
@@ -224,11 +225,22 @@ def test_what_is_saved_of_the_sources_does_not_confirm_a_guess_at_one():
     assert familiarity.distances(taught[0]) > familiarity.distances(unseen).max()
 
 
-def test_a_fields_score_has_its_tokens_and_the_one_that_ended_it():
+def test_a_fields_score_is_that_of_its_own_tokens():
     fields = (Field(("a",), TEXT), Field((ANY_KEY,), KEY), Field((ANY_KEY,), TEXT))
     codes = [100, 1, 2, 101, 3, 102, 4, 100, 5]
     log_probs = [-(2.0**power) for power in range(10)]
     found = scores_by_key(
         ["a", "3", "b"], codes, log_probs, 100, Schema(fields), lambda x: str(x[0])
     )
-    assert found == {"a": -(15 + 128 + 256 + 512), "3": -(8 + 16 + 32 + 64 + 128), "b": -512}
+    assert found == {"a": -(7 + 128 + 256), "3": -(8 + 16 + 32 + 64), "b": -512}
+
+
+def test_only_the_heads_and_hints_get_the_higher_rate():
+    params = {part: {"weight": np.ones((2, 2))} for part in ("words", "layer_0", "pointer", "head")}
+
+    def updates(factor):
+        optimizer = make_optimizer(head_factor=factor)
+        found, _ = optimizer.update(params, optimizer.init(params), params)
+        return np.array([found[part]["weight"][0, 0] for part in params])
+
+    np.testing.assert_allclose(updates(5) / updates(1), [1, 1, 5, 5], rtol=1e-6)

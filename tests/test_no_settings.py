@@ -20,7 +20,7 @@ from bison_jax.scoring import accepting
 from bison_jax.scoring.sari import sari
 from bison_jax.tasks import load_splits
 from bison_jax.training import fitting, updating
-from bison_jax.training.choosing import encoders, folds, steps
+from bison_jax.training.choosing import encoders, profile, steps
 from bison_jax.training.choosing.facts import Timing
 from bison_jax.training.judging import report, selection
 from bison_jax.training.running import pace
@@ -122,7 +122,7 @@ def fitted(backbone, tmp_path_factory):
         for kind in encoders.ENCODERS:
             patch.setitem(encoders.ENCODERS, kind, (encoders.Encoder(str(backbone), 32, 2, 1),))
         patch.setattr(encoders, "_DROPOUT", 0.0)
-        patch.setattr(folds, "FEW_SOURCES", 0)
+        patch.setattr(profile, "FEW_SOURCES", 0)
         patch.setattr(pace, "time_steps", lambda *_: Timing(200, 0, 0, steps_per_epoch=23))
         model = bison_jax.fit(pairs, minutes=1000, workdir=workdir)
     return model, workdir

@@ -22,7 +22,7 @@ def test_an_edit_stays_the_same_edit_or_needs_none():
     for source, target in rows:
         assert [code for code in source[1:] if code != FILLER] == target
         assert (target[0], form_of(target[1]), form_of(target[2])) == (COMMON, 1, 0)
-    assert 0.08 < np.mean([FILLER not in source for source, _ in rows]) < 0.16
+    assert 0.1 < np.mean([FILLER not in source for source, _ in rows]) < 0.2
     assert 0.14 < np.mean([target[1] != names[0] for _, target in rows]) < 0.26
 
 

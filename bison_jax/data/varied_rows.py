@@ -19,7 +19,7 @@ Variation = Callable[[Row, int, np.random.Generator], Row]
 _Column = Sequence[Any]  # the codes of each text
 
 _ROWS_FOR_THE_POOL = 2000
-_SHARE_THAT_NEEDS_NO_EDIT = 0.12
+_SHARE_THAT_NEEDS_NO_EDIT = 0.15
 _SHARE_OF_RARE_WORDS_SWAPPED = 0.2
 _MAX_ROWS_OF_A_RARE_TOKEN = 2
 _SHARE_WITH_OTHER_LETTERS = 0.7

@@ -18,7 +18,7 @@ def scores_by_key(
     schema: Schema,
     decode: Callable[[list[int]], str],
 ) -> dict[str, float]:
-    """Returns for each key the sum over its tokens, and over those that ended its values.
+    """Returns for each key the sum over its own tokens.
 
     A key that was not written, but has a default, gets the closing token's.
     """
@@ -26,7 +26,7 @@ def scores_by_key(
     ends = [*starts[1:], len(codes)]
     entries = entries_of(codes, first_token, schema, decode)
 
-    indices_by_key: dict[str | int, set[int]] = {}
+    sums: dict[str | int, float] = {}
     spelt_key = ""
     for entry, start, end in zip(entries, starts, ends, strict=False):
         path = entry.field.path
@@ -34,10 +34,5 @@ def scores_by_key(
             spelt_key = entry.text
         if path:
             key = spelt_key if path[0] == ANY_KEY else path[0]
-            indices_by_key.setdefault(key, set()).update(range(start, end + 1))
-
-    scores = {}
-    for key in keys:
-        indices = indices_by_key.get(key, {len(codes)})
-        scores[key] = sum(log_probs[index] for index in sorted(indices))
-    return scores
+            sums[key] = sums.get(key, 0.0) + sum(log_probs[start:end])
+    return {key: sums.get(key, log_probs[len(codes)]) for key in keys}

@@ -529,17 +529,15 @@ class Records {
 
   // Returns pairs of a top-level key and its score, as records/field_scores.py explains.
   scoresByKey(keys, { codes, logProbs }) {
-    const indicesByKey = new Map();
+    const sums = new Map();
     let speltKey = "";
     for (const { field, start, codes: textCodes } of this.#entriesOf(codes)) {
       if (field.kind === "key" && field.path.length === 1) speltKey = this.codec.decode(textCodes);
       const key = field.path[0] === ANY_KEY ? speltKey : field.path[0];
-      const indices = indicesByKey.get(key) ?? new Set();
-      for (let index = start; index <= start + textCodes.length + 1; index++) indices.add(index);
-      indicesByKey.set(key, indices);
+      const own = logProbs.slice(start, start + 1 + textCodes.length);
+      sums.set(key, (sums.get(key) ?? 0) + sum(own));
     }
-    const scoreOf = (indices) => sum([...indices].map((index) => logProbs[index] ?? 0));
-    return keys.map((key) => [key, scoreOf(indicesByKey.get(key) ?? [codes.length])]);
+    return keys.map((key) => [key, sums.get(key) ?? logProbs[codes.length] ?? 0]);
   }
 
   textOf(codes) {

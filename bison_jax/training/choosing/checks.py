@@ -141,5 +141,7 @@ def _unused_by_run(config: Config, has_dev: bool) -> Iterator[_Unused]:
     is_baseline = not network_class(config.model.kind).has_placeholders
     if train.optimizer == "muon" and (config.model.lora_rank or is_baseline):
         yield ["train.optimizer"], "with LoRA or a baseline, which Adam trains"
+    if is_baseline:
+        yield ["train.head_rate_factor"], "on a baseline"
     if not has_dev:
         yield ["train.eval_every"], "without a dev set to score"

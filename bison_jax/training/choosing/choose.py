@@ -35,6 +35,7 @@ RULES: list[Callable[[Config, Facts], Iterable[Choice]]] = [
     tokens.varied_rows,
     tokens.length_limits,
     steps.batch_size,
+    steps.rates_for_few_rows,
     steps.learning_rate,
     steps.optimizer,
     steps.products,

@@ -1,6 +1,6 @@
 """These rules choose the encoder that `model.name=auto` stands for, and what suits it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from bison_jax.config import AUTO, BERT_BASE, Config, with_values
@@ -27,19 +27,26 @@ _E5 = "intfloat/e5-small-v2"
 _XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
 _MODERNBERT = "answerdotai/ModernBERT-base"
 
+_SENTENCE_WIDTH = 384  # of MiniLM and e5
+# These two are for records and for few rows, where what an encoder knows counts most.
+_DEEP_SENTENCE_ENCODERS = (
+    Encoder(_E5, width=384, layers=12, slot_layers=2),
+    Encoder(_MULTILINGUAL_MINILM, width=384, layers=12, slot_layers=2),
+)
+
 # For each kind of text, from the cheapest up. The very first one's tokeniser tells the kind.
 ENCODERS = {
     "English": (
         Encoder(SMALL_BERT, width=128, layers=2, slot_layers=2),
         Encoder(_MINILM, width=384, layers=3, slot_layers=1),
         Encoder(_MINILM, width=384, layers=6, slot_layers=2),
-        Encoder(_E5, width=384, layers=12, slot_layers=2),
+        _DEEP_SENTENCE_ENCODERS[0],
         Encoder(BERT_BASE, width=768, layers=12, slot_layers=12),
     ),
     "not English": (
         Encoder(_MULTILINGUAL_MINILM, width=384, layers=2, slot_layers=2),
         Encoder(_MULTILINGUAL_MINILM, width=384, layers=6, slot_layers=2),
-        Encoder(_MULTILINGUAL_MINILM, width=384, layers=12, slot_layers=2),
+        _DEEP_SENTENCE_ENCODERS[1],
         Encoder(_XLM_ROBERTA, width=768, layers=12, slot_layers=12),
     ),
     "long": (
@@ -53,7 +60,6 @@ _BERT_MAX_TOKENS = 510
 _ENOUGH_EPOCHS = 10
 _MIN_EXAMPLES = 2_500
 _MAX_EXAMPLES = 20_000
-_MAX_WIDTH_FOR_FEW_ROWS = 384
 # Pretraining helps little with letters, or with targets that have many tokens of their own. There
 # a small encoder that sees more examples does better.
 _EXAMPLES_FACTOR_FOR_LETTERS = 5
@@ -98,11 +104,7 @@ def encoder(config: Config, facts: Facts) -> Iterator[Choice]:
             yield _choice_of(candidates[-1], "the largest, as this is an accelerator", kind, trial)
         return
 
-    if facts.profile.source_count < folds.FEW_SOURCES:  # A wider one learns so few no better.
-        candidates = (
-            tuple(each for each in candidates if each.width <= _MAX_WIDTH_FOR_FEW_ROWS)
-            or candidates
-        )
+    candidates = tuple(_worth_trying(candidates, trial, facts))
     enough = _enough_examples(trial, facts, kind)
     # The timing may yet allow more folds, and must not change the encoder that was timed.
     models = folds.work_factor(folds.fewest_folds(facts)) if config.train.folds else 1
@@ -117,6 +119,15 @@ def encoder(config: Config, facts: Facts) -> Iterator[Choice]:
     yield _choice_of(chosen, why, kind, trial)
     yield from _dropout_for_many_epochs(seen[chosen], facts)
     yield from _larger_batch(config, chosen, seen[chosen], facts)
+
+
+def _worth_trying(candidates: Sequence[Encoder], trial: Config, facts: Facts) -> list[Encoder]:
+    """Leaves out the encoders that would gain nothing on these rows for the time that they take."""
+    if facts.profile.has_few_sources:  # A wider encoder learns them no better.
+        return [each for each in candidates if each.width <= _SENTENCE_WIDTH] or list(candidates)
+    if trial.data.records:
+        return list(candidates)
+    return [each for each in candidates if each not in _DEEP_SENTENCE_ENCODERS]
 
 
 def _with_the_smallest(config: Config, facts: Facts) -> Config:

@@ -11,7 +11,6 @@ from bison_jax.training.choosing import steps
 from bison_jax.training.choosing.facts import Facts, Timing
 from bison_jax.training.choosing.recipe import Choice
 
-FEW_SOURCES = 1500  # A twentieth of fewer is too small a dev set.
 _MIN_SOURCES_PER_FOLD = 2
 # The folds are to hold out this many sources in all, and the second number if time is short.
 _WANTED_HELD_OUT = 200
@@ -79,7 +78,8 @@ def _suits_folds(config: Config, facts: Facts) -> bool:
     wants_dev = train.select or train.patience or train.eval_every
     if not train.minutes or wants_dev or _obstacle(config, facts):
         return False
-    return _MIN_SOURCES_PER_FOLD * MIN_PARTS <= facts.profile.source_count < FEW_SOURCES
+    profile = facts.profile
+    return profile.has_few_sources and profile.source_count >= _MIN_SOURCES_PER_FOLD * MIN_PARTS
 
 
 def _check(config: Config, facts: Facts) -> None:

@@ -27,6 +27,7 @@ from bison_jax.text import fit, pieces, privacy
 from bison_jax.text.codes import token_of
 from bison_jax.training.start import backbone_name, effective_settings, start_folder
 
+FEW_SOURCES = 1500
 _SAMPLE_ROWS = 1000
 _SPECIAL_TOKENS_PER_TEXT = 2
 
@@ -188,6 +189,11 @@ class Profile:
     def source_count(self) -> int:
         """Returns how many distinct sources there are, in all splits."""
         return self.texts.source_count + sum(self.held_out.values())
+
+    @property
+    def has_few_sources(self) -> bool:
+        """Tells whether the training file is so small that a twentieth of it is no dev set."""
+        return self.texts.source_count < FEW_SOURCES
 
     def training_rows(self, config: Config) -> int:
         """Returns about how many rows the model trains on. With folds, those are all."""

@@ -18,15 +18,16 @@ _PAPER_RATE = 1e-4
 _PAPER_WIDTH = 768
 _PAPER_LAYERS = 12
 _RATE_FACTOR_FOR_LORA = 4  # A product of two small matrices moves more slowly than one matrix.
-_MAX_WIDTH_FOR_MUON = 128  # Muon's work grows with the cube of the width, a step's with the square.
+# The first of each pair is for the usual rate, and the second for the heads' on top of that.
+_RATE_FACTORS_FOR_FEW_RECORDS = (0.5, 5.0)
+_RATE_FACTORS_FOR_FEW_TEXTS = (2.0, 2.0)
+_MAX_WIDTH_OF_A_NARROW_ENCODER = 128
 _MIN_SPEEDUP_OF_BFLOAT16 = 1.4  # Less would be used up by rounding the operands.
 _MAX_CHARACTERS_OF_A_SHORT_TARGET = 30  # as the median
 
 MIN_TRAINING_SHARE = 0.2  # of the minutes, however long the start takes
 MAX_EPOCHS = 40  # Beyond them, a model only learns its rows by heart.
 _MIN_STEPS_OF_A_SMALL_FILE = 300
-MAX_EPOCHS_OF_A_WIDE_ENCODER = 20
-_MIN_STEPS_OF_A_WIDE_ENCODER = 150
 
 # These estimate the time that a run spends beside its steps.
 _COMPILATIONS_FOR_SCORING = 2  # in compilations of a train step, with those of second tries
@@ -72,7 +73,27 @@ def learning_rate(config: Config, facts: Facts) -> Iterator[Choice]:
     encoder = facts.profile.encoder(config)
     rate = usual_rate(encoder.width, encoder.layers, config.model.lora_rank)
     reason = "The paper's rate is raised for an encoder that is smaller than bert-base."
-    yield Choice({"train.learning_rate": rate}, reason)
+    yield Choice({"train.learning_rate": rate, "train.head_rate_factor": 1.0}, reason)
+
+
+def rates_for_few_rows(config: Config, facts: Facts) -> Iterator[Choice]:
+    """With few steps, the new weights must learn faster than the pretrained ones."""
+    encoder = facts.profile.encoder(config)
+    is_wide = encoder.width > _MAX_WIDTH_OF_A_NARROW_ENCODER
+    is_pretrained = config.model.kind == "bison" and config.model.pretrained and not facts.parent
+    if not (facts.profile.has_few_sources and is_wide and is_pretrained and is_one_stream(config)):
+        return
+    if config.train.learning_rate is not None:  # The two keys belong together.
+        return
+    if config.data.records:
+        encoder_factor, head_factor = _RATE_FACTORS_FOR_FEW_RECORDS
+        reason = "The encoder knows most of what few records need, so it changes slowly."
+    else:
+        encoder_factor, head_factor = _RATE_FACTORS_FOR_FEW_TEXTS
+        reason = "The encoder has few steps in which to learn to write, so they are larger."
+    rate = encoder_factor * usual_rate(encoder.width, encoder.layers, config.model.lora_rank)
+    values = {"train.learning_rate": to_two_digits(rate), "train.head_rate_factor": head_factor}
+    yield Choice(values, reason)
 
 
 def usual_rate(width: int, layers: int, lora_rank: int) -> float:
@@ -88,7 +109,8 @@ def to_two_digits(number: float) -> float:
 
 def optimizer(config: Config, facts: Facts) -> Iterator[Choice]:
     is_default_recipe = config.model.kind == "bison" and is_one_stream(config)
-    is_narrow = facts.profile.encoder(config).width <= _MAX_WIDTH_FOR_MUON
+    # Muon's work grows with the cube of the width, and a step's with the square.
+    is_narrow = facts.profile.encoder(config).width <= _MAX_WIDTH_OF_A_NARROW_ENCODER
     if is_default_recipe and is_narrow and not config.model.lora_rank:
         reason = "Muon learns faster than Adam, and costs so narrow an encoder little."
         yield Choice({"train.optimizer": "muon"}, reason)
@@ -184,9 +206,11 @@ def step_count(config: Config, facts: Facts) -> Iterator[Choice]:
 
 def useful_steps(config: Config, facts: Facts, timing: Timing) -> int:
     """Returns the steps beyond which a model only learns its rows by heart."""
-    if facts.profile.encoder(config).width <= _MAX_WIDTH_FOR_MUON:
-        return max(MAX_EPOCHS * timing.steps_per_epoch, _MIN_STEPS_OF_A_SMALL_FILE)
-    return max(MAX_EPOCHS_OF_A_WIDE_ENCODER * timing.steps_per_epoch, _MIN_STEPS_OF_A_WIDE_ENCODER)
+    steps = max(MAX_EPOCHS * timing.steps_per_epoch, _MIN_STEPS_OF_A_SMALL_FILE)
+    is_wide = facts.profile.encoder(config).width > _MAX_WIDTH_OF_A_NARROW_ENCODER
+    if is_wide and facts.profile.has_few_sources and not config.data.letters:
+        return steps // 2  # It learns so few rows sooner.
+    return steps
 
 
 def seconds_after_compiling(config: Config, facts: Facts, timing: Timing) -> float:

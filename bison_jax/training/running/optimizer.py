@@ -17,6 +17,7 @@ from jax import Array
 from bison_jax.config import TrainConfig
 from bison_jax.models import products
 from bison_jax.models.layers import TransformerConfig
+from bison_jax.training.running.trainable import is_of_the_encoder
 
 _MAX_INVERSE_SQRT_WARM_UP_STEPS = 8000
 
@@ -55,6 +56,7 @@ def make_optimizer(
     kind: str | None = "adam",
     is_held: np.ndarray | None = None,  # for each token's row, whether it stays as it is
     dtype: str = "float32",  # of Muon's products
+    head_factor: float = 1.0,  # for the updates of all but the encoder's own weights
 ) -> optax.GradientTransformation:
     """Returns an optimiser whose updates are still to be multiplied by minus the rate."""
     direction = optax.scale_by_adam(b1=_MOMENTUM, b2=0.999, eps=1e-6)
@@ -67,12 +69,23 @@ def make_optimizer(
         direction,
         optax.add_decayed_weights(weight_decay, _decay_mask),
         zero_held_rows,  # Nor may they decay.
+        _scale_heads(head_factor),
     )
 
 
 def _decay_mask(params: optax.Params) -> optax.Params:
     """Marks the weights that decay: all but the vectors, which are the biases and LayerNorm."""
     return jax.tree.map(lambda weight: weight.ndim > 1, params)
+
+
+def _scale_heads(factor: float) -> optax.GradientTransformation:
+    def scale(updates: Any, _: Any) -> Any:
+        return {
+            part: update if is_of_the_encoder(part) else optax.tree.scale(factor, update)
+            for part, update in updates.items()
+        }
+
+    return optax.identity() if factor == 1 else optax.stateless(scale)
 
 
 def _zero_held_rows(is_held: np.ndarray) -> optax.GradientTransformation:

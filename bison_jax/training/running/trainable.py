@@ -138,6 +138,11 @@ class Trainable:
         return {(*module_path, "update", "down"): down, (*module_path, "update", "up"): up}
 
 
+def is_of_the_encoder(part: str) -> bool:
+    """Tells whether a top-level part of the parameters is a layer or lies below them."""
+    return part.startswith("layer_") or part in _EMBEDDING_PARTS
+
+
 def join_params(trained: Params, fixed: Params) -> Params:
     """Returns the parameters as the train step runs them, with each update beside its matrix."""
     params = flatten_dict(fixed) | flatten_dict(trained)

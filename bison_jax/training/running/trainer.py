@@ -29,7 +29,8 @@ def make_step(
     train = config.train
     network = network.with_config(rematerialize=train.rematerialize, dense_dtype=train.dtype)
     dtype = train.dtype or network.config.dtype
-    optimizer = make_optimizer(train.weight_decay, train.optimizer, is_held, dtype)
+    head_factor = 1.0 if train.head_rate_factor is None else train.head_rate_factor
+    optimizer = make_optimizer(train.weight_decay, train.optimizer, is_held, dtype, head_factor)
     step = functools.partial(
         train_step,
         loss=functools.partial(network.loss, placeholders=config.placeholders),
