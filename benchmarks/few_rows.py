@@ -82,7 +82,7 @@ def _lines_of(
             if contender == "tagger" and not task.endswith("_json"):
                 cells.append("")
                 continue
-            seeds = range(arguments.seeds)
+            seeds = range(1, arguments.seeds + 1)
             runs = [_run(contender, task, contest, row_count, seed, arguments) for seed in seeds]
             score = statistics.mean(_percent(_are_right(run, dev)) for run in runs)
             scores.setdefault(contender, {})[row_count] = score

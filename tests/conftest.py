@@ -143,7 +143,7 @@ def paper(backbone, pairs, tmp_path_factory):
 
 @pytest.fixture
 def script_scores(monkeypatch):
-    """Makes `chrf` and `bleu_4` of pairs these values, in turn, and lists the outputs scored."""
+    """Makes three scores of pairs these values, in turn, and lists the outputs scored."""
 
     def script(*values):
         scores, scored = iter(values), []
@@ -151,7 +151,7 @@ def script_scores(monkeypatch):
         def metrics(outputs, references):
             scored.append(outputs)
             return bleu.token_scores(outputs, references) | dict.fromkeys(
-                ("chrf", "bleu_4"), next(scores)
+                ("chrf", "bleu_4", "exact_match"), next(scores)
             )
 
         monkeypatch.setitem(TASKS, "pairs", dataclasses.replace(TASKS["pairs"], metrics=metrics))

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, SPECIAL
 
 import bison_jax
-from benchmarks import arithmetic, comparison, confidence, ours, workload
+from benchmarks import arithmetic, comparison, confidence, few_rows, ours, workload
 from bison_jax.data.examples import Example
 from bison_jax.decoding import guessing
 from bison_jax.inference.jobs import Job
@@ -70,6 +70,14 @@ def test_a_cell_of_the_comparison_scores_what_its_entry_wrote():
     assert comparison.cell(halved._replace(outputs=gold[:1]), dev, "sacrebleu").startswith(
         "100.0 in"
     )
+
+
+def test_the_cells_on_confidence_count_the_sure_outputs_that_are_right():
+    dev = [[Example("", "a")]] * 4
+    written = [("a", 0.9, False), ("b", 0.9, False), ("a", 0.6, False), (None, None, True)]
+    rows = [dict(zip(("output", "p_correct", "unfamiliar"), row, strict=True)) for row in written]
+    cells = few_rows.confidence_cells([{"minutes": 3, "outputs": rows}], dev)
+    assert cells == ["3.0", "60.0", "50%", "50%", "25.0%"]
 
 
 def test_each_row_of_the_confidence_table_scores_its_strategy(

@@ -322,7 +322,7 @@ def test_a_small_file_is_not_learnt_by_heart():
 
 def test_a_longer_run_has_more_shapes():
     counts = [recipe_of({"train.minutes": minutes}).bucket_count for minutes in (0.1, 5, 30, 600)]
-    assert counts == [1, 5, 8, 12]
+    assert counts == [1, 5, 9, 12]
     assert recipe_of().bucket_count == 4
     assert recipe_of({"train.steps": 20}).bucket_count == 1
     assert recipe_of({"model.name": BERT_BASE}, rows=100).bucket_count == 6

@@ -45,7 +45,7 @@ def test_generate_writes_a_row_per_row_in_order(trained, tmp_path, command):
     assert [(row["id"], row["source"]) for row in written] == rows[1:]
     assert [row["truncated"] for row in written] == [False, True, False, False]
     fields = ["id", "source", "output", "token_ids", "order", "truncated", "finished", "p_correct"]
-    assert list(written[0]) == fields
+    assert list(written[0]) == [*fields, "unfamiliar"]
     assert records(command(*arguments, "--limit", 3)[1]) == written[:3]
     (single,) = records(command("generate", "--model", trained / "model", "--text", "a b c")[1])
     assert single | {"id": "007"} == written[0]

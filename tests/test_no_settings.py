@@ -44,14 +44,14 @@ def test_train_goes_from_a_file_to_a_report_with_nothing_but_the_minutes(tmp_pat
     file = write_table(tmp_path / "pairs.csv", [("source", "target"), *pairs])
     status, results, log = command("train", file, "--minutes", 0.25, "--workdir", tmp_path / "run")
     assert status == 0, log
-    assert f"with records as targets. The encoder is {TINY}" in log
+    assert f"The encoder is {TINY}" in log
     assert "The targets are records" in log
-    assert "To use it: bison-jax generate" in log
+    assert "To use it: bison-jax generate" in log and len(log.splitlines()) < 45
 
-    planned = int(re.search(r"0\.25 minutes allow (\d+) steps", log)[1])
+    planned = int(re.search(r"Training (\d+) steps", log)[1])
     config = json.loads((tmp_path / "run/config.json").read_text())
     assert config["train"]["steps"] == planned == logged(tmp_path / "run")[-1]["step"]
-    assert json.loads(results).keys() == {"dev", "test"}
+    assert json.loads(results).keys() == {"dev"} and json.loads(results)["dev"]["folds"] == 2
     assert bison_jax.load(tmp_path / "run").codec.json_keys == ("first_word", "last_word")
 
 

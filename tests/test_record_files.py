@@ -154,14 +154,14 @@ def test_the_scores_say_which_fields_go_wrong_and_what_they_are_taken_for():
 def table_bytes(ending):
     table = table_for(f"out{ending}")
     table.fields = ["zip", "n"]
-    about = {"p_correct": 0.5, "finished": True, "truncated": False}
+    about = {"p_correct": 0.5, "unfamiliar": False, "finished": True, "truncated": False}
     written = '{"zip": "0042", "n": 1.50, "=to": ["é"]}'
     table.add(Example("", cells={"zip": "=A1"}), about | {"output": written, "value": {}})
     table.add(Example("", cells={"zip": "+49 30"}), about | {"output": None, "error": "Too long."})
     return io.BytesIO(table.to_bytes())
 
 
-HEADER = ["zip", "zip (model)", "n", "=to", "p_correct", "error"]
+HEADER = ["zip", "zip (model)", "n", "=to", "p_correct", "unfamiliar", "error"]
 
 
 def test_a_workbook_keeps_text_as_text():
@@ -169,19 +169,19 @@ def test_a_workbook_keeps_text_as_text():
     assert [cell.value for cell in header] == HEADER
     assert [cell.value for cell in first[:5]] == ["=A1", "0042", 1.5, '["é"]', 0.5]
     assert header[3].data_type == first[0].data_type == first[1].data_type == "s"
-    assert second[5].value == "Too long."
+    assert second[6].value == "Too long."
 
 
 @pytest.mark.parametrize(("ending", "delimiter"), [(".csv", ","), (".TSV", "\t")])
 def test_a_csv_file_has_no_cell_that_a_spreadsheet_would_run(ending, delimiter):
     text = io.TextIOWrapper(table_bytes(ending), "utf-8-sig")
     header, first, second = csv.reader(text, delimiter=delimiter)
-    assert (header[3], first) == ("'=to", ["'=A1", "0042", "1.50", '["é"]', "0.5", ""])
-    assert second == ["+49 30", "", "", "", "0.5", "Too long."]
+    assert (header[3], first) == ("'=to", ["'=A1", "0042", "1.50", '["é"]', "0.5", "false", ""])
+    assert second == ["+49 30", "", "", "", "0.5", "false", "Too long."]
 
 
 def test_a_parquet_file_has_types_and_any_other_ending_is_refused():
     first, _ = pyarrow.parquet.read_table(table_bytes(".parquet")).to_pylist()
-    assert first == dict(zip(HEADER, ["=A1", "0042", 1.5, '["é"]', 0.5, None], strict=True))
+    assert first == dict(zip(HEADER, ["=A1", "0042", 1.5, '["é"]', 0.5, False, None], strict=True))
     with pytest.raises(UserError, match=r"must end in \.jsonl"):
         table_for("out.xls")

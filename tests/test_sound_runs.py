@@ -97,8 +97,8 @@ def test_other_weights_of_the_backbone_are_refused(config, backbone, tmp_path):
 
 
 def test_a_run_keeps_the_score_that_picked_its_model(config, trained, monkeypatch):
-    monkeypatch.setitem(TASKS, "pairs", replace(TASKS["pairs"], selection="exact_match"))
-    assert identity.saved_recipe(epath.Path(trained), config).config.train.select == "chrf"
+    monkeypatch.setitem(TASKS, "pairs", replace(TASKS["pairs"], selection="bleu_4"))
+    assert identity.saved_recipe(epath.Path(trained), config).config.train.select == "exact_match"
 
 
 def test_decisions_are_refused_in_any_layout_whose_source_sees_the_slots(config, monkeypatch):
