@@ -19,6 +19,7 @@ from bison_jax.errors import Stopped
 from bison_jax.inference.familiarity import Familiarity
 from bison_jax.records.field_scores import scores_by_key
 from bison_jax.records.schema import ANY_KEY, KEY, TEXT, Field, Schema
+from bison_jax.scoring.tally import interval_of_a_share
 from bison_jax.serving import completions
 from bison_jax.serving.bodies import Completion
 from bison_jax.tasks.folds import fold_numbers
@@ -103,7 +104,7 @@ def test_an_unfamiliar_source_keeps_its_output_and_has_no_chance(folded, tmp_pat
     (generation,) = bison_jax.load(folded[0]).generate([odd])
     assert (generation.unfamiliar, generation.p_correct) == (True, 0)
     assert generation.p_fields == dict.fromkeys(generation.value, 0) != {}
-    assert sum(row["unfamiliar"] for row in predictions_in(folded[0])) == 2  # 3% of 48
+    assert sum(row["unfamiliar"] for row in predictions_in(folded[0])) == 1  # 3% of 48
 
     flags = ("--model", folded[0], "--text", odd)
     assert json.loads(command("generate", *flags)[1])["unfamiliar"] is True
@@ -136,8 +137,11 @@ def test_the_server_says_how_far_to_trust_an_answer(folded):
 def test_the_report_gives_an_interval_and_says_what_would_help(folded, command):
     _, said, _ = command("train", "--workdir", folded[0], "--summary")
     said = " ".join(said.split())
-    low, high = json.loads((folded[0] / "results.json").read_text())["dev"]["intervals"][
-        "exact_match"
+    results = json.loads((folded[0] / "results.json").read_text())
+    low, high = interval_of_a_share(results["dev"]["exact_match"], 48)
+    assert [interval_of_a_share(100, 96), interval_of_a_share(50, 100)] == [
+        [96.15, 100],
+        [40.38, 59.62],
     ]
     assert f"exact_match would likely lie between {low:.0f} and {high:.0f}." in said
     assert "On 48 held-out examples" in said and "More minutes would not help" in said

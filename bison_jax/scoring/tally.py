@@ -11,6 +11,7 @@ References = Sequence[Sequence[str]]  # for each example, its gold texts
 _RESAMPLE_COUNT = 1000
 _RESAMPLE_SEED = 0  # It is fixed, so that two tallies of the same examples get the same resamples.
 _INTERVAL_PERCENTILES = (2.5, 97.5)
+_NORMAL_QUANTILE = 1.96  # at the upper one
 
 
 class Tally(NamedTuple):
@@ -38,6 +39,15 @@ def combine(first: Tally, second: Tally) -> Tally:
 def intervals(tally: Tally) -> Scores:
     """Returns the 95% bootstrap interval of each score."""
     return {name: _interval(values) for name, values in _resample_scores(tally).items()}
+
+
+def interval_of_a_share(percentage: float, count: int) -> list[float]:
+    """Returns Wilson's 95% interval for a percentage of so many examples."""
+    share = percentage / 100
+    added = _NORMAL_QUANTILE**2 / count
+    centre = (share + added / 2) / (1 + added)
+    half_width = np.sqrt(added * share * (1 - share) + added**2 / 4) / (1 + added)
+    return [_round(100 * (centre - half_width)), _round(100 * (centre + half_width))]
 
 
 def difference(first: Tally, second: Tally) -> Scores:

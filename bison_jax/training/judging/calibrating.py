@@ -18,8 +18,8 @@ from bison_jax.scoring import records
 from bison_jax.scoring.bleu import normalize_texts
 from bison_jax.scoring.overlap import is_exact
 
-FLAGGED_PERCENT = 3  # of the held-out sources count as unfamiliar
-MAX_TRAINING_SOURCES = 600  # that familiarity is measured on
+_FLAGGED_PERCENT = 3  # of the held-out sources count as unfamiliar
+_MAX_TRAINING_SOURCES = 600  # that familiarity is measured on
 _MIN_HELD_OUT_SOURCES = 40
 
 
@@ -52,7 +52,7 @@ def familiarity_of(
     model: Model, decoder: Decoder, rows: Sequence[Group], at_once: int
 ) -> Familiarity:
     """Describes the training sources. As many `at_once` as a scoring has need no new program."""
-    stride = math.ceil(len(rows) / MAX_TRAINING_SOURCES)
+    stride = math.ceil(len(rows) / _MAX_TRAINING_SOURCES)
     sources = [group[0].source for group in rows[::stride]]
     states = []
     for start in range(0, len(sources), at_once):
@@ -71,7 +71,8 @@ def distances_of(
 
 
 def with_threshold(familiarity: Familiarity, held_out_distances: Sequence[float]) -> Familiarity:
-    threshold = np.percentile(held_out_distances, 100 - FLAGGED_PERCENT)
+    # By this method, new sources are flagged at that rate however few the held-out ones are.
+    threshold = np.percentile(held_out_distances, 100 - _FLAGGED_PERCENT, method="weibull")
     return familiarity._replace(threshold=float(threshold))
 
 

@@ -15,7 +15,7 @@ from bison_jax.runtime.log import printable
 from bison_jax.runtime.storage import read_json, read_json_lines
 from bison_jax.scoring import records
 from bison_jax.scoring.overlap import is_exact
-from bison_jax.scoring.tally import Scores
+from bison_jax.scoring.tally import Scores, interval_of_a_share
 from bison_jax.training import updating
 from bison_jax.training.judging import selection
 from bison_jax.training.running.history import History
@@ -153,6 +153,8 @@ def _change(age: str, before: Scores, after: Scores, main_score: str) -> Iterato
 
 def _sentences_on_trust(scores: Scores, main_score: str, split: str) -> Iterator[str]:
     interval = scores.get("intervals", {}).get(main_score)
+    if main_score == "exact_match":  # A bootstrap would give 100 to 100 if all are right.
+        interval = interval_of_a_share(scores[main_score], scores["examples"])
     if interval:
         low, high = interval
         yield f"On more such rows, {main_score} would likely lie between {low:.0f} and {high:.0f}."
