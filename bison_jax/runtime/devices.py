@@ -31,7 +31,8 @@ _MIN_COMPILE_SECONDS_TO_CACHE = 0.2
 # `peak_operations` takes the fastest of a few products of square matrices.
 _TIMED_SIZE_ON_CPUS = 768
 _TIMED_SIZE_ON_ACCELERATORS = 8192
-_TIMED_PRODUCTS = 8
+_TIMED_PRODUCTS_ON_CPUS = 50  # Each is so brief that a few in a row may all be disturbed.
+_TIMED_PRODUCTS_ON_ACCELERATORS = 8
 
 
 # Starting.
@@ -173,7 +174,8 @@ def peak_operations(dtype: str) -> float:
     def run_once() -> None:
         multiply(matrix, matrix).block_until_ready()
 
-    seconds = min(timeit.repeat(run_once, number=1, repeat=_TIMED_PRODUCTS))
+    repeats = _TIMED_PRODUCTS_ON_CPUS if is_cpu else _TIMED_PRODUCTS_ON_ACCELERATORS
+    seconds = min(timeit.repeat(run_once, number=1, repeat=repeats))
     operations = 2 * size**3
     # A host's CPU devices share its cores, so they count as one.
     processor_count = hosts.count() if is_cpu else all_device_count()
