@@ -248,3 +248,13 @@ def test_only_the_heads_and_hints_get_the_higher_rate():
         return np.array([found[part]["weight"][0, 0] for part in params])
 
     np.testing.assert_allclose(updates(5) / updates(1), [1, 1, 5, 5], rtol=1e-6)
+
+
+def test_a_rare_kind_of_source_is_familiar_and_a_single_one_is_not():
+    generator = np.random.default_rng(0)
+    states = generator.normal(size=(320, 64))
+    states[:12, 0] += 30  # six of them are taught
+    states[12:14, 1] += 30  # and one of these
+    familiarity = Familiarity.of(states[::2])
+    distances = familiarity.distances(states[1::2])
+    assert distances[:6].max() < 2 * distances[7:].max() < distances[6]

@@ -14,8 +14,8 @@ import numpy as np
 _SOURCES_PER_DIRECTION = 6
 _MAX_DIRECTIONS = 64
 _SHRINKAGE = 0.1  # This share of the mean variance is added in every direction.
-# The most distant sources are left out, or a direction might be that of a single one.
-_TRIMMED_PERCENT = 5
+# A direction would give one or two sources away if they had more than this share of its variance.
+_MAX_SHARE_OF_TWO_SOURCES = 0.5
 _SAVED_DECIMALS = 4
 
 
@@ -28,18 +28,18 @@ class Familiarity(NamedTuple):
     @classmethod
     def of(cls, states: np.ndarray) -> "Familiarity":
         """Describes the states [N, H] of the training sources. The threshold is left to be set."""
-        spreads = np.linalg.norm(states - states.mean(axis=0), axis=1)
-        states = states[spreads <= np.percentile(spreads, 100 - _TRIMMED_PERCENT)]
         source_count, width = states.shape
         centre = states.mean(axis=0)
-        _, singular_values, directions = np.linalg.svd(states - centre, full_matrices=False)
+        loadings, singular_values, directions = np.linalg.svd(states - centre, full_matrices=False)
+        variances = singular_values**2 / source_count
 
         count = min(source_count // _SOURCES_PER_DIRECTION, width // 2, _MAX_DIRECTIONS)
-        variances = singular_values**2 / source_count
+        share_of_two = np.sort(loadings[:, :count] ** 2, axis=0)[-2:].sum(axis=0)
+        kept = np.flatnonzero(share_of_two <= _MAX_SHARE_OF_TWO_SOURCES)
         added = _SHRINKAGE * variances.sum() / width + 1e-12
         variance = variances[count:].sum() / (width - count) + added
-        scales = np.sqrt(np.maximum(1 - variance / (variances[:count] + added), 0))
-        return cls(centre, scales[:, None] * directions[:count], float(variance))
+        scales = np.sqrt(np.maximum(1 - variance / (variances[kept] + added), 0))
+        return cls(centre, scales[:, None] * directions[kept], float(variance))
 
     def distances(self, states: np.ndarray) -> np.ndarray:
         """Returns the squared distance of each of the states [..., H]."""

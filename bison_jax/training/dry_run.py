@@ -19,6 +19,7 @@ from bison_jax.runtime.log import printable
 from bison_jax.training import updating
 from bison_jax.training.choosing.choose import choose
 from bison_jax.training.choosing.facts import Facts, gather_facts
+from bison_jax.training.choosing.folds import work_factor
 from bison_jax.training.choosing.recipe import Recipe
 from bison_jax.training.judging.scorer import held_out_of
 from bison_jax.training.running import pace
@@ -132,9 +133,11 @@ def _expected_time(given: Config, facts: Facts, run: Prepared, started: float) -
     network = run.model.network
     trainer = Trainer(run.config, network, run.batches, run.start.initial_params(), run.trainable)
     timing = pace.time_steps(trainer, given.train.minutes, started)
-    steps = trainer.total_steps
+    config = run.config
     if run.recipe.needs_timing:
-        steps = choose(given, *facts.with_timing(timing)).config.train.steps or steps
+        config = choose(given, *facts.with_timing(timing)).config
+    steps = config.train.steps or trainer.total_steps
+    steps = round(steps * work_factor(config.train.folds or 0))
     total = datetime.timedelta(seconds=round(steps * timing.step_seconds))
     yield (
         f"\nExpected time: {total} ({total.total_seconds() / 3600:.1f} hours) for {steps} steps "

@@ -1,6 +1,5 @@
 """Held-out examples show how far to trust a model's outputs, and which sources are unfamiliar."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -52,8 +51,11 @@ def familiarity_of(
     model: Model, decoder: Decoder, rows: Sequence[Group], at_once: int
 ) -> Familiarity:
     """Describes the training sources. As many `at_once` as a scoring has need no new program."""
-    stride = math.ceil(len(rows) / _MAX_TRAINING_SOURCES)
-    sources = [group[0].source for group in rows[::stride]]
+    # An update's new sources are sampled apart, or too few of them would count.
+    sources = []
+    for is_new in (False, True):
+        alike = [group[0].source for group in rows if group[0].is_new == is_new]
+        sources += alike[:: 1 + len(alike) // _MAX_TRAINING_SOURCES]
     states = []
     for start in range(0, len(sources), at_once):
         part = sources[start : start + at_once]

@@ -143,6 +143,8 @@ def _parents_dev(run: Prepared) -> tuple[list[Group], list[str]]:
         return [], []
     if run.config.train.update:  # An update has them among its own.
         return [], []
+    if parent.statistics.has_folds:  # It has learnt them, and others wrote its outputs.
+        return [], []
     return hosts.on_first(parent.dev_examples)()
 
 
