@@ -25,7 +25,7 @@ class Tagger:
     def __init__(self, train: list[tuple[str, str]], name: str = "intfloat/e5-small-v2") -> None:
         self.tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
         encoder: Any = transformers.AutoModel.from_pretrained(name)
-        are_copied = collections.defaultdict(list)
+        are_copied: dict[str, list[bool]] = collections.defaultdict(list)
         values: dict[str, set[str]] = collections.defaultdict(set)
         for source, target in train:
             for key, value in json.loads(target).items():
@@ -102,7 +102,7 @@ class Tagger:
         return tags
 
     def _tagged_values(self, source: str, tags: list[int], spans: list[_Span]) -> dict[str, Any]:
-        found = collections.defaultdict(list)
+        found: dict[str, list[list[int]]] = collections.defaultdict(list)
         previous = None
         for tag, (start, end) in zip(tags, spans, strict=True):
             key = self._tagged[(tag - 1) // 2] if tag != _OUTSIDE and end > start else None

@@ -5,7 +5,8 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from bison_jax.config import Config
+from bison_jax.config import ORDERS, Config
+from bison_jax.errors import check_choice
 from bison_jax.training import configs
 
 if TYPE_CHECKING:
@@ -40,24 +41,29 @@ def fit(
     dev: Any = None,
     update: str | os.PathLike[str] | None = None,
     keep_empty_targets: bool = False,
+    order: str | None = None,
 ) -> "Model":
     """Trains the best model that this machine can in this many minutes, and logs how good it is.
 
     `pairs` and `dev` are a path, a list of pairs or of dicts, a DataFrame or a Dataset. `source`
     and `target` name columns, or `fields` those that make up a record. `lists="answer"` takes a
     list of texts as one answer. `update` names a run that is to keep what it knew. With
-    `keep_empty_targets`, an empty target means that the right answer is nothing.
+    `keep_empty_targets`, an empty target means that the right answer is nothing. With
+    `order="any"` the model looks ahead, and is not bound to write from left to right.
     """
     started = time.monotonic()
     from bison_jax.training import fitting
 
-    settings = {
+    settings: dict[str, object] = {
         "data.source": source,
         "data.target": target,
         "data.fields": fields,
         "data.lists": lists,
         "data.keep_empty_targets": keep_empty_targets or None,  # None leaves it to a parent.
     }
+    if order is not None:
+        check_choice("order", order, ORDERS)
+        settings |= ORDERS[order]
     rows = {"train": pairs, "dev": dev}
     trained = fitting.train(rows, settings, minutes, workdir, update, started)
     return load(trained)

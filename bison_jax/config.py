@@ -26,6 +26,21 @@ Cut = Literal["nothing", "sources", "targets", "both"]
 # A source has a chat's last message, and with it the system message, the earlier turns, or both.
 ChatParts = Literal["last", "system", "turns", "all"]
 Lists = Literal["answer", "references"]
+# These keys give a model the order of `--order` and of `fit`.
+ORDERS: dict[str, dict[str, object]] = {
+    "left_to_right": {
+        "model.layout": "stream",
+        "placeholders.std": 0.6,
+        "placeholders.suffix": 0.5,
+        "decode.strategy": "left_to_right",
+    },
+    "any": {
+        "model.layout": "any",
+        "placeholders.std": 0.3,
+        "placeholders.suffix": 0.2,
+        "decode.strategy": "left_to_right,highest_probability",
+    },
+}
 
 _MAX_SEED = 2**31 - 1
 _INTEGER_LIMIT = 2**63
@@ -126,8 +141,10 @@ class DataConfig(_Section):
     cut: Cut | None = None  # the texts that are cut to their limit; unset: those whose limit is set
     keep_source: Literal["auto", "start", "end"] = "auto"  # what stays of a source that is cut
     every_turn: bool = False  # DailyDialog: trains on each turn, not only the last
+    size: int | None = _setting(None, low=1)  # Sudoku: the cells of a row; unset: 6
+    clues: int | None = _setting(None, low=1)  # Sudoku: the given cells; unset: by the size
     eval_limit: int | None = _setting(None, low=0)  # unset scores all examples, and 0 skips scoring
-    seed: int = _setting(0, low=0, high=_MAX_SEED)  # draws ShARC's dev rules and the demo's data
+    seed: int = _setting(0, low=0, high=_MAX_SEED)  # draws ShARC's dev rules, and made-up data
     exact_text: bool = True  # gives tokens their case and spacing, and bytes for all else
     marks: bool | None = None  # exact text as in format 3; unset: only after such a parent
     records: bool | None = None  # a token for each field of JSON; unset: chosen by the data
@@ -151,6 +168,8 @@ class PlaceholdersConfig(_Section):
     std: float = _setting(0.6, low=0)
     loss_on: Literal["all", "hidden"] = "hidden"
     suffix: float = _setting(0.5, low=0, high=1)  # the share of examples that hide a suffix instead
+    # In any order, this share of the placeholders that stand beside no token carries a loss.
+    far_share: float | None = _setting(None, low=0, high=1)
 
 
 @dataclass
@@ -194,9 +213,13 @@ class TrainConfig(_Section):
 class DecodeConfig(_Section):
     """Says how the model generates."""
 
-    strategy: str = "left_to_right"
+    strategy: str = "left_to_right"  # or several with commas between them, of which dev picks one
     batch_size: int | None = _setting(None, low=1, free=True)  # unset: chosen by the device
     show: int = _setting(0, low=0, free=True)  # held-out answers that `train` prints step by step
+
+    @property
+    def strategies(self) -> list[str]:
+        return [name.strip() for name in self.strategy.split(",")]
 
 
 @dataclass

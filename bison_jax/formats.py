@@ -76,7 +76,10 @@ _ADDED_KEYS: dict[int, dict[str, dict[str, Any]]] = {
             "keep_empty_targets": False,
             "fields": None,
             "lists": None,
+            "size": None,
+            "clues": None,
         },
+        "placeholders": {"far_share": None},
         "train": {"dtype": None},
     },
 }

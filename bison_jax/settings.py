@@ -48,6 +48,7 @@ class Settings:
     @classmethod
     def from_config(cls, config: Config) -> "Settings":
         values = values_of(config)
+        values["decode.strategy"] = config.decode.strategies[0]
         return cls(**{name: values[key] for name, key in CONFIG_KEYS.items()})
 
     @property

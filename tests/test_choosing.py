@@ -30,6 +30,8 @@ FACTS = {
     "median_target_words": 12,
     "distinct_target_share": 1.0,
     "targets_are_edits": True,
+    "are_of_few_symbols": False,
+    "targets_have_fixed_places": False,
     "is_english": True,
     "uncopied_share": 0.1,
     "uncopied_per_target": 1.5,
@@ -380,6 +382,22 @@ def test_real_rows_get_their_tokens(kind, letters, phrases, examples):
     assert (recipe.config.data.letters, recipe.config.data.phrases) == (letters, phrases)
     assert recipe.config.data.records == (kind == "records")
     assert any(f"can see {examples} examples" in choice.reason for choice in recipe.choices)
+
+
+@pytest.mark.parametrize(
+    ("facts", "keys", "pointer", "far_share"),
+    [
+        ({}, {}, True, 0.1),
+        ({"targets_have_fixed_places": True}, {}, True, 0.1),  # Word pieces differ in length.
+        ({"are_of_few_symbols": True}, {}, False, 0.1),
+        ({"are_of_few_symbols": True, "targets_have_fixed_places": True}, {}, False, 1.0),
+        ({"are_of_few_symbols": True}, {"placeholders.far_share": 0.5}, True, 0.5),
+    ],
+)
+def test_in_any_order_the_texts_choose_the_pointer_and_the_loss(facts, keys, pointer, far_share):
+    values = chosen({"model.layout": "any"} | keys, **facts)
+    assert (values["model.pointer"], values["placeholders.far_share"]) == (pointer, far_share)
+    assert values["data.letters"] == facts.get("are_of_few_symbols", False)
 
 
 def test_real_rows_show_their_language_and_their_length():

@@ -17,7 +17,7 @@ def test_the_papers_configs_have_the_papers_values(name, expected):
     keys = "train.epochs train.learning_rate train.batch_size"
     keys += " data.max_source_length data.max_target_length"
     assert operator.attrgetter(*keys.split())(config) == expected
-    assert dataclasses.astuple(config.placeholders) == ("gaussian", 0.5, 0.6, "all", 0)
+    assert dataclasses.astuple(config.placeholders) == ("gaussian", 0.5, 0.6, "all", 0, None)
     model = config.model
     assert (model.layout, model.pointer, model.vocabulary, model.dropout) == (
         "full",

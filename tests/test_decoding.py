@@ -52,7 +52,11 @@ def plain_decode(logits_of, name, block_size=T):
             covered = [covered[(-p * np.log(p + 1e-300)).sum(-1)[covered].argmin()]]
         elif name.startswith("confidence"):
             threshold = float(name.partition("@")[2] or 0.9)
-            covered = [i for i in covered if p[i].max() > threshold] or covered[:1]
+            surest = covered[p[covered].max(-1).argmax()]
+            covered = [i for i in covered if p[i].max() > threshold] or [surest]
+        elif name == "margin":
+            second, best = np.sort(p[covered])[:, -2:].T
+            covered = [covered[(best - second).argmax()]]
         elif name != "one_step_greedy":
             covered = [covered[-1 if name == "right_to_left" else 0]]
         for i in covered:
@@ -110,9 +114,9 @@ def test_order_counts_steps_spent_on_slots_that_were_dropped_later():
     assert run_scripts([SCRIPTS["second sep further left"]], strategy) == [([1, 2], [3, 2])]
 
 
-def test_confidence_uncovers_all_that_is_sure_or_else_the_leftmost():
+def test_confidence_uncovers_all_that_is_sure_or_else_the_surest():
     # Leads of 5 and 6 are probabilities of 0.87 and 0.95.
-    for name, order in (("confidence", [1, 0, 2, 3, 4, 5]), ("confidence@0.8", [1, 0, 2, 0, 3, 4])):
+    for name, order in (("confidence", [4, 0, 2, 1, 5, 3]), ("confidence@0.8", [3, 0, 1, 0, 4, 2])):
         assert run_scripts([SCRIPTS["no sep"]], name)[0][1] == order
 
 

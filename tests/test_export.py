@@ -20,9 +20,9 @@ from support import CASES, MULTILINGUAL, ROOT, TEXT, TINY, need, python
 
 import bison_jax
 from bison_jax.config import with_values
-from bison_jax.decoding import rules
 from bison_jax.exporting import bundling, greedy
 from bison_jax.exporting import folder as exporting
+from bison_jax.exporting.computing import FUNCTION_RULES
 from bison_jax.inference.calibration import Calibration
 from bison_jax.inference.chances import Confidence
 from bison_jax.text import strict_json
@@ -333,7 +333,7 @@ def test_the_command_checks_itself_and_keeps_no_wrong_export(
     assert int8_bytes < 0.7 * float32_bytes
 
     # 3. A graph that computes something else leaves no folder.
-    monkeypatch.setattr(rules, "row_log_softmax", lambda x: jax.nn.log_softmax(-abs(x)))
+    monkeypatch.setitem(FUNCTION_RULES, "gelu", FUNCTION_RULES["row_log_softmax"])
     status, _, log = export(trained, "wrong")
     assert status == 1
     assert "was not kept" in log

@@ -128,7 +128,7 @@ def test_both_exported_programs_have_the_same_confidence(folded, tmp_path):
 def test_the_server_says_how_far_to_trust_an_answer(folded):
     model, sources = bison_jax.load(folded[0]), ["k ? it ] l", "a b c d e"]
     odd, usual = model.generate(sources)
-    engine = mock.Mock(model=model, generate=mock.AsyncMock(return_value=[[odd], [usual]]))
+    engine = mock.Mock(model=model, answer=mock.AsyncMock(return_value=[[odd], [usual]]))
     answer = asyncio.run(completions.complete(engine, "any", Completion(prompt=sources)))
     assert answer["bison"] == {"p_correct": 0, "unfamiliar": True, "answered_by": "model"}
     assert answer["choices"][1]["bison"]["p_correct"] == usual.p_correct > 0

@@ -73,7 +73,7 @@ def suffix_draws(share, block_size, tokens=10):
             layout=layout,
         )
 
-    hidden, carries_loss = map(np.asarray, jax.jit(jax.vmap(one))(jax.random.split(KEY, 20_000)))
+    hidden, carries_loss, _ = jax.device_get(jax.jit(jax.vmap(one))(jax.random.split(KEY, 20_000)))
     assert hidden[:, tokens:].all()
     assert not carries_loss[:, tokens + 1 :].any()
     np.testing.assert_array_equal(carries_loss[:, :tokens], hidden[:, :tokens])

@@ -39,7 +39,7 @@ def test_a_released_model_writes_the_same_tokens(run):
     model, wanted = bison_jax.load(f"{run}/model"), expected(run)
     for call, outputs in zip(record.calls(run), wanted["outputs"], strict=True):
         if not can_follow(model, call):
-            with pytest.raises(bison_jax.UserError, match="layout=full"):
+            with pytest.raises(bison_jax.UserError, match="--order any"):
                 record.outputs(model, run, call)
             continue
         found = record.outputs(model, run, call)

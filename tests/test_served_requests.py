@@ -118,11 +118,11 @@ def test_work_under_way_stops_when_its_client_leaves(engine_of, monkeypatch):
     monkeypatch.setattr(planning, "EXAMPLES_PER_ROW", 1)
 
     async def leave_and_ask_again():
-        leaving = asyncio.create_task(engine.generate(["a b\n" * 100], {}))
+        leaving = asyncio.create_task(engine.answer(["a b\n" * 100], {}))
         await asyncio.to_thread(has_begun.wait, 60)
         leaving.cancel()
         has_left.set()
-        return await engine.generate(["c"], {})
+        return await engine.answer(["c"], {})
 
     ((generation,),) = asyncio.run(leave_and_ask_again())
     assert (generation.source, len(rounds)) == ("c", 2)

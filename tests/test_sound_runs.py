@@ -42,7 +42,7 @@ from bison_jax.training.workdir import identity, lease, mirror, place_of
         ({"model.kind": "rnn", "model.decisions": "a"}, "on the baseline rnn"),
         ({"data.seed": 1}, "train.seed"),
         ({"data.eval_limit": 0, "train.eval_every": 2}, "without a dev set"),
-        ({"decode.strategy": "right_to_left"}, "model.layout=full"),
+        ({"decode.strategy": "right_to_left"}, "--order any"),
     ],
 )
 def test_a_key_that_would_do_nothing_is_refused(config, tmp_path, values, message):
@@ -54,8 +54,8 @@ def test_a_key_that_would_do_nothing_is_refused(config, tmp_path, values, messag
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        ({"strategy": "right_to_left"}, "model.layout=full"),
-        ({"template": "_ c"}, "cannot look ahead.*model.layout=full"),
+        ({"strategy": "right_to_left"}, "--order any"),
+        ({"template": "_ c"}, "cannot look ahead.*--order any"),
         ({"seed": 1}, "without a temperature above 0"),
         ({"temperature": 0, "top_k": 2}, "top_k has no effect"),
         ({"length_penalty": 2}, "without beams"),

@@ -24,6 +24,8 @@ COMMANDS = {
     "train": "train a model, or resume a run, and score it",
     "generate": "write outputs for a text or a file",
     "evaluate": "score predictions, or a model, against a gold file",
+    "label": "choose texts to label, for a person or for a larger model",
+    "compare": "train a bidirectional and a left-to-right model alike, and score both",
     "analyze": "measure and draw where a model looks while it writes",
     "chat": "talk with a model in the terminal",
     "serve": "answer HTTP requests, and show a model in the browser",

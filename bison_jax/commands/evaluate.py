@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from bison_jax.commands import flags, input_files, output_file
 from bison_jax.commands.generate import warn_of_limits
-from bison_jax.config import DataConfig
 from bison_jax.data import predictions, sheets
 from bison_jax.data.examples import Example, Group, ReadRequest, references
 from bison_jax.errors import UserError
@@ -101,7 +100,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         saved = find_model(arguments.model)
         task = as_read_by(saved.settings.task, task)
-    request = _gold_request(arguments, saved)
+    request = input_files.request_for_pairs(arguments, saved.settings if saved else None)
     rows = list(task.read(arguments.gold, request))
     if not rows:
         raise UserError(f"{arguments.gold} has no examples. Check the file.")
@@ -149,19 +148,6 @@ def _with_bleu_tokenizer(task: "Task", tokenizer_name: str) -> "Task":
     bleu.check_tokenizer(tokenizer_name)
     metrics = functools.partial(bleu.pairs_scores, tokenize=tokenizer_name)
     return dataclasses.replace(task, metrics=metrics)
-
-
-def _gold_request(arguments: argparse.Namespace, saved: "SavedModel | None") -> ReadRequest:
-    """Returns what to take from the gold file. The columns default to the model's."""
-    settings = saved.settings if saved else None
-    target = arguments.target or DataConfig.target
-    fields = arguments.fields
-    if settings and not (arguments.target or fields):
-        target = settings.target_column
-        fields = settings.fields
-    lists = arguments.lists or (settings.lists if settings else None)
-    request = input_files.request_from_flags(arguments, settings, target)
-    return request.with_targets(target, fields, lists)
 
 
 def _train_reader(

@@ -18,8 +18,8 @@ def add_config(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
         "--config",
         required=required,
-        metavar="FILE_OR_NAME",
-        help="a Python file, or pairs, dd, sharc, demo and others",
+        metavar="NAME",
+        help="pairs, dd, sharc, demo and others, or a Python file",
     )
     parser.set_defaults(overrides=[])
 

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -91,7 +91,7 @@ def run(arguments: argparse.Namespace) -> None:
             journal = Journal(destination.journal, _job_identity(saved, arguments, controls))
         model = dataclasses.replace(saved.load(), journal=journal)
         if table:
-            table.fields = _field_names(model)
+            table.fields = output_table.field_names(model)
         generations = _generate(model, examples_for_model, arguments, controls)
         row_number = 0
         for generation in generations:
@@ -123,14 +123,6 @@ def warn_of_limits(truncated_sources: int, unfinished_outputs: int) -> None:
         )
     if unfinished_outputs:
         _log.warning("%d outputs reached a limit before the model ended them.", unfinished_outputs)
-
-
-def _field_names(model: "Model") -> Sequence[str]:
-    """Returns the top-level keys of the model's records, in the order of its training file."""
-    if model.settings.fields:
-        names = [name.strip() for name in model.settings.fields.split(",")]
-        return [name for name in names if not name.isdecimal()]  # A number only gives a place.
-    return (model.codec.field_tokens and model.codec.json_keys) or ()
 
 
 def _read_examples(

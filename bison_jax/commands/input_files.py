@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bison_jax.commands import flags
+from bison_jax.config import DataConfig
 from bison_jax.data import files, plain_lines
 from bison_jax.data.examples import Example, ReadRequest
 from bison_jax.errors import UserError, check_choice
@@ -36,6 +37,17 @@ def request_from_flags(
         chat = task_named(settings.task).chat_reading(settings.chat or "all")
         request = replace(request, source=settings.source_column, chat=chat)
     return replace(request, source=arguments.source or request.source)
+
+
+def request_for_pairs(arguments: argparse.Namespace, settings: Settings | None) -> ReadRequest:
+    """Returns what to take from a file with targets. The columns default to the model's."""
+    target = arguments.target or DataConfig.target
+    fields = arguments.fields
+    if settings and not (arguments.target or fields):
+        target = settings.target_column
+        fields = settings.fields
+    lists = arguments.lists or (settings.lists if settings else None)
+    return request_from_flags(arguments, settings, target).with_targets(target, fields, lists)
 
 
 def read_examples(

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import IO, NamedTuple, TextIO
 
 from bison_jax.errors import RunError, UserError
+from bison_jax.runtime import storage
 
 _log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ def _open_partial_file(path: Path, to_bytes: Callable[[], bytes] | None) -> Iter
     partial_path = Path(f"{path}.partial")
     journal_path = Path(f"{path}.resume")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with _lock(path):
+    with storage.write_lock(path, "--output"):
         for work_path in (partial_path, journal_path):
             work_path.touch()
             if path.exists():
@@ -105,23 +106,3 @@ def _open_partial_file(path: Path, to_bytes: Callable[[], bytes] | None) -> Iter
                 if work_path.stat().st_size == 0:
                     work_path.unlink()
             raise
-
-
-@contextlib.contextmanager
-def _lock(path: Path) -> Iterator[None]:
-    """Keeps other writers out. The lock is the operating system's, so it dies with the process."""
-    import filelock
-
-    lock = filelock.FileLock(f"{path}.partial.lock", timeout=0)
-    try:
-        lock.acquire()
-    except filelock.Timeout as error:
-        raise UserError(f"Another process is writing {path}. Choose another --output.") from error
-    try:
-        yield
-    finally:
-        # Once released, the file may be another writer's lock, so it is removed while it is held.
-        # Windows forbids that, and there the release itself removes it.
-        with contextlib.suppress(OSError):
-            Path(lock.lock_file).unlink()
-        lock.release()

@@ -3,11 +3,10 @@
 import csv
 import io
 import logging
-import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bison_jax.commands import output_file
 from bison_jax.data import sheets
@@ -15,6 +14,9 @@ from bison_jax.data.examples import Example
 from bison_jax.errors import UserError
 from bison_jax.records.values import Number, json_text, parse_record, python_value
 from bison_jax.runtime.imports import import_required
+
+if TYPE_CHECKING:
+    from bison_jax.inference.model import Model
 
 _log = logging.getLogger(__name__)
 
@@ -26,8 +28,6 @@ _MARK_OF_A_CLASH = " (model)"  # after the name of a column that the input has t
 _OPTIONAL_COLUMNS = ("sample", "score")
 _UNFINISHED = "The output reached a limit before the model ended it."
 _TRUNCATED = "The source was cut, so a part of it was not read."
-# A spreadsheet would run such a cell of a CSV file. A phone number or "- an item" is left alone.
-_FORMULA = re.compile(r"\s*(?:=|[-+@].*(?:[A-Za-z]\(|[|!]\S)|[-+]\$?[A-Z]+\$?[0-9]+$)", re.DOTALL)
 _MAX_EXACT_DIGITS = 15  # A spreadsheet's number loses any further ones.
 
 
@@ -70,7 +70,19 @@ class Table:
         for row in self._rows:
             in_parts = zip(row, parts, strict=True)
             rows.append([cells.get(name) for cells, names in in_parts for name in names])
-        return _WRITERS[self._ending](header, rows)
+        return to_bytes(self._ending, header, rows)
+
+
+def to_bytes(ending: str, header: list[str], rows: list[list[Any]]) -> bytes:
+    return _WRITERS[ending](header, rows)
+
+
+def field_names(model: "Model") -> Sequence[str]:
+    """Returns the top-level keys of the model's records, in the order of its training file."""
+    if model.settings.fields:
+        names = [name.strip() for name in model.settings.fields.split(",")]
+        return [name for name in names if not name.isdecimal()]  # A number only gives a place.
+    return (model.codec.field_tokens and model.codec.json_keys) or ()
 
 
 def table_for(output: str | None) -> Table | None:
@@ -110,7 +122,7 @@ def _to_delimited(delimiter: str, header: list[str], rows: list[list[Any]]) -> b
     formula_count = 0
     for row in [header, *rows]:
         texts = [_as_text(cell) for cell in row]
-        guarded = [f"'{text}" if _FORMULA.match(text) else text for text in texts]
+        guarded = [sheets.with_guard(text) for text in texts]
         formula_count += guarded != texts
         writer.writerow(guarded)
     if formula_count:
@@ -129,7 +141,7 @@ def _to_workbook(header: list[str], rows: list[list[Any]]) -> bytes:
         is_number = isinstance(cell, (Number, int, float)) and not isinstance(cell, bool)
         if text and is_number and sum(map(str.isdigit, text)) <= _MAX_EXACT_DIGITS:
             return _python_value(cell)
-        return text
+        return cell if isinstance(cell, sheets.Marked) else text
 
     named_rows = [dict(zip(header, map(as_cell, row), strict=True)) for row in rows]
     return sheets.to_xlsx({"outputs": named_rows})

@@ -11,18 +11,38 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import PurePath
 
-from bison_jax.commands import flags
+from bison_jax.commands import flags, teaching
 from bison_jax.config import ChatParts
+from bison_jax.data.examples import ReadRequest
 from bison_jax.errors import UserError
 from bison_jax.runtime.imports import import_required
 from bison_jax.serving import limits
 
+if typing.TYPE_CHECKING:
+    from bison_jax.inference.saved_model import SavedModel
+    from bison_jax.serving.fallback import Fallback
+
 _log = logging.getLogger(__name__)
+
+_FLAGS_OF_A_FALLBACK = {
+    "fallback_model": str,
+    "below": float,
+    "fallback_seconds": float,
+    "keep": str,
+    "examples": str,
+}
+_USUAL_BELOW = 0.9
+_USUAL_FALLBACK_SECONDS = 10.0
+_MAX_FALLBACK_SECONDS = 300
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s --model DIR [--host ADDRESS] [--port N] [options]"
-    parser.epilog = "With BISON_API_KEY set, requests must send it as a bearer token."
+    parser.epilog = (
+        "With --fallback: --fallback_model NAME, --below 0.9, --fallback_seconds 10, --keep "
+        "FILE.jsonl, --examples FILE, and its key in BISON_TEACHER_KEY. With BISON_API_KEY set, "
+        "requests must send that as a bearer token."
+    )
     flags.add_model(parser, required=True)
     parser.add_argument("--host", default="127.0.0.1", metavar="ADDRESS", help="default: 127.0.0.1")
     parser.add_argument(
@@ -45,6 +65,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="what of a chat is the source (as in training)",
     )
     flags.add_description(parser)
+    add = parser.add_argument
+    add("--fallback", metavar="URL", help="a server with OpenAI's chat route, for unsure sources")
+    for flag, value_type in _FLAGS_OF_A_FALLBACK.items():
+        add(f"--{flag}", type=value_type, help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -70,7 +94,10 @@ def run(arguments: argparse.Namespace) -> None:
 
     # The port is bound first, so that one in use shows before the wait for the model.
     address_family = socket.AF_INET6 if _is_ipv6(arguments.host) else socket.AF_INET
-    with socket.socket(address_family, proto=socket.IPPROTO_TCP) as listener:
+    with (
+        _opened_fallback(arguments, saved) as fallback,
+        socket.socket(address_family, proto=socket.IPPROTO_TCP) as listener,
+    ):
         with _refusing_address(arguments.host, arguments.port):
             listener.setsockopt(socket.SOL_SOCKET, _option_to_hold_a_port(), 1)
             listener.bind((arguments.host, arguments.port))
@@ -78,7 +105,7 @@ def run(arguments: argparse.Namespace) -> None:
         # 1. Load the model, and build the server.
         origins = tuple(origin_of(url) for url in arguments.allow_origin.split(",") if url)
         defaults = {"strategy": arguments.strategy, "batch_size": arguments.batch_size}
-        engine = Engine(saved.load(), defaults)
+        engine = Engine(saved.load(), defaults, fallback)
         app = make_app(engine, _model_name(arguments.model), Access(key, origins, is_public))
         config = uvicorn.Config(
             app,
@@ -100,6 +127,54 @@ def run(arguments: argparse.Namespace) -> None:
             host, port = listener.getsockname()[:2]
             _log.info("Ready at http://%s:%d/", _host_in_url(host), port)
             server.run([listener])
+
+
+@contextlib.contextmanager
+def _opened_fallback(
+    arguments: argparse.Namespace, saved: "SavedModel"
+) -> Iterator["Fallback | None"]:
+    if arguments.fallback is None:
+        flags.refuse_unused(arguments, list(_FLAGS_OF_A_FALLBACK), "without --fallback")
+        yield None
+        return
+    from bison_jax.labelling import answers_file
+    from bison_jax.labelling.prompt import Prompt
+    from bison_jax.labelling.teacher import Address, Teacher
+    from bison_jax.serving.fallback import Fallback
+
+    address = Address.checked(arguments.fallback, arguments.fallback_model, "--fallback")
+    below = _USUAL_BELOW if arguments.below is None else arguments.below
+    seconds = arguments.fallback_seconds
+    if seconds is None:
+        seconds = _USUAL_FALLBACK_SECONDS
+    if not 0 <= below <= 1:
+        raise UserError(f"--below is a chance from 0 to 1, not {below:g}.")
+    if not 0 < seconds <= _MAX_FALLBACK_SECONDS:
+        raise UserError(f"--fallback_seconds must be above 0, and at most {_MAX_FALLBACK_SECONDS}.")
+    model = saved.without_weights()
+    if model.confidence.outputs is None:
+        raise UserError(
+            f"{arguments.model} has no p_correct, so it cannot tell what to pass on. Train it anew "
+            "with `bison-jax train FILE`, on 50 rows or more."
+        )
+
+    # A client could talk the fallback into repeating the pairs, so it gets none unasked.
+    settings = saved.settings
+    pairs = []
+    if arguments.examples:
+        request = ReadRequest(source=settings.source_column, chat=settings.chat)
+        request = request.with_targets(settings.target_column, settings.fields, settings.lists)
+        pairs = teaching.read_pairs(arguments.examples, request)
+    if not (pairs or settings.about):
+        _log.warning("The fallback is told nothing of the task. Add --about or --examples.")
+    prompt = Prompt(settings.about, pairs, teaching.outline_of_model(model))
+    teacher = Teacher(address, prompt, seconds, retries=0)
+    _log.info(f"Sources that are unfamiliar or below {below:g} go to {teacher.destination}.")
+    with contextlib.ExitStack() as stack:
+        kept = None
+        if arguments.keep:
+            kept = stack.enter_context(answers_file.opened(arguments.keep, "--keep"))
+        yield Fallback(teacher, below, seconds, kept)
 
 
 def _model_name(model_path: str) -> str:

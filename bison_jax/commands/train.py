@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bison_jax.commands import flags
-from bison_jax.config import Config, with_values
+from bison_jax.config import ORDERS, Config, with_values
 from bison_jax.errors import UserError
 from bison_jax.training import configs
 
@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", metavar="COLUMN", help="what it writes (target)")
     flags.add_fields_and_lists(parser)
     parser.add_argument("--dev", metavar="FILE", help="rows to score on (some of FILE)")
+    parser.add_argument("--order", choices=ORDERS, metavar="any", help="to write in any order")
     parser.add_argument(
         "--update", metavar="DIR", help="a run to teach these rows, keeping what it knew"
     )
@@ -73,12 +74,16 @@ def run(arguments: argparse.Namespace) -> None:
         _print_results(arguments, config, workdir, results)
 
 
-def _default_workdir(arguments: argparse.Namespace) -> str:
+def named_workdir(arguments: argparse.Namespace) -> str:
     """Names the workdir after the file or the config: data/pairs.csv.gz gives runs/pairs."""
+    file_name = Path(arguments.file or arguments.config or "").name.removesuffix(".gz")
+    return f"runs/{Path(file_name).stem}"
+
+
+def _default_workdir(arguments: argparse.Namespace) -> str:
     from bison_jax.training import updating
 
-    file_name = Path(arguments.file or arguments.config or "").name.removesuffix(".gz")
-    workdir = f"runs/{Path(file_name).stem}"
+    workdir = named_workdir(arguments)
     return updating.apart_from(arguments.update, workdir) if arguments.update else workdir
 
 
@@ -119,7 +124,24 @@ def _print_results(
 
 def _build_config(arguments: argparse.Namespace) -> Config:
     config = _base_config(arguments)
+    # An update's file may have its answers in other columns than its parent's had.
+    if arguments.update and arguments.target:
+        config.data.fields = None
+    if arguments.update and arguments.fields:
+        config.data.target = Config().data.target
+    if arguments.order:
+        config = with_values(config, ORDERS[arguments.order])
+    is_short_form = arguments.file and not arguments.config
+    minutes = configs.USUAL_MINUTES if is_short_form else config.train.minutes
+    config = with_arguments(config, arguments, minutes)
+    if arguments.order and config.model.layout != ORDERS[arguments.order]["model.layout"]:
+        raise UserError("--order sets the layout. Leave --config.model.layout out.")
+    flags.describe(config, arguments)
+    return config
 
+
+def with_arguments(config: Config, arguments: argparse.Namespace, minutes: float | None) -> Config:
+    """Applies the shortcuts and the settings. `minutes` hold unless those set the run's length."""
     shortcuts = {}
     for name, key in _CONFIG_KEY_BY_SHORTCUT.items():
         value = getattr(arguments, name)
@@ -131,20 +153,10 @@ def _build_config(arguments: argparse.Namespace) -> Config:
         if key in shortcuts:
             raise UserError(f"{key} is given twice. Leave --config.{key} out.")
 
-    # A file is trained on for the usual time, unless something else sets the run's length.
     has_steps_or_epochs = "train.steps" in overridden_keys or "train.epochs" in overridden_keys
-    if arguments.file and not arguments.config and not has_steps_or_epochs:
-        config.train.minutes = configs.USUAL_MINUTES
-
-    # An update's file may have its answers in other columns than its parent's had.
-    if arguments.update and arguments.target:
-        config.data.fields = None
-    if arguments.update and arguments.fields:
-        config.data.target = Config().data.target
-
+    config = with_values(config, {"train.minutes": None if has_steps_or_epochs else minutes})
     shortcut_words = [f"--config.{key}={value}" for key, value in shortcuts.items()]
     flags.apply_overrides(config, [*shortcut_words, *arguments.overrides])
-    flags.describe(config, arguments)
     return config
 
 

@@ -11,6 +11,9 @@ from collections.abc import Collection, Iterable
 from bison_jax.data.examples import ReadRequest
 from bison_jax.errors import UserError
 
+# A file with this column is a sheet that `label` wrote, and needs no other but `source`.
+CHECKED = "checked (put an x)"
+
 _COLUMN_NUMBER = re.compile(r"\s*[0-9]{1,6}\s*")
 _MAX_LISTED_NAMES = 30
 _MAX_LISTED_NAME_LENGTH = 100  # enough for a whole path
@@ -29,11 +32,17 @@ def requested_names(request: ReadRequest, available: Collection[str] = ()) -> li
     Commas separate several names, and a number gives a column's position. Neither holds where a
     column is called just that.
     """
+    if is_label_sheet(available):
+        return ["source"]
     names = _split_names(request.source, available) + _split_names(request.target, available)
     if not _absent_names(names, available):
         return names
     by_number = dict(enumerate(available, 1))
     return [by_number.get(_column_number(name), name) for name in names]
+
+
+def is_label_sheet(available: Collection[str]) -> bool:
+    return CHECKED in map(normalize_name, available)
 
 
 def source_count(request: ReadRequest, available: Collection[str] = ()) -> int:

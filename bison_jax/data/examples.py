@@ -21,6 +21,7 @@ class Example(NamedTuple):
     is_new: bool = False  # whether it is one of the rows that an update adds
     chat: ChatParts | None = None  # if the row is a chat, the parts of it that are in the source
     cells: dict[str, Any] | None = None  # all that the row has, if that was asked for
+    labelled_by: str | None = None  # the name of the model that gave the target, if one did
 
 
 class Turn(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from bison_jax.config import ChatParts
-from bison_jax.data import chats, columns, files, nested, readers, targets, verdicts
+from bison_jax.data import chats, columns, files, label_files, nested, readers, targets, verdicts
 from bison_jax.data.examples import Example, ReadRequest, Record, Records, Replay, Turn
 from bison_jax.errors import UserError
 from bison_jax.records.values import json_text
@@ -32,6 +32,7 @@ class _Row(NamedTuple):
     source: str | list[Turn]
     targets: list[str]
     id: object
+    labelled_by: str | None = None
     cells: Record | None = None
 
 
@@ -48,6 +49,12 @@ def to_examples(records: Records, name: str, request: ReadRequest) -> Iterator[E
     head = list(itertools.islice(records, _RECORDS_THAT_NAME_COLUMNS))
     if not head:
         return
+    keys = _column_names([record for _, record in head])
+    is_label_sheet = columns.is_label_sheet(keys)
+    if is_label_sheet or label_files.are_of_a_teacher(keys, request):
+        request = label_files.as_plain_request(request)
+    if is_label_sheet and request.target is not None:
+        head = list(label_files.checked_records(itertools.chain(head, records), name))
     layout = _find_layout(head, name, request)
     if layout.targets and not request.has_fields:
         layout = _with_kind_of_targets(layout, [record for _, record in head], name, request)
@@ -59,7 +66,9 @@ def to_examples(records: Records, name: str, request: ReadRequest) -> Iterator[E
 
     rows_with_several_targets = 0
     for row in rows:
-        example = _without_target(row, reading)._replace(cells=row.cells)
+        example = _without_target(row, reading)._replace(
+            cells=row.cells, labelled_by=row.labelled_by
+        )
         if request.target is None:
             yield example
             continue
@@ -164,10 +173,12 @@ def _rows(
             cells = verdicts.accepted_part(cells, used_names, place)
         if cells is None:
             rejected_count += 1
-        elif request.keeps_cells:
-            yield _row(cells, layout, request, place)._replace(cells=record)
-        else:
-            yield _row(cells, layout, request, place)
+            continue
+        row = _row(cells, layout, request, place)
+        labeller = cells.get(label_files.LABELLED_BY)
+        if isinstance(labeller, str) and label_files.LABELLED_BY not in used_names:
+            row = row._replace(labelled_by=files.checked_text(labeller, place).strip() or None)
+        yield row._replace(cells=record) if request.keeps_cells else row
     if rejected_count:
         _log.warning("Left out %d rows of %s that are marked as rejected.", rejected_count, name)
 

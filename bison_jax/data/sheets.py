@@ -11,14 +11,29 @@ from bison_jax.runtime.imports import import_required
 MAX_ROWS = 100_000
 _MAX_CELL_CHARACTERS = 32_000  # A cell holds 32,767.
 
-_COLUMNS_WITH_SET_WIDTH = "ABCDEFGHIJ"
-_WIDE_COLUMNS = ("source", "references", "output", "error")
+_WIDE_COLUMNS = ("source", "target", "references", "output", "error")
 _WIDE_WIDTH = 60  # characters
-_NARROW_WIDTH = 14
+_NARROW_WIDTH = 18
 
 # Excel spells a character that XML cannot hold as _xHHHH_. An underscore that would be read as
 # the start of such a spelling must be spelled so too.
 _NEEDS_ESCAPE = re.compile("[\0-\x08\x0b-\x1f\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+# A spreadsheet would run such a cell of a CSV file. A phone number or "- an item" is left alone.
+_FORMULA = re.compile(r"\s*(?:=|[-+@].*(?:[A-Za-z]\(|[|!]\S)|[-+]\$?[A-Z]+\$?[0-9]+$)", re.DOTALL)
+_MARKING_COLOUR = "FFE699"
+
+
+class Marked(str):
+    """This is a text whose cell is coloured."""
+
+
+def with_guard(text: str) -> str:
+    """Returns a cell of a CSV file, with an apostrophe before what would be run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def without_guard(text: str) -> str:
+    return text[1:] if text.startswith("'") and _FORMULA.match(text[1:]) else text
 
 
 def to_xlsx(sheets: Mapping[str, Iterable[Mapping[str, Any]]]) -> bytes:
@@ -26,6 +41,7 @@ def to_xlsx(sheets: Mapping[str, Iterable[Mapping[str, Any]]]) -> bytes:
     openpyxl = import_required("openpyxl", "A workbook")
     book = openpyxl.Workbook(write_only=True)
     alignment = openpyxl.styles.Alignment(wrap_text=True, vertical="top")
+    marking = openpyxl.styles.PatternFill("solid", fgColor=_MARKING_COLOUR)
 
     def make_cell(sheet: Any, value: object) -> Any:
         if isinstance(value, (int, float)):
@@ -34,6 +50,8 @@ def to_xlsx(sheets: Mapping[str, Iterable[Mapping[str, Any]]]) -> bytes:
         cell.data_type = "s"  # It is a string, even if it starts with "=".
         cell.number_format = "@"  # It stays text when it is edited.
         cell.alignment = alignment
+        if isinstance(value, Marked):
+            cell.fill = marking
         return cell
 
     for title, rows in sheets.items():
@@ -52,9 +70,10 @@ def to_xlsx(sheets: Mapping[str, Iterable[Mapping[str, Any]]]) -> bytes:
 
 
 def _set_widths(sheet: Any, names: list[str]) -> None:
-    for letter, name in zip(_COLUMNS_WITH_SET_WIDTH, names, strict=False):
+    letter_of = import_required("openpyxl.utils", "A workbook").get_column_letter
+    for number, name in enumerate(names, 1):
         width = _WIDE_WIDTH if name in _WIDE_COLUMNS else _NARROW_WIDTH
-        sheet.column_dimensions[letter].width = width
+        sheet.column_dimensions[letter_of(number)].width = width
 
 
 def _cell_text(value: object) -> str:

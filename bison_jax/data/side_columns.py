@@ -1,9 +1,10 @@
 """Names the columns that are read beside those which a user asks for."""
 
-from bison_jax.data import chats, columns, verdicts
+from bison_jax.data import chats, columns, label_files, verdicts
 
 
 def is_read(column: str) -> bool:
-    """Tells whether a column may hold a row's id, its system message or a reviewer's verdict."""
+    """Tells whether a column may hold a row's id, labeller, system message or verdict."""
     name = columns.normalize_name(column)
-    return name == "id" or name in chats.SYSTEM_COLUMNS or verdicts.is_verdict_column(name)
+    is_of_the_row = name in ("id", label_files.LABELLED_BY)
+    return is_of_the_row or name in chats.SYSTEM_COLUMNS or verdicts.is_verdict_column(name)

@@ -120,7 +120,8 @@ def find_header(lines: list[str], request: ReadRequest) -> Header | None:
     candidates = _header_candidates(lines)
     if not candidates:
         return None
-    if columns.are_numbers(request):
+    is_label_sheet = any(columns.is_label_sheet(candidate.names) for candidate in candidates)
+    if columns.are_numbers(request) and not is_label_sheet:
         first_line_candidates = [
             candidate for candidate in candidates if candidate.line == candidates[0].line
         ]
@@ -128,6 +129,8 @@ def find_header(lines: list[str], request: ReadRequest) -> Header | None:
 
     def rank(header: Header) -> tuple[int, bool]:
         missing_count = len(columns.missing(request, header.names))
+        if is_label_sheet and not columns.is_label_sheet(header.names):
+            missing_count += len(header.names)  # Numbers would fit any of the sheet's rows.
         # Of a title and a header that both name a lone column, the header has several short cells.
         has_short_names = all(
             len(name.split()) <= _MAX_WORDS_IN_USUAL_NAME for name in header.names

@@ -70,7 +70,8 @@ def _check_readable(record: Record, request: ReadRequest, place: str) -> None:
     for name, text in record.items():
         if not text.startswith(_UNREADABLE_PREFIX):
             continue
-        if columns.normalize_name(name) in requested or side_columns.is_read(name):
+        is_read = columns.normalize_name(name) in requested or side_columns.is_read(name)
+        if is_read or columns.is_label_sheet(record):
             raise UserError(f"{place}: {text.removeprefix(_UNREADABLE_PREFIX)}")
 
 

@@ -43,6 +43,13 @@ def lowest_entropy(log_probs: Array, covered: Array) -> Array:
     return _best_slot(negative_entropies, covered)
 
 
+def margin(log_probs: Array, covered: Array) -> Array:
+    """Chooses the slot whose best token leads the second by most (Kim et al., 2025)."""
+    is_best = jnp.arange(log_probs.shape[-1]) == log_probs.argmax(axis=-1, keepdims=True)
+    second = jnp.where(is_best, -jnp.inf, log_probs).max(axis=-1)
+    return _best_slot(jnp.exp(log_probs.max(axis=-1)) - jnp.exp(second), covered)
+
+
 def _best_slot(scores: Array, covered: Array) -> Array:
     """Marks the one covered slot that has the highest score."""
     return jnp.arange(len(covered)) == jnp.where(covered, scores, -jnp.inf).argmax()
@@ -52,13 +59,14 @@ def _best_slot(scores: Array, covered: Array) -> Array:
 class Confidence:
     """This uncovers every slot whose best token has a probability above the threshold.
 
-    It is not in the paper.
+    If there is none, it uncovers the surest. It is not in the paper.
     """
 
     threshold: float = 0.9
 
     def __call__(self, log_probs: Array, covered: Array) -> Array:
-        return log_probs.max(axis=-1) > math.log(self.threshold)
+        is_sure = log_probs.max(axis=-1) > math.log(self.threshold)
+        return is_sure | highest_probability(log_probs, covered)
 
 
 def leftmost(covered: Array) -> Array:
@@ -113,6 +121,7 @@ STRATEGIES = {
     "lowest_entropy": Strategy(lowest_entropy),
     "no_look_ahead": Strategy(only_slot=leftmost, look_ahead=False),
     "right_to_left": Strategy(only_slot=rightmost),
+    "margin": Strategy(margin),
     "confidence": Strategy(Confidence()),
 }
 

@@ -95,6 +95,7 @@ class Document(NamedTuple):
             codes=codes,
             piece_scores=[output.score for output in outputs],
             field_scores=_field_scores(codec, value, outputs),
+            passes=sum(output.steps for output in outputs),
             piece_lengths=piece_lengths,
         )
 

@@ -50,6 +50,8 @@ class Generation:
     codes: list[int] = field(default_factory=list, repr=False, compare=False)  # tokens with forms
     piece_scores: list[float] = field(default_factory=list, repr=False, compare=False)
     field_scores: dict[str, float] | None = field(default=None, repr=False, compare=False)
+    answered_by: str = field(default="model", repr=False, compare=False)  # or "fallback"
+    passes: int = field(default=0, repr=False, compare=False)  # of the search, over all pieces
     piece_lengths: list[int] = field(default_factory=list, repr=False, compare=False)  # in tokens
 
     def __post_init__(self) -> None:

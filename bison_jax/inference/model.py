@@ -15,10 +15,12 @@ from bison_jax.decoding import guessing
 from bison_jax.decoding.controls import Controls
 from bison_jax.decoding.strategies import StrategyLike
 from bison_jax.errors import UserError
+from bison_jax.inference import documents
 from bison_jax.inference.analysis.analysis import Analysis
 from bison_jax.inference.chances import Confidence
 from bison_jax.inference.decoder import Decoder
 from bison_jax.inference.generation import Generation, Generations
+from bison_jax.inference.jobs import Job
 from bison_jax.inference.journal import Journal
 from bison_jax.inference.likelihood import Likelihood, likelihoods
 from bison_jax.inference.planning import Plan
@@ -150,6 +152,11 @@ class Model:
     def with_codec(self, codec: Codec) -> "Model":
         return replace(self, codec=codec, network=self.network.built_for(codec))
 
+    def with_strategy(self, strategy: str) -> "Model":
+        """Returns the model with this as its default strategy."""
+        settings = replace(self.settings, strategy=strategy)
+        return replace(self, codec=replace(self.codec, settings=settings))
+
     def with_params(self, params: Params) -> "Model":
         return replace(self, params=runner.place(params))
 
@@ -191,6 +198,12 @@ class Model:
         writer = Writer(self.codec, decoder, self.probe, self.confidence)
         texts = _checked_texts("Source", sources)
         return writer.write(texts, progress=progress, is_strict=is_strict, is_whole=is_whole)
+
+    def source_states(self, sources: list[str], decoder: Decoder) -> list[np.ndarray]:
+        """Returns the mean states [pieces, H] of each source. A blank one may have no piece."""
+        read = [documents.read(self.codec, source, cut=True).read for source in sources]
+        states = decoder.source_states([Job(piece.ids) for pieces in read for piece in pieces])
+        return np.split(states, np.cumsum([len(pieces) for pieces in read])[:-1])
 
 
 def _checked_texts(side: str, texts: Iterable[str]) -> Iterator[str]:

@@ -24,7 +24,7 @@ from bison_jax.method.network import Network
 from bison_jax.text import template
 
 _MIN_TEMPERATURE = 1e-6
-_FULL_LAYOUT_ADVICE = "For a model that can, train BiSon with --config.model.layout=full."
+_FULL_LAYOUT_ADVICE = "For a model that can, train with --order any."
 
 
 @dataclass(frozen=True)

@@ -189,20 +189,25 @@ class Bison(Network):
         """Hides some of the target's tokens, and returns the cross-entropy at its slots."""
         sources = batch.sources
         targets = batch.targets
+        slot_count = targets.ids.shape[1]
+        in_target = jnp.arange(slot_count) < targets.lengths[:, None]
+        if self.layout.hides_the_end_like_tokens:
+            targets = targets._replace(ids=jnp.where(in_target, targets.ids, self.special.sep))
         target_ids = jnp.maximum(targets.ids, 0)  # A fixed answer's negative id has no embedding.
-        slot_count = target_ids.shape[1]
 
         # 1. Draw the placeholders. A row's key follows its place in the global batch, so that
         # the draw does not depend on the devices.
-        in_target = jnp.arange(slot_count) < targets.lengths[:, None]
         is_token = in_target & (target_ids != self.special.sep)
         row_keys = jax.vmap(functools.partial(jax.random.fold_in, keys.placeholders))(batch.places)
         draw_rows = jax.vmap(functools.partial(draw, settings=placeholders, layout=self.layout))
-        hidden, carries_loss = draw_rows(row_keys, is_token=is_token, length=targets.lengths)
-        slot_ids = jnp.where(hidden, self.special.mask, target_ids)
+        drawn = draw_rows(row_keys, is_token=is_token, length=targets.lengths)
+        slot_ids = jnp.where(drawn.hidden, self.special.mask, target_ids)
 
         # 2. Lay the sequence out, with all slots open.
-        tokens = self.layout.training_sequence(sources, slot_ids, target_ids)
+        if drawn.visible is None:
+            tokens = self.layout.training_sequence(sources, slot_ids, target_ids)
+        else:
+            tokens = self.layout.sequence(sources, slot_ids, drawn.visible)
         inputs = EncoderInput(tokens, open_count=slot_count)
         slot_tracks = batch.tracks
         if not slot_tracks:  # Otherwise `with_tracks` has worked them out before the step.
@@ -213,7 +218,7 @@ class Bison(Network):
         head_input, _ = self._forward(
             params, sources, inputs, slot_tracks, dropout_key=keys.dropout
         )
-        return self.head.loss(params, head_input, targets, carries_loss)
+        return self.head.loss(params, head_input, targets, drawn.carries_loss)
 
     def with_tracks(self, batch: Batch[Array]) -> Batch[Array]:
         target_ids = jnp.maximum(batch.targets.ids, 0)
@@ -258,7 +263,9 @@ class Bison(Network):
         # A track depends on the tokens before its slot, which may have changed since the last
         # pass. So the tracks are worked out again from the first slot that was not yet final.
         # From there to the last open slot it is at most one block and the open slots.
-        count = step.inputs.open_count + self.slots_per_block(query.slot_ids.shape[1]) - 1
+        slot_count = query.slot_ids.shape[1]
+        count = step.inputs.open_count + self.slots_per_block(slot_count) - 1
+        count = min(count, self.slot_cache_size(slot_count, query.read.shape[1]))
         renew = jax.vmap(functools.partial(tracks.renewed, self.hints, count))
         slot_tracks = renew(cache.tracks, step.final_until.clip(0), query.slot_ids, sources)
         open_tracks = tracks.at(slot_tracks, step.open_slots)
@@ -296,7 +303,7 @@ class Bison(Network):
 
     @property
     def uncovers_token_by_token(self) -> bool:
-        return isinstance(self.layout, CachedLayout) and self.layout.block_size == 1
+        return isinstance(self.layout, CachedLayout) and self.slots_per_block(2) == 1
 
     @functools.cached_property
     def cache_config(self) -> TransformerConfig | None:

@@ -51,6 +51,7 @@ class Draw(NamedTuple):
 
     hidden: Bool[Array, "T"]
     carries_loss: Bool[Array, "T"]
+    visible: Bool[Array, "T"] | None = None  # None stands for all
 
 
 def draw(
@@ -62,6 +63,8 @@ def draw(
     layout: FullLayout,
 ) -> Draw:
     """Draws one example's placeholders: by the strategy, or for a share of examples as a suffix."""
+    if layout.hides_the_end_like_tokens:
+        return _draw_with_the_end(key, is_token, length, settings, layout)
     slot_count = len(is_token)
     hidden = draw_hidden(key, is_token, settings)
     carries_loss = jnp.arange(slot_count) < length
@@ -69,10 +72,8 @@ def draw(
         return Draw(jnp.ones_like(hidden), carries_loss)
 
     if settings.suffix:
-        choice_key, start_key = jax.random.split(jax.random.fold_in(key, 2))
-        hides_suffix = jax.random.bernoulli(choice_key, float(settings.suffix))
-        suffix = _draw_suffix(start_key, slot_count, length, layout) | ~is_token
-        hidden = jnp.where(hides_suffix, suffix, hidden)
+        hides_suffix, suffix = _draw_suffix(key, slot_count, length, settings, layout)
+        hidden = jnp.where(hides_suffix, suffix | ~is_token, hidden)
         # Where placeholders are scattered, a run of them mostly means that the target is over.
         # Learning [SEP] from that makes generation, which always sees such a run, stop early.
         carries_loss &= hides_suffix | is_token
@@ -80,6 +81,31 @@ def draw(
     if settings.loss_on == "hidden":
         carries_loss &= hidden
     return Draw(hidden, carries_loss)
+
+
+def _draw_with_the_end(
+    key: Array, is_token: Array, length: Array, settings: PlaceholdersConfig, layout: FullLayout
+) -> Draw:
+    """Hides slots without regard to the target's length, so a run of placeholders tells nothing.
+
+    The slots past the target hold [SEP]. The first that is shown drops the later ones, as it does
+    in generation.
+    """
+    slot_count = len(is_token)
+    scattered = _find_strategy(settings.strategy)(key, jnp.ones_like(is_token), settings)
+    hides_suffix, suffix = _draw_suffix(key, slot_count, length, settings, layout)
+    hidden = jnp.where(hides_suffix, suffix, scattered)
+    is_end = ~hidden & ~is_token
+    visible = is_end.cumsum() - is_end == 0
+    carries_loss = visible & (length > 0)  # A row of no length only fills the batch.
+    if settings.loss_on == "hidden":
+        follows_a_token = jnp.append(True, ~hidden[:-1])
+        precedes_a_token = jnp.append(~hidden[1:] & is_token[1:], False)
+        assert settings.far_share is not None
+        lots = jax.random.uniform(jax.random.fold_in(key, 3), hidden.shape)
+        is_drawn = lots < settings.far_share
+        carries_loss &= hidden & (follows_a_token | precedes_a_token | is_drawn)
+    return Draw(hidden, carries_loss, visible)
 
 
 def draw_hidden(key: Array, is_token: Array, settings: PlaceholdersConfig) -> Bool[Array, "T"]:
@@ -92,14 +118,19 @@ def draw_hidden(key: Array, is_token: Array, settings: PlaceholdersConfig) -> Bo
 
 
 def _draw_suffix(
-    key: Array, slot_count: int, length: Array, layout: FullLayout
-) -> Bool[Array, "T"]:
-    """Hides each block from a random slot on, which is how left-to-right generation meets it."""
+    key: Array, slot_count: int, length: Array, settings: PlaceholdersConfig, layout: FullLayout
+) -> tuple[Array, Bool[Array, "T"]]:
+    """Returns whether an example hides a suffix, and the slots of that suffix.
+
+    It hides each block from a random slot on, which is how left-to-right generation meets it.
+    """
+    choice_key, start_key = jax.random.split(jax.random.fold_in(key, 2))
+    hides_suffix = jax.random.bernoulli(choice_key, float(settings.suffix))
     block_size = layout.slots_per_block(slot_count)
     blocks, offsets_in_block = jnp.divmod(jnp.arange(slot_count), block_size)
-    fractions = jax.random.uniform(key, (slot_count,))[blocks]  # A block's slots share one.
+    fractions = jax.random.uniform(start_key, (slot_count,))[blocks]  # A block's slots share one.
     starts = jnp.floor(fractions * layout.suffix_start_count(slot_count, length))
-    return offsets_in_block >= starts
+    return hides_suffix, offsets_in_block >= starts
 
 
 def check(settings: PlaceholdersConfig) -> None:

@@ -144,3 +144,23 @@ def read_json_lines(path: epath.Path) -> list[dict[str, Any]]:
         return [json.loads(line) for line in path.read_bytes().splitlines()]
     except ValueError as error:
         raise UserError(f"{path} is damaged. Restore the file.") from error
+
+
+@contextlib.contextmanager
+def write_lock(path: Path, flag: str) -> Iterator[None]:
+    """Keeps other writers out. The lock is the operating system's, so it dies with the process."""
+    import filelock
+
+    lock = filelock.FileLock(f"{path}{PARTIAL}.lock", timeout=0)
+    try:
+        lock.acquire()
+    except filelock.Timeout as error:
+        raise UserError(f"Another process is writing {path}. Choose another {flag}.") from error
+    try:
+        yield
+    finally:
+        # Once released, the file may be another writer's lock, so it is removed while it is held.
+        # Windows forbids that, and there the release itself removes it.
+        with contextlib.suppress(OSError):
+            Path(lock.lock_file).unlink()
+        lock.release()

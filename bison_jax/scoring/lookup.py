@@ -65,6 +65,22 @@ class _TfIdf:
         }
 
 
+class Neighbours:
+    """Finds the sources that are nearest to a query, among some that fit in memory."""
+
+    def __init__(self, sources: Sequence[str]) -> None:
+        documents = _tokenize(sources)
+        frequencies = collections.Counter(token for tokens in documents for token in set(tokens))
+        columns = {token: column for column, token in enumerate(frequencies)}
+        self._tf_idf = _TfIdf(len(documents) + 1, frequencies, columns)
+        self._vectors = self._tf_idf.vectors(documents).T.tocsr()  # [tokens, sources]
+
+    def nearest(self, query: str, count: int) -> list[int]:
+        """Returns their indices, the nearest first."""
+        (cosines,) = (self._tf_idf.vectors(_tokenize([query])) @ self._vectors).toarray()
+        return np.argsort(-cosines, kind="stable")[:count].tolist()
+
+
 def nearest(train: ReadTrainingRows, queries: Sequence[str]) -> Nearest:
     """Finds the training row whose source is nearest to each query. Of equals, the first wins."""
     # 1. Count the documents that each token occurs in.

@@ -48,7 +48,7 @@ def make_app(engine: Engine, model_name: str, access: Access) -> FastAPI:
     _add_openai_routes(router, engine, model_name)
     _add_page_routes(router, engine, model_name)
     app.include_router(router)
-    _add_unguarded_routes(app)
+    _add_unguarded_routes(app, engine)
     return app
 
 
@@ -57,8 +57,12 @@ def _add_native_routes(router: APIRouter, engine: Engine) -> None:
     async def generate(body: bodies.Generate) -> Response:
         controls = body.controls()
         rows = []
-        for generations in await engine.generate(body.sources, controls):
-            rows += [to_row(generation, controls, body.log_probs) for generation in generations]
+        for generations in await engine.answer(body.sources, controls):
+            for generation in generations:
+                row = to_row(generation, controls, body.log_probs)
+                if engine.fallback:
+                    row["answered_by"] = generation.answered_by
+                rows.append(row)
         return _json_response({"generations": rows})
 
     @router.post("/score")
@@ -110,12 +114,13 @@ def _add_page_routes(router: APIRouter, engine: Engine, model_name: str) -> None
         return description | page.next_turn(engine.model, body.replies)
 
 
-def _add_unguarded_routes(app: FastAPI) -> None:
+def _add_unguarded_routes(app: FastAPI, engine: Engine) -> None:
     """Adds the routes that need no key, as they do not use the model."""
 
     @app.get("/health")
     async def health() -> JsonObject:
-        return {"status": "ready"}
+        shares = engine.fallback.shares() if engine.fallback else {}
+        return {"status": "ready", **shares}
 
     async def page_file(request: Request) -> Response:
         file_name, media_type = _PAGE_FILES[request.scope["route"].path]

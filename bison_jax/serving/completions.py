@@ -117,7 +117,7 @@ async def _generate(engine: Engine, body: OpenAiBody, sources: list[str]) -> lis
         raise UserError("This route has no tools. Leave them out, or use the chat route.")
     controls = body.controls()
     generations: list[Generation] = []
-    for generations_of_source in await engine.generate(sources, controls):
+    for generations_of_source in await engine.answer(sources, controls):
         # Without sampling, the n choices for a source are all the same.
         copies = 1 if "samples" in controls else body.n
         if len(generations_of_source) == 1 and generations_of_source[0].error:
@@ -177,10 +177,11 @@ def _confidence_in_all(generations: list[Generation]) -> JsonObject:
     """Returns what OpenAI's formats have no place for. The least sure choice counts."""
     chances = [generation.p_correct for generation in generations]
     known = [chance for chance in chances if chance is not None]
+    is_own = all(generation.answered_by == "model" for generation in generations)
     return {
         "p_correct": min(known) if len(known) == len(chances) else None,
         "unfamiliar": any(generation.unfamiliar for generation in generations),
-        "answered_by": "model",
+        "answered_by": "model" if is_own else "fallback",
     }
 
 

@@ -19,15 +19,19 @@ from bison_jax.inference.model import Model
 from bison_jax.runtime import allocator
 from bison_jax.serving import limits
 from bison_jax.serving.batcher import Batcher, Ticket
+from bison_jax.serving.fallback import Fallback
 from bison_jax.text import fields
 
 _SCORING_ROWS = 4  # on each device. A fixed number needs only one program for each width.
 
 
 class Engine:
-    def __init__(self, model: Model, defaults: dict[str, Any]) -> None:
+    def __init__(
+        self, model: Model, defaults: dict[str, Any], fallback: Fallback | None = None
+    ) -> None:
         """The `defaults` are arguments of `generate`, from whoever starts the server."""
         self.model = model
+        self.fallback = fallback
         self._defaults = defaults
         self._default_decoder = self._new_decoder({})  # A mistake in them shows at once.
         self._batcher = Batcher(self._default_decoder.plan.lanes)
@@ -57,13 +61,35 @@ class Engine:
             has_ended.set()
             thread.join()
 
-    async def generate(
+    async def answer(
         self, sources: list[str], controls: dict[str, Any]
     ) -> Sequence[list[Generation]]:
-        """Returns the outputs for each source. One that the model cannot read has only an error.
+        """Returns the outputs for each source, which are the fallback's where the model is unsure.
 
-        If it can read none of them, the request is refused.
+        A source that neither answers has only an error. If none could be read, it raises.
         """
+        read, results = await self._own_results(sources, controls)
+        if self.fallback:
+            # A fallback gives one whole answer, so it cannot fill a template or give several.
+            checked = self._decoder(controls).request.controls
+            may_pass_on = checked.template is None and checked.samples * checked.best == 1
+            firsts = [self.fallback.answer(first, may_pass_on) for first, *_ in results]
+            answers = zip(await asyncio.gather(*firsts), results, strict=True)
+            results = [[first, *generations[1:]] for first, generations in answers]
+        if all(document.error for document in read) and all(first.error for first, *_ in results):
+            raise documents.refusal(read[0], 0)
+        return results
+
+    async def generate(self, source: str, controls: dict[str, Any]) -> Generation:
+        """Returns the model's own output for a source."""
+        (document,), ((generation,),) = await self._own_results([source], controls)
+        if document.error:
+            raise documents.refusal(document, 0)
+        return generation
+
+    async def _own_results(
+        self, sources: list[str], controls: dict[str, Any]
+    ) -> tuple[list[Document], list[list[Generation]]]:
         checked = self._decoder(controls).request.controls
         outputs_per_piece = checked.samples * checked.beams
         too_many_outputs = len(sources) * outputs_per_piece > limits.MAX_OUTPUTS
@@ -74,7 +100,7 @@ class Engine:
             )
         read = await asyncio.to_thread(self._read, sources, checked.cut, outputs_per_piece)
         if all(document.error for document in read):
-            raise documents.refusal(read[0], 0)
+            return read, [[_failure(document)] for document in read]
 
         # A long document fills a batch by itself, and no more.
         cost = min(_piece_count(read) * outputs_per_piece, limits.MAX_OUTPUTS)
@@ -85,7 +111,7 @@ class Engine:
         # A blank holds the place of a source with an error, which would fail the whole batch.
         readable = ["" if document.error else document.source for document in read]
         results = await self._batcher.results(Ticket(kind, function, readable, cost))
-        return [
+        return read, [
             [_failure(document)] if document.error else generations
             for document, generations in zip(read, results, strict=True)
         ]

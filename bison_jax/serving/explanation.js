@@ -34,7 +34,13 @@ function segmentElement({ text, piece, positions }) {
 }
 
 function outputElement({ strategy, tokens, originOf, card }) {
-  const slots = element("div", "slots", ...tokens.map((token) => slotElement(token, originOf)));
+  const lines = [element("div", "slot-line")];
+  for (const token of tokens) {
+    lines.at(-1).append(slotElement(token, originOf));
+    if (token.ends_line) lines.push(element("div", "slot-line"));
+  }
+  const slots = element("div", "slots", ...lines);
+  slots.classList.toggle("letters", tokens.every((token) => token.label.length === 1));
   slots.dir = "auto";
   return element("article", "", element("h2", "", strategy), slots, card ?? "");
 }
@@ -49,6 +55,7 @@ function slotElement(token, originOf) {
   slot.type = "button";
   slot.token = token;
   slot.style.setProperty("--probability", token.probability);
+  slot.classList.toggle("line-end", token.ends_line);
   slot.classList.toggle("given", isFromTemplate(token));
   for (const eventName of ["pointerenter", "focus", "click"]) {
     slot.addEventListener(eventName, () => {

@@ -12,6 +12,7 @@ import {
 import { hideExplanation, showExplanation } from "./explanation.js";
 
 const TIMEOUT_SECONDS = 90;
+const PLAIN_STRATEGY = "left_to_right"; // Another one is shown beside it.
 const NO_VALID_JSON = "The model wrote no valid JSON for this source. Try other words.";
 
 let model = null; // the server's description of it
@@ -178,11 +179,18 @@ function templateNote(template) {
 async function generateAndExplain(source, template) {
   const strategies = [byId("first").value, byId("second").value].filter(Boolean);
   const outputs = await Promise.all(strategies.map((name) => fetchOutput(source, name, template)));
+  document.body.classList.toggle("in-columns", isInColumns(source));
   // The transcript shows the first answer. To compare two, each stands under its tokens.
   const cardOf = (output) => (outputs.length > 1 ? answerElement(output) : null);
   showExplanation(outputs.map((output) => ({ ...output, card: cardOf(output) })));
   byId("options").hidden = false;
   return outputs[0];
+}
+
+// Lines of one length are mostly meant to stand under each other.
+function isInColumns(text) {
+  const lines = text.trim().split("\n");
+  return lines.length > 2 && lines.every((line) => line.length === lines[0].length);
 }
 
 function showTranscript(lines) {
@@ -205,6 +213,9 @@ function describeModel(description) {
   byId("first").replaceChildren(...makeOptions());
   byId("second").replaceChildren(new Option("nothing", ""), ...makeOptions());
   if (strategies.includes(strategy)) byId("first").value = strategy;
+  if (byId("first").value !== PLAIN_STRATEGY && strategies.length > 1) {
+    byId("second").value = PLAIN_STRATEGY;
+  }
   byId("one-order").hidden = strategies.length > 1;
   byId("first").parentNode.hidden = strategies.length === 1;
   byId("second").parentNode.hidden = strategies.length === 1;

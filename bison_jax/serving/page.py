@@ -17,6 +17,7 @@ from bison_jax.serving.engine import Engine
 from bison_jax.tasks.conversation import SourceText
 
 _WHITE_SPACE_SIGNS = str.maketrans({" ": "␣", "\n": "↵", "\r": "↵", "\t": "⇥"})
+_LINE_END_SIGN = "↵"
 _UNKNOWN_TOKENS = ("[UNK]", "<unk>")
 _REPLACEMENT_CHARACTER = "\ufffd"
 _PARTIAL_CHARACTER_LABEL = "…"
@@ -89,7 +90,7 @@ async def explain(engine: Engine, source: str, controls: JsonObject) -> JsonObje
     document = await asyncio.to_thread(documents.read, codec, source, cut=True, is_whole=is_whole)
     readable = None if codec.settings.cuts_sources else _readable_part(codec, document)
     if readable is None:
-        ((generation,),) = await engine.generate([source], controls)
+        generation = await engine.generate(source, controls)
     else:
         generation = Generation(source, "", [], [], truncated=False, finished=False)
 
@@ -153,6 +154,7 @@ def _tokens(codec: Codec, generation: Generation, piece: int) -> list[JsonObject
     return [
         {
             "label": label,
+            "ends_line": label.endswith(_LINE_END_SIGN),
             "step": generation.order[index],
             "probability": math.exp(generation.log_probs[index]),
             "piece": piece,

@@ -3,7 +3,7 @@
 from bison_jax import formats
 from bison_jax.config import DataConfig
 from bison_jax.errors import UserError
-from bison_jax.tasks import dailydialog, demo, empty_targets, pairs, sharc, splits, tfds
+from bison_jax.tasks import dailydialog, demo, empty_targets, pairs, sharc, splits, sudoku, tfds
 from bison_jax.tasks.base import Task
 
 TASKS = {
@@ -12,6 +12,7 @@ TASKS = {
     "dailydialog": dailydialog.TASK,
     "pairs": pairs.TASK,
     "tfds": tfds.TASK,
+    "sudoku": sudoku.TASK,
     "demo": demo.TASK,
     "demo_dialogue": demo.DIALOGUE_TASK,
 }

@@ -31,6 +31,9 @@ _WORD_OR_OPENING_BRACKET = re.compile(r"\w+|^[\[{<]")
 _MIN_EDIT_SIMILARITY = 0.7
 _MAX_COMPARED_PAIRS = 1001
 _MAX_COMPARED_CHARACTERS = 3000  # of each text
+_MIN_EDIT_SIMILARITY_OF_SYMBOLS = 0.9  # Even two random strings of bits have 0.8.
+_MAX_SYMBOLS = 18
+_MIN_CHARACTERS_TO_TELL_SYMBOLS = 2000
 
 
 def split(text: str, max_characters: int) -> Iterator[str]:
@@ -73,6 +76,13 @@ def _follows_abbreviation(text: str, offset: int) -> bool:
     return ABBREVIATION.search(text, earliest_start, offset) is not None
 
 
+def are_of_few_symbols(texts: Sequence[str]) -> bool:
+    """Returns whether the texts are no language, as grids of digits and strands of DNA are not."""
+    characters = "".join("".join(texts).split())
+    has_enough = len(characters) >= _MIN_CHARACTERS_TO_TELL_SYMBOLS
+    return has_enough and len(set(characters)) <= _MAX_SYMBOLS
+
+
 def are_edits(sources: Sequence[str], targets: Sequence[str]) -> bool:
     """Returns whether targets keep most letters of their sources in order, as corrections do."""
     pairs = list(zip(sources, targets, strict=True))
@@ -84,6 +94,8 @@ def are_edits(sources: Sequence[str], targets: Sequence[str]) -> bool:
         plain_source = plain(source[:_MAX_COMPARED_CHARACTERS])
         plain_target = plain(target[:_MAX_COMPARED_CHARACTERS])
         similarities.append(_similarity(plain_source, plain_target))
+    if are_of_few_symbols([*sources, *targets]):
+        return float(np.median(similarities)) >= _MIN_EDIT_SIMILARITY_OF_SYMBOLS
     return float(np.median(similarities)) >= _MIN_EDIT_SIMILARITY
 
 

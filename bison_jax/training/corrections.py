@@ -55,7 +55,7 @@ def added_to(old: Splits, data: DataConfig, rules: formats.RowRules) -> Splits:
 
 def _with_held_out(new: Splits, old: Splits, data: DataConfig, rules: formats.RowRules) -> Splits:
     """Holds some new rows out as any run does, but none whose source reads like an old one."""
-    rows = _without_unedited(new["train"], old)
+    rows = _without_unedited(_without_overruled(new["train"], old), old)
     additions, corrections = apart_from_corrections(
         [row._replace(is_new=True) for row in rows], old
     )
@@ -76,6 +76,15 @@ def apart_from_corrections(rows: list[Example], old: Splits) -> tuple[list[Examp
         else:
             others.append(row)
     return others, corrections
+
+
+def _without_overruled(rows: list[Example], old: Splits) -> list[Example]:
+    """A teacher's row corrects none that a person has labelled."""
+    by_people = {_as_typed(row.source) for row in _all_rows(old) if not row.labelled_by}
+    kept = [row for row in rows if not (row.labelled_by and _as_typed(row.source) in by_people)]
+    if len(kept) < len(rows):
+        _log.info("Left out %d model-labelled rows that have a label.", len(rows) - len(kept))
+    return kept
 
 
 def _without_unedited(rows: list[Example], old: Splits) -> list[Example]:

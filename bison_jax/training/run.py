@@ -89,6 +89,9 @@ def train(
             with _compiling_meanwhile(run, trainer, held_out):
                 _train_beside_dev(run, trainer, store, signals, held_out.get("dev"))
             kept_step, results = closing.settle_kept_model(run, trainer, store, held_out.get("dev"))
+        if "strategy" in results.get("dev", {}):
+            run = run.with_strategy(results["dev"]["strategy"])
+            _log.info("Dev picks the strategy %s.", results["dev"]["strategy"])
         last_step = trainer.step
         del trainer  # The devices need their memory for the kept model.
 

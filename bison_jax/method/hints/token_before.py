@@ -1,4 +1,4 @@
-"""This hint tells each placeholder the token before it, where the layout does not show that.
+"""This hint tells each placeholder the token before it, which its attention may not show it.
 
 It is not in the paper.
 """
@@ -27,7 +27,7 @@ class TokenBefore(Hint):
     @classmethod
     def for_codec(cls, codec: Codec) -> Self | None:
         layout = LAYOUTS[codec.settings.layout]
-        return None if layout.shows_written_tokens else cls()
+        return cls() if layout.encodes_source_first or not layout.shows_written_tokens else None
 
     def init(self, config: TransformerConfig, key: Array) -> Params:
         return {"projection": jnp.eye(embedding_width(config))}

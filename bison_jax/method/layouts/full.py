@@ -28,6 +28,9 @@ class FullLayout:
     encodes_source_first: ClassVar[bool] = False
     # The slots' positions follow the source's, so both must fit the encoder's positions together.
     shares_positions: ClassVar[bool] = True
+    # Whether training fills the slots past the target with [SEP], and hides them as it does tokens.
+    # Otherwise they and the closing [SEP] are always hidden, as in the paper.
+    hides_the_end_like_tokens: ClassVar[bool] = False
     # The percentage of the training targets that the slots have room for, unless the user sets
     # their number. Here every slot costs time in every example, so the longest are given up.
     fitted_percentage: ClassVar[float] = 99.5

@@ -41,11 +41,13 @@ class StreamLayout(FullLayout, CachedLayout):
     def sequence(self, sources: Padded[Array], slot_ids: Array, visible: Array) -> Tokens:
         tokens = super().sequence(sources, slot_ids, visible)
         slots = jnp.arange(tokens.ids.shape[1]) - sources.ids.shape[1]  # negative in the source
-        is_source = slots < 0
         slot_positions = _slot_positions(slots, slot_count=slot_ids.shape[1])
-        positions = jnp.where(is_source, tokens.positions, slot_positions)
-        attends = is_source | (slots <= slots[:, None])
-        return tokens._replace(positions=positions, mask=tokens.mask & attends)
+        positions = jnp.where(slots < 0, tokens.positions, slot_positions)
+        return tokens._replace(positions=positions, mask=tokens.mask & self.attends(slots))
+
+    def attends(self, slots: Array) -> Array:
+        """Returns the mask [L, L] of tokens with these slots. The source's are negative."""
+        return (slots < 0) | (slots <= slots[:, None])
 
     def slot_cache_size(self, slot_count: int, read_count: int) -> int:
         return slot_count + read_count

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from bison_jax.config import Config
+from bison_jax.method.layouts import LAYOUTS
 from bison_jax.settings import Settings
 from bison_jax.training.choosing.recipe import Choice
 
@@ -38,7 +39,7 @@ def parents_code(config: Config, parent: Settings | None) -> Iterator[Choice]:
         "data.letters": parent.letters,
         "data.phrases": parent.phrases,
     }
-    if is_one_stream(config):
+    if has_aids(config):
         values["model.slot_layers"] = parent.slot_layers
     yield Choice(values, "A child reads and writes as its parent did.")
 
@@ -68,5 +69,13 @@ def suits_one_stream(config: Config) -> bool:
 
 
 def is_one_stream(config: Config) -> bool:
-    """Tells whether a run has the default layout, the only one that most aids were measured in."""
     return config.model.layout == STREAM
+
+
+def has_aids(config: Config) -> bool:
+    """Tells whether a run has a layout of `train FILE`, in which the aids were measured."""
+    return LAYOUTS[config.model.layout or "block"].encodes_source_first
+
+
+def is_any_order(config: Config) -> bool:
+    return has_aids(config) and not is_one_stream(config)

@@ -44,9 +44,11 @@ def _validate_layout(config: Config, settings: Settings) -> None:
             "One stream hides every token, and writes one at a time. Unset model.layout, or leave "
             "model.block_size and placeholders.strategy as they were."
         )
-    may_be_one_stream = settings.layout in (None, STREAM) and suits_one_stream(config)
-    if config.model.slot_layers and not may_be_one_stream:
-        raise UserError("model.slot_layers is only for model.layout=stream. Unset one of them.")
+    layout = settings.layout or (STREAM if suits_one_stream(config) else "block")
+    if config.model.slot_layers and not LAYOUTS[layout].encodes_source_first:
+        raise UserError(
+            "model.slot_layers is only for model.layout=stream or any. Unset one of them."
+        )
     if answers.parse(settings.decisions) and _source_sees_slots(settings):
         raise UserError(
             f"In the {settings.layout} layout, [CLS] would see the answer that model.decisions "
@@ -98,8 +100,11 @@ def _unused_by_model(config: Config) -> Iterator[_Unused]:
     if model.kind != "rnn":
         yield ["model.attention"], "unless model.kind is rnn"
 
+    if model.layout != "any":
+        yield ["placeholders.far_share"], "without --order any"
+
     hides_every_token = placeholders.teaches_every_token(config.placeholders, model.block_size)
-    if model.layout == "full":
+    if model.layout in ("full", "any"):
         yield ["model.block_size"], "unless model.layout is block"
     elif hides_every_token and not config.train.init_from:  # A parent may bring its own blocks.
         cure = "For the paper's placeholders, set model.layout=full"
@@ -112,7 +117,9 @@ def _unused_by_model(config: Config) -> Iterator[_Unused]:
 
 def _unused_by_data(config: Config) -> Iterator[_Unused]:
     data = config.data
-    if TASKS[data.task].is_of_pairs:
+    if data.task != "sudoku":
+        yield ["data.size", "data.clues"], "unless data.task is sudoku"
+    if TASKS[data.task].is_of_pairs and data.task != "sudoku":
         yield ["data.seed"], "on pairs, whose split goes by a hash. The run's seed is train.seed"
     else:
         keys = ["data.source", "data.target", "data.fields", "data.lists", "data.sheet"]

@@ -33,6 +33,8 @@ RULES: list[Callable[[Config, Facts], Iterable[Choice]]] = [
     tokens.letters,
     tokens.phrases,
     tokens.varied_rows,
+    tokens.pointer,
+    tokens.far_slots,
     tokens.length_limits,
     steps.batch_size,
     steps.rates_for_few_rows,

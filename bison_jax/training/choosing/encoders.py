@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from bison_jax.config import AUTO, BERT_BASE, Config, with_values
-from bison_jax.method.layouts import LAYOUTS
 from bison_jax.runtime.devices import length_step
 from bison_jax.tasks import TASKS
 from bison_jax.training.choosing import folds, steps, tokens
-from bison_jax.training.choosing.basics import is_one_stream
+from bison_jax.training.choosing.basics import has_aids, is_any_order
 from bison_jax.training.choosing.facts import Facts
 from bison_jax.training.choosing.recipe import Choice, apply
 
@@ -69,6 +68,8 @@ _MAX_EXAMPLES_FOR_UNCOPIED = 500_000
 _MIN_EXAMPLES_FOR_REWORDING = 3_000
 _MAX_EXAMPLES_FOR_REWORDING = 8_000
 _MIN_WORDS_OF_A_SENTENCE = 5
+_MIN_SLOT_LAYERS_IN_ANY_ORDER = 2  # The slots must also work out what the others hold.
+_PERCENTAGE_WITHIN_THE_SLOTS = 99.5
 
 _USABLE_SHARE_OF_PEAK = 0.4
 _SPEEDUP_OF_A_STEP_IN_BFLOAT16 = 1.3
@@ -185,17 +186,20 @@ def _examples_in_time(candidate: Encoder, minutes: float, trial: Config, facts: 
 def _padded_lengths(trial: Config, facts: Facts) -> tuple[float, float]:
     """Returns the mean tokens of a source and of a target, with what the device pads them by."""
     source_length, target_length = facts.profile.tokens(trial).mean_lengths
-    step = length_step(facts.machine.platform, is_one_stream(trial))
+    if is_any_order(trial):  # Every example has all the slots.
+        target_length = facts.profile.tokens(trial).target_length_at(_PERCENTAGE_WITHIN_THE_SLOTS)
+    step = length_step(facts.machine.platform, has_aids(trial))
     padding = (step - 1) / 2
-    if is_one_stream(trial):
+    if has_aids(trial):
         return source_length + padding, target_length + padding
     return max(source_length + padding, step - target_length), target_length
 
 
 def _slot_layers(candidate: Encoder, config: Config) -> int | None:
     """Returns the layers that the slots go through, if the layout lets them skip any."""
-    assert config.model.layout
-    return None if LAYOUTS[config.model.layout].shares_positions else candidate.slot_layers
+    if is_any_order(config):
+        return max(candidate.slot_layers, _MIN_SLOT_LAYERS_IN_ANY_ORDER)
+    return candidate.slot_layers if has_aids(config) else None
 
 
 def _choice_of(chosen: Encoder, why: str, kind: str, trial: Config) -> Choice:

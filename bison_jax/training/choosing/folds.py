@@ -8,6 +8,7 @@ from bison_jax.errors import UserError
 from bison_jax.tasks import TASKS
 from bison_jax.tasks.folds import MIN_PARTS, taught_share
 from bison_jax.training.choosing import steps
+from bison_jax.training.choosing.basics import is_any_order
 from bison_jax.training.choosing.facts import Facts, Timing
 from bison_jax.training.choosing.recipe import Choice
 
@@ -16,6 +17,7 @@ _MIN_SOURCES_PER_FOLD = 2
 _WANTED_HELD_OUT = 200
 _MIN_HELD_OUT = 100
 _ENOUGH_EPOCHS = 15  # for each model, before more folds are worth their time
+_EPOCHS_TO_JUDGE_IN_ANY_ORDER = 3  # that take as long as a fold's writing by each strategy
 
 
 def folds(config: Config, facts: Facts) -> Iterator[Choice]:
@@ -56,7 +58,8 @@ def _affordable_steps(fold_count: int, config: Config, facts: Facts, timing: Tim
     """Returns how many steps the time allows the model that is kept."""
     seconds = steps.seconds_after_compiling(config, facts, timing)
     # A fold's model reads all sources and writes for some, which takes about an epoch's time.
-    step_total = seconds / timing.step_seconds - fold_count * timing.steps_per_epoch
+    epochs = _EPOCHS_TO_JUDGE_IN_ANY_ORDER if is_any_order(config) else 1
+    step_total = seconds / timing.step_seconds - fold_count * epochs * timing.steps_per_epoch
     return max(int(step_total / work_factor(fold_count)), 1)
 
 

@@ -84,6 +84,17 @@ class TextFacts:
         return sum(parse_record(target) is not None for target in targets) / max(len(targets), 1)
 
     @cached_property
+    def are_of_few_symbols(self) -> bool:
+        return pieces.are_of_few_symbols([*self.sources, *self.targets])
+
+    @cached_property
+    def targets_have_fixed_places(self) -> bool:
+        """Tells whether each target is as long as its source, or as all the other targets."""
+        source_lengths = [len(source) for source in self.sources]
+        lengths = [len(target) for target in self.targets]
+        return lengths == source_lengths or len(set(lengths)) == 1
+
+    @cached_property
     def targets_are_edits(self) -> bool:
         return pieces.are_edits(self.sources, self.targets)
 

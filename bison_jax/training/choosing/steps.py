@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from bison_jax.config import Config
 from bison_jax.data.buckets import MAX_BUCKETS, MIN_BUCKETS
 from bison_jax.tasks import TASKS
-from bison_jax.training.choosing.basics import is_one_stream
+from bison_jax.training.choosing.basics import has_aids, is_any_order
 from bison_jax.training.choosing.facts import Facts, Machine, Timing
+from bison_jax.training.choosing.profile import TextFacts
 from bison_jax.training.choosing.recipe import Choice
 
 _MIN_BATCH_SIZE = 16
@@ -33,6 +34,7 @@ _MIN_STEPS_OF_A_SMALL_FILE = 300
 _COMPILATIONS_FOR_SCORING = 2  # in compilations of a train step, with those of second tries
 _CORES_OF_A_COMPILATION = 1.4  # which it takes from the steps
 _COST_OF_A_SCORED_EXAMPLE = 0.8  # in examples trained on
+_COST_OF_A_SLOT_IN_ANY_ORDER = 0.15  # likewise, since each takes a pass over all of them
 _SECONDS_TO_COMPARE_AN_OUTPUT = 0.001  # with its references
 _SECONDS_PER_CHECKPOINT = 1.0
 _SECONDS_TO_FINISH = 3.0  # to save the model, and to write the report
@@ -81,7 +83,7 @@ def rates_for_few_rows(config: Config, facts: Facts) -> Iterator[Choice]:
     encoder = facts.profile.encoder(config)
     is_wide = encoder.width > _MAX_WIDTH_OF_A_NARROW_ENCODER
     is_pretrained = config.model.kind == "bison" and config.model.pretrained and not facts.parent
-    if not (facts.profile.has_few_sources and is_wide and is_pretrained and is_one_stream(config)):
+    if not (facts.profile.has_few_sources and is_wide and is_pretrained and has_aids(config)):
         return
     if config.train.learning_rate is not None:  # The two keys belong together.
         return
@@ -108,7 +110,7 @@ def to_two_digits(number: float) -> float:
 
 
 def optimizer(config: Config, facts: Facts) -> Iterator[Choice]:
-    is_default_recipe = config.model.kind == "bison" and is_one_stream(config)
+    is_default_recipe = config.model.kind == "bison" and has_aids(config)
     # Muon's work grows with the cube of the width, and a step's with the square.
     is_narrow = facts.profile.encoder(config).width <= _MAX_WIDTH_OF_A_NARROW_ENCODER
     if is_default_recipe and is_narrow and not config.model.lora_rank:
@@ -125,7 +127,7 @@ def products(config: Config, facts: Facts) -> Iterator[Choice]:
 
 
 def gains_by_bfloat16(config: Config, machine: Machine) -> bool:
-    return is_one_stream(config) and machine.bfloat16_speedup >= _MIN_SPEEDUP_OF_BFLOAT16
+    return has_aids(config) and machine.bfloat16_speedup >= _MIN_SPEEDUP_OF_BFLOAT16
 
 
 def selection(config: Config, facts: Facts) -> Iterator[Choice]:
@@ -133,17 +135,21 @@ def selection(config: Config, facts: Facts) -> Iterator[Choice]:
     has_dev = "dev" in facts.profile.held_out
     if not (TASKS[config.data.task].is_of_pairs and (has_dev or config.train.folds)):
         return
-    texts = facts.profile.texts
+    name, reason = suitable_score(facts.profile.texts)
+    yield Choice({"train.select": name}, reason)
+
+
+def suitable_score(texts: TextFacts) -> tuple[str, str]:
+    """Returns the name of the score, and the reason for it."""
     if texts.record_share > 0.5:
-        yield Choice({"train.select": "exact_match"}, "A record is of use only if all is right.")
-    elif texts.median_target_characters <= _MAX_CHARACTERS_OF_A_SHORT_TARGET:
-        yield Choice(
-            {"train.select": "exact_match"}, "A short target is right or wrong as a whole."
-        )
-    elif texts.targets_are_edits:
-        yield Choice({"train.select": "sari"}, "SARI judges what was edited, and not what stayed.")
-    else:
-        yield Choice({"train.select": "sacrebleu"}, "Such targets can be worded in many ways.")
+        return "exact_match", "A record is of use only if all is right."
+    if texts.are_of_few_symbols:
+        return "exact_match", "Symbols make no words to give credit for."
+    if texts.median_target_characters <= _MAX_CHARACTERS_OF_A_SHORT_TARGET:
+        return "exact_match", "A short target is right or wrong as a whole."
+    if texts.targets_are_edits:
+        return "sari", "SARI judges what was edited, and not what stayed."
+    return "sacrebleu", "Such targets can be worded in many ways."
 
 
 def _held_out(config: Config, facts: Facts) -> Mapping[str, int]:
@@ -171,9 +177,8 @@ def step_count(config: Config, facts: Facts) -> Iterator[Choice]:
     held_out = facts.profile.held_out
     seconds_left = seconds_after_compiling(config, facts, timing)
     seconds_left -= _closing_seconds(config, facts, timing)
-    per_scoring = (
-        _seconds_to_score(held_out.get("dev", 0), config, timing) + _SECONDS_PER_CHECKPOINT
-    )
+    per_strategy = _seconds_to_score(held_out.get("dev", 0), config, timing)
+    per_scoring = len(config.decode.strategies) * per_strategy + _SECONDS_PER_CHECKPOINT
     max_steps = useful_steps(config, facts, timing)
 
     # Within the first epochs the last model is the best, so dev is scored every second at most.
@@ -215,7 +220,7 @@ def useful_steps(config: Config, facts: Facts, timing: Timing) -> int:
 
 def seconds_after_compiling(config: Config, facts: Facts, timing: Timing) -> float:
     """Returns the time for the steps and the scorings, or the least share that training gets."""
-    lost = _seconds_lost_to_compiling(facts, timing) + _SECONDS_TO_FINISH
+    lost = _seconds_lost_to_compiling(config, facts, timing) + _SECONDS_TO_FINISH
     seconds = _budget(config) - timing.spent_seconds - lost
     return max(seconds, MIN_TRAINING_SHARE * _budget(config))
 
@@ -229,13 +234,19 @@ def _budget(config: Config) -> float:
 def _seconds_to_score(examples: int, config: Config, timing: Timing) -> float:
     assert config.train.batch_size
     scored = min(examples, config.data.eval_limit or examples)
-    to_write = _COST_OF_A_SCORED_EXAMPLE * timing.step_seconds / config.train.batch_size
+    cost = _COST_OF_A_SCORED_EXAMPLE
+    if is_any_order(config):
+        assert config.data.max_target_length
+        cost += _COST_OF_A_SLOT_IN_ANY_ORDER * config.data.max_target_length
+    to_write = cost * timing.step_seconds / config.train.batch_size
     return scored * (to_write + _SECONDS_TO_COMPARE_AN_OUTPUT)
 
 
-def _seconds_lost_to_compiling(facts: Facts, timing: Timing) -> float:
+def _seconds_lost_to_compiling(config: Config, facts: Facts, timing: Timing) -> float:
     """Estimates by how much the other shapes and the scoring's programs delay the steps."""
-    compilations = timing.shapes_left + _COMPILATIONS_FOR_SCORING * bool(facts.profile.held_out)
+    compilations = timing.shapes_left
+    if facts.profile.held_out:
+        compilations += _COMPILATIONS_FOR_SCORING * len(config.decode.strategies)
     share_of_cores = min(_CORES_OF_A_COMPILATION / facts.machine.cores, 1)
     # On many cores they run side by side, but a step may have to wait for one.
     return max(share_of_cores * compilations, min(compilations, 1)) * timing.compile_seconds
@@ -278,6 +289,6 @@ def bucket_count(config: Config, facts: Facts) -> int:
 
 def shape_delay(config: Config, facts: Facts) -> int:
     """Returns how many steps a run with minutes takes while one more shape is compiled."""
-    if not (config.train.minutes and is_one_stream(config)):
+    if not (config.train.minutes and has_aids(config)):
         return 0
     return math.ceil(_STEPS_WHILE_A_SHAPE_COMPILES / facts.profile.encoder(config).width ** 2)

@@ -8,15 +8,17 @@ from bison_jax.config import Config, with_values
 from bison_jax.errors import UserError
 from bison_jax.method.layouts import LAYOUTS
 from bison_jax.tasks import TASKS
-from bison_jax.training.choosing.basics import is_one_stream
+from bison_jax.training.choosing.basics import STREAM, has_aids, is_any_order, is_one_stream
 from bison_jax.training.choosing.facts import Facts
 from bison_jax.training.choosing.recipe import Choice
 from bison_jax.training.start import effective_settings
 
 _MAX_CHARACTERS_FOR_LETTERS = 48
 _MAX_SOURCE_WORDS_FOR_LETTERS = 3
+_MAX_CHARACTERS_FOR_SYMBOLS = 400
 # Phrases save only a few hundredths of prose, which is the worse for them.
 _MIN_PHRASE_SAVING = 0.2
+_SHARE_OF_FAR_SLOTS = 0.1
 _SLOT_STEP = 8
 _MIN_SLOTS = 2  # a token and [SEP]
 _MIN_SOURCE_LENGTH = 3  # [CLS], a token and [SEP]
@@ -58,7 +60,13 @@ def _is_of_pairs(config: Config) -> bool:
 def letters(config: Config, facts: Facts) -> Iterator[Choice]:
     if config.data.letters is not None:
         return
-    if _may_add_tokens(config) and not config.data.records and _suits_letters(config, facts):
+    may_have_letters = _may_add_tokens(config) and not config.data.records
+    texts = facts.profile.texts
+    fits_in_letters = texts.long_characters <= _MAX_CHARACTERS_FOR_SYMBOLS
+    if may_have_letters and texts.are_of_few_symbols and fits_in_letters:
+        reason = "The texts are made of a few symbols, so each is a token."
+        yield Choice({"data.letters": True}, reason, is_logged=True)
+    elif may_have_letters and _suits_letters(config, facts):
         reason = "Each letter is a token, which suits short texts from which little is copied."
         yield Choice({"data.letters": True}, reason, is_logged=True)
     else:
@@ -93,37 +101,67 @@ def phrases(config: Config, facts: Facts) -> Iterator[Choice]:
 def varied_rows(config: Config, facts: Facts) -> Iterator[Choice]:
     data = config.data
     is_text = _may_add_tokens(config) and not (data.records or config.model.decisions)
-    if is_text and (data.letters or facts.profile.texts.targets_are_edits):
+    texts = facts.profile.texts
+    if is_text and (data.letters or texts.targets_are_edits) and not texts.are_of_few_symbols:
         reason = "The targets keep much of their sources, so training varies what they keep."
         yield Choice({"data.varied_rows": True}, reason)
     else:
         yield Choice({"data.varied_rows": False}, "The rows are trained on as they are.")
 
 
+def pointer(config: Config, facts: Facts) -> Iterator[Choice]:
+    # The pointer has no unset value, so a user who sets the other key of any order keeps it.
+    if not is_any_order(config) or config.placeholders.far_share is not None:
+        return
+    is_of_symbols = config.data.letters and facts.profile.texts.are_of_few_symbols
+    if is_of_symbols and not (facts.parent and facts.parent.pointer):
+        reason = "Among so few symbols a copy would lose its place, so the model has no pointer."
+        yield Choice({"model.pointer": False}, reason)
+
+
+def far_slots(config: Config, facts: Facts) -> Iterator[Choice]:
+    if not is_any_order(config):
+        return
+    if config.data.letters and facts.profile.texts.targets_have_fixed_places:
+        reason = "Each token has a fixed place, so every placeholder carries a loss."
+        yield Choice({"placeholders.far_share": 1.0}, reason)
+    else:
+        reason = (
+            "What stands far from any written token depends on how long the gap before it turns "
+            "out. That noise would drown all else, so few such placeholders carry a loss."
+        )
+        yield Choice({"placeholders.far_share": _SHARE_OF_FAR_SLOTS}, reason)
+
+
 def _may_add_tokens(config: Config) -> bool:
     """Tells whether letters and phrases are open to a run: the default recipe on a user's pairs."""
     has_forms = codec_class(effective_settings(config)).has_forms
-    return has_forms and is_one_stream(config) and _is_of_pairs(config)
+    return has_forms and has_aids(config) and _is_of_pairs(config)
 
 
 def length_limits(config: Config, facts: Facts) -> Iterator[Choice]:
     positions = facts.profile.encoder(config).positions
+    if is_any_order(config):
+        slot_count = _slots_for_the_targets(config, facts, room=positions)
+        values = {"data.max_source_length": positions, "data.max_target_length": slot_count}
+        yield Choice(values, "Every slot costs time, so there are only as many as targets need.")
+        return
     if not LAYOUTS[effective_settings(config).layout].shares_positions:
         values = {"data.max_source_length": positions, "data.max_target_length": positions}
         yield Choice(values, "A source and an output may each fill the encoder's positions.")
         return
-    slot_count = config.data.max_target_length or _slots_for_the_targets(config, facts, positions)
+    room = positions - (config.data.max_source_length or positions // 2)
+    slot_count = config.data.max_target_length or _slots_for_the_targets(config, facts, room)
     source_limit = max(positions - slot_count, _MIN_SOURCE_LENGTH)
     values = {"data.max_source_length": source_limit, "data.max_target_length": slot_count}
     reason = "The slots have room for the targets, and the source gets the other positions."
     yield Choice(values, reason)
 
 
-def _slots_for_the_targets(config: Config, facts: Facts, positions: int) -> int:
+def _slots_for_the_targets(config: Config, facts: Facts, room: int) -> int:
     percentage = LAYOUTS[effective_settings(config).layout].fitted_percentage
     needed = facts.profile.tokens(config).target_length_at(percentage) + 1  # for [SEP]
-    if facts.parent and LAYOUTS[facts.parent.layout].shares_positions:
+    if facts.parent and facts.parent.layout != STREAM:
         needed = max(needed, facts.parent.max_target_length)
     rounded_up = math.ceil(needed / _SLOT_STEP) * _SLOT_STEP
-    room = positions - (config.data.max_source_length or positions // 2)
     return max(min(rounded_up, room), _MIN_SLOTS)

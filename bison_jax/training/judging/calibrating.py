@@ -5,13 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from bison_jax.data.examples import Group, references
-from bison_jax.inference import documents
 from bison_jax.inference.calibration import Calibration
 from bison_jax.inference.chances import Confidence
 from bison_jax.inference.decoder import Decoder
 from bison_jax.inference.familiarity import Familiarity
 from bison_jax.inference.generation import Generation
-from bison_jax.inference.jobs import Job
 from bison_jax.inference.model import Model
 from bison_jax.scoring import records
 from bison_jax.scoring.bleu import normalize_texts
@@ -60,7 +58,7 @@ def familiarity_of(
     for start in range(0, len(sources), at_once):
         part = sources[start : start + at_once]
         repeated = (part * at_once)[:at_once]
-        states += _states_by_source(model, decoder, repeated)[: len(part)]
+        states += model.source_states(repeated, decoder)[: len(part)]
     return Familiarity.of(np.concatenate(states))
 
 
@@ -68,7 +66,7 @@ def distances_of(
     model: Model, decoder: Decoder, familiarity: Familiarity, groups: Sequence[Group]
 ) -> list[float]:
     """Returns for each example the distance of its source, or of its most distant piece."""
-    states = _states_by_source(model, decoder, [group[0].source for group in groups])
+    states = model.source_states([group[0].source for group in groups], decoder)
     return [float(familiarity.distances(pieces).max(initial=0)) for pieces in states]
 
 
@@ -76,10 +74,3 @@ def with_threshold(familiarity: Familiarity, held_out_distances: Sequence[float]
     # By this method, new sources are flagged at that rate however few the held-out ones are.
     threshold = np.percentile(held_out_distances, 100 - _FLAGGED_PERCENT, method="weibull")
     return familiarity._replace(threshold=float(threshold))
-
-
-def _states_by_source(model: Model, decoder: Decoder, sources: list[str]) -> list[np.ndarray]:
-    """Returns the mean states [pieces, H] of each source. A blank one may have no piece."""
-    read = [documents.read(model.codec, source, cut=True).read for source in sources]
-    states = decoder.source_states([Job(piece.ids) for pieces in read for piece in pieces])
-    return np.split(states, np.cumsum([len(pieces) for pieces in read])[:-1])

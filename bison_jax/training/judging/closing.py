@@ -92,8 +92,10 @@ def judge_by_folds(
     run: Prepared, trainer: Trainer, store: Store, folds: FoldResults, train: list[Example]
 ) -> tuple[Model, dict[str, Scores]]:
     """Keeps the last step's model, with the confidence and the scores that the folds give it."""
-    model = run.model.with_params(trainer.whole_params())
-    held_out, generations, distances = folds
+    held_out, by_strategy, distances = folds
+    strategy, picking = scorer.pick_strategy(by_strategy, run.config, held_out)
+    generations = by_strategy[strategy]
+    model = run.model.with_params(trainer.whole_params()).with_strategy(strategy)
     confidence = calibrating.confidence_from(generations, held_out.groups)
     if distances:
         decoder = scorer.decoder_for(model, run.config)
@@ -108,7 +110,7 @@ def judge_by_folds(
     generations = [generation.with_chances(confidence) for generation in generations]
     model = dataclasses.replace(model, confidence=confidence)
 
-    scores = scorer.scores_of_outputs(generations, run.config, held_out, loss={})
+    scores = scorer.scores_of_outputs(generations, run.config, held_out, loss={}) | picking
     scores["folds"] = run.config.train.folds
     predictions = json_lines_with_references(generations, held_out.groups)
     store.keep_model(model, trainer.step, model_card.text(run, trainer.step, {}), predictions)

@@ -33,7 +33,7 @@ class FoldResults(NamedTuple):
     """This is what the folds' models made of their held-out examples, all together."""
 
     held_out: HeldOut
-    generations: list[Generation]
+    generations: dict[str, list[Generation]]  # by strategy
     distances: list[float]  # from the taught sources; none if the model cannot tell
 
 
@@ -61,7 +61,10 @@ def results_of(folds: list[Fold], run: Prepared, trainer: Trainer, store: Store)
         records = [*records, _run_fold(fold, title, run, trainer, needs_distances)]
         store.save_fold_records(records)
 
-    generations = [Generation(**fields) for record in records for fields in record["generations"]]
+    generations: dict[str, list[Generation]] = {}
+    for record in records:
+        for strategy, of_fold in record["generations"].items():
+            generations.setdefault(strategy, []).extend(Generation(**fields) for fields in of_fold)
     distances = [distance for record in records for distance in record["distances"]]
     return FoldResults(HeldOut(groups, [False] * len(groups)), generations, distances)
 
@@ -87,7 +90,7 @@ def _run_fold(
                 model, decoder, group_by_source(fold.taught), len(groups)
             )
             distances = calibrating.distances_of(model, decoder, familiarity, groups)
-    fields = [dataclasses.asdict(generation) for generation in generations]
+    fields = {name: list(map(dataclasses.asdict, each)) for name, each in generations.items()}
     return {"generations": fields, "distances": distances}
 
 

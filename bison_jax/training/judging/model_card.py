@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Callable, Mapping
 
 from bison_jax.runtime import VERSION
 from bison_jax.scoring.tally import Scores
@@ -116,15 +117,27 @@ def _facts(run: Prepared, step: int, origin: str) -> dict[str, str]:
         training += f", with LoRA of rank {model.lora_rank}, merged"
     limits = f"sources of {data.max_source_length} tokens, outputs of {data.max_target_length}"
     origin_title = "trained on from" if train.init_from else "encoder"
+    rows = f"{len(run.splits['train'].sources):,} pairs"
+    if run.model_labelled:
+        rows += f". {on_teachers(run.model_labelled, _as_code)}"
     return {
         "task": run.model.codec.task.title,
         origin_title: _as_code(origin),
         "kind": kind,
-        "training data": f"{len(run.splits['train'].sources):,} pairs",
+        "training data": rows,
         "training": training,
         "limits": limits,
         "written by": f"bison_jax {VERSION}",
     }
+
+
+def on_teachers(counts: Mapping[str, int], as_name: Callable[[str], str] = str) -> str:
+    """Says how many rows are model-labelled, and by which models."""
+    parts = [f"{count:,} by {as_name(name)}" for name, count in counts.items()]
+    return (
+        f"{sum(counts.values()):,} of its run's rows are model-labelled: {', '.join(parts)}. On "
+        "those, a score means agreement with that model."
+    )
 
 
 def _score_table(split: str, scores: Scores) -> list[str]:

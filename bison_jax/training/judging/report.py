@@ -17,7 +17,7 @@ from bison_jax.scoring import records
 from bison_jax.scoring.overlap import is_exact
 from bison_jax.scoring.tally import Scores, interval_of_a_share
 from bison_jax.training import updating
-from bison_jax.training.judging import selection
+from bison_jax.training.judging import model_card, selection
 from bison_jax.training.running.history import History
 from bison_jax.training.workdir import place_of
 
@@ -56,12 +56,14 @@ def text(workdir: str | os.PathLike[str], results: dict[str, Scores]) -> str:
     score_names = shown_scores(scores, run.get("selection"))
     main_score = score_names[0]
     cure = _cure(run, history)
+    teachers = run.get("model_labelled")
 
     lines = [
         "",
         *_score_table(split, scores, score_names),
         *_changes_from_parent(results, main_score),
         *_wrap(" ".join(_sentences_on_trust(scores, main_score, split))),
+        *(_wrap(model_card.on_teachers(teachers)) if teachers else ()),
         *_mistakes_in_fields(scores),
         *_worst_outputs(predictions),
         "",

@@ -1,6 +1,7 @@
 """A model is scored on the held-out splits of its run, and dev also calibrates it."""
 
 import dataclasses
+import functools
 import logging
 import math
 import textwrap
@@ -85,21 +86,41 @@ def score(
     """Returns the scores, the predictions as JSON Lines, and the model, which dev calibrates."""
     loss = {}
     with memory.advice_if_exhausted(memory.DECODING_ADVICE):
-        generations = generate(model, config, held_out)
+        by_strategy = generate(model, config, held_out)
         if split == "dev":
             loss = dev_loss(model, config.placeholders, held_out.scored(held_out.groups))
+    strategy, picking = pick_strategy(by_strategy, config, held_out)
+    generations = by_strategy[strategy]
+    if picking:
+        model = model.with_strategy(strategy)
     if split == "dev":
         confidence = calibrating.confidence_from(
             held_out.unseen(generations), held_out.unseen(held_out.groups)
         )
         model = dataclasses.replace(model, confidence=confidence)
         generations = [generation.with_chances(confidence) for generation in generations]
-    scores = scores_of_outputs(generations, config, held_out, loss)
+    scores = scores_of_outputs(generations, config, held_out, loss | picking)
     _log_scores(scores, config, f"Step {step}, {TASKS[config.data.task].title} {split}")
     if split == "dev" and not is_plain(config):
         outputs = [generation.text for generation in held_out.scored(generations)]
         _log.info("%s", _samples(outputs, held_out.scored(held_out.groups)))
     return scores, json_lines_with_references(generations, held_out.groups), model
+
+
+def pick_strategy(
+    by_strategy: dict[str, list[Generation]], config: Config, held_out: HeldOut
+) -> tuple[str, Scores]:
+    """Returns the best strategy, the first among equals. If it had rivals, the scores say so."""
+    if len(by_strategy) == 1:
+        return next(iter(by_strategy)), {}
+    values: dict[str, float] = {}
+    for strategy, generations in by_strategy.items():
+        scores = scores_of_outputs(generations, config, held_out, loss={})
+        # The loss is the same for all, so the task's own score stands in for it.
+        name = score_name(config)
+        values[strategy] = scores[name if name in scores else TASKS[config.data.task].selection]
+    best = max(values, key=lambda strategy: values[strategy])
+    return best, {"strategy": best, "strategies": values}
 
 
 def scores_of_outputs(
@@ -133,27 +154,39 @@ def programs(model: Model, config: Config, split: str, held_out: HeldOut) -> lis
     The model needs no weights.
     """
     model = dataclasses.replace(model, params=runner.as_if_placed(model.network.shapes))
-    decoder = decoder_for(model, config)
     sources = [group[0].source for group in held_out.groups[hosts.index() :: hosts.count()]]
     lengths = [len(encoded.ids) for encoded in model.codec.encode_sources(sources)]
-    calls = decoder.empty_calls(decoder.plan.chunks(lengths))
+    calls = []
+    for decoder in decoders_for(model, config).values():
+        calls += decoder.empty_calls(decoder.plan.chunks(lengths))
     if split == "dev":
         pairs = _pairs_for_loss(model.codec, held_out.scored(held_out.groups))
         calls += _loss_calls(model, config.placeholders, *pairs)[:1]
     return calls
 
 
+def decoders_for(model: Model, config: Config) -> dict[str, Decoder]:
+    """Returns a decoder for each of the config's strategies."""
+    # A parent may be unable to follow the strategies of its child.
+    names = config.decode.strategies if len(model.strategies) > 1 else ["left_to_right"]
+    return {name: model.decoder(name).with_plan(prefers_few_programs=True) for name in names}
+
+
 def decoder_for(model: Model, config: Config) -> Decoder:
-    # A parent may be unable to follow the strategy of its child.
-    strategy = config.decode.strategy if len(model.strategies) > 1 else "left_to_right"
-    return model.decoder(strategy).with_plan(prefers_few_programs=True)
+    return next(iter(decoders_for(model, config).values()))
 
 
-def generate(model: Model, config: Config, held_out: HeldOut) -> list[Generation]:
-    def generate_share(sources: Sequence[str]) -> list[Generation]:
-        return list(model.attempts(sources, decoder_for(model, config), progress=True))
+def generate(model: Model, config: Config, held_out: HeldOut) -> dict[str, list[Generation]]:
+    """Returns the generations by each of the config's strategies."""
 
-    return hosts.distribute(generate_share, [group[0].source for group in held_out.groups])
+    def generate_share(decoder: Decoder, sources: Sequence[str]) -> list[Generation]:
+        return list(model.attempts(sources, decoder, progress=True))
+
+    sources = [group[0].source for group in held_out.groups]
+    return {
+        strategy: hosts.distribute(functools.partial(generate_share, decoder), sources)
+        for strategy, decoder in decoders_for(model, config).items()
+    }
 
 
 def _counts(generations: list[Generation], held_out: HeldOut) -> Scores:

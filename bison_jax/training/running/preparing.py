@@ -4,6 +4,7 @@ It chooses nothing, so one recipe can be prepared for several sets of rows.
 """
 
 import logging
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import numpy as np
 from bison_jax import formats
 from bison_jax.codec import Codec, answers
 from bison_jax.codec.data_statistics import DataStatistics
-from bison_jax.config import Config
+from bison_jax.config import Config, with_values
 from bison_jax.data import varied_rows
 from bison_jax.data.batches import Batches
 from bison_jax.data.examples import Example, references, sample_of
@@ -53,6 +54,7 @@ class Prepared(NamedTuple):
     batches: Batches
     trainable: Trainable
     rows_of_batches: np.ndarray  # for each example of the batches, its index in the training rows
+    model_labelled: dict[str, int]  # how many rows of all splits each teacher has labelled
 
     @property
     def config(self) -> Config:
@@ -62,6 +64,14 @@ class Prepared(NamedTuple):
     def model(self) -> Model:
         """Returns the model that is to be trained, without weights."""
         return self.start.model
+
+    def with_strategy(self, strategy: str) -> "Prepared":
+        """Returns the run as it would be if it had named only this strategy."""
+        recipe = replace(
+            self.recipe, config=with_values(self.config, {"decode.strategy": strategy})
+        )
+        start = self.start._replace(model=self.model.with_strategy(strategy))
+        return self._replace(recipe=recipe, start=start)
 
 
 def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> Prepared:
@@ -74,7 +84,8 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
     if config.train.folds:
         data = pooled(data)
     rows = data["train"]
-    strategies.resolve(config.decode.strategy)  # A typo shows before the wait for the tokens.
+    for strategy in config.decode.strategies:
+        strategies.resolve(strategy)  # A typo shows before the wait for the tokens.
     start = open_start(config, parent or find_parent(config))
 
     # 1. The codec learns its fields, phrases or spelling, and the texts become tokens.
@@ -107,7 +118,8 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
 
     # 4. The network is built for that codec.
     model = start.model.with_codec(codec)
-    model.decoder(config.decode.strategy)  # This refuses a strategy that it cannot follow.
+    for strategy in config.decode.strategies:
+        model.decoder(strategy)  # This refuses a strategy that it cannot follow.
     if model.network.uncovers_token_by_token:
         _, sources, targets = splits["train"]
         guide, guessed_share = learn_guide(sources, targets, source_numbers[kept_rows])
@@ -123,7 +135,8 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
         config, model.network, vocabulary.used_tokens(codec, train), is_rare
     )
     start = start._replace(model=model)
-    return Prepared(recipe, start, splits, batches, trainable, kept_rows[in_an_epoch])
+    teachers = Counter(row.labelled_by for of in data.values() for row in of if row.labelled_by)
+    return Prepared(recipe, start, splits, batches, trainable, kept_rows[in_an_epoch], teachers)
 
 
 def choose_and_prepare(config: Config, data: Splits) -> Prepared:

@@ -58,6 +58,14 @@ def config_of(workdir: epath.Path) -> Config:
     return with_values(Config(), values)
 
 
+@hosts.on_first
+def used_config(workdir: epath.Path) -> Config:
+    """Returns the config of the run there, with all that it chose."""
+    recipe = saved_recipe(workdir, config_of(workdir))
+    assert recipe
+    return recipe.config
+
+
 def saved_recipe(workdir: epath.Path, config: Config) -> Recipe | None:
     """Returns the recipe of the run there, which keeps its choices whatever the rules are by now.
 
@@ -177,6 +185,7 @@ class Identity:
             "began_in_format": run.recipe.began_in_format,
             "selection": score_name(run.config) if is_scored else None,
             "planned_epochs": round(steps / run.batches.steps_per_epoch, 2),
+            "model_labelled": run.model_labelled,
             "directory": os.getcwd(),
             "versions": {"bison_jax": VERSION, **versions},
             "platform": devices.platform(),
