@@ -68,6 +68,7 @@ _MAX_EXAMPLES_FOR_UNCOPIED = 500_000
 _MIN_EXAMPLES_FOR_REWORDING = 3_000
 _MAX_EXAMPLES_FOR_REWORDING = 8_000
 _MIN_WORDS_OF_A_SENTENCE = 5
+_EXAMPLES_FACTOR_FOR_ANY_ORDER = 2  # An example teaches only some of its tokens.
 _MIN_SLOT_LAYERS_IN_ANY_ORDER = 2  # The slots must also work out what the others hold.
 _PERCENTAGE_WITHIN_THE_SLOTS = 99.5
 
@@ -107,6 +108,8 @@ def encoder(config: Config, facts: Facts) -> Iterator[Choice]:
 
     candidates = tuple(_worth_trying(candidates, trial, facts))
     enough = _enough_examples(trial, facts, kind)
+    if is_any_order(trial):
+        enough *= _EXAMPLES_FACTOR_FOR_ANY_ORDER
     # The timing may yet allow more folds, and must not change the encoder that was timed.
     models = folds.work_factor(folds.fewest_folds(facts)) if config.train.folds else 1
     seen = {each: _examples_in_time(each, minutes, trial, facts) / models for each in candidates}
