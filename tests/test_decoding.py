@@ -51,7 +51,7 @@ def plain_decode(logits_of, name, block_size=T):
         elif name == "lowest_entropy":
             covered = [covered[(-p * np.log(p + 1e-300)).sum(-1)[covered].argmin()]]
         elif name.startswith("confidence"):
-            threshold = float(name.partition("@")[2] or 0.9)
+            threshold = float(name.partition("@")[2] or 0.999)
             surest = covered[p[covered].max(-1).argmax()]
             covered = [i for i in covered if p[i].max() > threshold] or [surest]
         elif name == "margin":

@@ -34,7 +34,7 @@ def add_strategy(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--strategy",
         metavar="NAME",
-        help="such as right_to_left, lowest_entropy, one_step_greedy, confidence@0.9 or "
+        help="such as right_to_left, lowest_entropy, one_step_greedy, confidence@0.99 or "
         "module:function",
     )
 

@@ -62,7 +62,7 @@ class Confidence:
     If there is none, it uncovers the surest. It is not in the paper.
     """
 
-    threshold: float = 0.9
+    threshold: float = 0.999  # The doubts of all slots add up, and one error spoils the rest.
 
     def __call__(self, log_probs: Array, covered: Array) -> Array:
         is_sure = log_probs.max(axis=-1) > math.log(self.threshold)

@@ -104,7 +104,8 @@ def _config_for_left_to_right(used: Config) -> Config:
 
 def _scores(config: Config, generations: Sequence[Generation], groups: Sequence[Group]) -> Scores:
     scores = TASKS[config.data.task].score([each.text for each in generations], groups)
-    return scores | {"passes": round(statistics.fmean(each.passes for each in generations), 1)}
+    passes = [each.passes for each in generations if not each.error]  # A failure counts none.
+    return scores | {"passes": round(statistics.fmean(passes or [0]), 1)}
 
 
 def _tally(name: str, generations: Sequence[Generation], groups: Sequence[Group]) -> Tally:
