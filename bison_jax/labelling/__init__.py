@@ -1,4 +1,4 @@
-"""From a few rows to enough: texts are chosen, and labelled by a person or by a teacher.
+"""This package chooses texts, and has a person or a teacher label them.
 
 choosing.py      picks the texts that would teach a model most
 sheet.py         lays them out with the model's answers, for a person

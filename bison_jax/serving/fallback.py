@@ -67,9 +67,11 @@ class Fallback:
             async with asyncio.timeout(self._seconds), self._places:
                 target, fault = await self._teacher.ask(source)
         except TimeoutError:
-            target, fault = None, f"it took more than {self._seconds:g} seconds"
+            target = None
+            fault = f"it took more than {self._seconds:g} seconds"
         except (RunError, UserError) as error:
-            target, fault = None, str(error)
+            target = None
+            fault = str(error)
         if fault and fault != self._last_fault:  # One outage makes one line.
             _log.warning("The fallback failed, so the model's own answer is given: %s", fault)
         self._last_fault = fault
