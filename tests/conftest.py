@@ -4,6 +4,7 @@ import os
 import runpy
 from importlib.metadata import version
 from pathlib import Path
+from unittest import mock
 
 from packaging.version import Version
 
@@ -72,6 +73,14 @@ def pytest_collection_finish():
 @pytest.fixture(autouse=True, scope="session")
 def shared_steps():
     with sharing.shared_steps():
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def kept_memory():
+    """A run gives its freed memory back at its end, which the next test would only page in anew."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bison_jax.training.run.allocator", mock.Mock())
         yield
 
 

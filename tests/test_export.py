@@ -332,7 +332,14 @@ def test_the_command_checks_itself_and_keeps_no_wrong_export(
     float32_bytes = (tmp_path / "float32/model.onnx").stat().st_size
     assert int8_bytes < 0.7 * float32_bytes
 
-    # 3. A graph that computes something else leaves no folder.
+    # 3. A graph that gives other chances, or other outputs, leaves no folder. Python shows that.
+    monkeypatch.setattr("bison_jax.exporting.node.shutil.which", lambda program: None)
+    (alone / "calibration.json").write_text(json.dumps({"slope": 1.0, "bias": 0.0}))
+    with monkeypatch.context() as patch:
+        patch.setitem(FUNCTION_RULES, "row_log_softmax", FUNCTION_RULES["row_softmax"])
+        status, _, log = export(alone, "wrong")
+    assert status == 1
+    assert "40 of 40 outputs" in log and "p_correct differs" in log
     monkeypatch.setitem(FUNCTION_RULES, "gelu", FUNCTION_RULES["row_log_softmax"])
     status, _, log = export(trained, "wrong")
     assert status == 1

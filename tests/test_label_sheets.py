@@ -96,11 +96,19 @@ def test_the_doubtful_cells_are_marked(tmp_path):
     assert [cell.value for cell in cells if cell.fill.fill_type] == ["y"]
 
 
-def test_the_choice_spreads_over_what_is_doubtful_and_unlike_the_labelled():
-    labelled, new, other_new, sure = np.eye(4)
-    states = np.array([labelled, new, new, other_new, sure])
-    doubts = np.array([1, 0.9, 0.9, 0.6, 0.05])
-    assert choosing.most_useful(doubts, states, labelled[None], 3) == [1, 3, 4]
+def test_the_choice_spreads_over_wordings_that_are_doubtful_common_and_not_yet_labelled():
+    known, common, less_common, rare, sure = [1, 2], [3, 4], [5, 6], [7, 8], [9, 10]
+    texts = [known] * 4 + [common] * 4 + [less_common] * 3 + [rare] + [sure] * 4
+    doubts = np.array([0.9] * 12 + [0.05] * 4)
+    picked = choosing.most_useful(doubts, texts, [known] * 5, 3)
+    assert [texts[index] for index in picked] == [common, less_common, common]
+    assert len(set(choosing.most_useful(doubts, texts, [], 99))) == len(texts)
+
+
+def test_texts_that_share_nothing_go_by_their_doubt_and_a_huge_one_gains_nothing_by_its_size():
+    texts = [[token] for token in range(40)] + [list(range(100, 400))]
+    doubts = np.linspace(0.7, 0.3, len(texts))
+    assert choosing.most_useful(doubts, texts, [], 3) == [0, 1, 2]
 
 
 def test_the_sheet_of_a_workdir_goes_into_its_update(trained, tmp_path, command):

@@ -26,6 +26,15 @@ def test_an_edit_stays_the_same_edit_or_needs_none():
     assert 0.14 < np.mean([target[1] != names[0] for _, target in rows]) < 0.26
 
 
+def test_a_rare_word_is_swapped_where_it_is_deleted_but_not_where_it_is_rewritten():
+    sources = [[CLS, 200 + n, COMMON, 300 + n, 100 + n, SEP] for n in range(50)]
+    targets = [[COMMON, 400 + n, 100 + n, SEP] for n in range(50)]
+    rows = varied(varied_rows.for_edits, sources[0], targets[0], (sources, targets))
+    edited = [(source, target) for source, target in rows if source[1:] != target]
+    assert 0.14 < np.mean([source[1] != 200 for source, _ in edited]) < 0.26
+    assert {(source[3], target[1]) for source, target in edited} == {(300, 400)}
+
+
 def test_a_target_that_would_outgrow_the_batch_does_not_become_a_source():
     source, target = [CLS, 7, SEP], [8, 9, SEP]
     rows = varied(varied_rows.for_edits, source, target, ([source], [target]), width=3)

@@ -30,32 +30,46 @@ _LETTERS_KEPT_AT_END = 2
 
 
 def for_edits(sources: _Column, targets: _Column) -> Variation:
-    """Shows some targets as their own sources, and swaps rare tokens that are copied for others."""
+    """Shows some targets as their own sources, and swaps rare tokens that are copied or deleted."""
     row_counts: collections.Counter[int] = collections.Counter()
     copied: set[int] = set()
     for row in _sample(sources):
         row_counts.update(set(sources[row]) | set(targets[row]))
         copied.update(set(sources[row][1:-1]) & set(targets[row]))
-    rare = sorted(code for code in copied if row_counts[code] <= _MAX_ROWS_OF_A_RARE_TOKEN)
+    rare = {code for code, count in row_counts.items() if count <= _MAX_ROWS_OF_A_RARE_TOKEN}
     # A token gives way to one of its form, so that a name stays a name, and a piece a piece.
     pools = collections.defaultdict(list)
-    for code in rare:
+    for code in sorted(rare & copied):
         pools[form_of(code)].append(code)
-    is_rare = set(rare).__contains__
 
     def vary(row: Row, width: int, random: np.random.Generator) -> Row:
         source, target = row
         if random.random() < _SHARE_THAT_NEEDS_NO_EDIT and 1 < len(target) < width:
             source = np.concatenate([source[:1], target[:-1], source[-1:]])
-        for code in filter(is_rare, np.intersect1d(source, target).tolist()):
-            if random.random() < _SHARE_OF_RARE_WORDS_SWAPPED:
-                pool = pools[form_of(code)]
+        # If only copied tokens were swapped, a model would learn to keep each word that is new.
+        swappable = set(source[1:-1].tolist()) & set(target.tolist()) | _deleted(source, target)
+        for code in sorted(swappable & rare):
+            pool = pools.get(form_of(code))
+            if pool and random.random() < _SHARE_OF_RARE_WORDS_SWAPPED:
                 other = pool[random.integers(len(pool))]
                 source = np.where(source == code, other, source)
                 target = np.where(target == code, other, target)
         return source, target
 
     return vary
+
+
+def _deleted(source: np.ndarray, target: np.ndarray) -> set[int]:
+    """Returns the codes that the target leaves out, with nothing of its own in their place."""
+    source_tokens = token_of(source[1:]).tolist()
+    target_tokens = token_of(target).tolist()
+    matcher = difflib.SequenceMatcher(None, source_tokens, target_tokens, autojunk=False)
+    deleted: set[int] = set()
+    others: set[int] = set()
+    for change, start, end, _, _ in matcher.get_opcodes():
+        codes = deleted if change == "delete" else others
+        codes.update(source[1:][start:end].tolist())
+    return deleted - others
 
 
 def for_letters(sources: _Column, targets: _Column) -> Variation:

@@ -16,6 +16,7 @@ from bison_jax.data.batches import Padded, pad
 from bison_jax.data.examples import Group
 from bison_jax.exporting.node import NodeError, NodeModel
 from bison_jax.inference import documents
+from bison_jax.inference.generation import Generation
 from bison_jax.inference.model import Model
 from bison_jax.method.passes import Query
 from bison_jax.models.layers import Params
@@ -25,6 +26,7 @@ ExportedModel = Any  # the `Model` of the folder's own bison.py
 Write = Callable[[str], list[int]]  # gives the codes that a program writes for one piece
 
 _NEAR_TIE_MARGIN = 2e-3  # Rounding can make up such a difference in log-probability.
+_MAX_CHANCE_GAP = 0.02  # as a mean, since a source on the threshold may be unfamiliar to only one
 _MADE_UP_SOURCES = 40
 _MAX_MADE_UP_WORDS = 8  # in a source
 _MAX_MADE_UP_VOCABULARY = 5000  # the first tokens, which their words are drawn from
@@ -44,16 +46,16 @@ def measure(
 
     # The export has no beams to mend JSON with, so the model is to write without them too.
     greedy = _without_json_check(model)
-    generations = greedy.attempts(sources, greedy.decoder(), progress=True)
+    generations = list(greedy.attempts(sources, greedy.decoder(), progress=True))
     originals = ["" if model.codec.output_fault(x.text) else x.text for x in generations]
 
-    outputs = []
+    exported_generations = []
     seconds = []
     for source in sources:
         start = time.perf_counter()
-        [generation] = exported.generate([source])
+        exported_generations += exported.generate([source])
         seconds.append(time.perf_counter() - start)
-        outputs.append(generation.text)
+    outputs = [generation.text for generation in exported_generations]
 
     def write(piece: str) -> list[int]:
         [encoded] = model.codec.encode_sources([piece])
@@ -71,6 +73,7 @@ def measure(
         "weights": "int8" if is_int8 else "float32",
         "sources": "dev" if dev else "made-up",
         **counts,
+        "chance_gap": _chance_gap(generations, exported_generations),
         "milliseconds": round(1000 * statistics.median(seconds), 2),
         "megabytes": round(folder_bytes / 1e6, 1),
         "node": in_node,
@@ -87,7 +90,8 @@ def is_wrong(results: dict[str, Any]) -> bool:
     if in_node.get("other_codes"):
         return True
     has_differences = results["different"] or in_node.get("different")
-    return bool(has_differences) and results["weights"] == "float32"
+    has_other_chances = results["chance_gap"] > _MAX_CHANCE_GAP
+    return bool(has_differences or has_other_chances) and results["weights"] == "float32"
 
 
 def as_text(results: dict[str, Any]) -> str:
@@ -98,6 +102,9 @@ def as_text(results: dict[str, Any]) -> str:
         f"One takes {results['milliseconds']:g} ms on one core, as the median. "
         f"The folder has {results['megabytes']:g} MB, with weights in {results['weights']}.",
     ]
+    if results["chance_gap"]:
+        gap = results["chance_gap"]
+        lines.append(f"Where the outputs are equal, p_correct differs by {gap:g} on average.")
     if "original" in results and (results["near_ties"] or results["different"]):
         changes = [
             f"{name} {score} to {results['exported'][name]}"
@@ -159,6 +166,15 @@ def _compare(
         else:
             counts["different"] += 1
     return counts
+
+
+def _chance_gap(originals: Sequence[Generation], exported: Sequence[Any]) -> float:
+    """Returns the mean difference in `p_correct`, over the outputs that are equal and have one."""
+    gaps = []
+    for first, second in zip(originals, exported, strict=True):
+        if first.text == second.text and None not in (first.p_correct, second.p_correct):
+            gaps.append(abs(first.p_correct - second.p_correct))
+    return round(statistics.fmean(gaps), 3) if gaps else 0.0
 
 
 def _without_json_check(model: Model) -> Model:

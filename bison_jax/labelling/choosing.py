@@ -1,15 +1,19 @@
-"""Picks the texts that would teach a model most: those that it doubts, and has no row like."""
+"""Picks the texts that would teach a model most: those that it doubts, in words that it lacks."""
 
+import collections
+import itertools
 import logging
 import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy import sparse
 
 from bison_jax.inference.generation import Generation
 from bison_jax.runtime import log
 from bison_jax.tasks.splits import hash_of, likeness
+from bison_jax.text.codes import token_of
 
 if TYPE_CHECKING:
     from bison_jax.inference.model import Model
@@ -19,10 +23,14 @@ _log = logging.getLogger(__name__)
 # Of more texts than both of these allow, the model reads only a sample.
 _MAX_CANDIDATES = 20_000
 _CANDIDATES_PER_CHOSEN_TEXT = 10
-_MAX_LABELLED = 5_000  # that distances are measured from
-_TEXTS_AT_ONCE = 1024
-# A text counts as no farther than this percentile of them, or stray junk would always come first.
-_FARTHEST_PERCENTILE = 95
+_MAX_LABELLED = 50_000  # whose n-grams are counted
+_MAX_DOUBT = 0.8  # The most doubtful texts are often junk, so they get no lead.
+_DECAY = 0.5  # of an n-gram's weight, for each labelled text that has it
+# A text gains nothing by being longer than this percentile, or a few huge ones would come first.
+_LONGEST_PERCENTILE = 95
+_LEAST_WEIGHT = 1e-6  # Where texts share no n-gram, their doubts still order them.
+
+_NGram = tuple[int, ...]
 
 
 def new_texts(texts: Iterable[str], labelled: Iterable[str]) -> list[str]:
@@ -61,33 +69,52 @@ def choose(
 
     generations = list(model.attempts(readable, model.decoder(), progress=True))
     doubts = np.array([_doubt(generation) for generation in generations])
-    if not model.network.pools_source:
-        return [generations[index] for index in np.argsort(-doubts, kind="stable")[:count]]
-    states = _states(model, [*readable, *sample(labelled, _MAX_LABELLED)])
-    indices = most_useful(doubts, states[: len(readable)], states[len(readable) :], count)
-    return [generations[index] for index in indices]
+    tokens = _tokens(model, readable)
+    labelled_tokens = _tokens(model, sample(labelled, _MAX_LABELLED))
+    return [generations[index] for index in most_useful(doubts, tokens, labelled_tokens, count)]
 
 
 def most_useful(
-    doubts: np.ndarray, states: np.ndarray, labelled_states: np.ndarray, count: int
+    doubts: np.ndarray, texts: Sequence[list[int]], labelled: Sequence[list[int]], count: int
 ) -> list[int]:
-    """Picks one by one the largest product of doubt and the distance to the nearest labelled text.
+    """Picks one by one the text with the largest product of its doubt and its n-grams' weight.
 
-    The states are unit vectors [texts, H]. A text that is picked counts as labelled from then on.
+    An n-gram weighs as much as the doubts of the other texts that have it. Each text that is
+    labelled or picked lowers that, as in feature decay (Biçici and Yuret, 2011).
     """
-    cosines = np.full(len(states), -1.0)
-    for start in range(0, len(labelled_states), _TEXTS_AT_ONCE):
-        to_these = states @ labelled_states[start : start + _TEXTS_AT_ONCE].T
-        cosines = np.maximum(cosines, to_these.max(axis=1))
-    farthest = np.percentile(1 - cosines, _FARTHEST_PERCENTILE)
+    doubts = np.minimum(doubts, _MAX_DOUBT)
+    ngrams, has_ngram = _ngram_table(texts)
+    labelled_counts = collections.Counter(itertools.chain.from_iterable(map(_ngrams, labelled)))
+    weights = np.maximum(has_ngram.T @ doubts - _MAX_DOUBT, _LEAST_WEIGHT)
+    weights *= _DECAY ** np.array([labelled_counts[ngram] for ngram in ngrams])
+    sizes = has_ngram.sum(axis=1)
+    factors = doubts * np.minimum(np.percentile(sizes, _LONGEST_PERCENTILE) / sizes, 1)
 
     picked: list[int] = []
-    for _ in log.progress(range(min(count, len(states))), desc="choose", leave=False, delay=2):
-        worth = doubts * np.clip(1 - cosines, 0, farthest)
+    for _ in log.progress(range(min(count, len(texts))), desc="choose", leave=False, delay=2):
+        worth = factors * (has_ngram @ weights)
         worth[picked] = -1
-        picked.append(int(worth.argmax()))
-        cosines = np.maximum(cosines, states @ states[picked[-1]])
+        best = int(worth.argmax())
+        picked.append(best)
+        weights[has_ngram[[best]].indices] *= _DECAY
     return picked
+
+
+def _ngrams(tokens: list[int]) -> set[_NGram]:
+    """Returns the tokens and their pairs. The start and the end count as a token -1."""
+    return {*zip(tokens), *itertools.pairwise([-1, *tokens, -1])}
+
+
+def _ngram_table(texts: Sequence[list[int]]) -> tuple[list[_NGram], sparse.csr_array]:
+    """Returns all n-grams, and a matrix [texts, n-grams] with a 1 where a text has one."""
+    column_of: dict[_NGram, int] = {}
+    rows = []
+    columns = []
+    for row, tokens in enumerate(texts):
+        for ngram in _ngrams(tokens):
+            rows.append(row)
+            columns.append(column_of.setdefault(ngram, len(column_of)))
+    return list(column_of), sparse.csr_array((np.ones(len(rows)), (rows, columns)))
 
 
 def _doubt(generation: Generation) -> float:
@@ -98,15 +125,5 @@ def _doubt(generation: Generation) -> float:
     return 1 - generation.p_correct
 
 
-def _states(model: "Model", texts: list[str]) -> np.ndarray:
-    """Returns for each text a unit vector, from the mean of its states in the encoder."""
-    decoder = model.decoder()
-    means = []
-    with log.progress(desc="compare", total=len(texts), unit=" texts", leave=False) as bar:
-        at_once = math.ceil(len(texts) / math.ceil(len(texts) / (4 * _TEXTS_AT_ONCE)))
-        for start in range(0, len(texts), at_once):
-            by_text = model.source_states(texts[start : start + at_once], decoder)
-            means += [pieces.sum(axis=0) / max(len(pieces), 1) for pieces in by_text]
-            bar.update(len(by_text))
-    centred = np.array(means) - np.mean(means, axis=0)
-    return centred / np.linalg.norm(centred, axis=1, keepdims=True).clip(1e-9)
+def _tokens(model: "Model", texts: Sequence[str]) -> list[list[int]]:
+    return [list(map(token_of, codes)) for codes in model.codec.source_tokens(texts)]

@@ -1,10 +1,12 @@
 """These functions run an encoder of any family, and its masked-LM head, on given parameters."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -125,6 +127,8 @@ def embed(
     return words + position_table[config.first_position + positions]
 
 
+# It is jitted so that a run, which asks for the shapes several times, traces it once.
+@functools.partial(jax.jit, static_argnums=0, inline=True)
 def init_params(config: TransformerConfig, key: Array) -> Params:
     """Returns random weights from N(0, 0.02²), with zero biases and unit LayerNorm scales."""
     zeros = jnp.zeros((1, 1), jnp.int32)
