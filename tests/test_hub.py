@@ -2,6 +2,7 @@
 
 import http.server
 import re
+import socket
 import threading
 
 import pytest
@@ -88,3 +89,16 @@ def test_a_hub_that_stalls_gives_way_to_the_cache_or_to_an_error(stalled_request
     assert len(stalled_requests) <= 1  # It is waited for only once.
     with pytest.raises(UserError, match="does not answer, and the cache has no whole copy"):
         hub.local_folder("someone/other", with_weights=False)
+
+
+@pytest.mark.parametrize("is_offline", [True, False])
+def test_a_cached_commit_needs_no_network(stalled_requests, monkeypatch, caplog, is_offline):
+    """A run keeps to a commit. A cache that was copied has no list of that commit's files."""
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{refusing.getsockname()[1]}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(hf_api.api, "endpoint", address)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", is_offline)
+        assert hub.local_folder("someone/cached", True, revision=COMMIT).name == COMMIT
+    assert ("does not answer" in caplog.text) != is_offline

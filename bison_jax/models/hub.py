@@ -1,7 +1,6 @@
 """Finds a model's local folder from a path, a gs:// path or a name on the Hugging Face hub."""
 
 import atexit
-import contextlib
 import logging
 import os
 import shutil
@@ -51,6 +50,7 @@ _PUBLISHERS = (
 _WAIT_SECONDS_IF_CACHED = 10.0
 _WAIT_SECONDS = 30.0
 _ANSWER_LIFETIME_SECONDS = 60.0  # A run asks for one model several times, and waits only once.
+_REFUSALS = (huggingface_hub.errors.HfHubHTTPError, huggingface_hub.errors.HFValidationError)
 
 
 class _Answer(NamedTuple):
@@ -179,21 +179,29 @@ def _answers_in_time(name: str, revision: str | None, is_cached: bool) -> bool:
     """Tells whether the hub describes a model, or refuses to, within the time limit.
 
     The library limits the wait for a file, but not for these two requests, which precede any
-    download. So they are first tried in a thread that can be left behind.
+    download. So they are first tried in a thread that can be left behind. Without a network they
+    fail at once, which is no answer either: the library would then not use its cache for a commit.
     """
     if name in _answers and time.monotonic() < _answers[name].expiry:
         return _answers[name].came_in_time
 
+    answered = threading.Event()
+
     def ask() -> None:
-        with contextlib.suppress(Exception):  # The download meets the same error, and reports it.
+        try:
             huggingface_hub.model_info(name, revision=revision)
             huggingface_hub.list_repo_files(name, revision=revision)
+        except _REFUSALS:
+            pass  # The download meets the same error, and reports it.
+        except Exception:  # The HTTP library and its errors change with the hub's version.
+            return
+        answered.set()
 
     thread = threading.Thread(target=ask, daemon=True)
     thread.start()
     thread.join(_WAIT_SECONDS_IF_CACHED if is_cached else _WAIT_SECONDS)
-    came_in_time = not thread.is_alive()
-    if is_cached and not came_in_time:
+    came_in_time = answered.is_set()
+    if is_cached and not came_in_time and not huggingface_hub.is_offline_mode():
         _log.warning("The Hugging Face hub does not answer, so the cached %s is used.", name)
     _answers[name] = _Answer(came_in_time, time.monotonic() + _ANSWER_LIFETIME_SECONDS)
     return came_in_time
