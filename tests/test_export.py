@@ -324,6 +324,7 @@ def test_the_command_checks_itself_and_keeps_no_wrong_export(
     # 2. One that has left it is checked on made-up sources. The limit is so low that this model's
     # matrices reach it, and a column of scales does too.
     monkeypatch.setattr("bison_jax.exporting.graph._MIN_INT8_MATRIX_SIZE", 256)
+    monkeypatch.setattr("bison_jax.exporting.graph._MIN_WIDTH_FOR_INTEGER_PRODUCT", 16)
     alone = shutil.copytree(trained / "model", tmp_path / "alone")
     status, printed, _ = export(alone, "int8", "--int8")
     assert status == 0
@@ -331,6 +332,7 @@ def test_the_command_checks_itself_and_keeps_no_wrong_export(
     int8_bytes = (tmp_path / "int8/model.onnx").stat().st_size
     float32_bytes = (tmp_path / "float32/model.onnx").stat().st_size
     assert int8_bytes < 0.7 * float32_bytes
+    assert b"MatMulInteger" in (tmp_path / "int8/model.onnx").read_bytes()
 
     # 3. A graph that gives other chances, or other outputs, leaves no folder. Python shows that.
     monkeypatch.setattr("bison_jax.exporting.node.shutil.which", lambda program: None)

@@ -175,6 +175,7 @@ def test_the_oldest_versions_are_those_that_the_folder_names(oldest_python):
 @pytest.mark.parametrize("kind", ["editor", "int8", "modernbert"])
 def test_the_oldest_versions_give_the_same_rows(kind, oldest_python, editor, tmp_path, monkeypatch):
     monkeypatch.setattr("bison_jax.exporting.graph._MIN_INT8_MATRIX_SIZE", 256)
+    monkeypatch.setattr("bison_jax.exporting.graph._MIN_WIDTH_FOR_INTEGER_PRODUCT", 16)
     model = editor
     if kind == "modernbert":
         config = config_for(small_encoders.write_encoder(kind, tmp_path), 40, 24, {})

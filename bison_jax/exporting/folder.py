@@ -36,7 +36,7 @@ _COPIED_FILES = (
     "web/common.css",
 )
 _MAX_ONNX_BYTES = 2**31
-_MAX_WIDTH_FOR_ONE_THREAD = 256  # The products of such a model are too small to share out.
+_MAX_NARROW_WIDTH = 256  # The products of such a model are too small to share out.
 _ALL_THREADS = 0  # as ONNX Runtime takes it
 
 _USAGE_SECTION = """\
@@ -139,7 +139,7 @@ def _settings(model: Model) -> dict[str, Any]:
     statistics = codec.statistics
     tokenizer = codec.tokenizer
     dropped_side = "start" if codec.keeps_source_end else "end"
-    is_narrow = model.network.config.width <= _MAX_WIDTH_FOR_ONE_THREAD
+    is_narrow = model.network.config.width <= _MAX_NARROW_WIDTH
     return {
         "format_version": FORMAT_VERSION,
         "start": codec.special.cls,
@@ -148,6 +148,7 @@ def _settings(model: Model) -> dict[str, Any]:
         "slots": model.settings.max_target_length,
         "cut": dropped_side if model.settings.cuts_sources else None,
         "threads": 1 if is_narrow else _ALL_THREADS,
+        "is_narrow": is_narrow,
         "reads_blanks": statistics.reads_blanks,
         "is_editing": statistics.split_above > 0,
         "splitting": documents.splitting_of(codec)._asdict(),

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +14,10 @@ from onnx import helper, numpy_helper
 _OPSET = 20
 _IR_VERSION = 9
 _MIN_INT8_MATRIX_SIZE = 4096  # A matrix with fewer numbers stays in float32.
+# For a narrower matrix, rounding the other operand takes longer than integers save.
+_MIN_WIDTH_FOR_INTEGER_PRODUCT = 384
 _INT8_MAX = 127
+_UINT8_ZERO = 128
 _MIN_INT8_RANGE = 1e-12  # keeps a row of zeros from being divided by 0
 
 # The depths of a tensor.
@@ -32,9 +35,8 @@ class Tensor:
     op: str = ""
     inputs: tuple["Tensor", ...] = ()
     attributes: dict[str, Any] = field(default_factory=dict)
-    # Only the outputs of a Loop have these two.
-    output_names: tuple[str, ...] = ()  # of all that the node gives
-    captured: tuple["Tensor", ...] = ()  # what its body reads from outside
+    output_names: tuple[str, ...] = ()  # of all that the node gives, if that is more than one
+    captured: tuple["Tensor", ...] = ()  # what a Loop's body reads from outside
 
 
 class TypedTensor(NamedTuple):
@@ -228,11 +230,31 @@ class Graph:
             row_scales = self.op("Gather", scales, indices, axis=0)
             return self._dequantized(integer_rows, row_scales)
         if kind in ("Gemm", "MatMul") and _is_large_matrix(inputs[1]):
-            # The runtime multiplies these out as it loads them, so only the file is smaller.
             activations, weight, *bias = inputs
             integers, scales = self._quantized(weight, axis=0)
+            assert weight.data is not None
+            # The source's tokens would have to share one scale, which costs accuracy.
+            is_one_token = activations.depth == INSIDE_LOOP
+            if is_one_token and min(weight.data.shape) >= _MIN_WIDTH_FOR_INTEGER_PRODUCT:
+                product = self._integer_product(activations, integers, scales)
+                return self.op("Add", product, *bias) if bias else product
+            # The runtime multiplies these out as it loads them, so only the file is smaller.
             return self.op(kind, activations, self._dequantized(integers, scales), *bias)
         return None
+
+    def _integer_product(self, activations: Tensor, integers: Tensor, scales: Tensor) -> Tensor:
+        """Multiplies in 8 bits. One token's product takes as long as reading the weights does."""
+        assert integers.data is not None and scales.data is not None
+        # With signed weights, the sums can saturate on a CPU that lacks the VNNI instructions.
+        unsigned = self.constant(integers.data.astype(int) + _UINT8_ZERO, np.uint8)
+        weight_zero = self.constant(_UINT8_ZERO, np.uint8)
+        names = (self._new_name(), self._new_name(), self._new_name())
+        quantizing = Tensor(
+            "", INSIDE_LOOP, op="DynamicQuantizeLinear", inputs=(activations,), output_names=names
+        )
+        rounded, scale, zero = (replace(quantizing, name=name) for name in names)
+        sums = self.op("MatMulInteger", rounded, unsigned, zero, weight_zero)
+        return self._dequantized(sums, self.op("Mul", scale, scales.data[0]))
 
     def _quantized(self, matrix: Tensor, axis: int) -> tuple[Tensor, Tensor]:
         """Returns the matrix in int8, and the scales that the numbers along this axis share."""

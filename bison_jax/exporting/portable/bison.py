@@ -121,8 +121,8 @@ class Model:
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = threads or self.settings["threads"]
-        # Packed weights suit many rows at once, and most products here have one.
-        options.add_session_config_entry("session.disable_prepacking", "1")
+        if self.settings["is_narrow"]:  # Packing its small weights makes a product slower.
+            options.add_session_config_entry("session.disable_prepacking", "1")
         self.session = onnxruntime.InferenceSession(
             folder / "model.onnx", options, ["CPUExecutionProvider"]
         )
