@@ -126,13 +126,14 @@ def test_the_other_rows_are_written_and_the_status_is_2(folder, tmp_path, comman
 
 @pytest.mark.parametrize("controls", [{}, {"beams": 2}])
 def test_an_output_that_outgrows_the_usual_slots_is_that_of_all_slots(editor, controls):
-    whole, text = with_statistics(editor, split_above=0), " ".join(WORDS + WORDS[::-1]) + "?"
+    whole, text = with_statistics(editor, split_above=0), " ".join(WORDS * 2) + "?"
     assert whole.decoder().plan.slot_count == 16
     staged, plain = (
         model.generate([text, "b c d?"], min_length=4, **controls)
         for model in (whole, with_statistics(whole, target_length=0))
     )
     assert staged == plain and len(staged[0].token_ids) > 16
+    assert staged[0].text.count("b c d e") > 1  # More slots alone ban no repeats.
 
 
 @pytest.mark.parametrize(
@@ -145,15 +146,20 @@ def test_an_output_that_outgrows_the_usual_slots_is_that_of_all_slots(editor, co
 )
 def test_an_output_that_loops_gets_a_second_try(editor, monkeypatch, first, second, kept):
     def scripted(decoder, chunks):
-        ids = second if decoder.request.rules.no_repeat_ngram else first
+        rules = decoder.request.rules
+        ids = second if rules.no_repeat_ngram and rules.bans_repeats else first
+        calls = decoder.empty_calls(chunks)
+        programs.update(call.program() for call in calls)
         ids, count = ids[: decoder.plan.slot_count], decoder.plan.slot_count
         output = Output(ids, ids, ids, len(ids), 0.0, len(ids) < count)
         return [[output] for jobs, _, _ in chunks for _ in jobs]
 
+    programs = set()
     monkeypatch.setattr(Decoder, "run_chunks", scripted)
     (found,) = editor.generate(["b c?"])
     wanted = {"first": (first, False), "second": (second, True)}[kept]
     assert (found.token_ids, found.finished) == wanted
+    assert len(programs) == 2  # All later tries share one.
 
 
 def test_rows_that_do_not_fit_are_left_out_or_refused_and_cut_only_if_asked(

@@ -63,6 +63,7 @@ class Rules(struct.PyTreeNode):
     special: SpecialTokens = struct.field(pytree_node=False)
     banned: tuple[int, ...] = struct.field(pytree_node=False)  # the tokens that are never written
     no_repeat_ngram: int = struct.field(pytree_node=False, default=0)
+    bans_repeats: bool = True  # With false, the same program runs without that ban.
     min_length: int = 0
     sampling: Sampling | None = None
     blanks: Blanks | None = None  # only with templates
@@ -94,11 +95,15 @@ class Rules(struct.PyTreeNode):
         self, logits: Float[Array, "C"], tokens: Array, slot_ids: Int[Array, "T"], slot: Array
     ) -> Float[Array, "C"]:
         """Bans the tokens that, written at `slot`, would repeat an n-gram."""
-        slot_tokens = token_of(slot_ids)
-        repeats = _would_repeat(slot_tokens, slot, self.no_repeat_ngram, self.special.mask)
-        repeats &= slot_tokens != self.special.sep
-        repeating_tokens = jnp.where(repeats, slot_tokens, _NO_TOKEN)
-        return jnp.where(jnp.isin(tokens, repeating_tokens), IMPOSSIBLE, logits)
+
+        def with_ban() -> Array:
+            slot_tokens = token_of(slot_ids)
+            repeats = _would_repeat(slot_tokens, slot, self.no_repeat_ngram, self.special.mask)
+            repeats &= slot_tokens != self.special.sep
+            repeating_tokens = jnp.where(repeats, slot_tokens, _NO_TOKEN)
+            return jnp.where(jnp.isin(tokens, repeating_tokens), IMPOSSIBLE, logits)
+
+        return jax.lax.cond(self.bans_repeats, with_ban, lambda: logits)
 
     def pick_column(self, logits: Float[Array, "C"], key: Array) -> Int[Array, ""]:
         """Returns the column of the highest logit, or that of a sample."""

@@ -55,7 +55,7 @@ def _run_to_the_end(decoder: Decoder, chunks: list[JobChunk]) -> list[list[Outpu
             out_of_slots.append(index)
 
     if out_of_slots:
-        for index, hypotheses in _again(decoder.with_room(slot_count + 1), jobs, out_of_slots):
+        for index, hypotheses in _again(_with_more_slots(decoder), jobs, out_of_slots):
             outputs[index] = hypotheses
     if looping:
         for index, hypotheses in _again(_without_repeats(decoder), jobs, looping):
@@ -73,12 +73,22 @@ def _again(
     return zip(indices, outputs, strict=True)
 
 
+def _with_more_slots(decoder: Decoder) -> Decoder:
+    """Returns a decoder whose program can also ban repeats, since a long output is often a loop.
+
+    Compiling a program takes far longer than these few outputs do.
+    """
+    request = decoder.request
+    if request.retries_loops:
+        request = request.with_rules(no_repeat_ngram=_BANNED_NGRAM, bans_repeats=False)
+    return decoder.with_request(request).with_room(decoder.plan.slot_count + 1)
+
+
 def _without_repeats(decoder: Decoder) -> Decoder:
     """Returns a decoder that bans repeats, and gives no output more slots than it had."""
-    request = decoder.request.with_rules(no_repeat_ngram=_BANNED_NGRAM)
+    request = decoder.request.with_rules(no_repeat_ngram=_BANNED_NGRAM, bans_repeats=True)
     request = request.with_slots(decoder.plan.slot_count)
-    request = replace(request, retries_loops=False)
-    return decoder.with_request(request).with_plan(slots_needed=0)
+    return decoder.with_request(replace(request, retries_loops=False))
 
 
 def _loops(output: Output, source: TokenIds) -> bool:
