@@ -16,10 +16,10 @@ from benchmarks.workload import WritingJob, WritingResult, timed_writing
 _STARTS = 5  # The fastest counts.
 
 
-def write(job: WritingJob) -> WritingResult:
+def write(job: WritingJob, is_int8: bool) -> WritingResult:
     """Exports the job's model, and times how fast the export writes."""
     with tempfile.TemporaryDirectory() as folder:
-        _export(job.folder, folder)
+        _export(job.folder, folder, is_int8)
         program = runpy.run_path(f"{folder}/bison.py")
         model = program["load"](folder)
 
@@ -41,7 +41,7 @@ def table(model: Path, source: str) -> Iterator[str]:
         yield f"| {weights} | {disk_megabytes:.1f} | {seconds:.2f} | {memory_megabytes:.0f} |"
 
 
-def _export(model: Path, folder: str, is_int8: bool = False) -> None:
+def _export(model: Path, folder: str, is_int8: bool) -> None:
     from bison_jax.exporting.folder import write as write_folder  # It needs the extra `onnx`.
 
     write_folder(bison_jax.load(model), epath.Path(folder), is_int8)

@@ -86,10 +86,11 @@ def write_with_hindsight(job: WritingJob) -> WritingResult:
 
 def with_hindsight(model: Model, sources: list[str]) -> Model:
     """Returns the model with a guide that has learnt its outputs for these sources by heart."""
-    columns = (
-        [source.ids for source in model.codec.encode_sources(sources)],
-        [[*output.token_ids, model.codec.special.sep] for output in model.generate(sources)],
-    )
+    source_ids = [source.ids for source in model.codec.encode_sources(sources)]
+    # A guess must have the right form too, which a generation's token ids lack.
+    decoded = model.decoder().decode([jobs.Job(ids) for ids in source_ids])
+    output_ids = [[*output.token_ids, model.codec.special.sep] for (output,) in decoded]
+    columns = (source_ids, output_ids)
     # Seen so often, a context that occurs once is as sure as a common one.
     often = [pad(100 * rows, 100 * len(rows), max(map(len, rows))) for rows in columns]
     statistics = dataclasses.replace(model.codec.statistics, guessed_percent=100)

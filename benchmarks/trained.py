@@ -116,7 +116,9 @@ def _runtimes(model: Path) -> list[_Runtime]:
             ),
         ]
         if import_optional("onnx", "Timing the export"):
-            runtimes.append(_Runtime("ONNX", "exported.write", is_timed_in_batches=False))
+            for title, is_int8 in (("ONNX", False), ("ONNX int8", True)):
+                runtime = _Runtime(title, "exported.write", (is_int8,), is_timed_in_batches=False)
+                runtimes.append(runtime)
         return runtimes
 
     if not import_optional("torch", "Timing T5 and GPT-2"):
