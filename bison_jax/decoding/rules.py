@@ -63,10 +63,10 @@ class Rules(struct.PyTreeNode):
     special: SpecialTokens = struct.field(pytree_node=False)
     banned: tuple[int, ...] = struct.field(pytree_node=False)  # the tokens that are never written
     no_repeat_ngram: int = struct.field(pytree_node=False, default=0)
-    bans_repeats: bool = True  # With false, the same program runs without that ban.
     min_length: int = 0
     sampling: Sampling | None = None
     blanks: Blanks | None = None  # only with templates
+    bans_repeats: bool = True  # With false, the same program runs without the ban on n-grams.
 
     def writable(
         self, logits: Float[Array, "*K C"], tokens: Int[Array, "C"]
