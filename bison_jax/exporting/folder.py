@@ -37,7 +37,6 @@ _COPIED_FILES = (
 )
 _MAX_ONNX_BYTES = 2**31
 _MAX_NARROW_WIDTH = 256  # The products of such a model are too small to share out.
-_ALL_THREADS = 0  # as ONNX Runtime takes it
 
 _USAGE_SECTION = """\
 ## How to use it
@@ -139,7 +138,6 @@ def _settings(model: Model) -> dict[str, Any]:
     statistics = codec.statistics
     tokenizer = codec.tokenizer
     dropped_side = "start" if codec.keeps_source_end else "end"
-    is_narrow = model.network.config.width <= _MAX_NARROW_WIDTH
     return {
         "format_version": FORMAT_VERSION,
         "start": codec.special.cls,
@@ -147,8 +145,7 @@ def _settings(model: Model) -> dict[str, Any]:
         "source_tokens": documents.max_piece_tokens(codec),
         "slots": model.settings.max_target_length,
         "cut": dropped_side if model.settings.cuts_sources else None,
-        "threads": 1 if is_narrow else _ALL_THREADS,
-        "is_narrow": is_narrow,
+        "is_narrow": model.network.config.width <= _MAX_NARROW_WIDTH,
         "reads_blanks": statistics.reads_blanks,
         "is_editing": statistics.split_above > 0,
         "splitting": documents.splitting_of(codec)._asdict(),

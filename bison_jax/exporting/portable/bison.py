@@ -42,6 +42,7 @@ _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
 _LINE_BREAK = re.compile(r"\r\n|[\r\n]")
 _INVALID_JSON = "The model wrote no valid JSON for this source. Try other words."
 _ERROR_STATUS = 2
+_ALL_THREADS = 0  # as ONNX Runtime takes it
 
 
 class Generation(NamedTuple):
@@ -120,8 +121,9 @@ class Model:
         self.confidence = Confidence.from_json(self.settings["confidence"])
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads or self.settings["threads"]
-        if self.settings["is_narrow"]:  # Packing its small weights makes a product slower.
+        is_narrow = self.settings["is_narrow"]
+        options.intra_op_num_threads = threads or (1 if is_narrow else _ALL_THREADS)
+        if is_narrow:  # Packing its small weights makes a product slower.
             options.add_session_config_entry("session.disable_prepacking", "1")
         self.session = onnxruntime.InferenceSession(
             folder / "model.onnx", options, ["CPUExecutionProvider"]
