@@ -111,6 +111,8 @@ class ModelConfig(_Section):
     dropout: float | str | None = _setting(AUTO, low=0, high=0.99)  # unset: the backbone's rate
     revision: str | None = None  # a branch, tag or commit of a hub model
     pointer: bool = True  # lets a slot copy from the source
+    # Lets a slot see the characters of the token that it points at. Unset: chosen by the data.
+    character_pointer: bool | None = None
     vocabulary: Literal["all", "targets"] = "targets"  # the tokens that the head covers
     lora_rank: int = _setting(0, low=0, high=1024)  # 0 trains all weights, without LoRA
     decisions: str | None = None  # fixed answers for a head on [CLS], as in "Yes,No"

@@ -40,6 +40,7 @@ _ADDED_SETTINGS: dict[int, dict[str, Any]] = {
         "fields": None,
         "lists": None,
         "records": False,
+        "character_pointer": False,
     },
 }
 # The keys that each version added to a run's config, likewise.
@@ -90,6 +91,7 @@ _CHOICES_BEFORE_4: dict[str, dict[str, Any]] = {
     "train": {"freeze_rare": False, "optimizer": "adam"},
 }
 _CHOICES_BEFORE_5: dict[str, dict[str, Any]] = {
+    "model": {"character_pointer": False},
     "data": {"records": False, "varied_rows": False},
     "train": {"folds": 0, "head_rate_factor": 1.0},
 }

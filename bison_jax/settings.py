@@ -37,6 +37,7 @@ class Settings:
     layout: str = _from_key("model.layout")
     block_size: int = _from_key("model.block_size")
     pointer: bool = _from_key("model.pointer")
+    character_pointer: bool | None = _from_key("model.character_pointer")
     vocabulary: str = _from_key("model.vocabulary")
     decisions: str | None = _from_key("model.decisions")
     dtype: DType = _from_key("model.dtype")

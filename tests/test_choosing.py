@@ -89,6 +89,7 @@ def test_the_papers_configs_get_none_of_the_aids():
     for name in ("dd", "sharc"):
         recipe = choose(get_config(name), profile_of(phrase_saving=0.9, **WORD_FORMS), CPU, None)
         assert recipe.chosen == {
+            "model.character_pointer": False,
             "data.marks": False,
             "data.cut": "both",
             "data.chat": "last",
@@ -261,7 +262,7 @@ def test_the_steps_fill_the_minutes(epoch, dev):
 
 @pytest.mark.parametrize(
     ("rows", "step_seconds", "folds", "epochs"),
-    [(50, 0.1, 4, 37), (200, 0.1, 4, 20), (200, 0.4, 2, 18), (400, 0.1, 2, 20), (1000, 0.1, 1, 20)],
+    [(50, 0.1, 4, 75), (200, 0.1, 4, 40), (200, 0.4, 2, 18), (400, 0.1, 2, 40), (1000, 0.1, 1, 22)],
 )
 def test_a_small_file_gets_as_many_folds_as_the_time_allows(rows, step_seconds, folds, epochs):
     steps_per_epoch = math.ceil(rows / 16)
@@ -301,11 +302,27 @@ def test_few_rows_get_a_deep_encoder_with_rates_that_suit_their_targets():
         name = values["model.name"].split("/")[1]
         return name, values["train.learning_rate"], values["train.head_rate_factor"]
 
-    assert recipe(rows=200) == ("e5-small-v2", 4e-4, 2)
+    assert recipe(rows=200) == ("e5-small-v2", 2.5e-4, 8)
     assert recipe(rows=200, record_share=1) == ("e5-small-v2", 1e-4, 5)
     assert recipe({"train.learning_rate": 1e-3}, rows=200) == ("e5-small-v2", 1e-3, 1)
     assert "multilingual" in recipe(rows=200, is_english=False)[0]
     assert recipe(rows=2000) == ("bert-base-uncased", 1e-4, 1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "facts", "sees_characters"),
+    [
+        ({}, {}, True),
+        ({}, {"rows": 2000}, False),
+        ({}, {"targets_are_edits": False}, False),
+        ({}, {"record_share": 1}, False),
+        ({}, WORD_FORMS, False),
+        ({"model.pointer": False}, {}, False),
+        ({"model.pretrained": False}, {}, False),
+    ],
+)
+def test_the_character_pointer_is_for_few_edits(keys, facts, sees_characters):
+    assert chosen(keys, **{"rows": 200} | facts)["model.character_pointer"] is sees_characters
 
 
 def test_only_the_default_layout_trains_in_bfloat16_and_only_where_that_is_faster():
@@ -327,7 +344,8 @@ def test_a_longer_run_has_more_shapes():
     assert counts == [1, 5, 9, 12]
     assert recipe_of().bucket_count == 4
     assert recipe_of({"train.steps": 20}).bucket_count == 1
-    assert recipe_of({"model.name": BERT_BASE}, rows=100).bucket_count == 6
+    assert recipe_of({"model.name": BERT_BASE}, rows=100).bucket_count == 4
+    assert recipe_of({"model.name": BERT_BASE}, rows=1000).bucket_count == 7
     assert recipe_of({"model.name": BERT_BASE}).bucket_count == 12
 
 

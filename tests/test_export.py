@@ -150,7 +150,7 @@ def editor_folder(editor, tmp_path_factory):
 def test_each_family_gives_the_same_codes_and_probabilities(family, tmp_path):
     values = {"model.pointer": family != "camembert"}
     if family in ("electra", "modernbert"):
-        values["model.slot_layers"] = 1
+        values |= {"model.slot_layers": 1, "model.character_pointer": True}
     config = config_for(small_encoders.write_encoder(family, tmp_path), 40, 24, values)
     model = with_random_weights(starting_point(config).model)
     export = export_and_load(model, tmp_path / "out")

@@ -40,7 +40,7 @@ def pairs(draw):
 
 @pytest.fixture(scope="module")
 def model(backbone):
-    keys = {"model.name": backbone, "model.slot_layers": 1}
+    keys = {"model.name": backbone, "model.slot_layers": 1, "model.character_pointer": True}
     keys |= {"data.max_source_length": S, "data.max_target_length": T}
     start = starting_point(with_values(bison_jax.Config(), keys)).model
     model = start.with_codec(start.codec.with_vocabulary([*HEAD, SEP]))

@@ -8,9 +8,9 @@ from bison_jax.text.codes import GLUED, code_of, form_of
 CLS, SEP, FILLER, COMMON = 1, 2, 3, 4
 
 
-def varied(make, source, target, columns, width=99):
+def varied(make, source, target, columns, shape=(99, 99)):
     vary, random = make(*columns), np.random.default_rng(0)
-    rows = [vary((np.array(source), np.array(target)), width, random) for _ in range(500)]
+    rows = [vary((np.array(source), np.array(target)), shape, random) for _ in range(500)]
     return [(source.tolist(), target.tolist()) for source, target in rows]
 
 
@@ -37,7 +37,7 @@ def test_a_rare_word_is_swapped_where_it_is_deleted_but_not_where_it_is_rewritte
 
 def test_a_target_that_would_outgrow_the_batch_does_not_become_a_source():
     source, target = [CLS, 7, SEP], [8, 9, SEP]
-    rows = varied(varied_rows.for_edits, source, target, ([source], [target]), width=3)
+    rows = varied(varied_rows.for_edits, source, target, ([source], [target]), shape=(3, 3))
     assert rows == [(source, target)] * len(rows)
 
 

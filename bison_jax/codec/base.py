@@ -20,7 +20,7 @@ from typing import ClassVar, Self
 import numpy as np
 from etils import epath
 
-from bison_jax.codec import answers
+from bison_jax.codec import answers, characters
 from bison_jax.codec.data_statistics import DataStatistics
 from bison_jax.data.examples import Example
 from bison_jax.settings import Settings
@@ -250,6 +250,16 @@ class Codec(abc.ABC):
             self.settings.pointer and self.vocabulary and unknown not in self.vocabulary
         )
         return not is_only_copied
+
+    # The characters within a token.
+
+    @property
+    def has_character_pointer(self) -> bool:
+        return bool(self.settings.pointer and self.settings.character_pointer)
+
+    @functools.cached_property
+    def character_tokens(self) -> np.ndarray:
+        return characters.characters_of(self.tokenizer, self.size)
 
     # The fixed answers, the task and the special tokens.
 

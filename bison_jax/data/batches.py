@@ -187,16 +187,15 @@ class Batches:
     def _examples_with_noise(self, step: int) -> tuple[list[TokenIds], list[TokenIds]]:
         """Returns the sources and the targets of a step's examples."""
         random = np.random.default_rng([self._seed, step, _NOISE_STREAM])
-        width, _ = self._shape_at(step)  # This is the same on any device.
+        width, slots = self._shape_at(step)  # This is the same on any device.
         sources = []
         targets = []
         for index in self.examples_at(step):
             source = self._sources[index]
             target = self._targets[index]
             if self._variation:
-                source, target = self._variation(
-                    (np.array(source), np.array(target)), width, random
-                )
+                row = np.array(source), np.array(target)
+                source, target = self._variation(row, (width, slots), random)
             if self._source_dropout:
                 source = _drop_tokens(source, self._source_dropout, random)
             if self._stray_pool is not None:

@@ -14,9 +14,9 @@ import numpy as np
 from bison_jax.text.codes import GLUED, form_of, token_of
 
 Row = tuple[np.ndarray, np.ndarray]
-# It is given a row, the most tokens that the source may have, and the step's random numbers.
-Variation = Callable[[Row, int, np.random.Generator], Row]
-_Column = Sequence[Any]  # the codes of each text
+Shape = tuple[int, int]  # the most tokens that the source and the target may have
+Variation = Callable[[Row, Shape, np.random.Generator], Row]
+Column = Sequence[Any]  # the codes of each text
 
 _ROWS_FOR_THE_POOL = 2000
 _SHARE_THAT_NEEDS_NO_EDIT = 0.15
@@ -29,11 +29,11 @@ _LETTERS_KEPT_AT_START = 1
 _LETTERS_KEPT_AT_END = 2
 
 
-def for_edits(sources: _Column, targets: _Column) -> Variation:
+def for_edits(sources: Column, targets: Column) -> Variation:
     """Shows some targets as their own sources, and swaps rare tokens that are copied or deleted."""
     row_counts: collections.Counter[int] = collections.Counter()
     copied: set[int] = set()
-    for row in _sample(sources):
+    for row in sampled_rows(sources):
         row_counts.update(set(sources[row]) | set(targets[row]))
         copied.update(set(sources[row][1:-1]) & set(targets[row]))
     rare = {code for code, count in row_counts.items() if count <= _MAX_ROWS_OF_A_RARE_TOKEN}
@@ -42,8 +42,9 @@ def for_edits(sources: _Column, targets: _Column) -> Variation:
     for code in sorted(rare & copied):
         pools[form_of(code)].append(code)
 
-    def vary(row: Row, width: int, random: np.random.Generator) -> Row:
+    def vary(row: Row, shape: Shape, random: np.random.Generator) -> Row:
         source, target = row
+        width, _ = shape
         if random.random() < _SHARE_THAT_NEEDS_NO_EDIT and 1 < len(target) < width:
             source = np.concatenate([source[:1], target[:-1], source[-1:]])
         # If only copied tokens were swapped, a model would learn to keep each word that is new.
@@ -72,12 +73,12 @@ def _deleted(source: np.ndarray, target: np.ndarray) -> set[int]:
     return deleted - others
 
 
-def for_letters(sources: _Column, targets: _Column) -> Variation:
+def for_letters(sources: Column, targets: Column) -> Variation:
     """Swaps the inside of a long run of letters that both sides share for random letters."""
-    codes = [code for row in _sample(sources) for code in sources[row][1:-1]]
+    codes = [code for row in sampled_rows(sources) for code in sources[row][1:-1]]
     pool = np.array([code for code in codes if form_of(code) == GLUED], np.int32)
 
-    def vary(row: Row, width: int, random: np.random.Generator) -> Row:
+    def vary(row: Row, shape: Shape, random: np.random.Generator) -> Row:
         source, target = (np.array(side) for side in row)
         if random.random() >= _SHARE_WITH_OTHER_LETTERS or not len(pool):
             return row
@@ -95,5 +96,5 @@ def for_letters(sources: _Column, targets: _Column) -> Variation:
     return vary
 
 
-def _sample(sources: _Column) -> range:
+def sampled_rows(sources: Column) -> range:
     return range(0, len(sources), 1 + len(sources) // _ROWS_FOR_THE_POOL)

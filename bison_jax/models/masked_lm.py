@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Float, Int
 
 from bison_jax.models.families import FAMILIES
-from bison_jax.models.layers import NO_PAST, Cache, Params, Past, Tokens, TransformerConfig
+from bison_jax.models.layers import NO_PAST, Cache, Params, Past, Tokens, TransformerConfig, linear
 
 # Where the tables hold only some of the tokens, as in training, this parameter has each one's row.
 TOKEN_ROWS = "token_rows"
@@ -56,10 +56,19 @@ def attention_weights(
     return jnp.take_along_axis(weights, read[:, None, :, None], axis=2)
 
 
-def logits(config: TransformerConfig, params: Params, states: Array) -> Float[Array, "... V"]:
-    """Returns the masked-LM head's logits, in float32. It needs only `head_params(params)`."""
+def logits(
+    config: TransformerConfig, params: Params, states: Array, favoured: Array | None = None
+) -> Float[Array, "... V"]:
+    """Returns the masked-LM head's logits, in float32. It needs only `head_params(params)`.
+
+    A token's logit gains the product of its embedding with `favoured`.
+    """
     module = _module_for_params(config, params)
-    return jnp.asarray(module.apply({"params": params}, states, method="project"))
+    head_logits = jnp.asarray(module.apply({"params": params}, states, method="project"))
+    if favoured is None:
+        return head_logits
+    embeddings = jax.lax.stop_gradient(params["words"]["embedding"])
+    return head_logits + linear(config, favoured, embeddings)
 
 
 def head_params(params: Params) -> Params:

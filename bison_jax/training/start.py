@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import numpy as np
 from etils import epath
 
 from bison_jax.config import AUTO, BERT_BASE, Config, ModelConfig
@@ -39,6 +40,11 @@ class Start(NamedTuple):
             return {}
         folder = hub.local_folder(backbone_name(chosen), True, chosen.revision)
         return self.model.network.pretrained_params(folder)
+
+    def pretrained_embeddings(self) -> np.ndarray | None:
+        """Reads the backbone's word embeddings, if the run starts from those."""
+        params = {} if self.parent else self.given_params()
+        return params["words"]["embedding"] if params else None
 
 
 def open_start(config: Config, parent: SavedModel | None) -> Start:

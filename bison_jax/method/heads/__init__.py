@@ -1,13 +1,14 @@
 """A head turns the slots' states into probabilities, and into the loss."""
 
 from bison_jax.codec import Codec
-from bison_jax.method.heads import decide, forms, pointer, records, vocabulary
+from bison_jax.method.heads import characters, decide, forms, pointer, records, vocabulary
 from bison_jax.method.heads.base import Head
 
 # They stand from the inside out.
 HEADS: list[type[Head]] = [
     vocabulary.CutHead,
     pointer.Pointer,
+    characters.CharacterPointer,
     records.RecordHead,
     forms.FormHead,
     decide.DecisionHead,

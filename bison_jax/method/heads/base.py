@@ -37,6 +37,8 @@ class HeadInput(NamedTuple):
     states: Float[Array, "B K H"]  # of the slots that are read
     tracks: Tracks  # of the same slots
     bonuses: Bonuses | None = None
+    # Each token's logit in the vocabulary head gains the product of this with its embedding.
+    favoured: Float[Array, "B K W"] | None = None
 
 
 @dataclass(frozen=True)

@@ -211,9 +211,9 @@ class Pointer(Wrapper):
         def slot_losses(
             head_params: Params, slot_inputs: tuple[Array, ...], labels: tuple[Array, Array]
         ) -> Array:
-            states, log_copied, log_all_copies, *bonuses = slot_inputs
+            states, favoured, log_copied, log_all_copies, *bonuses = slot_inputs
             columns, has_column = labels
-            logits = masked_lm.logits(inputs.config, head_params, states)
+            logits = masked_lm.logits(inputs.config, head_params, states, favoured)
             log_weight: Array | float = 0.0  # of the vocabulary head, in all
             if bonuses:
                 logits = self._with_bonuses(row_log_softmax(logits), bonuses[0], bonuses[1], inputs)
@@ -230,7 +230,7 @@ class Pointer(Wrapper):
         total = sum_over_slots(
             slot_losses,
             self.inner.logit_params(params),
-            (states, log_copied, log_all_copies, *bonuses),
+            (states, inputs.favoured, log_copied, log_all_copies, *bonuses),
             (columns, has_column),
             carries_loss,
         )

@@ -38,7 +38,8 @@ class FullHead(Head):
         return ids, jnp.ones_like(ids, bool)
 
     def predict(self, params: Params, inputs: HeadInput) -> Prediction:
-        return Prediction.of_all_tokens(masked_lm.logits(inputs.config, params, inputs.states))
+        logits = masked_lm.logits(inputs.config, params, inputs.states, inputs.favoured)
+        return Prediction.of_all_tokens(logits)
 
     def loss(
         self, params: Params, inputs: HeadInput, targets: Padded[Array], carries_loss: Array
@@ -76,5 +77,6 @@ class CutHead(FullHead):
         return jnp.maximum(columns, 0), columns >= 0
 
     def predict(self, params: Params, inputs: HeadInput) -> Prediction:
-        logits = masked_lm.logits(inputs.config, self.logit_params(params), inputs.states)
+        head_params = self.logit_params(params)
+        logits = masked_lm.logits(inputs.config, head_params, inputs.states, inputs.favoured)
         return Prediction(logits, tokens=jnp.tile(jnp.array(self.ids), (len(logits), 1)))

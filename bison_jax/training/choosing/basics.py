@@ -38,6 +38,7 @@ def parents_code(config: Config, parent: Settings | None) -> Iterator[Choice]:
         "data.records": parent.records,
         "data.letters": parent.letters,
         "data.phrases": parent.phrases,
+        "model.character_pointer": parent.character_pointer,
     }
     if has_aids(config):
         values["model.slot_layers"] = parent.slot_layers

@@ -34,6 +34,7 @@ RULES: list[Callable[[Config, Facts], Iterable[Choice]]] = [
     tokens.phrases,
     tokens.varied_rows,
     tokens.pointer,
+    tokens.character_pointer,
     tokens.far_slots,
     tokens.length_limits,
     steps.batch_size,

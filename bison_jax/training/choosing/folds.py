@@ -16,7 +16,7 @@ _MIN_SOURCES_PER_FOLD = 2
 # The folds are to hold out this many sources in all, and the second number if time is short.
 _WANTED_HELD_OUT = 200
 _MIN_HELD_OUT = 100
-_ENOUGH_EPOCHS = 15  # for each model, before more folds are worth their time
+_ENOUGH_EPOCHS = 20  # for each model, before more folds are worth their time
 _EPOCHS_TO_JUDGE_IN_ANY_ORDER = 3  # that take as long as a fold's writing by each strategy
 
 

@@ -21,7 +21,7 @@ _PAPER_LAYERS = 12
 _RATE_FACTOR_FOR_LORA = 4  # A product of two small matrices moves more slowly than one matrix.
 # The first of each pair is for the usual rate, and the second for the heads' on top of that.
 _RATE_FACTORS_FOR_FEW_RECORDS = (0.5, 5.0)
-_RATE_FACTORS_FOR_FEW_TEXTS = (2.0, 2.0)
+_RATE_FACTORS_FOR_FEW_TEXTS = (1.25, 8.0)
 _MAX_WIDTH_OF_A_NARROW_ENCODER = 128
 _MIN_SPEEDUP_OF_BFLOAT16 = 1.4  # Less would be used up by rounding the operands.
 _MAX_CHARACTERS_OF_A_SHORT_TARGET = 30  # as the median
@@ -45,7 +45,8 @@ _MAX_SHARE_FOR_DEV = 0.08  # of the minutes, for all its scorings
 _MIN_SCORED_EXAMPLES = 1000
 _MAX_SCORINGS = 8
 
-_WORK_OF_A_COMPILATION = 1.5e8  # examples x layers x width², which take a CPU about as long
+# This many examples x width² take a CPU about as long. More layers slow both alike.
+_WORK_OF_A_COMPILATION = 1e8
 _MAX_EXAMPLES_FOR_ONE_SHAPE = 800
 # A run of n² times this many seconds gets n shapes.
 _SECONDS_FOR_A_SHAPE = 8
@@ -213,7 +214,8 @@ def useful_steps(config: Config, facts: Facts, timing: Timing) -> int:
     """Returns the steps beyond which a model only learns its rows by heart."""
     steps = max(MAX_EPOCHS * timing.steps_per_epoch, _MIN_STEPS_OF_A_SMALL_FILE)
     is_wide = facts.profile.encoder(config).width > _MAX_WIDTH_OF_A_NARROW_ENCODER
-    if is_wide and facts.profile.has_few_sources and not config.data.letters:
+    is_varied = config.data.varied_rows or config.data.letters
+    if is_wide and facts.profile.has_few_sources and not is_varied:
         return steps // 2  # It learns so few rows sooner.
     return steps
 
@@ -281,7 +283,7 @@ def bucket_count(config: Config, facts: Facts) -> int:
         )
         return max(min(count, max_count, MAX_BUCKETS), 1)
     examples = train.steps * train.batch_size if train.steps else train.epochs * facts.profile.rows
-    count = int(math.sqrt(examples * encoder.layers * encoder.width**2 / _WORK_OF_A_COMPILATION))
+    count = int(math.sqrt(examples * encoder.width**2 / _WORK_OF_A_COMPILATION))
     # With one shape every row is padded to the longest, which only a tiny run can afford.
     min_count = MIN_BUCKETS if examples > _MAX_EXAMPLES_FOR_ONE_SHAPE else 1
     return min(max(count, min_count), MAX_BUCKETS)

@@ -99,14 +99,32 @@ def phrases(config: Config, facts: Facts) -> Iterator[Choice]:
 
 
 def varied_rows(config: Config, facts: Facts) -> Iterator[Choice]:
-    data = config.data
-    is_text = _may_add_tokens(config) and not (data.records or config.model.decisions)
-    texts = facts.profile.texts
-    if is_text and (data.letters or texts.targets_are_edits) and not texts.are_of_few_symbols:
+    if config.data.records:
+        is_varied = facts.profile.has_few_sources
+    else:
+        keeps_much = config.data.letters or facts.profile.texts.targets_are_edits
+        is_varied = bool(keeps_much) and _is_of_words(config, facts)
+    if is_varied:
         reason = "The targets keep much of their sources, so training varies what they keep."
         yield Choice({"data.varied_rows": True}, reason)
     else:
         yield Choice({"data.varied_rows": False}, "The rows are trained on as they are.")
+
+
+def character_pointer(config: Config, facts: Facts) -> Iterator[Choice]:
+    is_editing = _is_of_words(config, facts) and facts.profile.texts.targets_are_edits
+    can_point = config.model.pointer and config.model.pretrained and not config.data.letters
+    if is_editing and can_point and facts.profile.has_few_sources:
+        reason = "Few rows show few of the words to replace, so the model sees their characters."
+        yield Choice({"model.character_pointer": True}, reason)
+    else:
+        yield Choice({"model.character_pointer": False}, "The model sees each token as a whole.")
+
+
+def _is_of_words(config: Config, facts: Facts) -> bool:
+    """Tells whether the default recipe writes plain text, and no records, decisions or symbols."""
+    is_text = _may_add_tokens(config) and not (config.data.records or config.model.decisions)
+    return is_text and not facts.profile.texts.are_of_few_symbols
 
 
 def pointer(config: Config, facts: Facts) -> Iterator[Choice]:

@@ -27,7 +27,7 @@ _CELL_WIDTH = 13
 _MAX_PARAGRAPH_CHARACTERS = 2000
 _MISTAKES_SHOWN = 4
 
-_ENOUGH_EPOCHS = 15
+_ENOUGH_EPOCHS = 20
 _LAYERS_OF_A_LARGE_ENCODER = 12
 _NEARLY_PERFECT_EXACT_MATCH = 99
 _BASELINE_TITLES = {"lookup": "the nearest training answer", "copy": "the source unchanged"}

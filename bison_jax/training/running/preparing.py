@@ -15,7 +15,7 @@ from bison_jax import formats
 from bison_jax.codec import Codec, answers
 from bison_jax.codec.data_statistics import DataStatistics
 from bison_jax.config import Config, with_values
-from bison_jax.data import varied_rows
+from bison_jax.data import swapped_values, varied_rows
 from bison_jax.data.batches import Batches
 from bison_jax.data.examples import Example, references, sample_of
 from bison_jax.decoding import strategies
@@ -102,7 +102,8 @@ def prepare(recipe: Recipe, data: Splits, parent: SavedModel | None = None) -> P
         outlying = []
         if is_rare is not None and rules.counts_distinct_sources:
             outlying = vocabulary.outlying_rows(codec, corpora["train"], is_rare, source_numbers)
-        tokens = vocabulary.head_tokens(codec, corpora, is_rare, outlying)
+        embeddings = start.pretrained_embeddings() if codec.has_character_pointer else None
+        tokens = vocabulary.head_tokens(codec, corpora, is_rare, outlying, embeddings)
         codec = _with_cut_head(codec, tokens, start.parent)
         corpora["train"] = corpora["train"].respelled(codec)
 
@@ -265,10 +266,6 @@ def _batches(recipe: Recipe, model: Model, train: FramedCorpus) -> Batches:
     is_fixed = None
     if model.codec.answers:
         is_fixed = np.array([answers.choice_of(ids) != answers.WRITE for ids in train.targets])
-    variation = None
-    if config.data.varied_rows:
-        make_variation = varied_rows.for_letters if settings.letters else varied_rows.for_edits
-        variation = make_variation(train.sources, train.targets)
     return Batches(
         train.sources,
         train.targets,
@@ -286,8 +283,16 @@ def _batches(recipe: Recipe, model: Model, train: FramedCorpus) -> Batches:
         shape_delay=recipe.shape_delay,
         source_dropout=config.data.source_dropout,
         adds_stray_tokens=bool(model.codec.field_tokens),
-        variation=variation,
+        variation=_variation(model.codec, train) if config.data.varied_rows else None,
     )
+
+
+def _variation(codec: Codec, train: FramedCorpus) -> varied_rows.Variation:
+    if codec.field_tokens:
+        return swapped_values.for_records(train.sources, train.targets, codec.field_tokens[0])
+    if codec.settings.letters:
+        return varied_rows.for_letters(train.sources, train.targets)
+    return varied_rows.for_edits(train.sources, train.targets)
 
 
 def _log_row_counts(codec: Codec, splits: dict[str, FramedCorpus]) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from bison_jax.codec import Codec
+from bison_jax.codec.characters import NO_CHARACTER
 from bison_jax.text import privacy
 from bison_jax.training.running.corpus import Corpus
 
@@ -22,6 +23,9 @@ _LARGEST_GROWTH = 2**15  # This limit holds only where bytes can spell what the 
 # The share of the target tokens that a head may lack, if bytes can spell them and if not.
 _MAX_SPELT_SHARE = 0.02
 _MAX_LOST_SHARE = 0.002
+# With the character pointer, each of the commonest words of a head brings those nearest to it.
+_WORDS_WITH_NEIGHBOURS = 100
+_NEIGHBOURS = 30
 
 
 def rare_tokens(codec: Codec, train: Corpus, source_numbers: np.ndarray) -> np.ndarray:
@@ -56,7 +60,11 @@ def outlying_rows(
 
 
 def head_tokens(
-    codec: Codec, corpora: dict[str, Corpus], is_rare: np.ndarray | None, outlying: Iterable[int]
+    codec: Codec,
+    corpora: dict[str, Corpus],
+    is_rare: np.ndarray | None,
+    outlying: Iterable[int],
+    embeddings: np.ndarray | None,  # If they are given, the head's words bring their neighbours.
 ) -> set[int]:
     """Returns the tokens of a cut head.
 
@@ -73,6 +81,9 @@ def head_tokens(
             )
 
     head = {token for token in uncopied["train"] if is_rare is None or not is_rare[token]}
+    if embeddings is not None:
+        words = [token for token, _ in uncopied["train"].most_common() if token in head]
+        head |= _neighbours(codec, words[:_WORDS_WITH_NEIGHBOURS], embeddings)
     head |= codec.always_in_head
     if is_rare is not None:
         uncopied["train"] -= _count_uncopied_tokens(codec, corpora["train"], outlying)
@@ -89,8 +100,25 @@ def used_tokens(codec: Codec, train: Corpus) -> np.ndarray | None:
         return None
     always_used = np.array([*codec.vocabulary, *codec.special, *codec.label_tokens])
     used = np.concatenate([always_used, train.sources.distinct(), train.targets.distinct()])
+    if codec.has_character_pointer:
+        characters = codec.character_tokens[used]
+        used = np.concatenate([used, characters[characters != NO_CHARACTER]])
     _log.info(f"Of {codec.size} tokens, the head has {len(codec.vocabulary)}.")
     return np.unique(used)
+
+
+def _neighbours(codec: Codec, words: list[int], embeddings: np.ndarray) -> set[int]:
+    """Returns the tokens whose pretrained embeddings are nearest to those of the words.
+
+    Few rows may have "fourth" and "ninth", but not "sixth". These tell no more than the words do.
+    """
+    words = [word for word in words if word < codec.tokenizer.size]
+    # In float32, another machine might rank them otherwise, and could then not resume the run.
+    candidates = embeddings[: min(_LARGEST_GROWTH, codec.tokenizer.size)].astype(np.float64)
+    lengths = np.linalg.norm(candidates, axis=1).clip(1e-12)
+    nearness = embeddings[words].astype(np.float64) @ candidates.T / lengths
+    nearest = np.argsort(-nearness, axis=1, kind="stable")[:, :_NEIGHBOURS]
+    return set(nearest.ravel().tolist()) - set(codec.special)
 
 
 def _count_uncopied_tokens(
