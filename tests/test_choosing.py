@@ -325,6 +325,11 @@ def test_the_character_pointer_is_for_few_edits(keys, facts, sees_characters):
     assert chosen(keys, **{"rows": 200} | facts)["model.character_pointer"] is sees_characters
 
 
+def test_records_are_varied_only_where_they_are_few():
+    assert chosen(rows=200, record_share=1)["data.varied_rows"] is True
+    assert chosen(rows=2000, record_share=1)["data.varied_rows"] is False
+
+
 def test_only_the_default_layout_trains_in_bfloat16_and_only_where_that_is_faster():
     fast, slow = (Machine(peak_operations=1e11, bfloat16_speedup=x) for x in (1.9, 1.0))
     assert chosen({}, fast)["train.dtype"] == "bfloat16"

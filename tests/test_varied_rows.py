@@ -1,11 +1,16 @@
 """Training varies what a task copies, on both sides alike."""
 
+import functools
+
 import numpy as np
 
-from bison_jax.data import varied_rows
+from bison_jax.data import swapped_values, varied_rows
 from bison_jax.text.codes import GLUED, code_of, form_of
 
 CLS, SEP, FILLER, COMMON = 1, 2, 3, 4
+# These are the tokens of fields. The last two are labels, which stand for a key with its value.
+CITY, DAY, TRAIN, FLIGHT = 900, 901, 902, 903
+for_records = functools.partial(swapped_values.for_records, first_field=CITY)
 
 
 def varied(make, source, target, columns, shape=(99, 99)):
@@ -52,3 +57,30 @@ def test_a_word_keeps_its_ends_and_its_form():
         assert (new_source[:2], new_source[5:]) == (source[:2], source[5:])
         assert (new_target[:2], new_target[8:]) == (target[:2], target[8:])
     assert 0.6 < np.mean([new_source != source for new_source, _ in rows]) < 0.8
+
+
+def booking(label, city, day):
+    return [CLS, COMMON, *city, FILLER, day, SEP], [label, CITY, *city, DAY, day, SEP]
+
+
+def varied_bookings(rows, shape=(99, 99)):
+    return varied(for_records, *rows[0], list(zip(*rows, strict=True)), shape)
+
+
+def test_a_value_gives_way_to_one_of_its_field_from_a_row_with_the_same_labels():
+    rows = [booking(TRAIN, [10], 20), booking(TRAIN, [11, 12], 21), booking(FLIGHT, [13], 22)]
+    expected = [booking(TRAIN, city, day) for city in ([10], [11, 12]) for day in (20, 21)]
+    made = varied_bookings(rows)
+    assert all(row in expected for row in made)
+    assert all(row in made for row in expected)
+
+
+def test_a_swapped_value_never_outgrows_the_batch():
+    rows = [booking(TRAIN, [10], 20), booking(TRAIN, [11, 12], 20)]
+    for shape in [(6, 99), (99, 6)]:
+        assert all(row == rows[0] for row in varied_bookings(rows, shape))
+
+
+def test_a_value_that_could_come_from_two_places_stays():
+    rows = [booking(TRAIN, [10], 10), booking(TRAIN, [11], 21)]
+    assert all(row == rows[0] for row in varied_bookings(rows))
