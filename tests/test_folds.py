@@ -28,8 +28,8 @@ from bison_jax.training.running.optimizer import make_optimizer
 from bison_jax.training.running.trainer import Trainer
 
 ROW_COUNT = 96
-STEPS = 90
-FOLD_STEPS = 75  # as many epochs, of 72 rows
+STEPS = 120
+FOLD_STEPS = 100  # as many epochs, of 72 rows
 
 
 def made_rows(count, seed):

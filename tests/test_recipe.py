@@ -33,6 +33,7 @@ def copying_config(backbone, folder):
         write_table(folder / f"{split}.csv", [("source", "target"), *rows])
     config = bison_jax.get_config("pairs")
     config.model.name, config.model.dtype = backbone, "float32"
+    config.model.character_pointer = False  # Its neighbours would be all of so small a vocabulary.
     config.data.train, config.data.dev = folder / "train.csv", folder / "dev.csv"
     config.train.steps, config.train.eval_every, config.train.batch_size = 150, 75, 8
     return config

@@ -190,6 +190,9 @@ def _dot_general(
     right_batches = _long_axes_in_result(right, right_batch, 0)
     rows = _long_axes_in_result(left, left_free, first_row_axis) or {None: None}
     columns = _long_axes_in_result(right, right_free, first_column_axis) or {None: None}
+    # ONNX would take any further axis for one of the batch.
+    if len(columns) > 1 or (len(rows) > 1 and left_batches):
+        raise NotImplementedError(f"A product of {left.shape} and {right.shape} has too many axes.")
 
     left_tensor = viewer.expanded(left, [*left_batches, *rows, *left_summed])
     right_tensor = viewer.expanded(right, [*right_batches, *right_summed, *columns])

@@ -81,6 +81,8 @@ class CharacterPointer(Wrapper):
         # 3. Weigh them by the pointer's shares and by the places'.
         scores = self.inner.copy_scores(params, inputs)
         assert scores is not None
-        by_place = product(config, "bks,bspw->bkpw", row_softmax(scores), embeddings)
+        side_by_side = embeddings.reshape(*characters.shape[:2], -1)  # [B, S, places * W]
+        by_place = product(config, "bks,bsw->bkw", row_softmax(scores), side_by_side)
+        by_place = by_place.reshape(*place_shares.shape, -1)  # [B, K, places, W]
         pointed_at = (place_shares[..., None] * by_place).sum(axis=2)
         return linear(config, pointed_at, weights["projection"])
