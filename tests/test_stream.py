@@ -141,18 +141,3 @@ def test_beams_differ_and_have_the_scores_of_whole_passes(model, sources):
         assert scores == pytest.approx(wanted, abs=1e-3)
         assert scores == sorted(scores, reverse=True)
         assert len({tuple(output.token_ids) for output in outputs}) == 3
-
-
-def test_a_deep_encoder_tells_unfamiliar_sources_by_the_layers_below_the_slots(model, monkeypatch):
-    def means(params, width):
-        sources = pad([[CLS, 3, 4, SEP]], 1, width)
-        return jax.jit(lambda: model.network.prefill(params, sources).source_mean)()
-
-    other_top = dict(model.params)
-    other_top["layer_1"] = {
-        name: jax.tree.map(np.zeros_like, part) if "norm" in name else part
-        for name, part in model.params["layer_1"].items()
-    }
-    assert not np.allclose(means(model.params, S), means(other_top, S), atol=1e-2)
-    monkeypatch.setattr("bison_jax.method.bison._MIN_LAYERS_THAT_KNOW_A_TOPIC", 1)
-    np.testing.assert_allclose(means(model.params, S), means(other_top, 4), atol=1e-5)

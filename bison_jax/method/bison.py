@@ -21,7 +21,6 @@ import jax
 import jax.numpy as jnp
 from etils import epath
 from jax import Array
-from jaxtyping import Float
 
 from bison_jax.codec import Codec
 from bison_jax.config import ModelConfig, PlaceholdersConfig
@@ -53,8 +52,6 @@ from bison_jax.runtime.arrays import masked_mean
 from bison_jax.text.codes import form_of, token_of
 from bison_jax.text.phrases import Phrase
 from bison_jax.text.tokenizer import SpecialTokens
-
-_MIN_LAYERS_THAT_KNOW_A_TOPIC = 6
 
 
 @dataclass(frozen=True)
@@ -234,21 +231,8 @@ class Bison(Network):
         features, layers = self._encode_source(params, sources)
         first_tracks = jax.vmap(functools.partial(tracks.start, self.hints))(sources)
         first_tracks = jax.tree.map(lambda x: x[:, None], first_tracks)  # [B] becomes [B, 1]
-        mean = None
-        if self.pools_source:
-            mean = masked_mean(self._states_to_pool(features, layers), sources.lengths)
+        mean = masked_mean(features[SOURCE_STATES], sources.lengths) if self.pools_source else None
         return DecodeCache(layers, jnp.zeros_like(sources.lengths), features, first_tracks, mean)
-
-    def _states_to_pool(self, features: SourceFeatures, layers: Cache) -> Float[Array, "B S H"]:
-        """Returns the states that best tell a source which is unlike those of training.
-
-        The slots' layers learn to drop what the task does not need. So a deep encoder gives the
-        keys of the first of them, which are linear in the states below.
-        """
-        if self.config.layers - self.slot_depth < _MIN_LAYERS_THAT_KNOW_A_TOPIC:
-            return features[SOURCE_STATES]
-        keys = layers[0].keys.transpose(0, 2, 1, 3)  # [B, S, heads, H/heads]
-        return keys.reshape(*keys.shape[:2], -1).astype(jnp.float32)
 
     def run_pass(
         self, params: Params, sources: Padded[Array], query: Query, cache: DecodeCache | None

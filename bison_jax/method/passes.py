@@ -59,7 +59,7 @@ class DecodeCache(NamedTuple):
     source_features: dict[str, Any] = {}  # noqa: RUF012
     # The hints' tracks [B, slots], by the hint's name.
     tracks: dict[str, Any] = {}  # noqa: RUF012
-    source_mean: Float[Array, "B H"] | None = None  # of its states, if the network pools them
+    source_mean: Float[Array, "B H"] | None = None  # of its last states, if the network pools them
 
 
 class Pass(NamedTuple):
