@@ -1,7 +1,10 @@
+import functools
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bison_jax.data import swapped_values
 from bison_jax.data.batches import Batches
 from bison_jax.data.buckets import MAX_BUCKETS, MIN_BUCKETS
 
@@ -104,6 +107,22 @@ def test_stray_tokens_fill_only_padding_and_leave_the_values_alone():
         assert ids[ids.index(14) - 1 :][:4] == [13, 14, 15, 16]
         lengths.add(len(ids))
     assert lengths == set(range(16, 23))
+
+
+def test_a_fold_is_shown_no_token_of_the_rows_that_it_holds_out():
+    field = 999
+    sources = [[1, *range(100 * row + 10, 100 * row + 40), 2] for row in range(4)]
+    targets = [[field, source[1], 2] for source in sources]
+    sizes = {"batch_size": 2, "source_limit": 48, "slot_count": 4, "seed": 0}
+    swaps = functools.partial(swapped_values.for_records, first_field=field)
+
+    def rows_that_show_through(batches):
+        shown = [batches.batch_at(step, devices=1, passes=1).sources.ids for step in range(100)]
+        return {token // 100 for ids in shown for token in ids.ravel().tolist()}
+
+    for noise in ({"adds_stray_tokens": True}, {"make_variation": swaps}):
+        batches = Batches(sources, targets, **sizes, **noise)
+        assert rows_that_show_through(batches.only(np.array([0, 1]))) == {0, 1}
 
 
 def test_in_one_stream_each_side_is_padded_by_itself():

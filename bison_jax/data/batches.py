@@ -21,7 +21,7 @@ from bison_jax.data.buckets import (
     first_that_fits,
     round_up,
 )
-from bison_jax.data.varied_rows import Variation
+from bison_jax.data.varied_rows import MakeVariation
 
 TokenIds = Sequence[int] | np.ndarray
 ArrayT = TypeVar("ArrayT")  # NumPy's arrays on the host, and JAX's on a device
@@ -67,7 +67,7 @@ class Batches:
             it can, so that the shape is compiled meanwhile.
         source_dropout: The share of a source's tokens that is left out, drawn anew at each step.
         adds_stray_tokens: Whether sources get such tokens, also drawn anew at each step.
-        variation: What else is done to an example each time it is seen.
+        make_variation: Gives what else is done to an example each time it is seen.
     """
 
     def __init__(
@@ -89,12 +89,11 @@ class Batches:
         shape_delay: int = 0,
         source_dropout: float = 0.0,
         adds_stray_tokens: bool = False,
-        variation: Variation | None = None,
+        make_variation: MakeVariation | None = None,
     ) -> None:
         self.size = batch_size
         self.bucket_count = bucket_count
         self._members = np.arange(len(sources))  # the examples that are shown
-        self._variation = variation
         self._sources = sources
         self._targets = targets
         self._seed = seed
@@ -104,7 +103,9 @@ class Batches:
         self._is_one_stream = slot_cost is not None
         self._shape_delay = shape_delay
         self._source_dropout = source_dropout
-        self._stray_pool = stray_tokens.pool_of(sources) if adds_stray_tokens else None
+        self._adds_stray_tokens = adds_stray_tokens
+        self._make_variation = make_variation
+        self._draw_noise_from(sources, targets)
         self._cached_epoch = functools.lru_cache(maxsize=_CACHED_EPOCHS)(self._draw_epoch)
 
         source_lengths = np.array([len(source) for source in sources])
@@ -139,6 +140,10 @@ class Batches:
         """Returns the batches of some examples. They have the same shapes, and so programs."""
         part = copy.copy(self)
         part._members = examples
+        # A fold's model must not meet the values of the rows that will judge it.
+        sources = [self._sources[index] for index in examples]
+        targets = [self._targets[index] for index in examples]
+        part._draw_noise_from(sources, targets)
         part._cached_epoch = functools.lru_cache(maxsize=_CACHED_EPOCHS)(part._draw_epoch)
         return part
 
@@ -183,6 +188,11 @@ class Batches:
             targets=Padded(split(targets.ids), split(targets.lengths)),
             places=split(np.arange(row_count, dtype=np.int32)),
         )
+
+    def _draw_noise_from(self, sources: Sequence[TokenIds], targets: Sequence[TokenIds]) -> None:
+        """Lets these examples supply the stray tokens, and all that a variation swaps in."""
+        self._stray_pool = stray_tokens.pool_of(sources) if self._adds_stray_tokens else None
+        self._variation = self._make_variation(sources, targets) if self._make_variation else None
 
     def _examples_with_noise(self, step: int) -> tuple[list[TokenIds], list[TokenIds]]:
         """Returns the sources and the targets of a step's examples."""

@@ -17,6 +17,7 @@ Row = tuple[np.ndarray, np.ndarray]
 Shape = tuple[int, int]  # the most tokens that the source and the target may have
 Variation = Callable[[Row, Shape, np.random.Generator], Row]
 Column = Sequence[Any]  # the codes of each text
+MakeVariation = Callable[[Column, Column], Variation]  # from the sources and the targets
 
 _ROWS_FOR_THE_POOL = 2000
 _SHARE_THAT_NEEDS_NO_EDIT = 0.15

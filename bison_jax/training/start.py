@@ -14,6 +14,7 @@ from bison_jax.method.heads import decide
 from bison_jax.method.network import network_class
 from bison_jax.models import hub
 from bison_jax.models.layers import Params
+from bison_jax.runtime import log
 from bison_jax.settings import Settings
 
 
@@ -43,7 +44,8 @@ class Start(NamedTuple):
 
     def pretrained_embeddings(self) -> np.ndarray | None:
         """Reads the backbone's word embeddings, if the run starts from those."""
-        params = {} if self.parent else self.given_params()
+        with log.silenced(True):  # The weights are read again to train, and described then.
+            params = {} if self.parent else self.given_params()
         return params["words"]["embedding"] if params else None
 
 

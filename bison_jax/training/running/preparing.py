@@ -3,6 +3,7 @@
 It chooses nothing, so one recipe can be prepared for several sets of rows.
 """
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Sequence
@@ -283,16 +284,16 @@ def _batches(recipe: Recipe, model: Model, train: FramedCorpus) -> Batches:
         shape_delay=recipe.shape_delay,
         source_dropout=config.data.source_dropout,
         adds_stray_tokens=bool(model.codec.field_tokens),
-        variation=_variation(model.codec, train) if config.data.varied_rows else None,
+        make_variation=_variation_for(model.codec) if config.data.varied_rows else None,
     )
 
 
-def _variation(codec: Codec, train: FramedCorpus) -> varied_rows.Variation:
+def _variation_for(codec: Codec) -> varied_rows.MakeVariation:
     if codec.field_tokens:
-        return swapped_values.for_records(train.sources, train.targets, codec.field_tokens[0])
+        return functools.partial(swapped_values.for_records, first_field=codec.field_tokens[0])
     if codec.settings.letters:
-        return varied_rows.for_letters(train.sources, train.targets)
-    return varied_rows.for_edits(train.sources, train.targets)
+        return varied_rows.for_letters
+    return varied_rows.for_edits
 
 
 def _log_row_counts(codec: Codec, splits: dict[str, FramedCorpus]) -> None:
