@@ -36,17 +36,24 @@ class Start(NamedTuple):
             if parent.codec.answers != self.model.codec.answers:  # Its decisions are other ones.
                 params.pop(decide.NAME, None)
             return params
-        chosen = self.config.model
-        if not (chosen.pretrained and self.model.network.is_pretrained):
-            return {}
-        folder = hub.local_folder(backbone_name(chosen), True, chosen.revision)
-        return self.model.network.pretrained_params(folder)
+        folder = self._fetch_backbone()
+        return self.model.network.pretrained_params(folder) if folder else {}
 
     def pretrained_embeddings(self) -> np.ndarray | None:
         """Reads the backbone's word embeddings, if the run starts from those."""
+        folder = None if self.parent else self._fetch_backbone()
+        if folder is None:
+            return None
         with log.silenced(True):  # The weights are read again to train, and described then.
-            params = {} if self.parent else self.given_params()
-        return params["words"]["embedding"] if params else None
+            params = self.model.network.pretrained_params(folder)
+        return params["words"]["embedding"]
+
+    def _fetch_backbone(self) -> epath.Path | None:
+        """Returns the folder with the backbone's weights, unless the run is from scratch."""
+        chosen = self.config.model
+        if not (chosen.pretrained and self.model.network.is_pretrained):
+            return None
+        return hub.local_folder(backbone_name(chosen), True, chosen.revision)
 
 
 def open_start(config: Config, parent: SavedModel | None) -> Start:
